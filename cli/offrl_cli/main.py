@@ -1,0 +1,45 @@
+"""The ``offrl`` command."""
+
+import logging
+from importlib import import_module
+from typing import Any
+
+import click
+
+from offrl import OffrlError, __version__
+
+# Each is a module of this package with a `command`, and imports the library only when it runs.
+COMMANDS = ("inspect", "train", "eval", "convert", "collect")
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"offrl_cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OffrlError as error:
+            raise click.ClickException(str(error)) from error
+
+
+class Notices(logging.Handler):
+    """Shows the library's notices and warnings on standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="offrl")
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Learn a policy from a log of decisions, and find out whether it beats the log."""
+    logger, handler = logging.getLogger("offrl"), Notices()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    ctx.call_on_close(lambda: logger.removeHandler(handler))

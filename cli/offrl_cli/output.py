@@ -1,0 +1,14 @@
+"""Results on standard output, for people or as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+
+
+def emit(result: Mapping[str, Any], text: str, *, as_json: bool) -> None:
+    """Print one of the two forms. A value that is unknown must be None, since JSON has no NaN."""
+    click.echo(json.dumps(result, allow_nan=False) if as_json else text)

@@ -1,0 +1,51 @@
+"""Offline distributional Q-learning from HDF5 logs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
+
+if TYPE_CHECKING:
+    from offrl.data.dataset import Dataset
+    from offrl.data.loading import load_dataset
+    from offrl.policy.actor import Actor
+    from offrl.policy.policy import Policy
+    from offrl.training.run import load_policy
+    from offrl.training.train import train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Actor",
+    "ConfigError",
+    "Dataset",
+    "DatasetError",
+    "OffrlError",
+    "Policy",
+    "RunError",
+    "load_dataset",
+    "load_policy",
+    "train",
+]
+
+# Imported on first use, so that `offrl --help` does not wait for torch.
+_HOMES = {
+    "Actor": "policy.actor",
+    "Dataset": "data.dataset",
+    "Policy": "policy.policy",
+    "load_dataset": "data.loading",
+    "load_policy": "training.run",
+    "train": "training.train",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'offrl' has no attribute {name!r}")
+        return getattr(import_module(f"offrl.{_HOMES[name]}"), name)

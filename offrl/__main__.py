@@ -1,0 +1,3 @@
+from offrl_cli.main import main
+
+main(prog_name="offrl")

@@ -1,0 +1,1 @@
+"""File to episodes: layouts, validation, the store, and writing."""

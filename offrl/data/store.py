@@ -1,0 +1,49 @@
+"""The one form that every layout is read into: flat columns and episode offsets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Key = tuple[str, ...]
+"""The path to one leaf of an observation. A plain array has the single leaf ``()``."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Store:
+    """``N`` usable transitions in ``E`` episodes, over ``R`` rows of observations.
+
+    Step ``t`` of episode ``e`` is transition ``offsets[e] + t``. Its observation is in row
+    ``first_rows[e] + t`` and its next observation in the row after. After a termination that row
+    means nothing, and may lie past the end. Every episode here has at least one transition.
+    """
+
+    observations: dict[Key, NDArray[Any]]  # [R, ...], C order, native bytes; may be memory-mapped.
+    action_masks: NDArray[np.bool_] | None  # [R, A], true where allowed; all true where not logged.
+    actions: NDArray[np.int64]  # [N], numbered from 0.
+    rewards: NDArray[np.float32]  # [N]
+    terminated: NDArray[np.bool_]  # [N], true only on an episode's last transition.
+    action_probs: NDArray[np.float32] | None  # [N]
+    offsets: NDArray[np.int64]  # [E + 1]
+    first_rows: NDArray[np.int64]  # [E]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """``[E]`` transitions in each episode."""
+        return np.diff(self.offsets)
+
+    @property
+    def episodes(self) -> NDArray[np.int64]:
+        """``[N]`` each transition's episode."""
+        return np.repeat(np.arange(len(self.first_rows)), self.lengths)
+
+    @property
+    def steps(self) -> NDArray[np.int64]:
+        """``[N]`` each transition's place in its episode."""
+        return np.arange(len(self.actions)) - np.repeat(self.offsets[:-1], self.lengths)
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """``[N]`` the row of each transition's observation."""
+        return np.arange(len(self.actions)) + np.repeat(self.first_rows - self.offsets[:-1], self.lengths)

@@ -1,0 +1,30 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class OffrlError(Exception):
+    """A mistake in what offrl was given. The message names the cause and the remedy."""
+
+
+class DatasetError(OffrlError, ValueError):
+    """The data cannot be read, or holds values that it must not."""
+
+
+class ConfigError(OffrlError, ValueError):
+    """An option is invalid, alone or beside another."""
+
+
+class RunError(OffrlError):
+    """A run cannot be found, read, written or continued."""
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise OffrlError(
+            f'{purpose} needs {module}. In the offrl checkout, run: pip install ".[{extra}]"'
+        ) from error

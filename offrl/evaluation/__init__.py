@@ -1,0 +1,1 @@
+"""Policy to evidence: rollouts, estimates from logs, and the report."""

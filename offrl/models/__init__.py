@@ -1,0 +1,1 @@
+"""Batch to return distributions: encoders and heads."""

@@ -1,0 +1,1 @@
+"""Distributions to actions: risk, the policy, its actor and its export."""

@@ -1,0 +1,1 @@
+"""Loss to weights: the config, the objective, the step, the loop and the run folder."""

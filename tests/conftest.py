@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+
+def pytest_configure():
+    # The test networks are tiny, and a second thread only waits.
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
