@@ -88,7 +88,7 @@ class RangeSpec(TensorSpec):
     def _fault(self, example: NDArray[Any]) -> str:
         if self._low.isinf().all() and self._high.isinf().all():
             return "not finite"
-        bounds = "their bounds"
+        bounds = "the bounds"
         if not self._low.ndim and not self._high.ndim:
             dtype = torch.int64 if self._whole else self.dtype
             bounds = f"{as_array(self._low.to(dtype))!s}..{as_array(self._high.to(dtype))!s}"
