@@ -296,6 +296,15 @@ def test_type_check_follows_a_cast():
         spec.type_check(torch.zeros(2), "reward")
 
 
+def test_no_dtype_means_the_default_of_the_class():
+    assert (
+        DiscreteTensorSpec(2, dtype=None).dtype
+        == OneHotDiscreteTensorSpec(2, dtype=None).dtype
+        == torch.int64
+    )
+    assert BoundedTensorSpec(0, 1, dtype=None).dtype == torch.float32
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -5,13 +5,13 @@ true on them. In a TensorDict, each leaf is replaced by such a pair.
 """
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-Steps = Tensor | TensorDict
+Steps: TypeAlias = Tensor | TensorDict
 
 
 def rolling_window(x: Steps, size: int, *, step: int = 1) -> Steps:

@@ -30,10 +30,10 @@ class TensorSpec:
 
     _noun: ClassVar[str] = "values"  # What `_valid` has one entry for.
 
-    def __init__(self, shape: Shape, device: Device, dtype: DType) -> None:
+    def __init__(self, shape: Shape, device: Device, dtype: DType, *, whole: bool) -> None:
         self.shape = as_shape(shape)
         self.device = torch.device("cpu" if device is None else device)
-        self.dtype = as_dtype(dtype)
+        self.dtype = as_dtype(dtype, torch.int64 if whole else torch.get_default_dtype())
 
     def is_in(self, value: Any) -> bool:
         """Whether ``value`` has the trailing shape and only allowed values, whatever its dtype."""

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 Shape = int | Sequence[int]
-DType = torch.dtype | DTypeLike
+DType = torch.dtype | DTypeLike | None
 Device = torch.device | str | int | None
 
 
@@ -26,8 +26,10 @@ def as_count(n: Any, name: str) -> int:
     return int(n)
 
 
-def as_dtype(dtype: DType) -> torch.dtype:
+def as_dtype(dtype: DType, default: torch.dtype) -> torch.dtype:
     """The torch dtype for a torch dtype, a NumPy dtype or the name of one."""
+    if dtype is None:
+        return default
     if isinstance(dtype, torch.dtype):
         return dtype
     if dtype == "bfloat16":  # NumPy has none.

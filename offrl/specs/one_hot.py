@@ -28,7 +28,7 @@ class OneHotSpec(TensorSpec):
         device: Device,
         dtype: DType,
     ) -> None:
-        super().__init__(vector_shape(shape, sum(sizes)), device, dtype)
+        super().__init__(vector_shape(shape, sum(sizes)), device, dtype, whole=True)
         self._sizes = sizes
         self._starts = [0, *accumulate(sizes[:-1])]
         highest = np.reshape(sizes, index_shape) - 1

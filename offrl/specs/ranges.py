@@ -18,7 +18,7 @@ class RangeSpec(TensorSpec):
     def __init__(
         self, minimum: Any, maximum: Any, shape: Shape, device: Device, dtype: DType, *, whole: bool = False
     ) -> None:
-        super().__init__(shape, device, torch.get_default_dtype() if dtype is None else dtype)
+        super().__init__(shape, device, dtype, whole=whole)
         self._whole = whole or not self.dtype.is_floating_point
         self._low, self._high = self._bound(minimum, "minimum"), self._bound(maximum, "maximum")
         if not ((self._low <= self._high) & (self._low < math.inf) & (self._high > -math.inf)).all():
@@ -106,7 +106,7 @@ class BoundedTensorSpec(RangeSpec):
         maximum: Any,
         shape: Shape | None = None,
         device: Device = None,
-        dtype: DType | None = None,
+        dtype: DType = None,
     ) -> None:
         if shape is None:
             shape = np.broadcast_shapes(as_array(minimum).shape, as_array(maximum).shape)
@@ -129,7 +129,7 @@ class BoundedTensorSpec(RangeSpec):
 class UnboundedContinuousTensorSpec(RangeSpec):
     """Any finite value. With an integer dtype, any whole number that it holds."""
 
-    def __init__(self, shape: Shape = (), device: Device = None, dtype: DType | None = None) -> None:
+    def __init__(self, shape: Shape = (), device: Device = None, dtype: DType = None) -> None:
         super().__init__(-math.inf, math.inf, shape, device, dtype)
 
 
