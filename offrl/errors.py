@@ -20,11 +20,17 @@ class RunError(OffrlError):
     """A run cannot be found, read, written or continued."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Training was stopped by a signal, and saved first. The message says how to go on."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return import_module(module)
     except ImportError as error:
-        raise OffrlError(
-            f'{purpose} needs {module}. In the offrl checkout, run: pip install ".[{extra}]"'
-        ) from error
+        raise OffrlError(f'{purpose} needs {module}. In the offrl checkout, run: pip install ".[{extra}]"') from error

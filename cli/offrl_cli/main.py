@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from offrl import OffrlError, __version__
+from offrl.errors import Interrupted
 
 # Each is a module of this package with a `command`, and imports the library only when it runs.
 COMMANDS = ("inspect", "train", "eval", "convert", "collect")
@@ -24,6 +25,9 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except OffrlError as error:
             raise click.ClickException(str(error)) from error
+        except Interrupted as stop:
+            click.echo(str(stop), err=True)
+            ctx.exit(128 + stop.signal)
 
 
 class Notices(logging.Handler):

@@ -1,0 +1,63 @@
+"""``offrl train``."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from offrl.training.config import Config, flag
+from offrl_cli.output import emit, json_option
+from offrl_cli.reading import reading_options
+
+
+def training_options(function: Callable[..., None]) -> Callable[..., None]:
+    """A flag for each field of the config. One that is not given stays None, for a file or a run to fill."""
+    for entry in reversed(fields(Config)):
+        kind, name, text = entry.metadata["kind"], flag(entry.name), entry.metadata["help"]
+        settings: dict[str, Any] = {"type": kind}
+        if kind is bool:
+            name = f"{name}/--no-{name[2:]}"
+        elif kind is tuple or isinstance(kind, tuple):
+            settings = {"metavar": "SIZES" if kind is tuple else "|".join(c for c in kind if c != "custom")}
+        if entry.default is not None:
+            text += f"  [default: {str(entry.default).lower()}]"
+        function = click.option(name, entry.name, default=None, help=text, **settings)(function)
+    return function
+
+
+@click.command("train", epilog="A default that is not shown is chosen from the log's shape and size.")
+@click.option("--dataset", multiple=True, metavar="PATH", help="The log. Repeat it for several files.")
+@click.option("--out", metavar="DIR", help="The run's folder. By default, a new one under runs/.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out, or start it if there is none.")
+@click.option("--config", metavar="FILE.toml", help="Options from a file. Flags override it.")
+@training_options
+@reading_options
+@json_option
+def command(
+    dataset: tuple[str, ...],
+    resume: bool,
+    config: str | None,
+    reading: dict[str, Any],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Validate a log, train a policy on it, and write a run folder."""
+    if not (dataset or resume or config):
+        raise click.UsageError("Missing option '--dataset'.")
+    from offrl.training.train import fit
+
+    outcome = fit({"dataset": dataset or None, "resume": resume or None, **reading, **options}, config)
+    if not outcome.leads:
+        return
+    run = outcome.run
+    result = {"run": str(run.path), "steps": run.config.steps}
+    for name in ("seconds", "updates_per_second", "device", "kernel", "compiled", "captured"):
+        result[name] = getattr(outcome, name)
+    summary = (
+        f"Trained {run.config.algo} for {outcome.updates:,} updates in {outcome.seconds:.1f} s "
+        f"({outcome.updates_per_second:,.0f} a second, {outcome.device}, {outcome.kernel} kernels)."
+        if outcome.updates
+        else f"All {run.config.steps:,} updates were already made."
+    )
+    emit(result, f"{summary}\nRun: {run.path}", as_json=as_json)

@@ -1,0 +1,106 @@
+"""The Huber loss, and quantile regression with it."""
+
+import torch
+from torch import Tensor
+
+from offrl.kernels.ops import quantile_huber
+from offrl.losses.shapes import column, expect
+
+
+def compute_huber_loss(y: Tensor, target: Tensor, beta: float = 1.0) -> Tensor:
+    """Elementwise, with ``d = target - y``: ``d² / 2`` below ``beta``, else ``beta (|d| - beta / 2)``.
+
+    The two have the same number of axes, and an axis of size 1 broadcasts.
+    """
+    if not beta >= 0:
+        raise ValueError(f"beta must not be negative, got {beta}")
+    if y.ndim != target.ndim and y.ndim and target.ndim:
+        raise ValueError(f"y and target must have as many axes, got {list(y.shape)} and {list(target.shape)}")
+    if beta > 0 and y.shape == target.shape and y.dtype == target.dtype and y.is_floating_point():
+        return torch.nn.functional.huber_loss(y, target, reduction="none", delta=beta)
+    error = target - y
+    clipped = error.clamp(-beta, beta)
+    return clipped * (error - clipped / 2)
+
+
+def compute_quantile_huber_loss(y: Tensor, target: Tensor, taus: Tensor, *, kappa: float = 1.0) -> Tensor:
+    """Quantile Huber loss (Dabney et al. 2018, eq. 10), not divided by ``kappa``.
+
+    Args:
+        y: ``[B, 1, N]`` predicted quantiles.
+        target: ``[B, M, 1]`` samples of the target. They get no gradient.
+        taus: ``[B or 1, 1, N]`` level of each predicted quantile.
+        kappa: The error at which the penalty turns from quadratic to linear; 0 is the plain quantile loss.
+
+    Returns:
+        ``[B]`` losses, summed over ``N`` and averaged over ``M``.
+    """
+    expect("y", y, "[B, 1, N]", (None, 1, None))
+    rows, _, width = y.shape
+    expect("target", target, "[B, M, 1]", (rows, None, 1))
+    expect("taus", taus, "[B or 1, 1, N]", (rows, 1, width), (1, 1, width))
+    return _quantile_huber(y.squeeze(1), target.squeeze(2), taus.squeeze(1), kappa)
+
+
+def compute_quantile_loss(
+    quantiles: Tensor,
+    rewards: Tensor,
+    target: Tensor,
+    terminals: Tensor,
+    taus: Tensor,
+    gamma: float | Tensor,
+    *,
+    kappa: float = 1.0,
+) -> Tensor:
+    """The quantile Huber loss against ``rewards + gamma * target * (1 - terminals)``.
+
+    Args:
+        quantiles: ``[B, N]`` predicted quantiles.
+        rewards: ``[B]`` or ``[B, 1]``.
+        target: ``[B, M]`` samples of the next state's return. A terminal row's may be infinite.
+        terminals: ``[B]`` or ``[B, 1]`` flags, bool or numeric.
+        taus: ``[B or 1, N]`` level of each predicted quantile.
+        gamma: One discount, or one per row.
+        kappa: As in ``compute_quantile_huber_loss``.
+
+    Returns:
+        ``[B]`` losses.
+    """
+    expect("quantiles", quantiles, "[B, N]", (None, None))
+    rows, width = quantiles.shape
+    expect("taus", taus, "[B or 1, N]", (rows, width), (1, width))
+    expect("target", target, "[B, M]", (rows, None))
+    return _quantile_huber(quantiles, bellman_target(rewards, target, terminals, gamma), taus, kappa)
+
+
+def compute_reduce(value: Tensor, reduction_type: str) -> Tensor:
+    """``"mean"``, ``"sum"``, or ``"none"``, which gives the column ``[-1, 1]``."""
+    if reduction_type == "mean":
+        return value.mean()
+    if reduction_type == "sum":
+        return value.sum()
+    if reduction_type == "none":
+        return value.reshape(-1, 1)
+    raise ValueError(f"reduction_type must be 'mean', 'sum' or 'none', got {reduction_type!r}")
+
+
+def bellman_target(rewards: Tensor, target: Tensor, terminals: Tensor, gamma: float | Tensor) -> Tensor:
+    """``[B, M]`` samples of ``rewards + gamma * target * (1 - terminals)``, without a gradient."""
+    rows = target.shape[0]
+    terminals = column("terminals", terminals, rows)
+    if isinstance(gamma, Tensor) and gamma.ndim:
+        gamma = column("gamma", gamma, rows)
+    future = gamma * target.detach()
+    if terminals.is_floating_point():
+        future = future * (1 - terminals)
+    # Selected, since zero times an infinite target is NaN.
+    future = future.masked_fill(terminals if terminals.dtype == torch.bool else terminals == 1, 0)
+    return (column("rewards", rewards, rows) + future).detach()
+
+
+def _quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Tensor:
+    if not kappa >= 0:
+        raise ValueError(f"kappa must not be negative, got {kappa}")
+    if not targets.shape[1]:
+        raise ValueError("target must hold at least one sample per row, got none")
+    return quantile_huber(quantiles, targets, taus, kappa)

@@ -1,0 +1,109 @@
+"""What every head offers to the objective and the policy. All values here are in scaled units."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from offrl.kernels.ops import picked_linear
+from offrl.losses import pick_quantile_value_by_action
+from offrl.models.layers import uniform
+
+
+class HeadSize(NamedTuple):
+    members: int  # E
+    features: int  # H
+    actions: int  # A
+    outputs: int  # N
+    support: tuple[float, float]  # The lowest and highest return worth representing.
+
+
+class Target(NamedTuple):
+    """The parts of a Bellman target, with ensemble members as further rows."""
+
+    reward: Tensor  # [E * B]
+    discount: Tensor  # [E * B]
+    terminated: Tensor  # [E * B]
+    following: Tensor  # [E * B, N], the target network's `picked` at the next step.
+
+
+class Head(nn.Module, ABC):
+    """Takes ``[E, B, H]`` features. ``noise`` is ``[draws]`` uniform numbers, fresh for each batch."""
+
+    draws = 0
+
+    @abstractmethod
+    def __init__(self, size: HeadSize) -> None:
+        super().__init__()
+
+    @abstractmethod
+    def quantiles(self, features: Tensor) -> Tensor:
+        """``[E, B, A, N]`` quantiles at levels ``(i + 0.5) / N``. They may cross."""
+
+    @abstractmethod
+    def means(self, features: Tensor) -> Tensor:
+        """``[E, B, A]`` expected returns."""
+
+    @abstractmethod
+    def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
+        """``[E * B, N]``: the return of each row's action, in the form that ``loss`` takes."""
+
+    @abstractmethod
+    def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
+        """``[E * B]`` losses."""
+
+
+class ActionLinear(nn.Module):
+    """``N`` linear outputs for each of ``A`` actions."""
+
+    def __init__(self, size: HeadSize) -> None:
+        super().__init__()
+        shape = size.members, size.actions, size.outputs
+        # Small, so that every action starts near the log's mean return, which is 0 in scaled units.
+        self.weight = uniform(*shape, size.features, bound=0.1 * size.features**-0.5)
+        self.bias = nn.Parameter(torch.zeros(shape))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """``[E, B, A, N]``."""
+        return affine(features, self.weight.flatten(1, 2), self.bias.flatten(1)).unflatten(2, self.bias.shape[1:])
+
+    def mean(self, features: Tensor) -> Tensor:
+        """``[E, B, A]``: the mean of the outputs is the output of the mean weights."""
+        return affine(features, self.weight.mean(2), self.bias.mean(2))
+
+    def picked(self, features: Tensor, action: Tensor) -> Tensor:
+        """``[E * B, N]`` outputs of the ``[B]`` actions."""
+        members, actions, outputs, _ = self.weight.shape
+        if features.device.type == "cpu" and picking_pays(features.shape[1], actions, outputs):
+            index = member_rows(action, members, actions)
+            picked = picked_linear(features.flatten(0, 1), self.weight.flatten(0, 1), index)
+            return picked + self.bias.flatten(0, 1).index_select(0, index)
+        return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
+
+
+def picking_pays(rows: int, actions: int, outputs: int) -> bool:
+    """Whether grouping rows by action beats the dense product, which does ``A`` times the work faster."""
+    return actions >= 5 and rows * actions * outputs >= 16_384
+
+
+def affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """``[E, B, H]``, ``[E, K, H]`` and ``[E, K]`` give ``[E, B, K]``."""
+    return torch.baddbmm(bias.unsqueeze(1), features, weight.mT)
+
+
+def tile(rows: Tensor, members: int) -> Tensor:
+    """``[B]`` to ``[E * B]``."""
+    return rows if members == 1 else rows.repeat(members)
+
+
+def member_rows(action: Tensor, members: int, actions: int) -> Tensor:
+    """``[B]`` actions as ``[E * B]`` indices into an axis of ``E * A``."""
+    if members == 1:
+        return action
+    return (action + actions * torch.arange(members, device=action.device)[:, None]).flatten()
+
+
+def midpoints(count: int) -> Tensor:
+    """The levels ``(i + 0.5) / N``."""
+    return (torch.arange(count) + 0.5) / count

@@ -1,0 +1,131 @@
+"""Each leaf of a raw observation to features: its scaling, and the layers that fit its kind."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+EMBEDDING = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    """One leaf of an observation, as the log has it."""
+
+    key: tuple[str, ...]  # Empty for a plain array.
+    shape: tuple[int, ...]
+    dtype: str  # As NumPy and torch both name it, such as "float32".
+    states: int | None = None  # For an integer state: how many there are.
+    grid_axis: int | None = None  # For an image: the axis of its height. Its width is the next.
+
+    @property
+    def grid(self) -> tuple[int, int, int, int]:
+        """An image's shape as channels before, height, width and channels after."""
+        axis = self.grid_axis or 0
+        return (
+            math.prod(self.shape[:axis]),
+            self.shape[axis],
+            self.shape[axis + 1],
+            math.prod(self.shape[axis + 2 :]),
+        )
+
+    @property
+    def statistics_shape(self) -> tuple[int, ...]:
+        """One mean and spread per feature, or per channel of an image."""
+        spatial = () if self.grid_axis is None else (self.grid_axis, self.grid_axis + 1)
+        return tuple(1 if axis in spatial else size for axis, size in enumerate(self.shape))
+
+
+class Scaler(nn.Module):
+    """Standardises ``[B, W, ...]``, and keeps padding at zero. Integer states pass as they are."""
+
+    mean: Tensor
+    gain: Tensor
+
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        self.is_state = field.states is not None
+        # Float32 would lose a small signal on a large offset, such as a timestamp's.
+        wide = field.dtype in ("float64", "int64", "uint64") and not self.is_state
+        self.register_buffer("mean", torch.zeros(field.statistics_shape, dtype=torch.float64 if wide else None))
+        self.register_buffer("gain", torch.ones(field.statistics_shape))
+
+    def forward(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
+        if self.is_state:
+            return x.long()
+        x = (x.to(self.mean.dtype) - self.mean).float() * self.gain
+        if padding_mask is None:
+            return x
+        return x * (~padding_mask).reshape(*padding_mask.shape, *[1] * (x.ndim - 2))
+
+
+class Flat(nn.Module):
+    """``[B, W, ...]`` to ``[1, B, size]``."""
+
+    def __init__(self, field: Field, frames: int) -> None:
+        super().__init__()
+        self.size = frames * math.prod(field.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(1, -1, self.size)
+
+
+class Embedding(nn.Module):
+    """``[B, W]`` state numbers to ``[1, B, size]``. Few states are one-hot, and many are learnt vectors."""
+
+    table: Tensor
+
+    def __init__(self, states: int, frames: int) -> None:
+        super().__init__()
+        if states <= EMBEDDING:
+            self.register_buffer("table", torch.eye(states) * states**0.5, persistent=False)
+        else:
+            self.table = nn.Parameter(torch.randn(states, EMBEDDING))
+        self.size = frames * self.table.shape[1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.table.index_select(0, x.flatten()).reshape(1, -1, self.size)
+
+
+class Convolution(nn.Module):
+    """``[B, W, ...]`` images, their frames stacked as channels, to ``[E, B, size]``."""
+
+    def __init__(self, field: Field, frames: int, members: int) -> None:
+        super().__init__()
+        self.grid, self.members = field.grid, members
+        before, height, width, after = self.grid
+        self.layers = nn.ModuleList()
+        channels, groups = frames * before * after, 1  # The members share the first layer's input.
+        for filters, kernel, stride in _filters(min(height, width)):
+            self.layers.append(nn.Conv2d(channels, members * filters, kernel, stride, groups=groups))
+            channels, groups = members * filters, members
+            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.size = height * width * channels // members
+
+    def forward(self, x: Tensor) -> Tensor:
+        before, height, width, after = self.grid
+        x = x.reshape(-1, x.shape[1] * before, height, width, after)
+        # Channels stay last in memory, which is the fast form on both CPU and GPU.
+        x = x.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+        for layer in self.layers:
+            x = layer(x).relu()
+        return x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
+
+
+def stem(field: Field, frames: int, members: int) -> Flat | Embedding | Convolution:
+    """The first layers for ``frames`` stacked steps of ``field``."""
+    if field.states is not None:
+        return Embedding(field.states, frames)
+    if field.grid_axis is not None and min(field.grid[1:3]) >= 5:
+        return Convolution(field, frames, members)
+    return Flat(field, frames)
+
+
+def _filters(side: int) -> list[tuple[int, int, int]]:
+    """Filters, kernel and stride of each layer."""
+    if side >= 48:
+        return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Mnih et al. 2015
+    if side >= 20:
+        return [(16, 4, 2), (32, 3, 2)]
+    return [(16, 3, 1)]  # Young and Tian 2019

@@ -1,0 +1,56 @@
+"""The whole network: an encoder under a head for returns, a head that clones the log, or both."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from offrl.models.encoder import Encoder
+from offrl.models.heads import HEADS, HeadSize
+from offrl.models.inputs import Field
+from offrl.models.layers import Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """All that is needed to build a network again. It is made of JSON values."""
+
+    fields: tuple[Field, ...]
+    actions: int
+    hidden: tuple[int, ...]
+    head: str | None  # A key of HEADS.
+    outputs: int = 1  # Quantiles, atoms or mixture components.
+    cloning: bool = False
+    window: int = 1
+    members: int = 1
+    layer_norm: bool = False
+    encoder: str = "stack"  # Or "gru", or "custom".
+    # A return in the rewards' own units is `center + scale * value`.
+    center: float = 0.0
+    scale: float = 1.0
+    support: tuple[float, float] = (-1.0, 1.0)  # In scaled units.
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Architecture":
+        def tuples(record: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
+
+        return cls(**tuples(values) | {"fields": tuple(Field(**tuples(field)) for field in values["fields"])})
+
+
+class Network(nn.Module):
+    def __init__(self, architecture: Architecture, custom: nn.Module | None = None) -> None:
+        super().__init__()
+        self.architecture = plan = architecture
+        self.encoder = Encoder(
+            plan.fields,
+            hidden=plan.hidden,
+            window=plan.window,
+            members=plan.members,
+            layer_norm=plan.layer_norm,
+            recurrent=plan.encoder == "gru",
+            custom=custom,
+        )
+        size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support)
+        self.head = HEADS[plan.head](size) if plan.head else None
+        self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None

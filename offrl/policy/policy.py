@@ -1,0 +1,102 @@
+"""A trained policy, for raw observations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offrl.errors import ConfigError, DatasetError
+from offrl.policy.actor import Actor
+from offrl.policy.observations import as_tensor, checked, checked_mask, leaves_of
+from offrl.policy.readout import Readout
+from offrl.replay.transitions import Seen
+
+CHUNK_VALUES = 2**22
+
+
+class Policy:
+    """What ``train`` and ``load_policy`` return.
+
+    Observations are a batch ``[B, ...]``, or a dict, tuple or TensorDict of batches. A policy with a
+    window takes ``[B, W, ...]``, oldest first, and a ``[B, W]`` ``padding_mask`` that is true before the
+    episode's start; its ``actor`` keeps both. Tensors are answered with tensors, and all else with
+    NumPy arrays.
+
+    Attributes:
+        num_actions: The length of every ``A`` axis.
+        action_base: The log's number for the first action.
+        action_names: The log's names for the actions, if it has any.
+        window: How many steps the policy sees.
+        gamma: The discount of its values.
+        uses_masks: Whether it was trained with action masks.
+    """
+
+    def __init__(
+        self,
+        readout: Readout,
+        *,
+        gamma: float,
+        uses_masks: bool = False,
+        action_base: int = 0,
+        action_names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.readout = readout.eval().requires_grad_(False)
+        self.architecture = readout.network.architecture
+        self.num_actions, self.window = self.architecture.actions, self.architecture.window
+        self.gamma, self.uses_masks = gamma, uses_masks
+        self.action_base, self.action_names = action_base, action_names
+
+    def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
+        """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
+        return self._answer(self.readout.action, observations, padding_mask, action_mask) + self.action_base
+
+    def q_values(self, observations: Any, *, padding_mask: Any = None) -> Any:
+        """``[B, A]`` expected returns."""
+        return self._values(self.readout.q_values, observations, padding_mask)
+
+    def quantiles(self, observations: Any, *, padding_mask: Any = None) -> Any:
+        """``[B, A, N]`` quantiles of the return, ascending, at the levels ``(i + 0.5) / N``."""
+        return self._values(self.readout.quantiles, observations, padding_mask)
+
+    def actor(self) -> Actor:
+        """An actor for one episode at a time."""
+        return Actor(self.readout, self.action_base)
+
+    def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any) -> Any:
+        if self.readout.network.head is None:
+            raise ConfigError("A bc policy only clones the log and has no values. Train another algo for them.")
+        return self._answer(lambda seen: read(self.readout.features(seen)), observations, padding_mask, None)
+
+    def _answer(self, read: Callable[[Seen], Tensor], observations: Any, padding_mask: Any, action_mask: Any) -> Any:
+        plan = self.architecture
+        given = leaves_of(observations, plan.fields)
+        leading: tuple[str | int, ...] = ("B",) if self.window == 1 else ("B", self.window)
+        advice = "For one observation at a time, use policy.actor()."
+        leaves = [checked(leaf, field, leading, advice).cpu() for leaf, field in zip(given, plan.fields, strict=True)]
+        rows = len(leaves[0])
+        if any(len(leaf) != rows for leaf in leaves):
+            raise DatasetError(f"The observation's parts have {[len(leaf) for leaf in leaves]} rows.")
+        padding = self._padding(padding_mask, rows)
+        mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions)).cpu()
+        # In chunks, so that a whole log can be passed at once.
+        inputs = self.window * sum(math.prod(field.shape) for field in plan.fields)
+        size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)
+        answers = []
+        for start in range(0, max(rows, 1), size):
+            masks = [None if x is None else x[start : start + size] for x in (padding, mask)]
+            answers.append(read(Seen(tuple(leaf[start : start + size] for leaf in leaves), *masks)))
+        answer = torch.cat(answers)
+        return answer.to(given[0].device) if isinstance(given[0], Tensor) else answer.numpy()
+
+    def _padding(self, given: Any, rows: int) -> Tensor | None:
+        if given is None:
+            return None if self.window == 1 else torch.zeros(rows, self.window, dtype=torch.bool)
+        padding = as_tensor(given, "padding_mask").bool().cpu()
+        if self.window == 1 or padding.shape != (rows, self.window):
+            raise DatasetError(
+                f"padding_mask has shape {list(padding.shape)}; it must be [B, W] and goes with a window "
+                f"above 1. Here B is {rows} and the window is {self.window}."
+            )
+        return padding

@@ -1,0 +1,49 @@
+"""A network's answers in the rewards' own units, from tensors that are already checked."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from offrl.models.network import Network
+from offrl.policy.rule import Rule
+from offrl.replay.transitions import Seen
+
+
+class Decision(NamedTuple):
+    action: Tensor  # [B], numbered from 0.
+    q_values: Tensor | None  # [B, A]; None for a cloning policy.
+    quantiles: Tensor | None  # [B, A, N], ascending.
+
+
+class Readout(nn.Module):
+    """The served policy as one module: scaling, network, risk and mask."""
+
+    def __init__(self, network: Network, rule: Rule) -> None:
+        super().__init__()
+        self.network, self.rule = network, rule
+
+    def forward(self, seen: Seen) -> Decision:
+        features = self.features(seen)
+        action = self.rule.choose(self.network, features, seen.action_mask)
+        if self.network.head is None:
+            return Decision(action, None, None)
+        return Decision(action, self.q_values(features), self.quantiles(features))
+
+    def features(self, seen: Seen) -> Tensor:
+        """``[E, B, H]``."""
+        return self.network.encoder.forward(seen.observation, seen.padding_mask)
+
+    def action(self, seen: Seen) -> Tensor:
+        """``[B]`` actions, numbered from 0."""
+        return self.rule.choose(self.network, self.features(seen), seen.action_mask)
+
+    def q_values(self, features: Tensor) -> Tensor:
+        assert self.network.head is not None
+        return self._unscaled(self.network.head.means(features))
+
+    def quantiles(self, features: Tensor) -> Tensor:
+        assert self.network.head is not None
+        return self._unscaled(self.network.head.quantiles(features).sort(3).values)
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        return self.network.architecture.center + self.network.architecture.scale * values.mean(0)

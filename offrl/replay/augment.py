@@ -1,0 +1,48 @@
+"""Random board symmetries for a batch whose actions are the board's cells."""
+
+import torch
+from torch import Tensor, nn
+
+from offrl.replay.symmetries import cell_permutations
+from offrl.replay.transitions import Batch, Seen
+
+
+class Augment(nn.Module):
+    """Moves each row's observations, action and masks by one symmetry.
+
+    Args:
+        height, width: The board. Action ``height * width``, if there is one, is a pass.
+        actions: How many there are.
+        trailing: For each leaf, how many values follow each cell in memory; None if it is no board.
+    """
+
+    sources: Tensor  # [S, A], the old place of what each cell now holds.
+    places: Tensor  # [S, A], the new place of each old cell.
+
+    def __init__(self, height: int, width: int, actions: int, trailing: tuple[int | None, ...]) -> None:
+        super().__init__()
+        self.cells, self.trailing = height * width, trailing
+        cells = cell_permutations(height, width)
+        sources = torch.cat([cells, torch.arange(self.cells, actions).expand(len(cells), -1)], 1)
+        self.register_buffer("sources", sources)
+        self.register_buffer("places", sources.argsort(1))
+
+    def forward(self, batch: Batch, draws: Tensor) -> Batch:
+        """``draws`` is ``[B]`` random integers, none negative."""
+        symmetry = draws % len(self.sources)
+        sources = self.sources[symmetry]
+        return batch._replace(
+            before=self._move(batch.before, sources),
+            action=self.places[symmetry, batch.action],
+            after=self._move(batch.after, sources),
+        )
+
+    def _move(self, seen: Seen, sources: Tensor) -> Seen:
+        leaves = []
+        for leaf, trailing in zip(seen.observation, self.trailing, strict=True):
+            if trailing is not None:
+                board = leaf.reshape(len(leaf), -1, self.cells, trailing)
+                leaf = board.gather(2, sources[:, None, : self.cells, None].expand_as(board)).view(leaf.shape)
+            leaves.append(leaf)
+        mask = None if seen.action_mask is None else seen.action_mask.gather(1, sources)
+        return Seen(tuple(leaves), seen.padding_mask, mask)

@@ -1,0 +1,105 @@
+"""Transitions by index, with windows and n-step returns that stay inside their episode."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from offrl.data.store import Store
+from offrl.replay.views import rolling_window
+
+
+class Seen(NamedTuple):
+    """What a policy sees before it acts."""
+
+    observation: tuple[Tensor, ...]  # Raw leaves, [B, ...] or with a window [B, W, ...].
+    padding_mask: Tensor | None  # [B, W], true before the episode's start.
+    action_mask: Tensor | None  # [B, A], true where allowed.
+
+
+class Batch(NamedTuple):
+    """``reward + discount * V(after)`` is the n-step target, without its second term where ``terminated``."""
+
+    before: Seen
+    action: Tensor  # [B]
+    reward: Tensor  # [B], the discounted sum of up to n rewards.
+    discount: Tensor  # [B], gamma to the number of rewards summed.
+    terminated: Tensor  # [B]
+    after: Seen
+
+
+class Transitions(nn.Module):
+    """A store as tensors. It is a module so that ``to`` moves it and a compiler sees its columns as inputs."""
+
+    links: Tensor  # [N, 5]: row, step, next row, next step and action. One gather fetches all five.
+    returns: Tensor  # [N, 3]: reward, discount and terminated.
+    ages: Tensor  # [W], from W - 1 down to 0.
+    masks: Tensor | None
+
+    def __init__(self, store: Store, *, gamma: float = 1.0, n_step: int = 1, window: int = 1) -> None:
+        super().__init__()
+        rows, steps = store.rows, store.steps
+        span = np.minimum(np.repeat(store.lengths, store.lengths) - steps, n_step)
+        terminated = store.terminated[np.arange(len(rows)) + span - 1]
+        # After a termination there may be no row to read, and any valid one will do.
+        ahead = np.where(terminated, 0, span)
+        links = np.stack([rows, steps, rows + ahead, steps + ahead, store.actions], 1)
+        rewards = _sums(torch.tensor(store.rewards), torch.from_numpy(span), gamma, n_step).numpy()
+        returns = np.stack([rewards, float(gamma) ** span, terminated], 1, dtype=np.float32)
+        self.register_buffer("links", torch.from_numpy(links))
+        self.register_buffer("returns", torch.from_numpy(returns))
+        self.register_buffer("ages", torch.arange(window - 1, -1, -1))
+        masks = store.action_masks
+        # A row that allows nothing tells us nothing, and the choice there must still be an action.
+        self.register_buffer("masks", None if masks is None else _share(masks | ~masks.any(1, keepdims=True)))
+        self.leaves = [f"leaf{index}" for index in range(len(store.observations))]
+        for name, leaf in zip(self.leaves, store.observations.values(), strict=True):
+            self.register_buffer(name, _share(leaf))
+
+    def __len__(self) -> int:
+        return len(self.links)
+
+    def forward(self, index: Tensor) -> Batch:
+        """The ``[B]`` transitions at ``index``."""
+        row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
+        reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
+        return Batch(self.seen(row, step), action, reward, discount, terminated > 0, self.seen(next_row, next_step))
+
+    def seen(self, row: Tensor, step: Tensor) -> Seen:
+        """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""
+        mask = None if self.masks is None else self.masks.index_select(0, row)
+        leaves = [getattr(self, name) for name in self.leaves]
+        if len(self.ages) == 1:
+            return Seen(tuple(_take(leaf, row) for leaf in leaves), None, mask)
+        padding = self.ages > step[:, None]  # [B, W]
+        rows = (row[:, None] - self.ages).clamp(min=0).flatten()
+        windows = [_take(leaf, rows).unflatten(0, padding.shape) for leaf in leaves]
+        padded = (x * (~padding).reshape(*padding.shape, *[1] * (x.ndim - 2)) for x in windows)
+        return Seen(tuple(padded), padding, mask)
+
+
+def _sums(rewards: Tensor, span: Tensor, gamma: float, n_step: int) -> Tensor:
+    """``[N]`` discounted sums of the ``span`` rewards that start at each transition."""
+    n_step = min(n_step, int(span.max()))
+    ahead = rolling_window(nn.functional.pad(rewards, (0, n_step - 1))[None], n_step)[0]
+    total = torch.zeros(len(rewards), dtype=torch.float64)
+    for k in range(n_step):
+        total += gamma**k * ahead[:, k] * (k < span)
+    return total
+
+
+def _share(array: NDArray[Any]) -> Tensor:
+    with warnings.catch_warnings():  # A memory-mapped column is read-only, and is only read.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def _take(leaf: Tensor, rows: Tensor) -> Tensor:
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}.get(leaf.dtype)
+    if signed is None:
+        return leaf.index_select(0, rows)
+    # torch can do little with wide unsigned types besides converting them.
+    return leaf.view(signed).index_select(0, rows).view(leaf.dtype).double()

@@ -1,0 +1,57 @@
+"""Turning a module that computes gradients into one compiled graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+
+def trace(module: nn.Module, example: tuple[Any, ...]) -> tuple[fx.GraphModule, list[Tensor]]:
+    """The forward and backward passes as one graph, and the module's own tensors, its first inputs.
+
+    Tracing runs on tensors without values, so it fails on any read by the host or any shape that
+    depends on data.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    own: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    leaves, form = tree_flatten(example)
+
+    def run(*inputs: Tensor) -> Tensor:
+        given = iter(inputs[len(own) :])
+        arguments = tree_unflatten([None if leaf is None else next(given) for leaf in leaves], form)
+        result: Tensor = torch.func.functional_call(module, dict(zip(own, inputs, strict=False)), arguments)
+        return result
+
+    graph = make_fx(run, tracing_mode="fake")(*own.values(), *tensors(example))
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph, [tensor.detach() for tensor in own.values()]
+
+
+def compiled(module: nn.Module, example: tuple[Any, ...]) -> Callable[..., Tensor]:
+    """``module`` for arguments shaped like ``example``. Inductor keeps what it builds in its cache."""
+    from torch import _inductor
+
+    graph, own = trace(module, example)
+    # Straight to Inductor: the graph is traced and its shapes are fixed, so guards would only cost time.
+    # The C++ wrapper takes Python out from between the kernels, which on a GPU the capture does.
+    options = {"cpp_wrapper": own[0].device.type == "cpu", "size_asserts": False}
+    with torch.no_grad():
+        function = _inductor.compile(graph, [*own, *tensors(example)], options)
+
+    def run(*arguments: Any) -> Tensor:
+        result: Tensor = function(*own, *tensors(arguments))
+        return result
+
+    run(*example)
+    return run
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """The tensors in nested tuples, in order."""
+    if isinstance(tree, tuple):
+        return [tensor for branch in tree for tensor in tensors(branch)]
+    return [] if tree is None else [tree]

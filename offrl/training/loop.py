@@ -1,0 +1,150 @@
+"""The training loop: updates, and between them metrics, scores and checkpoints."""
+
+import math
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import replace
+
+import torch
+from tqdm import tqdm
+
+from offrl.errors import Interrupted, RunError
+from offrl.policy.policy import Policy
+from offrl.training.checkpoint import read_checkpoint, write_checkpoint
+from offrl.training.folder import MetricsFile, write_record
+from offrl.training.learner import Learner
+from offrl.training.run import BEST, LAST, Run
+from offrl.training.signals import deferred_stops
+
+LOG_EVERY = 200  # Updates. The host waits for the device only then.
+SAVE_SECONDS = 60
+
+
+class Loop:
+    """Takes a learner from the run's checkpoint, if it has one, to the run's last step.
+
+    Attributes:
+        done: Updates so far, those before a resume included.
+        updates, seconds: This call's updates, and the time spent on them alone.
+    """
+
+    def __init__(self, run: Run, learner: Learner, score: Callable[[Policy], float] | None) -> None:
+        self.run, self.learner, self.score, self.world = run, learner, score, learner.world
+        self.updates, self.seconds = 0, 0.0
+        # The terms' sums since the last row, that row's step, the seconds until now, and the best score.
+        self.totals = torch.zeros(len(learner.objective.names), device=self.world.device)
+        self.logged, self.elapsed, self.best = 0, 0.0, -math.inf
+        self._restore()
+        self.done = int(learner.weights.count)
+        self.compiled, self.captured = bool(run.config.compile), False
+
+    def finish(self) -> None:
+        config, leads = self.run.config, self.world.leads
+        assert config.steps is not None
+        if self.done >= config.steps:
+            return
+        step = self.learner.step()
+        self.totals = step.totals.copy_(self.totals)
+        self.compiled, self.captured = step.compiled, step.captured
+        if leads:
+            write_record(replace(self.run, config=replace(config, compile=step.compiled)))
+        with (
+            closing(MetricsFile(self.run, self.done)) if leads else nullcontext() as metrics,
+            tqdm(total=config.steps, initial=self.done, unit=" updates", disable=None if leads else True) as bar,
+            deferred_stops() as request,
+        ):
+            saved = time.monotonic()
+            while self.done < config.steps:
+                periods = [n for n in (LOG_EVERY, config.checkpoint_every, config.eval_every) if n]
+                pause = min(config.steps, *((self.done // n + 1) * n for n in periods))
+                start, began = self.done, time.perf_counter()
+                # Several processes must stop at the same update, so they stop only at a pause.
+                while self.done < pause and not (request.signal and self.world.size == 1):
+                    step()
+                    self.done += 1
+                totals = self.totals.tolist()
+                self._spent(self.done - start, time.perf_counter() - began)
+                self._check(all(map(math.isfinite, totals)))
+                bar.update(self.done - start)
+                if self.done > self.logged and (self._due(LOG_EVERY) or self._due(config.eval_every)):
+                    means = [total / (self.done - self.logged) for total in totals]
+                    row = dict(zip(self.learner.objective.names, means, strict=True))
+                    self.logged = self.done
+                    self.totals.zero_()
+                    if metrics:
+                        row |= self._scored()
+                        metrics.append({"step": self.done, "seconds": round(self.elapsed, 3), **row})
+                        bar.set_postfix(row, refresh=False)
+                signal = self.world.highest(request.signal)
+                late = not config.checkpoint_every and time.monotonic() - saved > SAVE_SECONDS
+                if metrics and (signal or late or self._due(config.checkpoint_every or config.steps)):
+                    metrics.sync()
+                    self._save()
+                    saved = time.monotonic()
+                if signal and self.done < config.steps:
+                    self.world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
+                    raise Interrupted(
+                        f"Stopped and saved at update {self.done:,} of {config.steps:,}. To go on: "
+                        f"offrl train --resume --out {shlex.quote(str(self.run.path))}",
+                        signal,
+                    )
+
+    def _due(self, period: int | None) -> bool:
+        return period is not None and (self.done % period == 0 or self.done == self.run.config.steps)
+
+    def _spent(self, updates: int, seconds: float) -> None:
+        self.updates += updates
+        self.seconds += seconds
+        self.elapsed += seconds
+
+    def _check(self, finite: bool) -> None:
+        if not finite:
+            raise RunError(
+                f"The loss stopped being finite by update {self.done:,}; any earlier checkpoint is kept. "
+                f"Train again with a lower --lr than {self.run.config.lr:g}, or a lower --gamma, and look "
+                "for extreme values with `offrl inspect`."
+            )
+
+    def _scored(self) -> dict[str, float]:
+        if self.score is None or not self._due(self.run.config.eval_every):
+            return {}
+        network = self.learner.snapshot()
+        with torch.random.fork_rng([]):
+            score = float(self.score(self.run.serve(network)))
+        if not math.isfinite(score):
+            raise RunError(f"The score at update {self.done:,} is {score}; it must be a finite number.")
+        if score >= self.best:  # A tie goes to the weights that were trained for longer.
+            self.best = score
+            write_checkpoint(
+                self.run.path / BEST,
+                network.state_dict(prefix="online."),
+                {"step": self.done, "score": score},
+            )
+        return {"score": score}
+
+    def _save(self) -> None:
+        self._check(bool(self.learner.weights.state.isfinite().all()))
+        device = self.world.device
+        # Only a custom encoder draws from torch's generator, as dropout does.
+        random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+        tensors = {**self.learner.state(), "totals": self.totals, f"random.{device.type}": random}
+        facts = {"step": self.done, "logged": self.logged, "seconds": self.elapsed}
+        write_checkpoint(self.run.path / LAST, tensors, facts)
+
+    def _restore(self) -> None:
+        state = {**self.learner.state(), "totals": self.totals}
+        if self.world.leads and (self.run.path / LAST).exists():
+            tensors, facts = read_checkpoint(self.run.path / LAST)
+            if any(name not in tensors or tensors[name].shape != x.shape for name, x in state.items()):
+                raise RunError(f"The checkpoint of {self.run.path} does not fit its network. Train a new run.")
+            for name, tensor in state.items():
+                tensor.copy_(tensors[name])
+            if (random := tensors.get(f"random.{self.world.device.type}")) is not None:
+                (torch.cuda.set_rng_state if self.world.device.type == "cuda" else torch.set_rng_state)(random)
+            self.logged, self.elapsed = facts["logged"], facts["seconds"]
+        if self.world.leads and (self.run.path / BEST).exists():
+            self.best = read_checkpoint(self.run.path / BEST, "online.")[1]["score"]
+        self.world.follow(*state.values())
+        self.logged = self.world.highest(self.logged)

@@ -1,0 +1,76 @@
+"""The one objective. An algorithm is a head and a few weights, never a subclass."""
+
+import torch
+from torch import Tensor, nn
+
+from offrl.losses import compute_reduce, pick_value_by_action
+from offrl.models.heads import Head, Target
+from offrl.models.heads.base import tile
+from offrl.models.network import Network
+from offrl.policy.rule import Rule, allowed
+from offrl.replay.transitions import Batch, Seen
+
+
+class Objective(nn.Module):
+    """Double Q-learning in scaled units, held near the data by a cloning head, by CQL, or by both."""
+
+    def __init__(
+        self,
+        online: Network,
+        target: Network,
+        rule: Rule,
+        *,
+        kappa: float,
+        cql_weight: float,
+        bfloat16: bool = False,
+    ) -> None:
+        super().__init__()
+        self.online, self.target, self.rule = online, target, rule
+        self.kappa, self.cql_weight, self.bfloat16 = kappa, cql_weight, bfloat16
+        present = {"bellman": online.head, "cql": cql_weight or None, "cloning": online.cloning}
+        self.names = tuple(name for name, part in present.items() if part is not None)
+
+    def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and its terms in the order of ``names``."""
+        head, cloning = self.online.head, self.online.cloning
+        features = self.encode(self.online, batch.before)  # [E, B, H]
+        terms = []
+        if head is not None:
+            picked = head.picked(features, batch.action, noise)
+            terms.append(compute_reduce(head.loss(picked, self.bellman(batch, noise), noise, self.kappa), "mean"))
+            if self.cql_weight:
+                terms.append(self.cql_weight * surprise(head.means(features), batch))
+        if cloning is not None:
+            terms.append(surprise(cloning(features), batch))
+        return sum(terms[1:], terms[0]), torch.stack(terms).detach()
+
+    @torch.no_grad()
+    def bellman(self, batch: Batch, noise: Tensor) -> Target:
+        """The online network chooses the next action, as the policy would. The target network values it."""
+        plan, head = self.online.architecture, self.target.head
+        assert isinstance(head, Head)
+        action = self.rule.choose(self.online, self.encode(self.online, batch.after), batch.after.action_mask)
+        following = head.picked(self.encode(self.target, batch.after), action, noise)
+        # Values are measured from `center`. A step gives up the part of it that is not carried forward.
+        carried = batch.discount.masked_fill(batch.terminated, 0)
+        reward = (batch.reward - plan.center * (1 - carried)) / plan.scale
+        reward, discount, terminated = (tile(x, plan.members) for x in (reward, batch.discount, batch.terminated))
+        return Target(reward, discount, terminated, following)
+
+    def encode(self, network: Network, seen: Seen) -> Tensor:
+        if not self.bfloat16:
+            return network.encoder.forward(seen.observation, seen.padding_mask)
+        with torch.autocast(seen.observation[0].device.type, torch.bfloat16, cache_enabled=False):
+            return network.encoder.forward(seen.observation, seen.padding_mask).float()
+
+
+def surprise(scores: Tensor, batch: Batch) -> Tensor:
+    """Mean ``logsumexp(scores) - scores[action]`` over the allowed actions, for ``[E, B, A]`` scores.
+
+    On logits this is the cloning loss, and on values the CQL penalty (Kumar et al. 2020, eq. 4).
+    """
+    mask = batch.before.action_mask
+    if mask is not None:  # The log took its action, whatever the mask says.
+        mask = mask.scatter(1, batch.action[:, None], True)
+    log_chances = allowed(scores, mask).log_softmax(2).flatten(0, 1)
+    return -compute_reduce(pick_value_by_action(log_chances, tile(batch.action, len(scores))), "mean")

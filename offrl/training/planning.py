@@ -1,0 +1,105 @@
+"""From a log and a config to the network and the sampler that fit them."""
+
+import math
+from itertools import pairwise
+
+from offrl.data.dataset import Dataset
+from offrl.data.store import Key
+from offrl.errors import ConfigError
+from offrl.models.inputs import Field
+from offrl.models.network import Architecture
+from offrl.policy.rule import Rule
+from offrl.replay.augment import Augment
+from offrl.specs import DiscreteTensorSpec
+from offrl.training.config import Config, risk_level
+from offrl.training.scales import return_scale
+
+
+def plan_network(config: Config, data: Dataset) -> Architecture:
+    """``config`` must be resolved."""
+    assert config.hidden is not None
+    return Architecture(
+        fields=plan_fields(data, config.channels),
+        actions=data.num_actions,
+        hidden=config.hidden,
+        head=None if config.algo == "bc" else config.algo,
+        outputs=config.quantiles or 1,
+        cloning=config.algo == "bc" or bool(config.behavior_weight),
+        window=config.window,
+        members=config.ensemble,
+        layer_norm=config.layer_norm,
+        encoder=config.encoder,
+        **return_scale(data.store, config.gamma)._asdict(),
+    )
+
+
+def plan_rule(config: Config) -> Rule:
+    level = risk_level(config.risk, config.algo)
+    return Rule(level=level, pessimism=config.pessimism, behavior_weight=config.behavior_weight or 0.0)
+
+
+def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Field, ...]:
+    def plan(key: Key) -> Field:
+        leaf, spec = data.store.observations[key], data.leaf_specs[key]
+        shape = tuple(leaf.shape[1:])
+        states = int(spec.n) if isinstance(spec, DiscreteTensorSpec) else None
+        axis = None if states else grid_axis(shape, leaf.dtype.kind == "f", channels)
+        return Field(key=key, shape=shape, dtype=leaf.dtype.name, states=states, grid_axis=axis)
+
+    return tuple(map(plan, data.store.observations))
+
+
+def grid_axis(shape: tuple[int, ...], floats: bool, channels: str | None) -> int | None:
+    """The axis of an image's height, or None where the leaf is a plain array of features."""
+    if len(shape) < 2:
+        return None
+    if len(shape) == 2:
+        # A narrow table of floats is rows of unlike features, each of which needs its own scale.
+        return None if floats and shape[0] != shape[1] and min(shape) < 20 else 0
+    if channels is not None:
+        return len(shape) - (2 if channels == "first" else 3)
+    # A square pair of axes, else the pair with the longest short side. A tie goes to channels first.
+    pairs = [(a == b > 1, min(a, b), axis) for axis, (a, b) in enumerate(pairwise(shape))]
+    _, side, axis = max(pairs, key=lambda pair: (pair[0] and pair[1] >= 5, *pair[1:]))
+    return axis if side > 1 else None
+
+
+def plan_augment(config: Config, plan: Architecture) -> Augment | None:
+    """Find the board: the pair of axes, or the one flat square, that has a cell for each action."""
+    if not config.augment:
+        return None
+    found = [_board(field, plan.actions, config.channels) for field in plan.fields]
+    sizes = {board[:2] for board in found if board}
+    if len(sizes) != 1:
+        shapes = ", ".join(str(list(field.shape)) for field in plan.fields)
+        raise ConfigError(
+            f"--augment needs one board with a cell for each action (and at most one pass), but there are "
+            f"{plan.actions} actions and the observation is {shapes}. If the log never plays the last "
+            "cells, give --num-actions; otherwise leave --augment out."
+        )
+    height, width = sizes.pop()
+    for field, board in zip(plan.fields, found, strict=True):
+        if board is None and math.prod(field.shape) >= height * width:
+            raise ConfigError(
+                f"--augment cannot tell how {'/'.join(field.key)} {list(field.shape)} moves with the board. "
+                f"Store it as {height}x{width} planes, or leave --augment out."
+            )
+    return Augment(height, width, plan.actions, tuple(board[2] if board else None for board in found))
+
+
+def _board(field: Field, actions: int, channels: str | None) -> tuple[int, int, int] | None:
+    """Height, width and the number of values that follow each cell."""
+    shape, counts = field.shape, (actions, actions - 1)
+    if len(shape) == 1:
+        side = math.isqrt(shape[0])
+        return (side, side, 1) if side > 1 and side * side == shape[0] in counts else None
+    axes = [axis for axis in range(len(shape) - 1) if shape[axis] * shape[axis + 1] in counts]
+    if len(axes) > 1 and channels is None:
+        raise ConfigError(
+            f"--augment cannot tell which axes of the {list(shape)} observation are the board. "
+            "Give --channels first or --channels last."
+        )
+    if not axes:
+        return None
+    axis = axes[-1] if channels == "first" else axes[0]
+    return shape[axis], shape[axis + 1], math.prod(shape[axis + 2 :])

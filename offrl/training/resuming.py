@@ -1,0 +1,54 @@
+"""What may and may not change when a run is continued."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from offrl.data.dataset import Dataset
+from offrl.errors import RunError
+from offrl.training.config import OPERATIONAL, Config, flag
+from offrl.training.run import Run
+
+
+def resumed_config(run: Run, options: Mapping[str, Any]) -> Config:
+    """The run's own settings. Of those given again, only ``steps`` and the operational ones may differ."""
+    old = run.config
+    new = replace(old, **options)
+    free = (*OPERATIONAL, "steps")
+    changes = [
+        f"{flag(name)} was {_show(getattr(old, name))} and is now {_show(value)}"
+        for name, value in asdict(new).items()
+        if name not in free and value != getattr(old, name)
+    ]
+    if (new.steps or 0) < (old.steps or 0):
+        changes.append(f"--steps was {old.steps} and is now {new.steps}, but a run can only be extended")
+    if changes:
+        raise RunError(
+            f"Cannot resume {run.path} with other settings: {'; '.join(changes)}. "
+            "Leave them out to keep the run's own, or train under a new --out."
+        )
+    return new
+
+
+def check_same_data(run: Run, data: Dataset) -> None:
+    old = run.data
+    facts = {
+        "transitions": (old.transitions, len(data)),
+        "episodes": (old.episodes, data.num_episodes),
+        "actions": (run.architecture.actions, data.num_actions),
+        "as its first action": (old.action_base, data.action_base),
+    }
+    changes = [
+        f"it had {before:,} {name} and now has {now:,}" for name, (before, now) in facts.items() if before != now
+    ]
+    if not changes and data.fingerprint() != old.fingerprint:
+        changes.append("the counts are the same, but its values differ")
+    if changes:
+        raise RunError(
+            f"Cannot resume {run.path}, because the dataset has changed: {'; '.join(changes)}. "
+            "Give the log and reading options that it began with, or train under a new --out."
+        )
+
+
+def _show(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else "not set" if value is None else str(value)

@@ -1,0 +1,188 @@
+"""Reading a run folder."""
+
+import copy
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from offrl.data.dataset import Dataset
+from offrl.data.loading import load_dataset
+from offrl.errors import ConfigError, DatasetError, RunError
+from offrl.models.network import Architecture, Network
+from offrl.policy.policy import Policy
+from offrl.policy.readout import Readout
+from offrl.training.checkpoint import read_checkpoint
+from offrl.training.config import Config
+from offrl.training.planning import plan_rule
+
+FORMAT = 1
+RUNS = Path("runs")
+RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRecord:
+    """What a run remembers of its log."""
+
+    sources: list[str]  # Absolute paths; none if it was given arrays.
+    options: dict[str, Any]  # The reading options.
+    fingerprint: str
+    spec: dict[str, Any]
+    layout: str
+    warnings: list[str]
+    episodes: int
+    transitions: int
+    mean_return: float  # Undiscounted.
+    env_id: str | None
+    action_base: int
+    action_names: list[str] | None
+    uses_masks: bool
+    held_out: list[int]  # Indices into the store's episodes.
+
+    @classmethod
+    def of(cls, data: Dataset, held_out: NDArray[np.int64]) -> "DataRecord":
+        return cls(
+            sources=list(data.sources),
+            options={name: value for name, value in asdict(data.options).items() if value not in (None, {})},
+            fingerprint=data.fingerprint(),
+            spec=data.spec.to_json(),
+            layout=data.layout,
+            warnings=list(data.warnings),
+            episodes=data.num_episodes,
+            transitions=len(data),
+            mean_return=float(data.returns().mean()),
+            env_id=data.env_id,
+            action_base=data.action_base,
+            action_names=None if data.action_names is None else list(data.action_names),
+            uses_masks=data.store.action_masks is not None,
+            held_out=held_out.tolist(),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A run's record, and the way to its weights, metrics and data."""
+
+    path: Path
+    config: Config  # Resolved.
+    architecture: Architecture
+    data: DataRecord
+    versions: dict[str, str]
+    checkpoint: str = LAST
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str] | None = None) -> "Run":
+        """Open a run's folder or one of its weight files, or else the newest run under ``runs/``."""
+        path, checkpoint = _newest() if path is None else Path(path).expanduser(), LAST
+        if path.name in (LAST, BEST):
+            path, checkpoint = path.parent, path.name
+        if not (path / RECORD).is_file():
+            problem = f"is not a run: it has no {RECORD}" if path.exists() else "does not exist"
+            raise RunError(f"{path} {problem}. Give a folder that `offrl train` wrote.")
+        try:
+            record = json.loads((path / RECORD).read_bytes())
+            if record["format"] > FORMAT:
+                raise RunError(
+                    f"{path} has run format {record['format']}, and this offrl reads up to {FORMAT}. Upgrade offrl."
+                )
+            return cls(
+                path=path,
+                config=Config.of(record["config"]),
+                architecture=Architecture.from_json(record["architecture"]),
+                data=DataRecord(**record["data"]),
+                versions=dict(record["versions"]),
+                checkpoint=checkpoint,
+            )
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _damaged(path / RECORD, error) from error
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {name: asdict(getattr(self, name)) for name in ("config", "architecture", "data")}
+        return {"format": FORMAT, "versions": self.versions, **parts}
+
+    def policy(self, *, risk: str | None = None, encoder: nn.Module | None = None) -> Policy:
+        if not (self.path / self.checkpoint).is_file():
+            advice = "Train with --eval-every." if self.checkpoint == BEST else "Train it further, with --resume."
+            raise RunError(f"{self.path} has no {self.checkpoint} yet. {advice}")
+        if self.config.encoder == "custom" and encoder is None:
+            raise RunError(
+                f"{self.path} was trained with a custom encoder, whose code a run never holds. "
+                "Load it in Python: offrl.load_policy(run, encoder=YourEncoder())."
+            )
+        if self.config.encoder != "custom" and encoder is not None:
+            raise ConfigError(f"{self.path} was trained without a custom encoder. Leave encoder out.")
+        weights, _ = read_checkpoint(self.path / self.checkpoint, "online.")
+        try:
+            with torch.random.fork_rng([]):
+                network = Network(self.architecture, copy.deepcopy(encoder))
+            network.load_state_dict(weights)
+        except (RuntimeError, ValueError, LookupError, TypeError) as error:
+            if encoder is not None:
+                raise RunError(f"The encoder is not the one that {self.path} was trained with: {error}") from error
+            raise _damaged(self.path, error) from error
+        return self.serve(network, risk=risk)
+
+    def serve(self, network: Network, *, risk: str | None = None) -> Policy:
+        """``network`` as this run's policy."""
+        config, data = self.config if risk is None else replace(self.config, risk=risk), self.data
+        return Policy(
+            Readout(network, plan_rule(config)),
+            gamma=config.gamma,
+            uses_masks=data.uses_masks,
+            action_base=data.action_base,
+            action_names=None if data.action_names is None else tuple(data.action_names),
+        )
+
+    def metrics(self) -> list[dict[str, float]]:
+        """One row per logged stretch: ``step``, ``seconds``, the mean of each loss term, and any ``score``."""
+        path = self.path / METRICS
+        try:
+            # What follows the last line's end is empty, or a row that was cut short.
+            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        except (OSError, ValueError) as error:
+            raise _damaged(path, error) from error
+
+    def dataset(self) -> Dataset:
+        """The whole log that it was trained on, read as it was then."""
+        if not self.data.sources:
+            raise RunError(f"{self.path} was trained on arrays and not on a file. Give --dataset.")
+        try:
+            data = load_dataset(self.data.sources, **self.data.options)
+        except DatasetError as error:
+            raise DatasetError(
+                f"Cannot read the log of {self.path}. {error} If it has moved, give --dataset."
+            ) from error
+        if data.fingerprint() != self.data.fingerprint:
+            raise DatasetError(
+                f"{', '.join(self.data.sources)} has changed since {self.path} was trained on it. "
+                "Restore it, or name a log with --dataset."
+            )
+        return data
+
+
+def load_policy(run: str | os.PathLike[str], risk: str | None = None, *, encoder: nn.Module | None = None) -> Policy:
+    """The policy of a run folder, or of its ``best.safetensors``, on the CPU.
+
+    Args:
+        risk: ``"mean"`` or ``"cvar:LEVEL"``, in place of the one that it was trained with.
+        encoder: A new instance of the custom encoder, if it was trained with one.
+    """
+    return Run.open(run).policy(risk=risk, encoder=encoder)
+
+
+def _damaged(path: Path, error: Exception) -> RunError:
+    return RunError(f"{path} is damaged ({type(error).__name__}: {error}). Copy the run again, or train a new one.")
+
+
+def _newest() -> Path:
+    saved = list(RUNS.glob(f"*/{LAST}"))
+    if not saved:
+        raise RunError(f"There is no run under {RUNS}/. Name one, or make one with `offrl train --dataset PATH`.")
+    return max(saved, key=lambda path: path.stat().st_mtime_ns).parent

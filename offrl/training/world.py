@@ -1,0 +1,59 @@
+"""The processes that train together under torchrun, or the one that trains alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the first process writes, or speaks."""
+        return self.rank == 0
+
+    def average(self, tensor: Tensor) -> None:
+        distributed.all_reduce(tensor)
+        tensor /= self.size
+
+    def follow(self, *tensors: Tensor) -> None:
+        """Give every process the leader's values."""
+        if self.size > 1:
+            for tensor in tensors:
+                distributed.broadcast(tensor, 0)
+
+    def highest(self, value: int) -> int:
+        """The highest of the processes' values."""
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(value, device=self.device)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        return int(tensor)
+
+    def agree(self, value: int) -> bool:
+        return self.highest(value) == -self.highest(-value)
+
+
+@contextmanager
+def join(device: torch.device) -> Iterator[World]:
+    """Meet the other processes, if torchrun started any."""
+    starts = not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if starts:
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if distributed.is_initialized():
+        yield World(device, distributed.get_rank(), distributed.get_world_size())
+    else:
+        yield World(device)
+    # Not after a failure: leaving the group can wait for ranks that are waiting for this one.
+    if starts:
+        distributed.destroy_process_group()
