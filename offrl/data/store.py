@@ -1,6 +1,6 @@
 """The one form that every layout is read into: flat columns and episode offsets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,4 +46,22 @@ class Store:
     @property
     def rows(self) -> NDArray[np.int64]:
         """``[N]`` the row of each transition's observation."""
-        return np.arange(len(self.actions)) + np.repeat(self.first_rows - self.offsets[:-1], self.lengths)
+        return spread(self.first_rows, self.lengths)
+
+    def take(self, episodes: NDArray[np.int64], lengths: NDArray[np.int64]) -> "Store":
+        """The first ``lengths`` steps of those episodes, over the same observations and masks."""
+        index = spread(self.offsets[episodes], lengths)
+        return replace(
+            self,
+            actions=self.actions[index],
+            rewards=self.rewards[index],
+            terminated=self.terminated[index],
+            action_probs=None if self.action_probs is None else self.action_probs[index],
+            offsets=np.concatenate([[0], np.cumsum(lengths)]),
+            first_rows=self.first_rows[episodes],
+        )
+
+
+def spread(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The ranges with those starts and lengths, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

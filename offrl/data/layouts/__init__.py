@@ -1,1 +1,1 @@
-"""One adapter for each way that a log is laid out in a file."""
+"""One small adapter for each way of laying out a log."""

@@ -1,0 +1,252 @@
+"""A validated log of decisions."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from offrl.data.cache import Cache
+from offrl.data.columns import Array
+from offrl.data.diagnostics import doubts_about_actions, doubts_about_leaf
+from offrl.data.episodes import Episodes, cut_episodes
+from offrl.data.layouts.arrays import read_arrays
+from offrl.data.merging import check_agreement, count_states, join, merge_actions, merge_steps
+from offrl.data.options import ReadOptions
+from offrl.data.store import Key, Store, spread
+from offrl.data.values import Flags, Indices
+from offrl.errors import DatasetError
+
+if TYPE_CHECKING:  # torch takes longer to import than most files take to read.
+    from tensordict import TensorDict
+
+    from offrl.specs import CompositeSpec, TensorSpec
+
+_HASHED_BYTES = 2**25
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Dataset:
+    """Episodes of observations, discrete actions and rewards. Its length is the number of transitions.
+
+    Make one with ``offrl.load_dataset`` or ``Dataset.from_arrays``.
+    """
+
+    logged: Store  # Every logged step, even a last one that lacks the next observation that it needs.
+    has_final: Flags  # For each logged episode, whether the row after its last step is its final observation.
+    file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
+    num_actions: int
+    num_states: Mapping[Key, int]  # Of the leaves that are integer states.
+    layout: str
+    warnings: list[str]
+    env_id: str | None
+    action_base: int
+    action_names: tuple[str, ...] | None
+    sources: tuple[str, ...]
+    options: ReadOptions
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminals: Any,
+        timeouts: Any = None,
+        next_observations: Any = None,
+        action_probs: Any = None,
+        action_masks: Any = None,
+        env_id: str | None = None,
+        **options: Any,
+    ) -> "Dataset":
+        """A dataset from arrays, tensors or lists with one row a step, as in a flat file.
+
+        Observations may be a dict or a tuple of arrays. They are not copied if they need no conversion.
+        ``options`` are the reading options, such as ``num_actions``.
+        """
+        log = read_arrays(
+            observation=("observations", observations),
+            action=("actions", actions),
+            reward=("rewards", rewards),
+            terminated=("terminals", terminals),
+            truncated=("timeouts", timeouts),
+            next_observation=("next_observations", next_observations),
+            action_prob=("action_probs", action_probs),
+            action_mask=("action_masks", action_masks),
+        )
+        log.env_id, reading = env_id, ReadOptions(**options)
+        return assemble([cut_episodes(log, reading, Cache())], (), reading, Cache())
+
+    def __len__(self) -> int:
+        return int(self._usable.sum())
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({len(self):,} transitions, {self.num_episodes:,} episodes, {self.num_actions} actions)"
+        )
+
+    @property
+    def num_episodes(self) -> int:
+        """Logged episodes. The store lacks any whose only step was left out."""
+        return len(self.has_final)
+
+    @cached_property
+    def _usable(self) -> Indices:
+        """The transitions in each logged episode."""
+        return self.logged.lengths - ~(self.has_final | self.logged.terminated[self.logged.offsets[1:] - 1])
+
+    @cached_property
+    def episode_numbers(self) -> Indices:
+        """The logged episode that each of the store's episodes is."""
+        return np.flatnonzero(self._usable)
+
+    @cached_property
+    def store(self) -> Store:
+        """The transitions that a learner can use."""
+        if len(self) == len(self.logged.actions):
+            return self.logged
+        return self.logged.take(self.episode_numbers, self._usable[self.episode_numbers])
+
+    @cached_property
+    def leaf_specs(self) -> "dict[Key, TensorSpec]":
+        """The spec of each array in an observation."""
+        import torch
+
+        from offrl.specs import BoundedTensorSpec, DiscreteTensorSpec, UnboundedContinuousTensorSpec
+
+        specs: dict[Key, TensorSpec] = {}
+        for key, leaf in self.logged.observations.items():
+            shape, dtype = leaf.shape[1:], getattr(torch, leaf.dtype.name)
+            if key in self.num_states:
+                specs[key] = DiscreteTensorSpec(self.num_states[key])
+            elif dtype in (torch.bool, torch.uint8):
+                specs[key] = BoundedTensorSpec(0, 1 if dtype == torch.bool else 255, shape, dtype=dtype)
+            else:
+                specs[key] = UnboundedContinuousTensorSpec(shape, dtype=dtype)
+        return specs
+
+    @cached_property
+    def spec(self) -> "CompositeSpec":
+        """What ``transitions()`` holds under ``observation``, ``action`` and ``reward``."""
+        import torch
+
+        from offrl.specs import CompositeSpec, DiscreteTensorSpec, UnboundedContinuousTensorSpec
+
+        return CompositeSpec(
+            {("observation", *key): spec for key, spec in self.leaf_specs.items()},
+            action=DiscreteTensorSpec(self.num_actions),
+            reward=UnboundedContinuousTensorSpec(dtype=torch.float32),
+        )
+
+    def transitions(self) -> "TensorDict":
+        """A copy of every transition, unscaled and in file order. Observations are held twice.
+
+        After a termination, ``next_observation`` is the final observation if it was logged, else zeros.
+        """
+        import torch
+        from tensordict import TensorDict
+
+        store, rows = self.store, self.store.rows
+        unknown = (store.offsets[1:] - 1)[~self.has_final[self.episode_numbers]]
+        unknown = unknown[store.terminated[unknown]]
+        next_rows = rows + 1
+        next_rows[unknown] -= 1
+        fields: dict[Key, Array] = {
+            ("action",): store.actions.copy(),
+            ("reward",): store.rewards.copy(),
+            ("terminated",): store.terminated.copy(),
+            ("episode",): np.repeat(self.episode_numbers, store.lengths),
+            ("step",): store.steps,
+        }
+        observed = {("observation", *key): leaf for key, leaf in store.observations.items()}
+        if store.action_masks is not None:
+            observed["action_mask",] = store.action_masks
+        if store.action_probs is not None:
+            fields["action_prob",] = store.action_probs.copy()
+        for (role, *key), leaf in observed.items():
+            fields[role, *key], fields[f"next_{role}", *key] = leaf[rows], leaf[next_rows]
+            fields[f"next_{role}", *key][unknown] = role == "action_mask"
+        return TensorDict({key: torch.from_numpy(array) for key, array in fields.items()}, [len(self)])
+
+    def select(self, episodes: ArrayLike) -> "Dataset":
+        """Those of the store's episodes, in that order, sharing this dataset's observations."""
+        index = np.asarray(episodes)
+        chosen = self.episode_numbers[index if index.size else index.astype(np.int64)]
+        lengths = self.logged.lengths[chosen]
+        return replace(
+            self,
+            logged=self.logged.take(chosen, lengths),
+            has_final=self.has_final[chosen],
+            file_rows=self.file_rows[spread(self.logged.offsets[chosen], lengths)],
+        )
+
+    def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
+        """The discounted return of each of the store's episodes, with the reward of a left-out last step."""
+        logged = self.logged
+        discounts = (
+            1.0 if gamma == 1 else (float(gamma) ** np.arange(logged.lengths.max(initial=0)))[logged.steps]
+        )
+        sums = np.add.reduceat(logged.rewards.astype(np.float64) * discounts, logged.offsets[:-1])
+        return sums[self.episode_numbers]
+
+    def fingerprint(self) -> str:
+        """A digest of the transitions. Large observations are represented by evenly spaced rows."""
+        store, digest = self.store, hashlib.sha256(str(self.num_actions).encode())
+        rows, going = store.rows, ~store.terminated
+        for array in (store.actions, store.rewards, store.terminated, store.offsets, store.action_probs):
+            digest.update(b"-" if array is None else np.ascontiguousarray(array).data)
+        masks = [] if store.action_masks is None else [(("action mask",), store.action_masks)]
+        for key, leaf in [*sorted(store.observations.items()), *masks]:
+            every = slice(None, None, 1 + len(rows) * leaf[:1].nbytes // _HASHED_BYTES)
+            digest.update(repr((key, leaf.shape[1:], leaf.dtype.name)).encode())
+            digest.update(leaf[rows[every]].tobytes())
+            digest.update(leaf[rows[every][going[every]] + 1].tobytes())
+        return digest.hexdigest()
+
+
+def assemble(
+    parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOptions, cache: Cache
+) -> Dataset:
+    """The dataset of one part for each source, or of one part with no source."""
+    warnings = list(parts[0].log.warnings)
+    if len(parts) > 1:
+        check_agreement(parts, [str(source) for source in sources])
+        named = zip(sources, parts, strict=True)
+        warnings = [f"{source.name}: {warning}" for source, part in named for warning in part.log.warnings]
+    actions = merge_actions(parts)
+    logged = merge_steps(parts, actions, cache, warnings)
+    env_ids = list(dict.fromkeys(part.log.env_id for part in parts if part.log.env_id))
+    if len(env_ids) > 1:
+        warnings.append(f"The files name different environments ({', '.join(env_ids)}), so none is used.")
+    data = Dataset(
+        logged=logged,
+        has_final=join([part.has_final for part in parts]),
+        file_rows=join([part.file_rows for part in parts]),
+        num_actions=actions.count or 0,
+        num_states=count_states(parts, logged),
+        layout="+".join(dict.fromkeys(part.log.layout for part in parts)),
+        warnings=warnings,
+        env_id=env_ids[0] if len(env_ids) == 1 else None,
+        action_base=actions.base,
+        action_names=actions.names,
+        sources=tuple(map(str, sources)),
+        options=options,
+    )
+    if not len(data):
+        raise DatasetError(
+            "There are no usable transitions: every episode is one step that neither terminates nor has a "
+            "next observation. Add next_observations, or flag those steps in terminals."
+        )
+    base_known = options.action_base is not None or parts[0].log.action_base is not None
+    counts = np.bincount(data.store.actions, minlength=data.num_actions)
+    warnings += doubts_about_actions(counts, actions.base, base_known)
+    for key, leaf in logged.observations.items():
+        warnings += doubts_about_leaf(parts[0].observations[key].name, leaf)
+    if not data.store.rewards.any():
+        warnings.append("Every usable reward is 0, so no policy is better than another.")
+    return data

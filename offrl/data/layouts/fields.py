@@ -1,0 +1,115 @@
+"""Finding the fields of a group by their names."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from offrl.data.actions import SEVERAL_PARTS
+from offrl.data.columns import Column, stack
+from offrl.data.hdf5 import Group
+from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
+from offrl.data.log import Fields, Log
+from offrl.data.roles import assign_roles, listing, natural
+from offrl.data.store import Key
+from offrl.errors import DatasetError
+
+_REQUIRED = {"observation": "observations", "action": "actions", "reward": "rewards"}
+_LABELS = ("episode", "env", "step", "time")
+_IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}
+
+
+def find_fields(group: Group, field: Mapping[str, str]) -> Fields:
+    """The group's fields. A name in ``field`` may be a path, from the group or from the file's root."""
+    paths = [part.strip() for name in field.values() if "/" in name for part in name.split(",")]
+    nodes = {path: node for path in paths if (node := group.find(path) or group.root.find(path)) is not None}
+    fields = gather([*group.names, *nodes], lambda name: nodes[name] if name in nodes else group[name], field)
+    for info in ("infos", "info"):
+        if info in group and isinstance(extras := group[info], Group):
+            for role, name in _IN_INFOS.items():
+                if (role,) not in fields and role not in field and name in extras:
+                    fields |= leaves((role,), extras[name])
+    return fields
+
+
+def gather(names: list[str], get: Callable[[str], Group | Column], field: Mapping[str, str]) -> Fields:
+    """The fields among some names, with families of columns stacked into vectors."""
+    if len(names) > MAX_COLUMNS:
+        raise DatasetError(f"There are {len(names):,} fields side by side, and the limit is {MAX_COLUMNS:,}.")
+    fields: Fields = {}
+    for role, chosen in assign_roles(names, field).items():
+        nodes = {name: get(name) for name in chosen}
+        if len(chosen) == 1:
+            fields |= leaves((role,), nodes[chosen[0]])
+            continue
+        columns = [node for node in nodes.values() if isinstance(node, Column) and len(node.shape) == 1]
+        numeric = [column for column in columns if column.is_numeric]
+        if len(columns) == len(nodes) and len({column.shape for column in numeric}) == 1:
+            fields[role,] = stack(f"{chosen[0]}..{chosen[-1]}", numeric)
+            fields |= {(role, column.name): column for column in columns if not column.is_numeric}
+        else:
+            for name, node in nodes.items():
+                part = name.rpartition("/")[2]
+                fields |= leaves((role, part.replace("next_", "").replace("_next", "")), node)
+    return _settle(fields, field)
+
+
+def _settle(fields: Fields, field: Mapping[str, str]) -> Fields:
+    """Go by shape where a name alone misleads."""
+    mask = fields.get(("not_done",))
+    if mask is not None and "not_done" not in field and ("reward",) in fields:
+        rewards = fields["reward",]
+        if mask.nbytes // mask.dtype.itemsize != rewards.nbytes // rewards.dtype.itemsize:
+            del fields["not_done",]
+            if "mask" in mask.name.lower() and len(mask.shape) > 1 and "action_mask" not in field:
+                fields.setdefault(("action_mask",), mask)
+    for role, mask_role in (("observation", "action_mask"), ("next_observation", "next_action_mask")):
+        if (role, "action_mask") in fields and "action_mask" not in field:
+            fields.setdefault((mask_role,), fields[role, "action_mask"])
+    steps = fields["reward",].shape if ("reward",) in fields else ()
+    # A count of episodes or a list of their names can be called what a column would be.
+    return {
+        key: column
+        for key, column in fields.items()
+        if key[0] not in _LABELS
+        or key[0] in field
+        or (len(key) == 1 and max(steps, default=0) in column.shape)
+    }
+
+
+def leaves(key: Key, node: Group | Column) -> Fields:
+    """Every array at or under a node."""
+    found: Fields = {}
+    pending, visited = [(key, node)], 0
+    while pending:
+        path, item = pending.pop()
+        if isinstance(item, Column):
+            found[path] = item
+            continue
+        if (visited := visited + len(item.names)) > MAX_LEAVES:
+            raise DatasetError(
+                f"{node.name} holds more than {MAX_LEAVES:,} arrays and groups, which is the limit."
+            )
+        for name in sorted(item.names, key=natural, reverse=True):
+            pending.append(((*path, name.removeprefix("_index_")), item[name]))
+    return found
+
+
+def require_fields(fields: Fields, names: Iterable[str]) -> None:
+    roles = {key[0] for key in fields}
+    if missing := [role for role in _REQUIRED if role not in roles]:
+        raise DatasetError(
+            f"Found no {' and no '.join(_REQUIRED[role] for role in missing)}. The fields are {listing(names, 40)}. "
+            f"Choose among them with {' '.join(f'--field {role}=NAME' for role in missing)}. "
+            "Observations can be several names, with commas between."
+        )
+    for key, column in fields.items():
+        if len(key) > 1 and not key[0].endswith("observation"):
+            advice = SEVERAL_PARTS if key[0] == "action" else f"Choose one with --field {key[0]}=NAME."
+            raise DatasetError(f"{column.name} is one of several parts of the field {key[0]}. {advice}")
+
+
+def read_attributes(log: Log, group: Group) -> Log:
+    """Add what the group, or else the file's root, says about the task."""
+    for holder in (group, group.root):
+        log.env_id = log.env_id or holder.text("env_id") or holder.text("env_name")
+        if log.num_actions is None:
+            log.num_actions = holder.integer("num_actions")
+    return log

@@ -1,0 +1,14 @@
+"""Limits on input, far above real use. Past one, a file is refused before anything large is allocated."""
+
+MAX_ACTIONS = 65_536
+MAX_STATES = 1_000_000  # Larger integers are read as quantities, not as the numbers of states.
+MAX_ROWS = 1_000_000_000
+MAX_ROW_BYTES = 2**28
+MAX_DEPTH = 32  # Of groups, and of links that lead to links.
+MAX_LEAVES = 1_000  # Arrays and groups in one observation.
+MAX_COLUMNS = 100_000  # Fields beside one another in a group or a table.
+MAX_MAGNITUDE = 1e18  # The square of anything larger comes close to overflowing float32.
+
+# An array that declares more than FREE_BYTES must be at least half written, and unpack at most this much.
+FREE_BYTES = 2**26
+MAX_EXPANSION = 5_000

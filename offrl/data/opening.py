@@ -1,0 +1,114 @@
+"""Opening HDF5 files, and saying what a file is when it is not one."""
+
+import errno
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+
+from offrl.errors import DatasetError
+
+HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+"""What h5py raises for a damaged file."""
+
+_OPEN_FILES = 32
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch that with: git lfs pull",
+    b"/annex/": "a git-annex pointer, not the data. Fetch that with: git annex get",
+    b"<": "a web page, so the download failed. Download the file again.",
+    b"MATLAB 5": "in MATLAB's older format. Save it with -v7.3.",
+    b"PK": "a zip archive, such as .npz, .pt or .xlsx. Unpack it, or save the data as HDF5 or CSV.",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first.",
+    b"\x93NUMPY": "a NumPy array. Load it in Python, and use offrl.Dataset.from_arrays.",
+    b"\x80": "a pickle, which could run code. If you trust it, load it and use offrl.Dataset.from_arrays.",
+}
+
+
+class Files:
+    """The files behind one dataset. Only the most recently used are held open."""
+
+    def __init__(self) -> None:
+        self.touched: dict[Path, None] = {}
+        self.allowance = 2**28  # Bytes of small arrays that may still be read in advance.
+        self._open: dict[Path, h5py.File] = {}
+        self._datasets: dict[tuple[Path, bytes], h5py.Dataset] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._datasets.clear()
+        for file in self._open.values():
+            file.close()
+
+    def note(self, path: Path) -> Path:
+        self.touched[path] = None
+        return path
+
+    def open(self, path: Path) -> h5py.File:
+        return _recall(self._open, self.note(path), lambda: _open(path))
+
+    def dataset(self, path: Path, address: bytes) -> h5py.Dataset:
+        def reopen() -> h5py.Dataset:
+            access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+            # Otherwise HDF5 looks for sources in the working directory.
+            access.set_efile_prefix(os.fsencode(path.parent))
+            access.set_virtual_prefix(os.fsencode(path.parent))
+            return h5py.Dataset(h5py.h5d.open(self.open(path).id, address, access), readonly=True)
+
+        return _recall(self._datasets, (path, address), reopen)
+
+
+def _recall(held: dict[Any, Any], key: Any, make: Any) -> Any:
+    # HDF5 closes a file when the last reference into it goes.
+    held[key] = held.pop(key) if key in held else make()
+    if len(held) > _OPEN_FILES:
+        del held[next(iter(held))]
+    return held[key]
+
+
+def _open(path: Path) -> h5py.File:
+    try:
+        try:
+            return h5py.File(path, "r")
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            return h5py.File(path, "r", locking=False)  # Some network drives have no locks.
+    except OSError as error:
+        raise DatasetError(_explain(path, error)) from error
+
+
+def _explain(path: Path, error: OSError) -> str:
+    if isinstance(error, BlockingIOError) or "already open for write" in str(error):
+        return "Another program has the file open for writing. Wait until it closes the file."
+    if error.errno:
+        return f"The file cannot be opened: {os.strerror(error.errno)}."
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        return "The file is empty. Download or write it again."
+    if "truncated" in str(error):
+        return f"The file is truncated at {path.stat().st_size:,} bytes. Download or copy it again."
+    if "signature" not in str(error):
+        return f"The file is damaged: {error}. Copy or write it again."
+    kind = next((kind for start, kind in _SIGNATURES.items() if head.lstrip().startswith(start)), None)
+    return (
+        f"The file is {kind}" if kind else "The file is not HDF5. A table must end in .csv, .tsv or .parquet."
+    )
+
+
+def inside_folder(name: str, origin: Path, folder: Path, label: str, *, moved: bool = True) -> Path:
+    """The file that ``origin`` refers to. ``moved`` lets an absolute path that is gone mean a neighbour."""
+    path = origin.parent / name
+    if moved and Path(name).is_absolute() and not path.exists():
+        path = origin.parent / path.name
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise DatasetError(
+            f"{label} refers to {name}, outside the dataset's folder, and is not followed. "
+            "Copy the data into the file, or link to a file in the same folder."
+        )
+    if not path.is_file():
+        raise DatasetError(f"{label} refers to {name}, which is missing. Put it back beside {origin.name}.")
+    return path

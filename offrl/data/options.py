@@ -1,0 +1,56 @@
+"""What the user may say about a file that the file does not say itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+
+from offrl.data.limits import MAX_ACTIONS, MAX_ROWS
+from offrl.data.roles import ROLES, role_of
+from offrl.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """The reading options, as JSON values. ``None`` leaves the matter to the file."""
+
+    num_actions: int | None = None
+    max_episode_steps: int | None = None
+    action_base: int | None = None
+    reward_alignment: str | None = None
+    autoreset: str | None = None
+    field: Mapping[str, str] | None = None  # From role to name. An empty name leaves the role unfilled.
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("num_actions", 1, MAX_ACTIONS),
+            ("max_episode_steps", 1, MAX_ROWS),
+            ("action_base", 0, 1),
+        ):
+            if (value := getattr(self, name)) is not None:
+                if not isinstance(value, Integral) or not low <= int(value) <= high:
+                    raise ConfigError(f"{name} must be a whole number from {low} to {high:,}, got {value!r}.")
+                object.__setattr__(self, name, int(value))
+        for name, choices in (
+            ("reward_alignment", ("step", "arrival")),
+            ("autoreset", ("same_step", "next_step")),
+        ):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ConfigError(f"{name} must be {' or '.join(choices)}, got {value!r}.")
+        if self.reward_alignment == "arrival" and self.autoreset == "same_step":
+            raise ConfigError(
+                "Rewards aligned to arrival keep each final observation in a row of its own, and same_step "
+                "says that there is no such row. Give only one of the two."
+            )
+        if self.field is not None:
+            object.__setattr__(self, "field", _by_role(self.field))
+
+
+def _by_role(field: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(field, Mapping):
+        raise ConfigError(f"field must map roles to names, such as {{'reward': 'profit'}}, got {field!r}.")
+    names: dict[str, list[str]] = {}
+    for key, name in field.items():
+        if (role := role_of(str(key))) is None:
+            raise ConfigError(f"{key!r} is not the role of a field. The roles are {', '.join(ROLES)}.")
+        names.setdefault(role, []).extend(map(str, name) if isinstance(name, list | tuple) else [str(name)])
+    return {role: ",".join(parts) for role, parts in names.items()}

@@ -1,0 +1,169 @@
+"""The part that each field plays, and the names under which people save it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from offrl.errors import DatasetError
+
+_OBSERVATIONS = "observation obs observ ob | state | pixel image img frame screen | feature | s o"
+
+
+def _tiers(text: str) -> list[list[str]]:
+    return [tier.split() for tier in text.split("|")]
+
+
+def _following(tiers: list[list[str]]) -> list[list[str]]:
+    forms = ["next{}", "new{}", "{}next", "{}prime", "{}tp1"]
+    forms += [form.replace("{}", "{}s") for form in forms[2:]]
+    return [[form.format(name) for name in tier for form in forms] for tier in tiers]
+
+
+# In lower case, without separators or a plural s. Where a file has several, the earlier tier wins.
+_NAMES = {
+    "observation": _tiers(_OBSERVATIONS),
+    "next_observation": _following(_tiers(_OBSERVATIONS)),
+    "action": _tiers("action act ac | actionid actionindex actionidx actionname actiontaken | decision | a"),
+    "reward": _tiers("reward rew rwd | r"),
+    "terminated": _tiers("terminated termination isterminated | terminal isterminal | term"),
+    "truncated": _tiers(
+        "truncated truncation istruncated | timeout istimeout timedout timelimit timelimittruncated | trunc"
+    ),
+    "done": _tiers(
+        "done isdone doneflag donesfloat | islast episodeterminal episodeend endofepisode episodedone"
+        " | ended finished gameover"
+    ),
+    "not_done": _tiers("notdone notterminal nonterminal notterminated continue | discount | mask"),
+    "first": _tiers("isfirst episodestart"),
+    "action_prob": _tiers(
+        "actionprob actionprobability actionprobabilitie | propensity propensitie propensityscore pscore"
+        " behaviorprob behaviourprob loggingprob"
+    ),
+    "action_log_prob": _tiers("actionlogprob actionlogp samplelogprob"),
+    "action_mask": _tiers(
+        "actionmask | legalaction validaction availaction availableaction legalactionmask legalactionsmask"
+        " validactionmask legalmask legalmove"
+    ),
+    "next_action_mask": _tiers("nextactionmask"),
+    "episode": _tiers(
+        "episode episodeid episodeindex episodeidx episodenumber episodenum episodeno ep epid epidx epsid"
+        " | trajectory trajectoryid traj trajid trajidx | session sessionid"
+    ),
+    "env": _tiers("env envid envindex envidx"),
+    "step": _tiers("step timestep stepid stepindex stepidx stepnumber stepcount episodestep | t"),
+    "time": _tiers("timestamp time datetime"),
+}
+_RANKS = {
+    name + plural: (role, rank)
+    for role, tiers in _NAMES.items()
+    for rank, tier in enumerate(tiers)
+    for name in tier
+    for plural in ("", "s")
+    if len(name) > 1 or not plural
+}
+ROLES = tuple(_NAMES)
+OBSERVED = ("observation", "next_observation", "action_mask", "next_action_mask")
+
+
+def _plain(name: str) -> str:
+    """The name without case, separators, a unit in brackets or the suffix of a buffer."""
+    letters = re.sub(r"\s\(.*\)\s*$|[\W_]", "", name.casefold())
+    return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
+
+
+def role_of(name: str) -> str | None:
+    """The role that a name suggests."""
+    return _RANKS.get(_plain(name), (None, 0))[0]
+
+
+def natural(name: str) -> list[str | int]:
+    """A sorting key that puts ``obs_2`` before ``obs_10``."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))]
+
+
+@lru_cache(maxsize=64)  # The groups of a file's episodes all hold the same names.
+def find_roles(names: tuple[str, ...]) -> Mapping[str, list[list[str]]]:
+    """Each role's best candidates. A candidate is one name, or a family such as ``obs_0, obs_1``."""
+    found: dict[str, dict[tuple[int, bool, str], list[str]]] = {}
+    for name in names:
+        stem = name if role_of(name) else _family(name)
+        if stem is not None:
+            role, rank = _RANKS[_plain(stem)]
+            label = name if stem == name else _plain(stem)
+            found.setdefault(role, {}).setdefault((rank, stem != name, label), []).append(name)
+    return {
+        role: [
+            sorted(members, key=natural) for key, members in options.items() if key[:2] == min(options)[:2]
+        ]
+        for role, options in found.items()
+    }
+
+
+def _family(name: str) -> str | None:
+    """The stem of a name that is one column of a vector: ``obs`` of ``obs_3`` or of ``obs.speed``."""
+    stems = [re.sub(r"[\W_]*\d+[\])]?\s*$", "", name)]
+    if role_of(stems[0]) in (*OBSERVED, "action", "action_prob"):
+        return stems[0]
+    words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip()))
+    if len(words) < 2 or words[-1].casefold() in ("dim", "shape", "space", "size", "mean", "std", "names"):
+        return None
+    if words[-1].casefold() == "next" and role_of(words[0]) == "observation":
+        return f"next_{words[0]}"
+    stems = ["_".join(words[:2]), words[0]]
+    return next((stem for stem in stems if len(stem) > 1 and role_of(stem) in OBSERVED[:2]), None)
+
+
+def match_names(names: Iterable[str], wanted: str) -> list[str]:
+    """The names that ``--field`` asks for, as a list with commas or wildcards. Empty if one is missing."""
+    names = list(names)
+    if wanted in names:
+        return [wanted]
+    matches = []
+    for pattern in (part.strip() for part in wanted.split(",")):
+        found = (
+            [name for name in names if name == pattern]
+            or [name for name in names if _plain(name) == _plain(pattern) and "*" not in pattern]
+            or [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]
+        )
+        if not found:
+            return []
+        matches += sorted(found, key=natural)
+    return list(dict.fromkeys(matches))
+
+
+def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, list[str]]:
+    """The names that play each role: those that the user gave, and otherwise the usual ones."""
+    names = tuple(names)
+    given = {role: match_names(names, wanted) for role, wanted in field.items()}
+    for role, matches in given.items():
+        if not matches and field[role]:
+            raise DatasetError(
+                f"--field {role}={field[role]} matches nothing. The fields are {listing(names)}."
+            )
+    taken = {name for matches in given.values() for name in matches}
+    roles = {role: matches for role, matches in given.items() if matches}
+    for role, candidates in find_roles(tuple(name for name in names if name not in taken)).items():
+        # Next observations that go with the usual observations do not go with others that the user chose.
+        if role in field or (role == "next_observation" and not _goes_with(candidates[0], given)):
+            continue
+        if len(candidates) > 1 and role != "time":
+            raise DatasetError(
+                f"Both {candidates[0][0]!r} and {candidates[1][0]!r} could be the field {role}. "
+                f"Choose with --field {role}=NAME."
+            )
+        roles[role] = candidates[0]
+    return roles
+
+
+def _goes_with(following: list[str], given: Mapping[str, list[str]]) -> bool:
+    chosen = {_plain(name).rstrip("s") for name in given.get("observation", ())}
+    stems = {re.sub("next|new|prime|tp1", "", _plain(name)).rstrip("s") for name in following}
+    return not chosen or chosen == stems
+
+
+def listing(items: Iterable[object], limit: int = 20) -> str:
+    """The first few items, with commas."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
+    return (", ".join(words[:limit]) or "none") + more

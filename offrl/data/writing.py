@@ -1,0 +1,116 @@
+"""Writing HDF5 files, whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from offrl.data.columns import BLOCK_BYTES, Array
+from offrl.data.dataset import Dataset
+from offrl.data.layouts.flat import FORMAT_VERSION
+from offrl.errors import OffrlError
+from offrl.files import atomic_path
+
+_CHUNK_BYTES = 2**19
+
+
+def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
+    """Write every logged step as one flat file, which reads back as the same dataset with no options."""
+    logged, rows = data.logged, data.logged.rows
+    lasts = logged.offsets[1:] - 1
+    timeouts, missing = np.zeros((2, len(rows)), np.bool_)
+    timeouts[lasts], missing[lasts] = ~logged.terminated[lasts], ~data.has_final
+    following = bool(data.has_final.any())
+    columns = {
+        "actions": logged.actions,
+        "rewards": logged.rewards,
+        "terminals": logged.terminated,
+        "timeouts": timeouts,
+        "action_probs": logged.action_probs,
+        "next_missing": missing if following and missing.any() else None,
+        "action_names": data.action_names and np.array(data.action_names, h5py.string_dtype()),
+    }
+    observed = {"/".join(("observations", *key)): leaf for key, leaf in logged.observations.items()}
+    if logged.action_masks is not None:
+        observed["action_masks"] = logged.action_masks
+    attributes = {
+        "offrl_format": FORMAT_VERSION,
+        "num_actions": data.num_actions,
+        "env_id": data.env_id,
+        "original_action_base": data.action_base or None,
+        "num_states": json.dumps(list(data.num_states.items())) if data.num_states else None,
+    }
+    with _creating(path, attributes, data.sources) as file:
+        for name, column in columns.items():
+            if column is not None:
+                file.create_dataset(name, data=column, compression="gzip")
+        for name, leaf in observed.items():
+            # Left in one piece, large observations can be mapped in place.
+            packed = following or leaf.nbytes < BLOCK_BYTES
+            _write_rows(file, name, leaf, rows, packed=packed)
+            if following:
+                _write_rows(file, f"next_{name}", leaf, rows + ~missing, packed=True)
+
+
+def write_batches(
+    path: str | os.PathLike[str],
+    batches: Iterable[Mapping[str, Array]],
+    attributes: Mapping[str, Any] | None = None,
+    *,
+    inputs: Iterable[str | os.PathLike[str]] = (),
+) -> None:
+    """Write named arrays that arrive as batches of rows. Text is stored as UTF-8.
+
+    Attributes that are ``None`` are left out. ``inputs`` are files that ``path`` must not replace.
+    """
+    with _creating(path, attributes or {}, inputs) as file:
+        for batch in batches:
+            for name, rows in batch.items():
+                if rows.dtype.kind in "OU":
+                    rows = rows.astype(h5py.string_dtype())
+                if name not in file:
+                    shape, chunks = rows.shape[1:], _chunks(rows, 4096)
+                    file.create_dataset(name, (0, *shape), rows.dtype, maxshape=(None, *shape), chunks=chunks)
+                target = file[name]
+                target.resize(len(target) + len(rows), axis=0)
+                target[len(target) - len(rows) :] = rows
+
+
+def _chunks(array: Array, most: int) -> tuple[int, ...]:
+    row_bytes = array.dtype.itemsize * int(np.prod(array.shape[1:]))
+    return (min(most, max(1, _CHUNK_BYTES // row_bytes)), *array.shape[1:])
+
+
+def _write_rows(file: h5py.File, name: str, leaf: Array, rows: Array, *, packed: bool) -> None:
+    chunks = _chunks(leaf, len(rows))
+    packing = {"chunks": chunks, "compression": "gzip", "compression_opts": 1} if packed else {}
+    target = file.create_dataset(name, (len(rows), *leaf.shape[1:]), leaf.dtype, **packing)
+    step = chunks[0] * (BLOCK_BYTES // _CHUNK_BYTES)
+    for start in range(0, len(rows), step):
+        target[start : start + step] = leaf[rows[start : start + step]]
+
+
+@contextmanager
+def _creating(
+    path: str | os.PathLike[str], attributes: Mapping[str, Any], inputs: Iterable[str | os.PathLike[str]]
+) -> Iterator[h5py.File]:
+    if Path(path).exists() and any(
+        Path(source).exists() and Path(path).samefile(source) for source in inputs
+    ):
+        raise OffrlError(f"{path} is an input, and writing would replace it. Choose another name.")
+    # Through a Python file, a full disk is an OSError. HDF5's own driver can crash on one while it closes.
+    with atomic_path(path) as scratch, scratch.open("w+b", buffering=0) as raw:
+        file = h5py.File(raw, "w", alignment_threshold=4096, alignment_interval=64)
+        try:
+            file.attrs.update({name: value for name, value in attributes.items() if value is not None})
+            yield file
+        except BaseException:
+            with suppress(Exception):
+                file.close()
+            raise
+        file.close()
