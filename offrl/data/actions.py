@@ -46,9 +46,7 @@ def read_actions(log: Log, options: ReadOptions, steps: Flags, places: Places) -
     else:
         values = scalars(column)
     if count is not None and not 1 <= count <= MAX_ACTIONS:
-        raise DatasetError(
-            f"{column.name}: {count:,} actions are declared, and the limit is {MAX_ACTIONS:,}."
-        )
+        raise DatasetError(f"{column.name}: {count:,} actions are declared, and the limit is {MAX_ACTIONS:,}.")
     if not steps.all():
         values = np.where(steps, values, np.int64(stored_base))
     if values.dtype.kind == "f" and (fractions := np.isfinite(values) & (values != np.floor(values))).any():
@@ -59,9 +57,7 @@ def read_actions(log: Log, options: ReadOptions, steps: Flags, places: Places) -
         )
     remedy = f"Actions must be numbered from {stored_base}. Correct those rows, or see --action-base"
     remedy += " and --num-actions." if count else f". The limit is {MAX_ACTIONS:,} actions."
-    places.check(
-        column.name, values, remedy, stored_base, stored_base + (count or MAX_ACTIONS) - 1, whole=True
-    )
+    places.check(column.name, values, remedy, stored_base, stored_base + (count or MAX_ACTIONS) - 1, whole=True)
     return Actions(values.astype(np.int64) - stored_base, count, base, names)
 
 
@@ -81,9 +77,7 @@ def _one_hot(column: Column, shape: tuple[int, ...], steps: Flags, places: Place
     return chosen
 
 
-def _named(
-    column: Column, steps: Flags, places: Places, warnings: list[str]
-) -> tuple[Array, tuple[str, ...] | None]:
+def _named(column: Column, steps: Flags, places: Places, warnings: list[str]) -> tuple[Array, tuple[str, ...] | None]:
     """Names are numbered in sorted order. Spellings that differ only in case or spaces are one name."""
     cells = column.read().ravel()
     if not all(isinstance(cell, str | bytes) for cell in cells):
@@ -119,9 +113,7 @@ def read_masks(column: Column, count: int | None, places: Places) -> Flags:
     return values != 0  # type: ignore[no-any-return]
 
 
-def read_probabilities(
-    log: Log, actions: Actions, steps: Flags, places: Places
-) -> NDArray[np.float32] | None:
+def read_probabilities(log: Log, actions: Actions, steps: Flags, places: Places) -> NDArray[np.float32] | None:
     """The logging policy's probability of each logged action, from that or from its whole distribution."""
     role = next((role for role in ("action_prob", "action_log_prob") if (role,) in log.fields), None)
     if role is None:

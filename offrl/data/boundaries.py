@@ -79,11 +79,7 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
         going = values.scalars(column)
         places.check(column.name, going, "It must be 0 where an episode terminates, and at most 1.", 0, 1)
         # Beside `done`, a mask may be about something else.
-        if (
-            done is None
-            or "mask" not in column.name.lower()
-            or not (going.all() or (~done & (going == 0)).any())
-        ):
+        if done is None or "mask" not in column.name.lower() or not (going.all() or (~done & (going == 0)).any()):
             terminated = going == 0
     if terminated is None and done is not None:
         union = truncated is not None and not (truncated & ~done).any()
@@ -100,9 +96,7 @@ def _require_convention(log: Log, doubtful: Flags) -> None:
         return
     rewards = values.scalars(log.fields["reward",])
     after = rewards[np.roll(doubtful & ~log.run_ends(), 1)]
-    hint = (
-        "is not always 0, which suggests same_step" if after.any() else "is always 0, which fits the last two"
-    )
+    hint = "is not always 0, which suggests same_step" if after.any() else "is always 0, which fits the last two"
     raise DatasetError(
         "This is a rollout from vector environments, and it does not say what the column after an episode's "
         "end holds. Give --autoreset same_step if it starts the next episode, --autoreset next_step if it "
@@ -119,7 +113,7 @@ def _apply_limit(
     lengths = np.diff(np.flatnonzero(restarts), prepend=-1)
     position = spread(np.zeros_like(lengths), lengths)
     due = position % (limit + spare_row) == limit - 1
-    if log.episodic and (position >= limit + spare_row).any():
+    if log.episodic and log.settled and (position >= limit + spare_row).any():
         raise DatasetError(
             f"--max-episode-steps is {limit:,}, but the file has an episode of {position.max() + 1:,} steps. "
             "It marks its own episodes, so leave the option out or raise it."

@@ -63,9 +63,7 @@ class Cache:
                     if state not in old.name:  # Unpacked before the source changed.
                         old.unlink(missing_ok=True)
                 if column.nbytes > (free := shutil.disk_usage(path.parent).free):
-                    raise OSError(
-                        f"it needs {column.nbytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
-                    )
+                    raise OSError(f"it needs {column.nbytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
                 for block in column.blocks():
                     file.write(np.ascontiguousarray(block).data)
         except DatasetError:

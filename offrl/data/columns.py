@@ -25,18 +25,14 @@ class Column:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     pick: Callable[[tuple[slice, ...]], Array]  # Reads one slice of each leading axis.
-    location: tuple[Path, int] | None = (
-        None  # The file and offset of its raw bytes, if they are in one piece.
-    )
+    location: tuple[Path, int] | None = None  # The file and offset of its raw bytes, if they are in one piece.
 
     @staticmethod
     def of(name: str, array: Array) -> "Column":
         return Column(name, array.shape, array.dtype, lambda index: array[(*index, ...)])
 
     @staticmethod
-    def by_rows(
-        name: str, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[int, int], Array]
-    ) -> "Column":
+    def by_rows(name: str, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[int, int], Array]) -> "Column":
         """A column whose rows come from ``read(start, stop)``, which is never asked for none."""
 
         def pick(index: tuple[slice, ...]) -> Array:
@@ -80,9 +76,7 @@ class Column:
     def reshape_rows(self, shape: tuple[int, ...]) -> "Column":
         if shape == self.shape[1:]:
             return self
-        return replace(
-            self.map(lambda rows: rows.reshape(-1, *shape), shape, self.dtype), location=self.location
-        )
+        return replace(self.map(lambda rows: rows.reshape(-1, *shape), shape, self.dtype), location=self.location)
 
     def transposed(self, axes: Sequence[int] | None = None) -> "Column":
         """With its axes in that order, or reversed."""
@@ -128,9 +122,7 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
     def read(start: int, stop: int) -> Array:
         touched = range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
-        pieces = [
-            columns[i].read(max(0, start - edges[i]), min(stop, edges[i + 1]) - edges[i]) for i in touched
-        ]
+        pieces = [columns[i].read(max(0, start - edges[i]), min(stop, edges[i + 1]) - edges[i]) for i in touched]
         return np.concatenate(pieces, dtype=dtype)
 
     return Column.by_rows(first.name, (edges[-1], *first.shape[1:]), dtype, read)

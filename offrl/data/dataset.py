@@ -86,9 +86,7 @@ class Dataset:
         return int(self._usable.sum())
 
     def __repr__(self) -> str:
-        return (
-            f"Dataset({len(self):,} transitions, {self.num_episodes:,} episodes, {self.num_actions} actions)"
-        )
+        return f"Dataset({len(self):,} transitions, {self.num_episodes:,} episodes, {self.num_actions} actions)"
 
     @property
     def num_episodes(self) -> int:
@@ -188,9 +186,7 @@ class Dataset:
     def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
         """The discounted return of each of the store's episodes, with the reward of a left-out last step."""
         logged = self.logged
-        discounts = (
-            1.0 if gamma == 1 else (float(gamma) ** np.arange(logged.lengths.max(initial=0)))[logged.steps]
-        )
+        discounts = 1.0 if gamma == 1 else (float(gamma) ** np.arange(logged.lengths.max(initial=0)))[logged.steps]
         sums = np.add.reduceat(logged.rewards.astype(np.float64) * discounts, logged.offsets[:-1])
         return sums[self.episode_numbers]
 
@@ -209,9 +205,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def assemble(
-    parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOptions, cache: Cache
-) -> Dataset:
+def assemble(parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOptions, cache: Cache) -> Dataset:
     """The dataset of one part for each source, or of one part with no source."""
     warnings = list(parts[0].log.warnings)
     if len(parts) > 1:

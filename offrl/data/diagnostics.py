@@ -104,9 +104,7 @@ def doubts_about_actions(counts: Indices, base: int, base_known: bool) -> list[s
     unseen = np.flatnonzero(counts == 0)
     if not len(unseen):
         return ["There is only one action. If there are others, give --num-actions."] * (len(counts) == 1)
-    hint = (
-        " If actions are numbered from 1, give --action-base 1." if unseen[0] == 0 and not base_known else ""
-    )
+    hint = " If actions are numbered from 1, give --action-base 1." if unseen[0] == 0 and not base_known else ""
     return [
         f"{len(unseen):,} of the {len(counts):,} actions never occur in the log, so nothing can be learnt "
         f"about them: action {listing(unseen + base)}.{hint}"

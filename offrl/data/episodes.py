@@ -47,9 +47,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache) -> Episodes:
         starts = _starts(steps, bounds.ends)
         return Places(None if log.trailing else log.file_rows, _observation_rows(log, starts))
 
-    leaves = {
-        key: values.observations(leaf, observed_places) for key, leaf in log.leaves("observation").items()
-    }
+    leaves = {key: values.observations(leaf, observed_places) for key, leaf in log.leaves("observation").items()}
     ends, followed, inserted = _use_next_observations(log, bounds, leaves, cache)
     starts, lasts = _starts(steps, ends), np.flatnonzero(ends)
     places = Places(log.file_rows, starts)
@@ -92,9 +90,7 @@ def _observation_rows(log: Log, rows: Indices) -> Indices:
     return rows
 
 
-def _use_next_observations(
-    log: Log, bounds: Boundaries, leaves: Fields, cache: Cache
-) -> tuple[Flags, Flags, Indices]:
+def _use_next_observations(log: Log, bounds: Boundaries, leaves: Fields, cache: Cache) -> tuple[Flags, Flags, Indices]:
     """The ends, the steps whose outcome is known, and the rows whose next observation must be inserted."""
     following = log.leaves("next_observation")
     if not following:

@@ -24,9 +24,7 @@ def compare_following(leaves: Fields, following: Fields) -> Column:
                 dtype = min(stated.dtype, found.dtype, key=lambda kind: (kind.kind != "f", kind.itemsize))
                 part = outcome[low:high]
                 with np.errstate(over="ignore"):
-                    unequal = stated[: len(found)].astype(dtype, copy=False) != found.astype(
-                        dtype, copy=False
-                    )
+                    unequal = stated[: len(found)].astype(dtype, copy=False) != found.astype(dtype, copy=False)
                 rows = np.flatnonzero(unequal.any(axis=1))
                 part[rows] = np.maximum(part[rows], DIFFERENT)
                 if not within(stated):

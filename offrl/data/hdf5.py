@@ -50,6 +50,17 @@ class Group:
     def root(self) -> "Group":
         return open_root(self.files, self.path, self.folder)
 
+    @property
+    def is_matlab(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(6) == b"MATLAB"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and self._handle == other._handle
+
+    def __hash__(self) -> int:
+        return hash(self._handle)
+
     def __contains__(self, name: str) -> bool:
         return name in self._links
 
@@ -62,6 +73,11 @@ class Group:
         if kind == h5l.TYPE_HARD:
             return isinstance(h5o.open(self._handle, raw), h5g.GroupID)
         return isinstance(self[name], Group)
+
+    def is_records(self, name: str) -> bool:
+        raw, kind = self._links[name]
+        handle = h5o.open(self._handle, raw) if kind == h5l.TYPE_HARD else None
+        return isinstance(handle, h5d.DatasetID) and handle.rank == 1 and bool(handle.dtype.names)
 
     def group(self, name: str) -> "Group":
         if not isinstance(node := self[name], Group):
@@ -160,7 +176,7 @@ class Group:
 
         def pick(index: tuple[slice, ...]) -> Array:
             try:
-                dataset = files.dataset(path, address)
+                dataset = files.dataset(path, address, borrowed=borrowed)
                 text = h5py.check_string_dtype(dtype)
                 return np.asarray((dataset.asstr(errors="replace") if text else dataset)[index])
             except HDF5_ERRORS as error:

@@ -9,9 +9,10 @@ from offrl.data.dataset import Dataset, assemble
 from offrl.data.episodes import cut_episodes
 from offrl.data.hdf5 import open_root
 from offrl.data.layouts.recognition import read_log
+from offrl.data.layouts.table import read_table
 from offrl.data.opening import HDF5_ERRORS, Files
 from offrl.data.options import ReadOptions
-from offrl.data.sources import Paths, find_files
+from offrl.data.sources import Paths, find_files, is_table
 from offrl.errors import DatasetError, OffrlError
 
 
@@ -53,7 +54,10 @@ def load_dataset(
         parts = []
         for source in sources:
             with _blaming([source]):
-                log = read_log(open_root(files, source, source.parent), options)
+                if is_table(source):
+                    log = read_table(files.note(source), options.field or {})
+                else:
+                    log = read_log(open_root(files, source, source.parent), options.field or {})
                 parts.append(cut_episodes(log, options, Cache(files.touched, (options, source))))
         with _blaming(sources):
             return assemble(parts, sources, options, Cache(files.touched, options))

@@ -36,11 +36,7 @@ def check_agreement(parts: Sequence[Episodes], names: Sequence[str]) -> None:
         for part in parts
     ]
     for subject in facts[0]:
-        stated = [
-            (name, fact[subject])
-            for name, fact in zip(names, facts, strict=True)
-            if fact[subject] is not None
-        ]
+        stated = [(name, fact[subject]) for name, fact in zip(names, facts, strict=True) if fact[subject] is not None]
         for name, value in stated:
             if value != stated[0][1]:
                 raise DatasetError(
@@ -96,9 +92,7 @@ def merge_steps(parts: Sequence[Episodes], actions: Actions, cache: Cache, warni
     if any(part.action_masks is not None for part in parts):
         masks = join(
             [
-                np.ones((size, actions.count or 0), np.bool_)
-                if part.action_masks is None
-                else part.action_masks
+                np.ones((size, actions.count or 0), np.bool_) if part.action_masks is None else part.action_masks
                 for part, size in zip(parts, sizes, strict=True)
             ]
         )

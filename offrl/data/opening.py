@@ -49,12 +49,12 @@ class Files:
     def open(self, path: Path) -> h5py.File:
         return _recall(self._open, self.note(path), lambda: _open(path))
 
-    def dataset(self, path: Path, address: bytes) -> h5py.Dataset:
+    def dataset(self, path: Path, address: bytes, *, borrowed: bool) -> h5py.Dataset:
         def reopen() -> h5py.Dataset:
             access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-            # Otherwise HDF5 looks for sources in the working directory.
-            access.set_efile_prefix(os.fsencode(path.parent))
-            access.set_virtual_prefix(os.fsencode(path.parent))
+            if borrowed:  # Otherwise HDF5 looks for its sources in the working directory.
+                access.set_efile_prefix(os.fsencode(path.parent))
+                access.set_virtual_prefix(os.fsencode(path.parent))
             return h5py.Dataset(h5py.h5d.open(self.open(path).id, address, access), readonly=True)
 
         return _recall(self._datasets, (path, address), reopen)
@@ -94,9 +94,7 @@ def _explain(path: Path, error: OSError) -> str:
     if "signature" not in str(error):
         return f"The file is damaged: {error}. Copy or write it again."
     kind = next((kind for start, kind in _SIGNATURES.items() if head.lstrip().startswith(start)), None)
-    return (
-        f"The file is {kind}" if kind else "The file is not HDF5. A table must end in .csv, .tsv or .parquet."
-    )
+    return f"The file is {kind}" if kind else "The file is not HDF5. A table must end in .csv, .tsv or .parquet."
 
 
 def inside_folder(name: str, origin: Path, folder: Path, label: str, *, moved: bool = True) -> Path:

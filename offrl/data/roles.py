@@ -50,6 +50,7 @@ _NAMES = {
         "episode episodeid episodeindex episodeidx episodenumber episodenum episodeno ep epid epidx epsid"
         " | trajectory trajectoryid traj trajid trajidx | session sessionid"
     ),
+    "length": _tiers("episodelength eplength eplen trajlength trajlen seqlen | length"),
     "env": _tiers("env envid envindex envidx"),
     "step": _tiers("step timestep stepid stepindex stepidx stepnumber stepcount episodestep | t"),
     "time": _tiers("timestamp time datetime"),
@@ -63,6 +64,8 @@ _RANKS = {
     if len(name) > 1 or not plural
 }
 ROLES = tuple(_NAMES)
+FLAG_ROLES = ("terminated", "truncated", "done")
+LABEL_ROLES = ("episode", "env", "step", "time")
 OBSERVED = ("observation", "next_observation", "action_mask", "next_action_mask")
 
 
@@ -93,9 +96,7 @@ def find_roles(names: tuple[str, ...]) -> Mapping[str, list[list[str]]]:
             label = name if stem == name else _plain(stem)
             found.setdefault(role, {}).setdefault((rank, stem != name, label), []).append(name)
     return {
-        role: [
-            sorted(members, key=natural) for key, members in options.items() if key[:2] == min(options)[:2]
-        ]
+        role: [sorted(members, key=natural) for key, members in options.items() if key[:2] == min(options)[:2]]
         for role, options in found.items()
     }
 
@@ -138,10 +139,13 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
     given = {role: match_names(names, wanted) for role, wanted in field.items()}
     for role, matches in given.items():
         if not matches and field[role]:
-            raise DatasetError(
-                f"--field {role}={field[role]} matches nothing. The fields are {listing(names)}."
-            )
-    taken = {name for matches in given.values() for name in matches}
+            raise DatasetError(f"--field {role}={field[role]} matches nothing. The fields are {listing(names)}.")
+    taken = {
+        name
+        for role, matches in given.items()
+        for name in matches
+        if role != "observation" or role_of(name) not in ("episode", "step")
+    }  # A feature can also order the rows.
     roles = {role: matches for role, matches in given.items() if matches}
     for role, candidates in find_roles(tuple(name for name in names if name not in taken)).items():
         # Next observations that go with the usual observations do not go with others that the user chose.

@@ -1,4 +1,4 @@
-"""A log's rows: that every field has them all, and the order in which they form episodes."""
+"""A log's rows: that every field has them all, and which of them are in use."""
 
 import math
 from dataclasses import replace
@@ -7,15 +7,15 @@ import numpy as np
 
 from offrl.data import values
 from offrl.data.cache import Cache
-from offrl.data.columns import Array, Column
+from offrl.data.columns import Column
 from offrl.data.limits import MAX_ROW_BYTES, MAX_ROWS
 from offrl.data.log import Log
 from offrl.data.options import ReadOptions
-from offrl.data.roles import listing
-from offrl.data.values import Flags, Indices, Places
+from offrl.data.ordering import group_by_episode
+from offrl.data.roles import FLAG_ROLES, listing
 from offrl.errors import DatasetError
 
-END_ROLES = ("terminated", "truncated", "done", "not_done", "first")
+_BOUNDARY_ROLES = {*FLAG_ROLES, "not_done", "first", "episode", "step", "next_observation"}
 
 
 def arrange_rows(log: Log, options: ReadOptions, cache: Cache) -> None:
@@ -23,7 +23,7 @@ def arrange_rows(log: Log, options: ReadOptions, cache: Cache) -> None:
     _leave_out_text(log)
     _check_lengths(log)
     roles = {key[0] for key in log.fields}
-    if not (roles & {*END_ROLES, "episode", "next_observation"} or log.episodic or options.max_episode_steps):
+    if not (roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps):
         raise DatasetError(
             "The field terminals is missing, so nothing says where episodes end. Name the flag with "
             "--field terminated=NAME or an episode column with --field episode=NAME, or give "
@@ -32,7 +32,7 @@ def arrange_rows(log: Log, options: ReadOptions, cache: Cache) -> None:
     if log.runs is None and not log.trailing:
         _trim_unused_tail(log)
         if roles & {"episode", "env", "step"}:
-            _group_by_episode(log, cache)
+            group_by_episode(log, cache)
 
 
 def _leave_out_text(log: Log) -> None:
@@ -90,9 +90,7 @@ def _trim_unused_tail(log: Log) -> None:
     if not all(column.is_numeric for column in fields) or any(c.read(len(log) - 1).any() for c in fields):
         return
     used = max(map(_rows_in_use, fields))
-    observed = [
-        leaf for leaf in log.leaves("observation").values() if leaf.dtype.kind == "f" or leaf.shape[1:]
-    ]
+    observed = [leaf for leaf in log.leaves("observation").values() if leaf.dtype.kind == "f" or leaf.shape[1:]]
     # Zeros prove nothing where real observations are zero too.
     real = [leaf.read(max(0, used - 100), used) for leaf in observed] if 0 < used < len(log) - 1 else []
     if any(rows.reshape(len(rows), -1).any(axis=1).all() for rows in real):
@@ -110,100 +108,3 @@ def _rows_in_use(column: Column) -> int:
         if len(used := np.flatnonzero(column.read(start, stop).reshape(stop - start, -1).any(axis=1))):
             return start + int(used[-1]) + 1
     return 0
-
-
-def _group_by_episode(log: Log, cache: Cache) -> None:
-    """Bring each episode's rows together, in the order of their steps, and episodes in the file's order."""
-    labels = [_ranks(log.fields[role,]) for role in ("env", "episode") if (role,) in log.fields]
-    label = _first_seen(labels[0] * len(log) + labels[-1]) if labels else np.zeros(len(log), np.int64)
-    log.episodic = ("episode",) in log.fields
-    order = np.argsort(label, kind="stable")
-    clock = log.fields.get(("step",), log.fields.get(("time",)))
-    breaks = np.diff(label[order]) != 0
-    if clock is not None and math.prod(clock.shape[1:]) == 1:
-        order, breaks = _follow_clock(log, clock, label, order, breaks)
-    elif (np.diff(order) != 1).any():
-        if _each_stretch_ends(log, label):  # Numbers that were used again, as in logs joined end to end.
-            order, breaks = np.arange(len(log)), np.diff(label) != 0
-        elif log.episodic:
-            log.warnings.append(
-                f"Rows that share a value of {log.fields['episode',].name} are not adjacent. They are read as "
-                "one episode, in the file's order. Name a column to order them by with --field step=NAME."
-            )
-    log.runs = np.diff(np.flatnonzero(np.append(breaks, True)), prepend=-1)
-    if (np.diff(order) != 1).any():
-        log.file_rows = order
-        large = cache.is_large(log.fields.values())
-        log.fields = {
-            key: _take(
-                cache.array(("unordered", key), column, large=large and column.is_numeric), column, order
-            )
-            for key, column in log.fields.items()
-        }
-
-
-def _follow_clock(
-    log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags
-) -> tuple[Indices, Flags]:
-    times, counts = _ranks(clock), ("step",) in log.fields and clock.is_numeric
-    by_time = np.lexsort((times, label))
-    repeats = (np.diff(times[by_time]) == 0) & ~breaks
-    if log.episodic and not (counts and repeats.any()):
-        if clock.dtype.kind in "OSU" and (by_time != order).any():
-            raise DatasetError(
-                f"{clock.name} is text that does not rise along each episode, so the order of the steps is in "
-                "doubt. Use numbers or dates as 2024-01-31, or keep the file's order with --field step= --field time=."
-            )
-        order = by_time
-    if not counts:
-        return order, breaks
-    numbers = values.scalars(clock).astype(np.float64)[order]
-    change = np.diff(numbers)
-    if np.count_nonzero(change[~breaks] == 1) * 2 < np.count_nonzero(change[~breaks] > 0):
-        return order, breaks | (log.episodic & (change < 0))  # It measures time, and does not count steps.
-    if log.episodic and (twice := ~breaks & (change == 0) & ~_flagged(log)[order][:-1]).any():
-        raise DatasetError(
-            f"{clock.name} is {numbers[twice.argmax()]:g} twice in one episode, at "
-            f"{Places(order).describe(int(twice.argmax()) + 1)}. Remove the duplicate row, or correct its step."
-        )
-    if (gaps := ~breaks & (change > 1) & ~_flagged(log)[order][:-1]).any():
-        log.warnings.append(
-            f"{clock.name} skips ahead in {gaps.sum():,} places, first after "
-            f"{Places(order).describe(int(gaps.argmax()))}. Steps seem to be missing, so episodes are cut "
-            "there. If none is, give --field step=."
-        )
-    restarts = change < 0
-    log.episodic |= bool(restarts.any())
-    return order, breaks | gaps | restarts
-
-
-def _flagged(log: Log) -> Flags:
-    flagged = np.zeros(len(log), np.bool_)
-    for role in END_ROLES[:3]:
-        if (role,) in log.fields:
-            flagged |= values.flags(log.fields[role,], Places())
-    return flagged
-
-
-def _each_stretch_ends(log: Log, label: Indices) -> bool:
-    return bool(_flagged(log)[:-1][np.diff(label) != 0].all())
-
-
-def _ranks(column: Column) -> Indices:
-    """Each row's place among the column's distinct values."""
-    cells = values.scalars(column) if column.is_numeric or column.shape[1:] else column.read()
-    cells = cells.astype(str) if cells.dtype.kind == "O" else cells
-    if (missing := cells == "" if cells.dtype.kind == "U" else cells != cells).any():
-        raise DatasetError(f"{column.name} is missing at row {missing.argmax():,}. Fill it in on every row.")
-    return np.unique(cells, return_inverse=True)[1]
-
-
-def _first_seen(labels: Indices) -> Indices:
-    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return firsts[inverse]
-
-
-def _take(array: Array, column: Column, order: Indices) -> Column:
-    return Column.by_rows(
-        column.name, column.shape, column.dtype, lambda start, stop: array[order[start:stop]]
-    )

@@ -34,9 +34,7 @@ class Places:
         inside = "" if self.first_rows is None else f" ({self.episode(row)})"
         return f"row {row if self.file_rows is None else self.file_rows[row]:,}{inside}"
 
-    def refuse(
-        self, column: Column, remedy: str, low: float, high: float, *, whole: bool = False
-    ) -> NoReturn:
+    def refuse(self, column: Column, remedy: str, low: float, high: float, *, whole: bool = False) -> NoReturn:
         """Raise the spec's account of the values that are not from ``low`` to ``high``."""
         import torch  # Reading a clean file does not wait for it.
 
@@ -57,9 +55,7 @@ class Places:
             raise DatasetError(f"{before}, at {self.describe(int(row))}{after}. {remedy}") from None
         raise DatasetError(f"{column.name}: some values are outside {low}..{high}. {remedy}")
 
-    def check(
-        self, name: str, values: Array, remedy: str, low: float, high: float, *, whole: bool = False
-    ) -> None:
+    def check(self, name: str, values: Array, remedy: str, low: float, high: float, *, whole: bool = False) -> None:
         fractions = whole and values.dtype.kind == "f" and (values != np.floor(values)).any()
         if fractions or not within(values, low, high):
             self.refuse(Column.of(name, values), remedy, low, high, whole=whole)

@@ -13,6 +13,7 @@ import numpy as np
 from offrl.data.columns import BLOCK_BYTES, Array
 from offrl.data.dataset import Dataset
 from offrl.data.layouts.flat import FORMAT_VERSION
+from offrl.data.sources import is_table
 from offrl.errors import OffrlError
 from offrl.files import atomic_path
 
@@ -21,6 +22,8 @@ _CHUNK_BYTES = 2**19
 
 def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
     """Write every logged step as one flat file, which reads back as the same dataset with no options."""
+    if is_table(Path(path)):
+        raise OffrlError(f"{path} is named like a table, but the output is HDF5. End its name in .h5.")
     logged, rows = data.logged, data.logged.rows
     lasts = logged.offsets[1:] - 1
     timeouts, missing = np.zeros((2, len(rows)), np.bool_)
@@ -55,6 +58,15 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
             _write_rows(file, name, leaf, rows, packed=packed)
             if following:
                 _write_rows(file, f"next_{name}", leaf, rows + ~missing, packed=True)
+
+
+def holds_other_data(path: Path) -> bool:
+    """Whether this is an HDF5 file that ``write_dataset`` did not write, and so perhaps an only copy."""
+    try:
+        with h5py.File(path, "r") as file:
+            return "offrl_format" not in file.attrs
+    except OSError:
+        return False
 
 
 def write_batches(
@@ -99,9 +111,7 @@ def _write_rows(file: h5py.File, name: str, leaf: Array, rows: Array, *, packed:
 def _creating(
     path: str | os.PathLike[str], attributes: Mapping[str, Any], inputs: Iterable[str | os.PathLike[str]]
 ) -> Iterator[h5py.File]:
-    if Path(path).exists() and any(
-        Path(source).exists() and Path(path).samefile(source) for source in inputs
-    ):
+    if Path(path).exists() and any(Path(source).exists() and Path(path).samefile(source) for source in inputs):
         raise OffrlError(f"{path} is an input, and writing would replace it. Choose another name.")
     # Through a Python file, a full disk is an OSError. HDF5's own driver can crash on one while it closes.
     with atomic_path(path) as scratch, scratch.open("w+b", buffering=0) as raw:

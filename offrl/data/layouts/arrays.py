@@ -28,13 +28,9 @@ def _leaves(key: Key, name: str, value: Any) -> Fields:
     if isinstance(value, tuple) and key[0].endswith("observation") and not all(map(np.isscalar, value)):
         value = dict(enumerate(value))
     if (hasattr(value, "keys") and not hasattr(value, "__array__")) or hasattr(value, "batch_size"):
-        parts = sorted(
-            ((str(part), inner) for part, inner in value.items()), key=lambda pair: natural(pair[0])
-        )
+        parts = sorted(((str(part), inner) for part, inner in value.items()), key=lambda pair: natural(pair[0]))
         return {
-            path: leaf
-            for part, inner in parts
-            for path, leaf in _leaves((*key, part), f"{name}/{part}", inner).items()
+            path: leaf for part, inner in parts for path, leaf in _leaves((*key, part), f"{name}/{part}", inner).items()
         }
     if hasattr(value, "detach"):
         value = value.detach().cpu()

@@ -1,26 +1,24 @@
 """Finding the fields of a group by their names."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import NoReturn
 
 from offrl.data.actions import SEVERAL_PARTS
 from offrl.data.columns import Column, stack
 from offrl.data.hdf5 import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import Fields, Log
-from offrl.data.roles import assign_roles, listing, natural
+from offrl.data.roles import LABEL_ROLES, assign_roles, listing, natural
 from offrl.data.store import Key
 from offrl.errors import DatasetError
 
 _REQUIRED = {"observation": "observations", "action": "actions", "reward": "rewards"}
-_LABELS = ("episode", "env", "step", "time")
 _IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}
 
 
 def find_fields(group: Group, field: Mapping[str, str]) -> Fields:
-    """The group's fields. A name in ``field`` may be a path, from the group or from the file's root."""
-    paths = [part.strip() for name in field.values() if "/" in name for part in name.split(",")]
-    nodes = {path: node for path in paths if (node := group.find(path) or group.root.find(path)) is not None}
-    fields = gather([*group.names, *nodes], lambda name: nodes[name] if name in nodes else group[name], field)
+    """The group's fields, and those that Gymnasium keeps among its infos."""
+    fields = gather(group.names, group.__getitem__, field, group)
     for info in ("infos", "info"):
         if info in group and isinstance(extras := group[info], Group):
             for role, name in _IN_INFOS.items():
@@ -29,13 +27,24 @@ def find_fields(group: Group, field: Mapping[str, str]) -> Fields:
     return fields
 
 
-def gather(names: list[str], get: Callable[[str], Group | Column], field: Mapping[str, str]) -> Fields:
-    """The fields among some names, with families of columns stacked into vectors."""
+def gather(
+    names: list[str], get: Callable[[str], Group | Column], field: Mapping[str, str], group: Group | None = None
+) -> Fields:
+    """The fields among some names, with families of columns stacked into vectors.
+
+    Given their ``group``, a name in ``field`` may also be a path from it, or else from the file's root.
+    """
     if len(names) > MAX_COLUMNS:
         raise DatasetError(f"There are {len(names):,} fields side by side, and the limit is {MAX_COLUMNS:,}.")
     fields: Fields = {}
-    for role, chosen in assign_roles(names, field).items():
-        nodes = {name: get(name) for name in chosen}
+    pointed: dict[str, Group | Column] = {}
+    for path in (part.strip() for name in field.values() for part in name.split(",")):
+        if group and path and path not in names:
+            for start in (group.root, group):
+                if (node := start.find(path)) is not None:
+                    pointed[path] = node
+    for role, chosen in assign_roles([*names, *pointed], field).items():
+        nodes = {name: pointed[name] if name in pointed else get(name) for name in chosen}
         if len(chosen) == 1:
             fields |= leaves((role,), nodes[chosen[0]])
             continue
@@ -64,13 +73,13 @@ def _settle(fields: Fields, field: Mapping[str, str]) -> Fields:
         if (role, "action_mask") in fields and "action_mask" not in field:
             fields.setdefault((mask_role,), fields[role, "action_mask"])
     steps = fields["reward",].shape if ("reward",) in fields else ()
+    if (lengths := fields.get(("length",))) is not None and lengths.shape in ((), steps):
+        del fields["length",]
     # A count of episodes or a list of their names can be called what a column would be.
     return {
         key: column
         for key, column in fields.items()
-        if key[0] not in _LABELS
-        or key[0] in field
-        or (len(key) == 1 and max(steps, default=0) in column.shape)
+        if key[0] not in LABEL_ROLES or key[0] in field or (len(key) == 1 and max(steps, default=0) in column.shape)
     }
 
 
@@ -84,12 +93,22 @@ def leaves(key: Key, node: Group | Column) -> Fields:
             found[path] = item
             continue
         if (visited := visited + len(item.names)) > MAX_LEAVES:
-            raise DatasetError(
-                f"{node.name} holds more than {MAX_LEAVES:,} arrays and groups, which is the limit."
-            )
+            raise DatasetError(f"{node.name} holds more than {MAX_LEAVES:,} arrays and groups, which is the limit.")
         for name in sorted(item.names, key=natural, reverse=True):
             pending.append(((*path, name.removeprefix("_index_")), item[name]))
     return found
+
+
+def pickled(name: str, rows: int) -> Column:
+    """Stands for a column that is stored as a pickle."""
+
+    def refuse(start: int, stop: int) -> NoReturn:
+        raise DatasetError(
+            f"{name} is stored as a pickle, which could run code and is never loaded. Store it as numbers. "
+            'For text, pandas has to_hdf(format="table").'
+        )
+
+    return Column.by_rows(f"{name} (a pickle, which is never loaded)", (rows,), object, refuse)
 
 
 def require_fields(fields: Fields, names: Iterable[str]) -> None:

@@ -10,15 +10,10 @@ from offrl.data.hdf5 import Group
 from offrl.data.layouts.fields import find_fields, read_attributes, require_fields
 from offrl.data.layouts.rollout import is_rollout, rollout_log
 from offrl.data.log import Fields, Log
+from offrl.data.roles import FLAG_ROLES
 from offrl.errors import DatasetError
 
 FORMAT_VERSION = 1
-
-
-def read_flat(group: Group, field: Mapping[str, str]) -> Log:
-    fields = find_fields(group, field)
-    require_fields(fields, group.names)
-    return read_attributes(flat_log("flat", fields), group)
 
 
 def read_converted(root: Group, field: Mapping[str, str]) -> Log:
@@ -50,18 +45,36 @@ def flat_log(layout: str, fields: Fields, *, oriented: bool = False) -> Log:
     leaves = list(log.leaves("observation").values())
     if not all(column.shape for column in log.fields.values()):
         return log
+    _read_episode_list(log)
     if not oriented and len(log) > 1 and (square := [c for c in leaves if c.shape == (len(log), len(log))]):
         log.warnings.append(
             f"{square[0].name} has as many columns as rows, so either axis could be time. The first is used. "
             "If the file is from R, check that its features are not transposed."
         )
-    if all(len(leaf) == len(log) + 1 for leaf in leaves):
-        ends = [log.fields[role,] for role in ("terminated", "truncated", "done") if (role,) in log.fields]
+    if log.runs is None and all(len(leaf) == len(log) + 1 for leaf in leaves):
+        ends = [log.fields[role,] for role in FLAG_ROLES if (role,) in log.fields]
         labels = log.fields.get(("episode",))
         log.trailing = not any(end.read(0, len(log) - 1).any() for end in ends) and (
             labels is None or len(np.unique(labels.read())) == 1
         )
     return log
+
+
+def _read_episode_list(log: Log) -> None:
+    """Boundaries given as one number for each episode: its length, its first row or the row after its last."""
+    for role in ("length", "first", "done"):
+        column = log.fields.get((role,))
+        if column is None or not column.is_numeric or not 0 < len(column) < len(log):
+            continue
+        listed = column.read().ravel().astype(np.int64)
+        edges = np.cumsum(listed) if role == "length" else listed if role == "done" else np.append(listed[1:], len(log))
+        runs = np.diff(edges, prepend=0)
+        if edges[-1] == len(log) and runs.min() > 0 and (role != "first" or listed[0] == 0):
+            log.runs, log.episodic = runs, True
+            del log.fields[role,]
+        elif role == "length":
+            log.warnings.append(f"{column.name} adds up to {edges[-1]:,}, not {len(log):,}, and is not used.")
+    log.fields.pop(("length",), None)
 
 
 def orient(fields: Fields) -> Fields:
@@ -75,9 +88,7 @@ def orient(fields: Fields) -> Fields:
     def turned(column: Column) -> Column:
         if len(column.shape) < 2 or column.shape[-1] not in (steps, steps + 1):
             return column
-        fits = len(column) in (steps, steps + 1) and not (
-            row_vector and steps > 1 and column.shape[-1] == steps
-        )
+        fits = len(column) in (steps, steps + 1) and not (row_vector and steps > 1 and column.shape[-1] == steps)
         return column if fits else column.transposed()
 
     return {key: turned(column) for key, column in fields.items()}

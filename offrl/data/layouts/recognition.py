@@ -1,13 +1,173 @@
-"""Telling which layout a file has."""
+"""Telling which layout a file has, and where in it the log lies."""
 
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from offrl.data.columns import Column
 from offrl.data.hdf5 import Group
-from offrl.data.layouts.flat import read_converted, read_flat
-from offrl.data.log import Log
-from offrl.data.options import ReadOptions
+from offrl.data.layouts import d3rlpy, frames, grouped, torchrl
+from offrl.data.layouts.fields import find_fields, gather, read_attributes, require_fields
+from offrl.data.layouts.flat import flat_log, orient, read_converted
+from offrl.data.layouts.minari import read_minari
+from offrl.data.layouts.robomimic import read_robomimic
+from offrl.data.layouts.tianshou import read_tianshou
+from offrl.data.log import Fields, Log
+from offrl.data.roles import FLAG_ROLES, assign_roles, find_roles, listing, match_names, natural
+from offrl.errors import DatasetError
+
+_ESSENTIAL = ("observation", "action", "reward")
+_SPLITS = {"train", "training", "val", "valid", "validation", "eval", "test"}
+_FLAG_ATTRIBUTES = {"terminated": "terminated", "terminal": "terminated", "truncated": "truncated"}
 
 
-def read_log(root: Group, options: ReadOptions) -> Log:
-    field = options.field or {}
+def read_log(root: Group, field: Mapping[str, str]) -> Log:
+    """The order matters: several libraries' files hold the flat layout's names too."""
+    names = set(root.names)
     if root.attribute("offrl_format") is not None:
         return read_converted(root, field)
-    return read_flat(root, field)
+    if {"columns", "num_episodes", "version"} <= names:
+        return d3rlpy.read_buffer(root, field)
+    if {"columns", "total_size"} <= names:
+        return d3rlpy.read_stacked(root)
+    if "discrete_action" in names and names & {"terminals", "terminations"}:
+        return d3rlpy.read_mdp_dataset(root, field)
+    if (episode := _first_group(root, "episode_")) and "terminations" in episode and "truncations" in episode:
+        return read_minari(root, field)
+    if "data" in names and root.is_group("data") and _first_group(root.group("data"), "demo_"):
+        return read_robomimic(root.group("data"), field)
+    if "_meta" in names and root.attribute("maxsize") is not None:
+        return read_tianshou(root, field)
+    if {"_len", "is_full"} <= names and _first_group(root, "traj_"):
+        return torchrl.read_checkpoint(root, field)
+    keras = names & {"model_weights", "optimizer_weights", "layers"} or root.text("layer_names")
+    if keras and not _holds_log(root.names, field):
+        raise DatasetError("It holds the weights of a Keras model, not a log of decisions.")
+    return _read_by_names(root, field)
+
+
+def _first_group(group: Group, prefix: str) -> Group | None:
+    name = next((name for name in group.names if name.startswith(prefix) and name[len(prefix) :].isdecimal()), None)
+    return group.group(name) if name and group.is_group(name) else None
+
+
+def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
+    passed: list[str] = []
+    holders = _chosen_group(root, field) or list(_search(root, field, set(), passed))
+    if not holders:
+        # The root's own names explain what is missing, unless the user has pointed into its groups.
+        fields = find_fields(root, field)
+        require_fields(fields, passed or root.names)
+        return read_attributes(flat_log("flat", fields), root)
+    if len(holders) == 1:
+        return _read_holder(*holders[0], field)
+    places = [group.name for group, _ in holders]
+    if len({part for place in places for part in place.lower().split("/")} & _SPLITS) > 1:
+        raise DatasetError(
+            f"It holds several logs: {listing(places)}. Choose one by the path of a field, as in "
+            f"--field reward={places[0]}/rewards."
+        )
+    episodes = [_episode(group, table, field) for group, table in holders]
+    log = grouped.episodic_log("episodes", episodes)
+    parents = {place.rpartition("/")[0] for place in places}
+    if others := [name for name in passed if name[-2:-1].isdecimal() and name[:-1].rpartition("/")[0] in parents]:
+        log.warnings.append(f"Left out, because they hold no actions and rewards: the groups {listing(others)}.")
+    return read_attributes(log, holders[0][0])
+
+
+Holder = tuple[Group, dict[str, Column] | None]
+"""A group that holds a log, and the log's columns if it is a table."""
+
+
+def _holds_log(names: list[str], field: Mapping[str, str]) -> bool:
+    usual = find_roles(tuple(names))
+    found = [bool(match_names(names, field[role])) if role in field else role in usual for role in _ESSENTIAL]
+    return sum(found) >= 2 or ("next" in names and found[1])
+
+
+def _chosen_group(root: Group, field: Mapping[str, str]) -> list[Holder]:
+    """The group that a path in ``--field`` points into."""
+    for wanted in field.values():
+        parent, _, _ = wanted.partition(",")[0].rpartition("/")
+        if parent and isinstance(group := root.find(parent), Group):
+            inner = _relative(field, group)
+            if group.text("pandas_type") in frames.LAYOUTS:
+                return [(group, frames.frame_columns(group))]
+            if _holds_log(group.names, inner):
+                return [(group, None)]
+    return []
+
+
+def _relative(field: Mapping[str, str], group: Group) -> dict[str, str]:
+    prefix = f"{group.name}/"
+    return {
+        role: ",".join(part.lstrip("/").removeprefix(prefix) for part in name.split(",")) if prefix in name else name
+        for role, name in field.items()
+    }
+
+
+def _search(group: Group, field: Mapping[str, str], seen: set[Group], passed: list[str]) -> Iterator[Holder]:
+    """The outermost groups and tables that hold logs. ``passed`` collects what was seen on the way."""
+    if group in seen:
+        return
+    seen.add(group)
+    if _holds_log(group.names, field) or grouped.is_numbered(group.names):
+        yield group, None
+        return
+    tables = [frames.frame_columns(group)] if group.text("pandas_type") in frames.LAYOUTS else []
+    for name in [] if tables else sorted(group.names, key=natural):
+        if name.startswith("#"):  # MATLAB's own.
+            continue
+        if group.is_group(name):
+            inner = group.group(name)
+            if not (found := list(_search(inner, field, seen, passed))):
+                passed.append(f"{inner.name}/")
+            yield from found
+        elif group.is_records(name):
+            tables.append(frames.record_columns(group.column(name)))
+        else:
+            passed.append(f"{group.name}/{name}".lstrip("/"))
+    for table in tables:
+        if _holds_log(list(table), field):
+            yield group, table
+        else:
+            passed += table
+
+
+def _read_holder(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Log:
+    if table is not None:
+        fields = gather(list(table), table.__getitem__, _relative(field, group))
+        require_fields(fields, table)
+        layout = frames.LAYOUTS.get(group.text("pandas_type") or "", "records")
+        return read_attributes(flat_log(layout, fields, oriented=True), group)
+    if "next" in group and isinstance(following := group["next"], Group) and "reward" in following:
+        return torchrl.read_ted(group, field)
+    usual = find_roles(tuple(group.names))
+    if "reward" not in usual and "reward" not in field and grouped.is_numbered(group.names):
+        return read_attributes(grouped.episodic_log("episodes", grouped.numbered_episodes(group, field)), group)
+    if all(role in usual and role not in field and group.is_group(usual[role][0][0]) for role in _ESSENTIAL):
+        episodes = grouped.episodes_by_role(group, assign_roles(group.names, field))
+        return read_attributes(grouped.episodic_log("episodes", episodes), group)
+    fields = _fields(group, field)
+    if any(not column.shape for key, column in fields.items() if key[0] in FLAG_ROLES):
+        return read_attributes(grouped.episodic_log("episodes", [_episode(group, None, field)]), group)
+    return read_attributes(flat_log("flat", fields), group)
+
+
+def _fields(group: Group, field: Mapping[str, str]) -> Fields:
+    fields = find_fields(group, field)
+    require_fields(fields, (f"{group.name}/{name}".lstrip("/") for name in group.names))
+    if group.is_matlab:  # Its axes are always reversed, whatever their lengths.
+        fields = {key: column.transposed() if column.shape[1:] else column for key, column in fields.items()}
+    return fields
+
+
+def _episode(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Fields:
+    if table is not None:
+        return gather(list(table), table.__getitem__, field)
+    fields = orient(_fields(group, field))
+    if not any(key[0] in FLAG_ROLES for key in fields):
+        for name, role in _FLAG_ATTRIBUTES.items():
+            if (flag := group.attribute(name)) is not None:
+                fields[role,] = Column.of(f"the attribute {name} of {group.name}", np.asarray(flag))
+    return fields

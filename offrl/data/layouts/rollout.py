@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
-from offrl.data.columns import Column
+from offrl.data.layouts.grouped import episodic_log, padded_episodes
 from offrl.data.log import Fields, Log
+from offrl.data.roles import FLAG_ROLES, LABEL_ROLES
+from offrl.data.values import Indices, numbers
 from offrl.errors import DatasetError
 
 
@@ -17,12 +19,14 @@ def is_rollout(fields: Fields) -> bool:
     if rewards[0] == 1 and all(len(shape) == 2 and shape[1] == rewards[1] for shape in leaves):
         return False  # Row vectors.
     return all(
-        len(shape) > 1 and abs(shape[0] - rewards[0]) + abs(shape[1] - rewards[1]) <= 1
-        for shape in (actions, *leaves)
+        len(shape) > 1 and abs(shape[0] - rewards[0]) + abs(shape[1] - rewards[1]) <= 1 for shape in (actions, *leaves)
     )
 
 
 def rollout_log(fields: Fields) -> Log:
+    if (lengths := _lengths(fields)) is not None:
+        lines = {key: column for key, column in fields.items() if key[0] not in ("length", "not_done")}
+        return episodic_log("episodes", padded_episodes(lines, lengths))
     leaf = next(column for key, column in fields.items() if key[0] == "observation")
     time_major = len(leaf) == len(fields["action",]) + 1
     if time_major:
@@ -30,9 +34,7 @@ def rollout_log(fields: Fields) -> Log:
             key: column.transposed([1, 0, *range(2, len(column.shape))]) if column.shape[1:] else column
             for key, column in fields.items()
         }
-    fields = {
-        key: column for key, column in fields.items() if key[0] not in ("episode", "env", "step", "time")
-    }
+    fields = {key: column for key, column in fields.items() if key[0] not in LABEL_ROLES}
     envs, steps = fields["action",].shape[:2]
     trailing = leaf.shape[not time_major] == steps + 1
     log = Log(
@@ -42,7 +44,7 @@ def rollout_log(fields: Fields) -> Log:
         trailing=trailing,
     )
     ended = np.zeros((envs, steps), np.bool_)
-    for role in ("terminated", "truncated", "done"):
+    for role in FLAG_ROLES:
         if (role,) in fields and fields[role,].is_numeric:
             ended |= fields[role,].read().reshape(envs, steps, -1)[..., 0] == 1
     log.episodic = bool(ended[:, -1].all() and not ended[:, :-1].any())  # Each line is one whole episode.
@@ -55,9 +57,21 @@ def rollout_log(fields: Fields) -> Log:
     return log
 
 
-def flatten(
-    fields: Fields, envs: int, steps: int, *, trailing: bool = False
-) -> dict[tuple[str, ...], Column]:
+def _lengths(fields: Fields) -> Indices | None:
+    """Where each line is one padded episode: its length, as given or from a mask of the real steps."""
+    if ("length",) in fields:
+        return numbers(fields["length",]).ravel().astype(np.int64)
+    shape = fields["action",].shape[:2]
+    ends = [fields[role,] for role in ("terminated", "done") if (role,) in fields]
+    if (mask := fields.get(("not_done",))) is None or not ends or "mask" not in mask.name.lower():
+        return None
+    valid, ended = (numbers(column).reshape(shape) != 0 for column in (mask, ends[0]))
+    # A mask that is 0 on the last step itself means "not done" instead.
+    padding = (ended & valid).any() and not (valid[:, 1:] & ~valid[:, :-1]).any() and not valid.all()
+    return np.count_nonzero(valid, axis=1) if padding else None
+
+
+def flatten(fields: Fields, envs: int, steps: int, *, trailing: bool = False) -> Fields:
     """Each environment's steps, one after the other."""
     for key, column in fields.items():
         longer = trailing and key[0] in ("observation", "action_mask")

@@ -1,0 +1,94 @@
+"""Tables inside HDF5: pandas frames in both formats, and arrays of records."""
+
+import pickletools
+from collections.abc import Iterator
+
+import numpy as np
+
+from offrl.data.cache import MEMORY_BYTES
+from offrl.data.columns import Column, as_text
+from offrl.data.hdf5 import Group
+from offrl.data.layouts.fields import pickled
+from offrl.errors import DatasetError
+
+LAYOUTS = {"frame": "pandas_fixed", "frame_table": "pandas_table"}
+
+
+def frame_columns(frame: Group) -> dict[str, Column]:
+    return dict(_table(frame) if "table" in frame else _fixed(frame))
+
+
+def record_columns(records: Column) -> dict[str, Column]:
+    records = _held(records)
+
+    def member(name: str) -> Column:
+        dtype, axes = records.dtype[name], records.shape[1:]
+        column = records.map(lambda rows: rows[name], (*axes, *dtype.shape), dtype.base)
+        return Column(name, column.shape, column.dtype, column.pick)
+
+    return {name: member(name) for name in records.dtype.names or ()}
+
+
+def _held(column: Column) -> Column:
+    """In memory if it fits, since each of its columns would otherwise read all of it."""
+    return Column.of(column.name, column.read()) if column.nbytes <= MEMORY_BYTES else column
+
+
+def _split(names: list[str], block: Column) -> Iterator[tuple[str, Column]]:
+    if block.shape[1:] != (len(names),):
+        raise DatasetError(f"{block.name} has shape {block.shape}, but names {len(names)} columns.")
+    for index, name in enumerate(names):
+        column = block.map(lambda rows, index=index: rows[:, index], (), block.dtype)  # type: ignore[misc]
+        yield name, Column(name, column.shape, column.dtype, column.pick)
+
+
+def _fixed(frame: Group) -> Iterator[tuple[str, Column]]:
+    levels = [name for name in frame.names if name.startswith("axis1_label")]
+    index = frame.column(levels[0] if levels else "axis1")
+    if frame.attribute("shape", "axis1" if not levels else levels[0]) is not None:
+        raise DatasetError("There are no transitions: the frame has 0 rows.")  # pandas stores a placeholder.
+    for label in levels:
+        level = label.replace("label", "level")
+        values, name = frame.column(level), frame.text("name", level) or level
+        plain = frame.text("PSEUDOATOM", level) != "object"
+        codes = frame.column(label).read()
+        yield name, Column.of(name, values.read()[codes] if plain else codes)
+    if not levels and (name := frame.text("name", "axis1") or "N.") != "N.":
+        yield name, index
+    for block in range(frame.integer("nblocks") or 0):
+        if f"block{block}_items" not in frame:
+            raise DatasetError("The frame's column names have several levels. Join them into single names.")
+        names = [as_text(name) for name in frame.column(f"block{block}_items").read()]
+        if frame.text("PSEUDOATOM", f"block{block}_values") == "object":
+            yield from ((name, pickled(name, len(index))) for name in names)
+        else:
+            values = _held(frame.column(f"block{block}_values"))
+            yield from _split(names, values if values.shape[1:] else values.reshape_rows((1,)))
+
+
+def _table(frame: Group) -> Iterator[tuple[str, Column]]:
+    for name, column in record_columns(frame.column("table")).items():
+        if name.startswith("values_block_"):
+            block = column if column.shape[1:] else column.reshape_rows((1,))
+            parts = list(_split(_pickled_names(frame.attribute(f"{name}_kind", "table")), block))
+        else:
+            parts = [(name, column)]
+        # A categorical column holds codes, and its names are a table of their own.
+        categories = frame.find(f"meta/{name}/meta/table")
+        for label, part in parts:
+            yield label, _categorical(part, categories) if isinstance(categories, Column) else part
+
+
+def _categorical(codes: Column, categories: Column) -> Column:
+    names = categories.read()["values"].ravel()
+    names = np.append(names, np.nan if names.dtype.kind in "biuf" else b"")  # For the code -1.
+    return Column.of(codes.name, names[codes.read()])
+
+
+def _pickled_names(attribute: bytes) -> list[str]:
+    """The names in a pickled list. Listing a pickle's instructions runs none of them."""
+    return [
+        as_text(argument)
+        for instruction, argument, _ in pickletools.genops(bytes(attribute))
+        if instruction.name.endswith(("UNICODE", "STRING")) or instruction.name == "INT"
+    ]

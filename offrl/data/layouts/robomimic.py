@@ -1,0 +1,39 @@
+"""robomimic's ``data/demo_<n>`` groups."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+from offrl.data import values
+from offrl.data.columns import Column
+from offrl.data.hdf5 import Group
+from offrl.data.layouts.fields import gather
+from offrl.data.layouts.grouped import episodic_log
+from offrl.data.log import Log
+from offrl.data.roles import natural
+
+
+def read_robomimic(data: Group, field: Mapping[str, str]) -> Log:
+    episodes = []
+    for name in sorted((name for name in data.names if name.startswith("demo_")), key=natural):
+        demo = data.group(name)
+        # `states` is the simulator's, not the agent's.
+        names = [part for part in demo.names if part != "states" or part in field.values()]
+        episodes.append(gather(names, demo.__getitem__, field, demo))
+    log = episodic_log("robomimic", episodes, settled=True)
+    if (dones := log.fields.get(("done",))) is not None:
+        flags, last = values.flags(dones, values.Places()), log.run_ends()
+        log.fields["done",] = Column.of(dones.name, flags & last)
+        if (flags & ~last).any():
+            log.warnings.append(
+                f"dones is set on {(flags & ~last).sum():,} steps before their demo's last. "
+                "Each demo is one episode, so only its last step can terminate."
+            )
+        if flags[last].all() and ("terminated",) not in log.fields and ("truncated",) not in log.fields:
+            log.warnings.append(
+                "dones is set at the end of every demo, and is read as a termination. If it marks time limits "
+                "too, give --max-episode-steps."
+            )
+    with suppress(ValueError, KeyError, TypeError):  # The environment's name is only a convenience.
+        log.env_id = str(json.loads(data.text("env_args") or "")["env_name"])
+    return log

@@ -1,0 +1,60 @@
+"""Tianshou's ``ReplayBuffer.save_hdf5``: one ring buffer, or several side by side."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from offrl.data.columns import Column, concatenate
+from offrl.data.hdf5 import Group
+from offrl.data.layouts.fields import find_fields, pickled, require_fields
+from offrl.data.log import Log
+from offrl.data.store import spread
+from offrl.errors import DatasetError
+
+
+def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
+    meta, capacity = root.group("_meta"), root.integer("maxsize") or 0
+    fields = find_fields(meta, field)
+    require_fields(fields, meta.names)
+    rings = [ring for ring in _rings(root) if ring[1]]
+    if not rings:
+        raise DatasetError("There are no transitions: the buffer is empty.")
+    if any(start < 0 or size < 0 or start + size > capacity for start, size, _ in rings):
+        raise DatasetError(f"The buffer's sizes do not fit in its maxsize of {capacity:,}. Save it again.")
+    # Each ring from its oldest row to its end, and then from its start.
+    spans = [
+        span
+        for start, size, oldest in rings
+        for span in ((start + oldest % size, start + size), (start, start + oldest % size))
+    ]
+    for key, column in fields.items():
+        parent, _, name = column.name.rpartition("/")
+        holder = root.find(parent)
+        if isinstance(holder, Group) and holder.text("__data_type__", name) not in (None, "ndarray", "Tensor"):
+            fields[key] = pickled(column.name, sum(size for _, size, _ in rings))
+        elif column.shape[:1] != (capacity,):
+            raise DatasetError(f"{column.name} has shape {column.shape}, but maxsize is {capacity:,}.")
+        else:
+            fields[key] = concatenate([column.rows(start, stop) for start, stop in spans])
+    for role, mask_role in (("observation", "action_mask"), ("next_observation", "next_action_mask")):
+        if isinstance(mask := fields.get((role, "mask")), Column) and "action_mask" not in field:
+            fields.setdefault((mask_role,), mask)
+    starts, stops = np.array(spans).T
+    log = Log(
+        layout="tianshou",
+        fields=fields,
+        runs=np.array([size for _, size, _ in rings]),
+        file_rows=spread(starts, stops - starts),
+        settled=True,
+    )
+    if (frames := root.integer("stack_num") or 1) > 1:
+        log.warnings.append(f"The buffer stacked {frames} frames when sampling. To do the same: --window {frames}.")
+    return log
+
+
+def _rings(root: Group) -> list[tuple[int, int, int]]:
+    """Each ring's start, its size, and the place of its oldest row."""
+    if "_lengths" in root:
+        starts, sizes, newest = (root.column(name).read().tolist() for name in ("_offset", "_lengths", "last_index"))
+        return [(start, size, last - start + 1) for start, size, last in zip(starts, sizes, newest, strict=True)]
+    return [(0, root.integer("_size") or 0, root.integer("_insertion_idx") or root.integer("_index") or 0)]

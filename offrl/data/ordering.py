@@ -1,0 +1,125 @@
+"""Rows that a column assigns to episodes, brought into order."""
+
+import math
+from typing import NoReturn
+
+import numpy as np
+
+from offrl.data import values
+from offrl.data.cache import Cache
+from offrl.data.columns import Array, Column
+from offrl.data.log import Log
+from offrl.data.roles import FLAG_ROLES, natural
+from offrl.data.values import Flags, Indices, Places
+from offrl.errors import DatasetError
+
+
+def group_by_episode(log: Log, cache: Cache) -> None:
+    """Bring each episode's rows together, in the order of their steps, and episodes in the file's order."""
+    labels = [_ranks(log.fields[role,]) for role in ("env", "episode") if (role,) in log.fields]
+    label = _first_seen(labels[0] * len(log) + labels[-1]) if labels else np.zeros(len(log), np.int64)
+    log.episodic = ("episode",) in log.fields
+    order = np.argsort(label, kind="stable")
+    clock = log.fields.get(("step",), log.fields.get(("time",)))
+    breaks = np.diff(label[order]) != 0
+    clock = clock if clock is not None and math.prod(clock.shape[1:]) == 1 else None
+    if clock is not None and log.episodic:
+        order = _by_clock(log, clock, label, order, breaks)
+    if clock is not None and clock.is_numeric and ("step",) in log.fields:
+        breaks = _step_breaks(log, clock, order, breaks)
+    elif clock is None and (np.diff(order) != 1).any():
+        if _each_stretch_ends(log, label):  # Numbers that were used again, as in logs joined end to end.
+            order, breaks = np.arange(len(log)), np.diff(label) != 0
+        elif log.episodic:
+            log.warnings.append(
+                f"Rows that share a value of {log.fields['episode',].name} are not adjacent. They are read as "
+                "one episode, in the file's order. Name a column to order them by with --field step=NAME."
+            )
+    if breaks.any():
+        log.runs = np.diff(np.flatnonzero(np.append(breaks, True)), prepend=-1)
+    if (np.diff(order) != 1).any():
+        log.file_rows = order
+        large = cache.is_large(log.fields.values())
+        log.fields = {
+            key: _take(cache.array(("unordered", key), column, large=large and column.is_numeric), column, order)
+            for key, column in log.fields.items()
+        }
+
+
+def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags) -> Indices:
+    """The order within each episode."""
+    times = _ranks(clock)
+    by_time, flagged = np.lexsort((times, label)), _flagged(log)
+    if (by_time == order).all():
+        return order
+    if ("step",) in log.fields and (repeats := (np.diff(times[by_time]) == 0) & ~breaks).any():
+        falls = (np.diff(times[order]) < 0) & ~breaks
+        if (falls & ~flagged[order][:-1] & (times[order][1:] > 0)).any():
+            _refuse_repeat(clock, int(by_time[repeats.argmax() + 1]))
+        return order  # Episodes share a number, and each counts its steps from the start.
+    if (flagged[by_time][:-1] & ~breaks).any() and not (flagged[order][:-1] & ~breaks).any():
+        return order  # The flags agree with the file's order, so the column means something else.
+    if not clock.is_numeric:
+        raise DatasetError(
+            f"{clock.name} is text that does not rise along each episode, so the order of the steps is in doubt. "
+            "Use numbers, or dates as 2024-01-31, or keep the file's order with --field step= --field time=."
+        )
+    log.warnings.append(f"The rows of each episode were put in the order of {clock.name}.")
+    return by_time
+
+
+def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags) -> Flags:
+    """Where the step's number starts again, or skips."""
+    change = np.diff(values.scalars(clock).astype(np.float64)[order])
+    inside = ~breaks & ~_flagged(log)[order][:-1]
+    if np.count_nonzero(change[inside] == 1) * 2 < np.count_nonzero(change[inside] != 0):
+        return breaks  # It does not count steps.
+    if log.episodic and (twice := inside & (change == 0)).any():
+        _refuse_repeat(clock, int(order[twice.argmax() + 1]))
+    if (gaps := inside & (change > 1)).any():
+        log.warnings.append(
+            f"{clock.name} skips ahead in {gaps.sum():,} places, first after row {order[gaps.argmax()]:,}. "
+            "Steps seem to be missing, so episodes are cut there. If none is, give --field step=."
+        )
+    log.episodic |= bool((change < 0).any())
+    return breaks | gaps | (change < 0)
+
+
+def _refuse_repeat(clock: Column, row: int) -> NoReturn:
+    raise DatasetError(
+        f"{clock.name} at row {row:,} repeats a step of the same episode. Remove the duplicate row or correct "
+        "it. If the column does not number steps, give --field step=."
+    )
+
+
+def _flagged(log: Log) -> Flags:
+    flagged = np.zeros(len(log), np.bool_)
+    for role in FLAG_ROLES:
+        if (role,) in log.fields:
+            flagged |= values.flags(log.fields[role,], Places())
+    return flagged
+
+
+def _each_stretch_ends(log: Log, label: Indices) -> bool:
+    return bool(_flagged(log)[:-1][np.diff(label) != 0].all())
+
+
+def _ranks(column: Column) -> Indices:
+    """Each row's place among the column's distinct values."""
+    cells = values.scalars(column) if column.is_numeric or column.shape[1:] else column.read()
+    cells = cells.astype(str) if cells.dtype.kind == "O" else cells
+    if (missing := cells == "" if cells.dtype.kind == "U" else cells != cells).any():
+        raise DatasetError(f"{column.name} is missing at row {missing.argmax():,}. Fill it in on every row.")
+    distinct, ranks = np.unique(cells, return_inverse=True)
+    if cells.dtype.kind == "U":  # So that "day 2" comes before "day 10".
+        return np.argsort(sorted(range(len(distinct)), key=lambda index: natural(distinct[index])))[ranks]
+    return ranks
+
+
+def _first_seen(labels: Indices) -> Indices:
+    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def _take(array: Array, column: Column, order: Indices) -> Column:
+    return Column.by_rows(column.name, column.shape, column.dtype, lambda start, stop: array[order[start:stop]])

@@ -1,0 +1,69 @@
+"""What ``offrl inspect`` reports about a dataset."""
+
+from typing import Any
+
+import numpy as np
+
+from offrl.data.columns import Array
+from offrl.data.dataset import Dataset
+
+_BINS = 10
+
+
+def summarise(data: Dataset) -> dict[str, Any]:
+    """Counts, returns, action coverage and warnings, as JSON values."""
+    logged, store = data.logged, data.store
+    returns = np.add.reduceat(logged.rewards.astype(np.float64), logged.offsets[:-1])
+    terminated = int(store.terminated.sum())
+    probabilities = store.action_probs
+    return {
+        "sources": list(data.sources),
+        "layout": data.layout,
+        "env_id": data.env_id,
+        "episodes": data.num_episodes,
+        "terminated": terminated,
+        "truncated": data.num_episodes - terminated,
+        "steps": len(logged.actions),
+        "transitions": len(data),
+        "left_out": len(logged.actions) - len(data),
+        "observations": {
+            "/".join(("observation", *key)): {
+                "shape": list(leaf.shape[1:]),
+                "dtype": leaf.dtype.name,
+                "states": data.num_states.get(key),
+            }
+            for key, leaf in store.observations.items()
+        },
+        "num_actions": data.num_actions,
+        "action_base": data.action_base,
+        "action_names": data.action_names and list(data.action_names),
+        "action_counts": np.bincount(store.actions, minlength=data.num_actions).tolist(),
+        "action_masks": store.action_masks is not None,
+        "action_probs": None if probabilities is None else _statistics(probabilities),
+        "rewards": _statistics(logged.rewards),
+        "lengths": _statistics(logged.lengths),
+        "returns": _statistics(returns) | {"histogram": _histogram(returns)},
+        "warnings": list(data.warnings),
+    }
+
+
+def _statistics(values: Array) -> dict[str, Any]:
+    return {
+        "mean": float(values.mean(dtype=np.float64)),
+        "std": float(values.std(dtype=np.float64)),
+        "min": float(values.min()),
+        "max": float(values.max()),
+    }
+
+
+def _histogram(returns: Array) -> list[dict[str, Any]]:
+    """Equal bins, or one for each value if there are few."""
+    distinct, counts = np.unique(returns.astype(np.float32), return_counts=True)
+    lows = highs = distinct
+    if len(distinct) > _BINS:
+        counts, edges = np.histogram(returns, _BINS)
+        lows, highs = edges[:-1], edges[1:]
+    return [
+        {"low": float(low), "high": float(high), "episodes": int(count)}
+        for low, high, count in zip(lows, highs, counts, strict=True)
+    ]
