@@ -15,7 +15,7 @@ from offrl.data.roles import assign_roles, find_roles, match_names
 from offrl.errors import DatasetError, require
 
 _HEADER_ROWS = 100  # How far down the header may be.
-_AS_CELLS = "header = false, all_varchar = true, null_padding = true, parallel = false, comment = '', hive_partitioning = false"
+_AS_CELLS = "header=false, all_varchar=true, null_padding=true, parallel=false, comment='', hive_partitioning=false"
 
 
 def read_table(path: Path, field: Mapping[str, str]) -> Log:
@@ -31,7 +31,12 @@ def read_table(path: Path, field: Mapping[str, str]) -> Log:
             roles = {name: role for role, names in assign_roles(columns, field).items() for name in names}
             if twice := [name for name in roles if len(columns[name]) > 1]:
                 raise DatasetError(f"More than one column is called {twice[0]!r}. Rename or remove the others.")
-            cells = Cells(connection, {name: columns[name][0] for name in roles}, roles, semicolons=not parquet and _has_semicolons(connection, source))
+            cells = Cells(
+                connection,
+                {name: columns[name][0] for name in roles},
+                roles,
+                semicolons=not parquet and _has_semicolons(connection, source),
+            )
             fields = gather(list(columns), lambda name: Column.of(name, cells.read(name)), field)
     except duckdb.Error as error:
         reason = " ".join(str(error).partition("Possible")[0].partition("LINE 1")[0].split())[:400]
@@ -86,7 +91,7 @@ def _csv(connection: Any, source: str, field: Mapping[str, str]) -> dict[str, li
     )
     # An unquoted separator inside a cell moves the rest of its row past the header's last column.
     named = max((index for index, name in enumerate(top[place]) if name), default=len(labels))
-beyond = " OR ".join(f"{label} <> ''" for label in labels[named + 1 :]) or "false"
+    beyond = " OR ".join(f"{label} <> ''" for label in labels[named + 1 :]) or "false"
     if (row := connection.execute(f"SELECT min(rowid) FROM steps WHERE {beyond}").fetchone()[0]) is not None:
         raise DatasetError(
             f"Row {row:,} has more cells than the header has names. Name every column, and put quotes "
