@@ -1,0 +1,76 @@
+"""How often returns fall below each predicted quantile. For true quantiles, that is the quantile's level."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.evaluation.rollouts import Episode
+
+TIE = 0.05  # Of the spread of the logged returns. A return this near a quantile may count on either side.
+TAIL = 0.01  # The most weight that the unseen part of a truncated episode may have in a return.
+RARE = 0.05  # The share of truncated episodes that can be left out with little bias.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """A quantile is true if its level lies between ``below`` and ``at_or_below``, which differ by the ties."""
+
+    levels: list[float]
+    below: list[float]
+    at_or_below: list[float]
+    error: float  # The levels' mean distance from those ranges.
+    steps: int
+    basis: str  # What the quantiles were compared with.
+
+    def text(self) -> str:
+        shown = dict.fromkeys(int(level * len(self.levels)) for level in (0.1, 0.5, 0.9))
+        lines = [f"Calibration, against {self.basis}: off by {self.error:.0%} on average."]
+        for index in shown:
+            share = " to ".join(dict.fromkeys(f"{side[index]:.0%}" for side in (self.below, self.at_or_below)))
+            lines.append(f"  {share} fall below the predicted {self.levels[index]:.0%} quantile")
+        return "\n".join(lines)
+
+
+def calibrate(quantiles: NDArray[Any], returns: NDArray[Any], spread: float, basis: str) -> Calibration:
+    """``[B, N]`` predicted quantiles against ``[B, M]`` equally likely returns."""
+    count = quantiles.shape[1]
+    levels = (np.arange(count) + 0.5) / count
+    below = np.array([(returns < column[:, None] - TIE * spread).mean() for column in quantiles.T])
+    at_or_below = np.array([(returns <= column[:, None] + TIE * spread).mean() for column in quantiles.T])
+    return Calibration(
+        levels=levels.tolist(),
+        below=below.tolist(),
+        at_or_below=at_or_below.tolist(),
+        error=float(np.abs(levels - levels.clip(below, at_or_below)).mean()),
+        steps=len(quantiles),
+        basis=basis,
+    )
+
+
+def calibrate_episodes(episodes: Sequence[Episode], gamma: float, spread: float) -> Calibration | None:
+    """Against real discounted returns, or None if time limits hide too much of them.
+
+    All episodes give the same steps: those far enough before the earliest truncation. Keeping the later
+    steps of the episodes that terminated would count early endings too often.
+    """
+    cut = [len(episode.rewards) for episode in episodes if not episode.terminated]
+    reach = math.inf if gamma == 1 else math.ceil(math.log(TAIL) / math.log(gamma)) if gamma else 0
+    steps, basis = min(cut) - reach if cut else math.inf, "real discounted returns"
+    if steps < 1:
+        if len(cut) > RARE * len(episodes):
+            return None
+        episodes, steps = [episode for episode in episodes if episode.terminated], math.inf
+        basis += f" (without {len(cut):,} truncated episodes)"
+    quantiles, returns = [], []
+    for episode in episodes:
+        kept = int(min(steps, len(episode.quantiles)))
+        rewards = episode.rewards if episode.terminated else [*episode.rewards[:-1], episode.last_value]
+        to_go = list(accumulate(reversed(rewards), lambda later, reward: reward + gamma * later))[::-1]
+        quantiles += episode.quantiles[:kept]
+        returns += to_go[:kept]
+    return calibrate(np.stack(quantiles), np.array(returns)[:, None], spread, basis)

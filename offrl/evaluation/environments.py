@@ -1,0 +1,140 @@
+"""Finding a Gymnasium environment, making instances of it, and checking that it fits a policy."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, reduce
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from offrl.errors import ConfigError, OffrlError
+from offrl.policy.policy import Policy
+
+logger = logging.getLogger(__name__)
+
+Env = gymnasium.Env[Any, Any]
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A way to make an environment. ``id`` is its registered name, unless a factory may have altered it."""
+
+    name: str
+    factory: Callable[[], Env]
+    id: str | None = None
+
+    @contextmanager
+    def instances(self, count: int) -> Iterator[list[Env]]:
+        """Up to ``count`` that can be stepped side by side. One that the factory gives twice is left open."""
+        with ExitStack() as closing:
+            made: list[Env] = []
+            while len(made) < count:
+                env = self._make()
+                if any(_core(env) is _core(other) for other in made):
+                    closing.pop_all()
+                    break
+                made.append(env)
+                closing.callback(getattr(env, "close", lambda: None))
+            yield made
+
+    def _make(self) -> Env:
+        with blaming(f"Cannot make {self.name}"):
+            env = self.factory()
+        if not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
+            raise ConfigError(f"{self.name} gave a {type(env).__name__}. It must give one Gymnasium environment.")
+        if not isinstance(env.action_space, gymnasium.spaces.Discrete):
+            raise ConfigError(
+                f"{self.name} has the action space {env.action_space}, and offrl needs a Discrete one. "
+                "Wrap it in a function of your own, and give that as --env-factory MODULE:FUNCTION."
+            )
+        return env
+
+
+def given_environment(env: str | Env | Callable[[], Env] | None, factory: str | None = None) -> Environment | None:
+    """What the user named: an id in any of Gymnasium's forms, an instance, a function, or MODULE:FUNCTION."""
+    if env is not None and factory is not None:
+        raise ConfigError("Give either --env or --env-factory, not both.")
+    if factory is not None:
+        return Environment(factory, _imported(factory))
+    if env is None:
+        return None
+    if isinstance(env, str):
+        return _typed(env.strip())
+    if callable(env):
+        return Environment(getattr(env, "__name__", "the environment"), env)
+    return Environment(type(_core(env)).__name__, lambda: env)
+
+
+def logged_environment(env_id: str | None) -> Environment | None:
+    """The environment that a file names, if it can be played. Such a name is looked up and never imported."""
+    if env_id is None:
+        return None
+    if env_id not in gymnasium.registry:
+        logger.info("The log names the environment %r, which is not registered; --env-factory can supply it.", env_id)
+        return None
+    environment = Environment(env_id, partial(gymnasium.make, gymnasium.registry[env_id]), env_id)
+    try:
+        with environment.instances(1):
+            return environment
+    except OffrlError as error:
+        logger.warning("The log's environment is not used. %s", error)
+        return None
+
+
+def check_actions(name: str, env: Env, policy: Policy) -> None:
+    space: Any = env.action_space
+    if space.n != policy.num_actions:
+        remedy = f", or if the log never took some, train with --num-actions {space.n}" * (space.n > policy.num_actions)
+        raise ConfigError(
+            f"{name} does not fit the policy: it has {space.n} actions, and the policy {policy.num_actions}. "
+            f"Name the environment that the log came from{remedy}."
+        )
+
+
+@contextmanager
+def blaming(context: str) -> Iterator[None]:
+    """An environment is the user's code, and may raise anything."""
+    try:
+        yield
+    except OffrlError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{context}: {type(error).__name__}: {error}") from error
+
+
+def _core(env: Env) -> Env:
+    return getattr(env, "unwrapped", env)
+
+
+def _typed(text: str) -> Environment:
+    module, _, env_id = text.rpartition(":")
+    with blaming(f"Cannot make {text}"):
+        if module:
+            _import(module)
+        if env_id not in gymnasium.registry:  # Gymnasium no longer runs the plugins of installed packages itself.
+            for plugin in entry_points(group="gymnasium.envs", name=env_id.partition("/")[0]):
+                plugin.load()()
+    return Environment(env_id, partial(gymnasium.make, env_id), env_id)
+
+
+def _imported(factory: str) -> Any:
+    module, _, function = factory.strip().rpartition(":")
+    if not module or not function:
+        raise ConfigError(f"--env-factory must be MODULE:FUNCTION, such as my_envs:make; got {factory!r}.")
+    with blaming(f"Cannot import --env-factory {factory} from the current folder or the installed packages"):
+        return reduce(getattr, function.split("."), _import(module))
+
+
+def _import(module: str) -> Any:
+    """Also from the current folder, which a console script does not search, or from a .py file's own."""
+    path = Path(module)
+    folder, module = (path.parent.resolve(), path.stem) if path.suffix == ".py" else (Path.cwd(), module)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return import_module(module)

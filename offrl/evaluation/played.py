@@ -1,0 +1,88 @@
+"""A policy's score in an environment."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from offrl.evaluation.calibration import Calibration, calibrate_episodes
+from offrl.evaluation.environments import Environment
+from offrl.evaluation.intervals import mean_interval
+from offrl.evaluation.rollouts import Schedule, play
+from offrl.policy.policy import Policy
+from offrl.training.config import DISTRIBUTIONAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Played:
+    """Returns are undiscounted."""
+
+    environment: str
+    episodes: int
+    seed: int
+    mean_return: float
+    interval: tuple[float, float] | None
+    logged_mean_return: float | None
+    mean_length: float
+    truncated: int  # Episodes that did not terminate, the capped ones included.
+    capped: int
+    returns: list[float]
+    calibration: Calibration | None
+    warnings: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"interval": self.interval and list(self.interval)}
+
+    def text(self) -> str:
+        interval = f"95% interval {span(self.interval)}" if self.interval else "one episode gives no interval"
+        lines = [
+            f"Played {self.episodes:,} episodes of {self.environment}, {self.mean_length:,.1f} steps on average.",
+            f"Mean return: {number(self.mean_return)} ({interval})",
+        ]
+        if self.logged_mean_return is not None:
+            lines.append(f"The log's:   {number(self.logged_mean_return)}")
+        lines += [self.calibration.text()] if self.calibration else []
+        return "\n".join(lines)
+
+
+def score(environment: Environment, policy: Policy, schedule: Schedule, logged: float | None = None) -> Played:
+    """Play ``policy``, whose log had the mean return ``logged``."""
+    forecasts = policy.architecture.head in DISTRIBUTIONAL
+    episodes = play(environment, policy, schedule, forecasts=forecasts)
+    returns = [sum(episode.rewards) for episode in episodes]
+    capped = [len(episode.rewards) for episode in episodes if episode.capped]
+    truncated = sum(not episode.terminated for episode in episodes)
+    calibration = calibrate_episodes(episodes, policy.gamma, policy.architecture.scale) if forecasts else None
+    warnings = []
+    if capped:
+        warnings.append(
+            f"{len(capped):,} of {len(episodes):,} episodes had not ended, and were stopped at the step cap of "
+            f"{capped[0]:,}. Their returns count those steps only; --max-steps sets the cap."
+        )
+    if forecasts and calibration is None:
+        warnings.append(
+            f"Calibration is not measured: {truncated:,} of {len(episodes):,} episodes were truncated before a "
+            f"discount of {policy.gamma:g} makes the rest negligible, so their real returns are unknown."
+        )
+    return Played(
+        environment=environment.name,
+        episodes=len(episodes),
+        seed=schedule.seed,
+        mean_return=float(np.mean(returns)),
+        interval=mean_interval(returns),
+        logged_mean_return=logged,
+        mean_length=float(np.mean([len(episode.rewards) for episode in episodes])),
+        truncated=truncated,
+        capped=len(capped),
+        returns=returns,
+        calibration=calibration,
+        warnings=warnings,
+    )
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def span(interval: tuple[float, float]) -> str:
+    return f"{number(interval[0])} to {number(interval[1])}"
