@@ -1,11 +1,26 @@
 """Writing a file so that readers see the old one or the new one, never a part."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from offrl.errors import OffrlError
+
+
+def check_output(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> Path:
+    """Refuse, before any long work, a path that cannot be written or that is one of ``inputs``."""
+    path = Path(path).expanduser()
+    try:
+        if path.exists() and not path.is_file():
+            raise OffrlError(f"{path} is a folder or a device. Give the name of a file.")
+        if any(path.resolve() == Path(source).expanduser().resolve() for source in inputs):
+            raise OffrlError(f"{path} is an input, and writing would replace it. Choose another name.")
+        TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists())).close()
+    except OSError as error:
+        raise OffrlError(f"Cannot write {path}: {error.strerror}. Check the path and its permissions.") from error
+    return path
 
 
 @contextmanager

@@ -41,12 +41,14 @@ class Policy:
         uses_masks: bool = False,
         action_base: int = 0,
         action_names: tuple[str, ...] | None = None,
+        origin: object = None,
     ) -> None:
         self.readout = readout.eval().requires_grad_(False)
         self.architecture = readout.network.architecture
         self.num_actions, self.window = self.architecture.actions, self.architecture.window
         self.gamma, self.uses_masks = gamma, uses_masks
         self.action_base, self.action_names = action_base, action_names
+        self.origin = origin  # Its run, from which evaluation learns what it was trained on.
 
     def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""

@@ -103,6 +103,16 @@ class Run:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise _damaged(path / RECORD, error) from error
 
+    @property
+    def name(self) -> str:
+        """The path that opens it again."""
+        return str(self.path if self.checkpoint == LAST else self.path / self.checkpoint)
+
+    @property
+    def files(self) -> list[Path]:
+        """Its own files and its log's, which no output may replace."""
+        return [*(self.path / name for name in (RECORD, METRICS, LAST, BEST)), *map(Path, self.data.sources)]
+
     def to_json(self) -> dict[str, Any]:
         parts = {name: asdict(getattr(self, name)) for name in ("config", "architecture", "data")}
         return {"format": FORMAT, "versions": self.versions, **parts}
@@ -138,6 +148,7 @@ class Run:
             uses_masks=data.uses_masks,
             action_base=data.action_base,
             action_names=None if data.action_names is None else tuple(data.action_names),
+            origin=self,
         )
 
     def metrics(self) -> list[dict[str, float]]:
