@@ -1,0 +1,134 @@
+"""Fitted Q evaluation, run to its fixed point, with the weight that each step has in the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.evaluation.offline.cells import Cells
+from offrl.evaluation.offline.situations import Floats, Situations
+
+RIDGES = (0.1, 3.0, 100.0)
+DENSE_CELLS = 512
+TOLERANCE = 1e-9
+CHUNK_ROWS = 8_192
+MOST_SWEEPS = 20_000
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Fit:
+    """The value is linear in the rewards, ``weights @ rewards``, and to first order so is its error in the noise."""
+
+    values: Floats  # [M], of each situation under the policy.
+    errors: Floats  # [N], reward + discount * next value - value.
+    weights: Floats  # [N], the policy's discounted visits per episode that each step stands for.
+    leverages: Floats  # [N], the share of each step's fitted value that is its own target.
+    influence: Floats  # [E], each episode's term. Their mean is the value.
+    method: str
+
+    @property
+    def value(self) -> float:
+        return float(self.influence.mean())
+
+
+def fit(seen: Situations, cells: Cells, ratios: Floats) -> Fit | None:
+    """Evaluate the policy whose importance ratios are ``ratios``. None if its return does not settle."""
+    found = None if cells.features is None else _linear(seen, cells, ratios)
+    return found or _table(seen, cells, ratios)
+
+
+def _table(seen: Situations, cells: Cells, ratios: Floats) -> Fit | None:
+    """The exact value of the chain that moves between cells as the weighted steps did."""
+    count, index = cells.count, cells.index[: len(ratios)]
+    shares = ratios / np.bincount(index, ratios)[index]
+    rewards = np.bincount(index, shares * seen.store.rewards)
+    starts = np.bincount(index[seen.store.offsets[:-1]], minlength=count) / len(seen.store.lengths)
+    flows = shares * seen.discounts
+    pairs, pair = np.unique((index * count + cells.index[seen.following])[flows > 0], return_inverse=True)
+    source, target, flow = pairs // count, pairs % count, np.bincount(pair, flows[flows > 0])
+    if count <= DENSE_CELLS:
+        moves = np.zeros((count, count))
+        moves[source, target] = flow
+        solved = _double(moves, rewards, starts, _patience(seen))
+    else:
+        solved = _sweep(
+            lambda values: np.bincount(source, flow * values[target], count),
+            lambda visits: np.bincount(target, flow * visits[source], count),
+            rewards,
+            starts,
+            min(_patience(seen), MOST_SWEEPS),
+        )
+    if solved is None:
+        return None
+    values, visits = solved
+    method = "table" if cells.features is None else "clusters"
+    return _finish(seen, values[cells.index], visits[index] * shares, shares, method)
+
+
+def _linear(seen: Situations, cells: Cells, ratios: Floats) -> Fit | None:
+    """Weighted least-squares temporal differences (Bradtke and Barto 1996), at the least ridge that settles."""
+    features, discounts = cells.features, seen.discounts
+    assert features is not None
+    size, used = features.shape[1], np.flatnonzero(ratios)
+    chunks = np.array_split(used, len(used) // CHUNK_ROWS + 1)
+    gram, cross, rewards = np.zeros((size, size)), np.zeros((size, size)), np.zeros(size)
+    for rows in chunks:
+        root = np.sqrt(ratios[rows])
+        here = features[rows] * root[:, None]
+        gram += here.T @ here
+        cross += here.T @ (features[seen.following[rows]] * (root * discounts[rows])[:, None])
+        rewards += (root * seen.store.rewards[rows]) @ here
+    starts = features[seen.store.offsets[:-1]].mean(0, dtype=np.float64)
+    for ridge in RIDGES:
+        inverse = np.linalg.inv(gram + ridge * np.eye(size))
+        if solved := _double(inverse @ cross, inverse @ rewards, starts, _patience(seen)):
+            break
+    else:
+        return None
+    slopes, dual = solved[0], inverse @ solved[1]
+    weights, leverages = np.zeros((2, len(ratios)))
+    for rows in chunks:
+        here = features[rows].astype(np.float64)
+        weights[rows] = ratios[rows] * (here @ dual)
+        leverages[rows] = ratios[rows] * np.einsum("ij,ij->i", here @ inverse, here)
+    values = np.concatenate([part @ slopes for part in np.array_split(features, len(features) // CHUNK_ROWS + 1)])
+    return _finish(seen, values, weights, leverages, "features")
+
+
+def _finish(seen: Situations, values: Floats, weights: Floats, leverages: Floats, method: str) -> Fit:
+    errors = seen.store.rewards + seen.discounts * values[seen.following] - values[: len(weights)]
+    starts = values[seen.store.offsets[:-1]]
+    influence = starts + len(starts) * seen.per_episode(weights * errors)
+    return Fit(values=values, errors=errors, weights=weights, leverages=leverages, influence=influence, method=method)
+
+
+def _patience(seen: Situations) -> int:
+    """The sweeps after which a return that is still changing is taken to have no limit."""
+    if seen.gamma < 1:
+        return int(100 / (1 - seen.gamma))
+    return 500 * int(seen.store.lengths.max())
+
+
+def _double(moves: Floats, rewards: Floats, starts: Floats, sweeps: int) -> tuple[Floats, Floats] | None:
+    """The sums over ``k`` of ``moves**k @ rewards`` and ``starts @ moves**k``. Each pass doubles the sweeps made."""
+    for _ in range(sweeps.bit_length() + 1):
+        left = np.abs(moves).max()
+        if left < TOLERANCE:
+            return rewards, starts
+        if left > 1 / TOLERANCE:
+            break
+        rewards, starts, moves = rewards + moves @ rewards, starts + starts @ moves, moves @ moves
+    return None
+
+
+def _sweep(
+    back: Callable[[Floats], Floats], forward: Callable[[Floats], Floats], rewards: Floats, starts: Floats, sweeps: int
+) -> tuple[Floats, Floats] | None:
+    """The same sums for a chain too large to square, one sweep at a time."""
+    values, visits, alive = rewards, starts.copy(), starts
+    for _ in range(sweeps):
+        values, alive = rewards + back(values), forward(alive)
+        visits += alive
+        if alive.sum() < TOLERANCE:
+            return values, visits
+    return None

@@ -1,0 +1,106 @@
+"""From a fit to a 95% interval: sampling, fitting, missing support and bias."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.evaluation.offline.cells import Cells
+from offrl.evaluation.offline.fitted import Fit
+from offrl.evaluation.offline.situations import Floats, Situations
+
+Z = 1.959964
+# A corrected estimate disagrees with the fit when they are this many 95% margins apart.
+DISAGREEMENT = 1.25
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertain:
+    """An estimate that is the mean of one term for each episode, so that two can be subtracted in pairs."""
+
+    terms: Floats  # [E]
+    variance: float = 0.0  # What the spread of the terms cannot show.
+    below: float = 0.0  # How far bias may have put the truth below the estimate,
+    above: float = 0.0  # and how far above.
+
+    def __sub__(self, other: "Uncertain") -> "Uncertain":
+        variance = self.variance + other.variance
+        return Uncertain(self.terms - other.terms, variance, self.below + other.above, self.above + other.below)
+
+    @property
+    def mean(self) -> float:
+        return float(self.terms.mean())
+
+    @property
+    def margin(self) -> float:
+        """Student's, at Satterthwaite's degrees of freedom: a few dominant episodes count as few."""
+        count = len(self.terms)
+        if count < 2:
+            return math.inf
+        parts = np.square(self.terms - self.mean) / (count * (count - 1))
+        variance = float(parts.sum()) + self.variance
+        if not variance:
+            return 0.0
+        unsteadiness = count * float((parts / variance).var())
+        return student(min(count - 1, 2 / max(unsteadiness, 1e-12))) * math.sqrt(variance)
+
+    def interval(self) -> tuple[float, float]:
+        return self.mean - self.margin - self.below, self.mean + self.margin + self.above
+
+
+def student(freedom: float) -> float:
+    """The 97.5% point of Student's t, by its expansion about the normal. Within 1% from 2 degrees of freedom."""
+    terms = (Z, 2.372272, 2.822499, 2.555850, 1.589534)
+    return 12.706 if freedom < 2 else sum(term / freedom**power for power, term in enumerate(terms))
+
+
+def uncertainty(seen: Situations, cells: Cells, fit: Fit, *, actions: int, trained_on: bool) -> Uncertain:
+    """The fit's value, with all that the differences between episodes leave out."""
+    weights, errors, matched = fit.weights, fit.errors, seen.matched
+    index, used = cells.index[: len(weights)], weights != 0
+    # A fit absorbs part of its own noise, and all of it in a cell with one step. The pooled noise replaces that.
+    noise = float(np.square(errors[used]).sum() / max((1 - fit.leverages[used]).sum(), 1))
+    variance = noise * float(np.square(weights) @ fit.leverages)
+    # Rare outcomes may be missing from the log, so allow for the heaviest step having gone otherwise.
+    spread = max(float(np.ptp(fit.values[: len(errors)] + errors)), float(np.ptp(seen.returns())))
+    variance += (np.abs(weights).max() * float(np.abs(errors).max())) ** 2
+
+    # Where other actions stood in, the policy's may differ from them in each cell, and in all cells alike.
+    borrowed = np.bincount(index, weights * ~matched)
+    others = errors[~matched]
+    if len(others):
+        shunned = 1 - (1 - 1 / (4 * actions)) ** np.bincount(index)
+        variance += float(np.square(borrowed) @ (np.square(others).mean() + np.square(shunned * spread / Z)))
+    own = borrowed[index] == 0
+    advantage = abs(float(errors[own & ~matched].mean())) if (own & ~matched).any() else 0.0
+    bias = float(np.abs(borrowed).sum()) * advantage
+    # A policy that saw these episodes took, in each cell, the best of several noisy averages.
+    optimism = math.sqrt(noise * math.log(actions)) * float(np.abs(weights) @ np.sqrt(np.abs(fit.leverages)))
+    return Uncertain(fit.influence, variance, bias + trained_on * optimism, bias)
+
+
+def reconcile(fitted: Uncertain, corrected: list[Floats]) -> tuple[Uncertain, bool]:
+    """Move to the first correction that no deeper one contradicts (Lepski's rule), and say whether any did."""
+    ladder = [fitted.terms, *corrected]
+    for depth, terms in enumerate(ladder):  # noqa: B007
+        gaps = [Uncertain(deeper - terms, fitted.variance / 4) for deeper in ladder[depth + 1 :]]
+        if all(abs(gap.mean) <= DISAGREEMENT * gap.margin + 1e-6 * abs(fitted.mean) for gap in gaps):
+            break
+    shift = float(terms.mean()) - fitted.mean
+    # The fit was biased by the shift, and the correction may have removed only part of that.
+    below, above = fitted.below + max(-shift, 0), fitted.above + max(shift, 0)
+    return Uncertain(terms, fitted.variance, below, above), depth > 0
+
+
+def possible(seen: Situations) -> tuple[float, float]:
+    """The least and the most that any sequence of the logged rewards can return."""
+    store, gamma = seen.store, seen.gamma
+    longest = int(store.lengths.max()) * (1 if seen.timed else 10)
+    steps = 1 / (1 - gamma) if gamma < 1 else longest
+
+    def most(rewards: Floats) -> float:
+        last, step = (float(rewards[rows].max(initial=-math.inf)) for rows in (store.terminated, ~store.terminated))
+        return max(last, step * steps + (max(last, 0) if gamma == 1 else 0))
+
+    rewards = store.rewards.astype(np.float64)
+    return -most(-rewards), most(rewards)

@@ -1,0 +1,183 @@
+"""The whole evaluation, from a policy and a log to a verdict."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offrl.data.dataset import Dataset
+from offrl.errors import DatasetError
+from offrl.evaluation.offline.cells import Cells, partition
+from offrl.evaluation.offline.distribution import draw_returns, summarise, tilt
+from offrl.evaluation.offline.fitted import Fit, fit
+from offrl.evaluation.offline.intervals import Uncertain, possible, reconcile, uncertainty
+from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
+from offrl.evaluation.offline.preparing import adapt, has_deadline, sample, with_deadline
+from offrl.evaluation.offline.result import Estimate
+from offrl.evaluation.offline.situations import Floats, Situations, observe
+from offrl.evaluation.offline.verdict import caveats, decide
+from offrl.evaluation.offline.weighting import corrections, effective_size, importance_sampling
+from offrl.policy.policy import Policy
+
+# The most steps that are judged, and the most observed numbers in them.
+FULL, QUICK = (300_000, 2**31), (20_000, 2**26)
+
+
+class Study(NamedTuple):
+    seen: Situations
+    cells: Cells
+    ratios: Floats  # The importance ratios,
+    blended: Floats  # and those that the fit used.
+    policy: Fit
+    log: Fit | None  # Needed only to continue episodes that were cut off.
+    limited: bool  # Whether a horizon had to be imposed.
+
+
+def estimate(
+    policy: Policy,
+    data: Dataset,
+    *,
+    episodes: ArrayLike | None = None,
+    trained_on: bool = False,
+    seed: int = 0,
+    distribution: bool = True,
+) -> Estimate:
+    """Estimate the policy's value from a log, and say whether it beats the policy that made the log.
+
+    Args:
+        episodes: The episodes of ``data.store`` to judge on, such as the held-out ones. By default, all.
+        trained_on: Whether the policy was trained on the judged episodes.
+        distribution: Whether to estimate the return's distribution too.
+    """
+    data = _judged(policy, data, episodes)
+    rng = np.random.default_rng(seed)
+    some = sample(data, policy, steps=FULL[0], values=FULL[1], seed=seed)
+    seen, cells, ratios, blended, fitted, log, limited = _study(policy, some, rng)
+
+    evidence = uncertainty(seen, cells, fitted, actions=policy.num_actions, trained_on=trained_on)
+    evidence, corrected = reconcile(evidence, list(corrections(seen, blended, fitted)))
+    returns = seen.returns(None if log is None else log.values)
+    baseline = Uncertain(returns if log is None else log.influence)
+    sampled = importance_sampling(seen, ratios, fitted)
+    support = {"effective_sample_size": sampled.effective_sample_size, **_support(policy, seen, cells, fitted)}
+
+    low, high = possible(seen)
+    value = float(np.clip(evidence.mean, low, high))
+    # An action that the log lacks may pay what no logged one did. The least slack is for rounding.
+    slack = (max(high - low, abs(low), abs(high)) or 1) * max(support["unsupported_share"], 1e-6)
+    low, high = low - slack, high + slack
+    evidence = replace(evidence, terms=evidence.terms + value - evidence.mean)
+    reach = min(baseline.margin, high - low)
+    gain = _within((evidence - baseline).interval(), low - baseline.mean - reach, high - baseline.mean + reach)
+    verdict, reason = decide(gain, len(returns), support)
+    spread = None
+    if distribution:
+        draws = draw_returns(seen, cells, blended, fitted.values, rng)
+        spread = summarise(draws, tilt(draws, value), returns)
+    return Estimate(
+        verdict=verdict,
+        reason=reason,
+        value=value,
+        interval=_within(evidence.interval(), low, high),
+        logged_value=float(data.returns(policy.gamma).mean()),
+        baseline=baseline.mean,
+        gain=value - baseline.mean,
+        gain_interval=gain,
+        gamma=float(policy.gamma),
+        horizon=int(seen.store.lengths.max()) if seen.timed else None,
+        episodes=len(returns),
+        estimators={
+            "fitted_q": fitted.value,
+            "weighted_importance_sampling": sampled.weighted,
+            "per_decision_importance_sampling": sampled.per_decision,
+            "doubly_robust": sampled.doubly_robust,
+        },
+        support=support,
+        distribution=spread,
+        diagnostics=_diagnostics(seen),
+        notes=caveats(
+            seen,
+            of=len(data),
+            trained_on=trained_on,
+            unmasked=policy.uses_masks and seen.store.action_masks is None,
+            limited=limited,
+            corrected=corrected,
+            baseline=baseline.mean,
+        ),
+        evidence=evidence,
+    )
+
+
+def difference(a: Estimate, b: Estimate) -> tuple[float, float]:
+    """A 95% interval of ``a.value - b.value``, paired by episode. Both must come from the same episodes."""
+    if a.episodes != b.episodes or a.logged_value != b.logged_value:
+        # Policies of unlike sizes may have been given unlike samples of a large log. That pairs nothing.
+        return a.interval[0] - b.interval[1], a.interval[1] - b.interval[0]
+    return _within((a.evidence - b.evidence).interval(), a.interval[0] - b.interval[1], a.interval[1] - b.interval[0])
+
+
+def quick_value(policy: Policy, data: Dataset, episodes: ArrayLike | None = None) -> float:
+    """The fitted value alone, on a fixed sample of the episodes: cheap and steady enough to rank checkpoints."""
+    some = sample(_judged(policy, data, episodes), policy, steps=QUICK[0], values=QUICK[1], seed=0)
+    study = _study(policy, some, np.random.default_rng(0))
+    return float(np.clip(study.policy.value, *possible(study.seen)))
+
+
+def _judged(policy: Policy, data: Dataset, episodes: ArrayLike | None) -> Dataset:
+    if episodes is not None and not np.size(episodes):
+        raise DatasetError("There are no episodes to judge on. Give a log with --dataset, or train with --holdout.")
+    return adapt(data if episodes is None else data.select(episodes), policy)
+
+
+def _study(policy: Policy, data: Dataset, rng: np.random.Generator) -> Study:
+    """Fit the return without a limit or, if that does not settle, up to the length of the longest episode."""
+    for limited in (False, True):
+        store = (with_deadline(data) if limited else data).store
+        seen = observe(policy, store, timed=limited or has_deadline(data))
+        if not limited and _leaves_the_table(seen):
+            continue
+        cells = partition(seen, rng)
+        ratios = importance_ratios(seen, cells)
+        blended = fitting_ratios(seen, cells, ratios)
+        fitted = fit(seen, cells, blended)
+        log = fit(seen, cells, np.ones(len(ratios))) if fitted and len(seen.cut) else None
+        if fitted and (log or not len(seen.cut)):
+            return Study(seen, cells, ratios, blended, fitted, log, limited)
+    raise DatasetError("The policy's return does not settle on this log. Train with a --gamma below 1.")
+
+
+def _leaves_the_table(seen: Situations) -> bool:
+    """Whether most episodes are cut off where nobody ever acted, as when the observation holds a clock."""
+    if seen.labels is None:
+        return False
+    acted = len(seen.following)
+    return bool(2 * np.isin(seen.labels[acted:], seen.labels[:acted], invert=True).sum() > len(seen.store.lengths))
+
+
+def _support(policy: Policy, seen: Situations, cells: Cells, fitted: Fit) -> dict[str, Any]:
+    visits = np.abs(fitted.weights)
+    never = np.setdiff1d(seen.chosen[: len(visits)], seen.store.actions)
+    return {
+        "effective_episodes": effective_size(seen.per_episode(visits)),
+        "unsupported_share": float(visits[~seen.matched].sum() / visits.sum()),
+        "never_logged_actions": (never + policy.action_base).tolist(),
+        "logging_policy": "fitted" if seen.store.action_probs is None else "logged",
+        "method": fitted.method,
+        "cells": cells.count,
+    }
+
+
+def _diagnostics(seen: Situations) -> dict[str, float | None]:
+    """The policy's view of itself, which is no evidence of its value. The loss is the mean squared error."""
+    loss = start = None
+    if seen.forecasts is not None:
+        own, logged = seen.forecasts
+        targets = seen.store.rewards + seen.discounts * own[seen.following]
+        loss = float(np.square(targets - logged[: len(targets)]).mean())
+        start = float(own[seen.store.offsets[:-1]].mean())
+    return {"bellman_loss": loss, "agreement": float(seen.matched.mean()), "start_value": start}
+
+
+def _within(interval: tuple[float, float], low: float, high: float) -> tuple[float, float]:
+    return float(np.clip(interval[0], low, high)), float(np.clip(interval[1], low, high))

@@ -1,0 +1,54 @@
+"""How likely the logger was to do as the policy would, and the weight that each step gets for it."""
+
+import numpy as np
+
+from offrl.evaluation.offline.cells import Cells
+from offrl.evaluation.offline.situations import Floats, Situations
+
+FITTED_ROWS = 50_000
+# A cell where the log agreed with the policy n times takes this to the power n from all its logged steps.
+BORROWING = 1 / 3
+
+
+def importance_ratios(seen: Situations, cells: Cells) -> Floats:
+    """``[N]``: one over the logger's probability where it agreed with the policy, and 0 elsewhere."""
+    logged = seen.store.action_probs
+    chances = fitted_chances(seen, cells) if logged is None else logged.astype(np.float64)
+    return seen.matched / np.maximum(chances, 1e-12)
+
+
+def fitted_chances(seen: Situations, cells: Cells) -> Floats:
+    """``[N]`` chances of the policy's action: its frequency in the cell, tilted by logistic regression on the trends."""
+    matched = seen.matched
+    index = cells.index[: len(matched)]
+    counts, matches = np.bincount(index), np.bincount(index, matched)
+    chances: Floats = (matches / counts)[index]
+    mixed = np.flatnonzero((chances > 0) & (chances < 1))
+    if cells.features is None or not len(mixed):
+        return chances
+    offsets = np.log(chances[mixed] / (1 - chances[mixed]))
+    trends = cells.features[mixed, -cells.trends :]
+    for column in trends.T:  # What the cells explain is in the offsets already.
+        column -= (np.bincount(index[mixed], column, cells.count) / counts)[index[mixed]]
+    some = slice(None, None, len(mixed) // FITTED_ROWS + 1)
+    inputs, slopes, penalty = trends[some].astype(np.float64), np.zeros(cells.trends), np.eye(cells.trends)
+    # The curvature is never above this (Böhning and Lindsay 1988), so each step goes uphill.
+    inverse = np.linalg.inv(inputs.T @ inputs / 4 + penalty)
+    for _ in range(25):
+        errors = matched[mixed][some] - _sigmoid(offsets[some] + inputs @ slopes)
+        slopes += inverse @ (inputs.T @ errors - slopes)
+    chances[mixed] = np.maximum(_sigmoid(offsets + trends @ slopes), chances[mixed] / 10)
+    return chances
+
+
+def fitting_ratios(seen: Situations, cells: Cells, ratios: Floats) -> Floats:
+    """The ``[N]`` ratios with a mean of 1 in each cell. Where agreement is rare, the log's other actions stand in."""
+    index = cells.index[: len(ratios)]
+    counts, matches, totals = (np.bincount(index, weights) for weights in (None, seen.matched, ratios))
+    borrowed = np.where(matches < 16, BORROWING**matches, 0)
+    blended: Floats = ratios * ((1 - borrowed) * counts / np.maximum(totals, 1e-300))[index] + borrowed[index]
+    return blended
+
+
+def _sigmoid(logits: Floats) -> Floats:
+    return (1 + np.tanh(logits / 2)) / 2

@@ -1,0 +1,173 @@
+"""The served policy, run over every situation in a log."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from offrl.data.store import Store
+from offrl.errors import DatasetError
+from offrl.policy.observations import label
+from offrl.policy.policy import Policy
+from offrl.replay.transitions import Seen, Transitions
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Matrix = NDArray[np.float32]
+
+CHUNK_VALUES = 2**21
+# Situations are looked up in a table if at most this share of them is seen only once.
+SINGLETONS = 0.05
+# The most coordinates that are taken from the observation, and the most from the policy's last hidden layer.
+WIDTH = 128
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Situations:
+    """``M`` situations: the store's ``N`` transitions, then the final observation of each episode that was cut off."""
+
+    store: Store
+    gamma: float
+    timed: bool  # Whether the step number is part of the state.
+    steps: Indices  # [M]
+    following: Indices  # [N], the situation that each transition leads to; any, after a termination.
+    chosen: Indices  # [M], the policy's action.
+    labels: Indices | None  # [M], equal for equal situations, if they recur enough for a table.
+    coordinates: Matrix | None  # [M, D], otherwise.
+    forecasts: Floats | None  # [2, M], the policy's own values of its action and of the logged one.
+
+    @property
+    def matched(self) -> NDArray[np.bool_]:
+        """``[N]`` where the log did as the policy would."""
+        matched: NDArray[np.bool_] = self.chosen[: len(self.following)] == self.store.actions
+        return matched
+
+    @property
+    def discounts(self) -> Floats:
+        """``[N]`` gamma, or 0 at a termination."""
+        return np.where(self.store.terminated, 0.0, self.gamma)
+
+    @property
+    def cut(self) -> Indices:
+        """The episodes that were cut off, in the order of their final situations."""
+        return np.flatnonzero(~self.store.terminated[self.store.offsets[1:] - 1])
+
+    def per_episode(self, terms: Floats) -> Floats:
+        """``[N]`` to ``[E]`` sums."""
+        return np.add.reduceat(terms, self.store.offsets[:-1])
+
+    def returns(self, values: Floats | None = None) -> Floats:
+        """``[E]`` discounted returns, continued after a cut at the ``[M]`` values, if they are given."""
+        count, weights = len(self.following), self.gamma ** self.steps.astype(np.float64)
+        returns = self.per_episode(weights[:count] * self.store.rewards)
+        if values is not None:
+            returns[self.cut] += (weights * values)[count:]
+        return returns
+
+
+@torch.no_grad()
+def observe(policy: Policy, store: Store, *, timed: bool) -> Situations:
+    """Ask the policy for its action in every situation, a chunk at a time."""
+    count, last = len(store.actions), store.offsets[1:] - 1
+    cut = last[~store.terminated[last]]
+    rows, steps = (np.concatenate([column, column[cut] + 1]) for column in (store.rows, store.steps))
+    following = np.where(store.terminated, 0, np.arange(1, count + 1))
+    following[cut] = np.arange(count, len(rows))
+    _check_states(policy, store, rows)
+    labels = _label(store, rows, steps, policy.window, timed)
+    tabular = np.mean(np.bincount(labels)[labels[:count]] == 1) <= SINGLETONS
+
+    readout, plan = policy.readout, policy.architecture
+    transitions = Transitions(store, window=policy.window)
+    inputs = policy.window * sum(math.prod(field.shape) for field in plan.fields)
+    size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)
+    logged = np.pad(store.actions, (0, len(cut)))
+    chosen, forecasts, hidden, raw = [], [], [], []
+    for row, step, action in zip(*(torch.from_numpy(x).split(size) for x in (rows, steps, logged)), strict=True):
+        seen = transitions.seen(row, step)
+        features = readout.features(seen)
+        chosen.append(readout.rule.choose(readout.network, features, seen.action_mask))
+        if plan.head is not None:
+            forecasts.append(readout.q_values(features).gather(1, torch.stack([chosen[-1], action], 1)))
+        if not tabular:
+            hidden.append(_narrow(features[0]))
+            raw.append(_scaled(policy, seen))
+    actions = torch.cat(chosen).numpy()
+    return Situations(
+        store=store,
+        gamma=policy.gamma,
+        timed=timed,
+        steps=steps,
+        following=following,
+        chosen=actions,
+        labels=_pair(labels, actions) if tabular else None,
+        coordinates=None if tabular else torch.cat([_unit(torch.cat(x)) for x in (raw, hidden)], 1).numpy(),
+        forecasts=torch.cat(forecasts).T.double().numpy() if forecasts else None,
+    )
+
+
+def _check_states(policy: Policy, store: Store, rows: Indices) -> None:
+    for field in policy.architecture.fields:
+        if field.states is not None:
+            states = store.observations[field.key][rows]
+            if len(bad := states[(states < 0) | (states >= field.states) | (states != np.floor(states))]):
+                raise DatasetError(
+                    f"The log's {label(field)} holds {bad[0]}, but the policy knows only the states "
+                    f"0..{field.states - 1}. Train on a log that reaches the highest state."
+                )
+
+
+def _label(store: Store, rows: Indices, steps: Indices, window: int, timed: bool) -> Indices:
+    """Number the distinct windows of observations, with their masks and, if ``timed``, their steps."""
+    frames = np.zeros(len(rows), np.int64)
+    for leaf in [*store.observations.values(), *([] if store.action_masks is None else [store.action_masks])]:
+        numbers: dict[int, int] = {}
+        parts = np.array_split(rows, min(len(rows) * leaf[:1].size // CHUNK_VALUES + 1, len(rows)))
+        contents = (row for part in parts for row in _as_bytes(leaf[part]))
+        frames = _pair(frames, np.array([numbers.setdefault(hash(row), len(numbers)) for row in contents]))
+    labels, order = frames, np.lexsort((steps, rows - steps))  # In `order`, each episode's steps are adjacent.
+    for age in range(1, window):
+        earlier = np.empty_like(frames)
+        earlier[order] = np.roll(frames[order], age)
+        labels = _pair(labels, np.where(steps >= age, earlier + 1, 0))
+    return _pair(labels, steps) if timed else labels
+
+
+def _as_bytes(rows: NDArray[np.generic]) -> list[bytes]:
+    flat = rows.reshape(len(rows), -1)
+    contents: list[bytes] = flat.view(f"V{flat[0].nbytes}")[:, 0].tolist()
+    return contents
+
+
+def _pair(first: Indices, second: Indices) -> Indices:
+    """Number the distinct pairs from 0."""
+    return np.unique(first * (second.max() + 1) + second, return_inverse=True)[1]
+
+
+def _scaled(policy: Policy, seen: Seen) -> Tensor:
+    """``[B, D]``: the parts that are not images, standardised, with each older step counting half."""
+    parts = [torch.zeros(len(seen.observation[0]), 0)]
+    encoder, ages = policy.readout.network.encoder, torch.arange(policy.window - 1, -1, -1)
+    for field, scaler, leaf in zip(encoder.fields, encoder.scalers, seen.observation, strict=True):
+        if (field.states or math.prod(field.shape)) <= (WIDTH if field.grid_axis is not None else 8 * WIDTH):
+            scaled = scaler(leaf if policy.window > 1 else leaf[:, None], seen.padding_mask)
+            if field.states is not None:
+                scaled = torch.nn.functional.one_hot(scaled, field.states) * field.states**0.5
+            parts.append((scaled.reshape(len(leaf), policy.window, -1) * 0.5 ** ages[:, None]).flatten(1))
+    return _narrow(torch.cat(parts, 1))
+
+
+def _narrow(rows: Tensor) -> Tensor:
+    """At most ``WIDTH`` columns, by a fixed random projection, which roughly keeps distances."""
+    if rows.shape[1] <= WIDTH:
+        return rows
+    return rows @ torch.randn(rows.shape[1], WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def _unit(rows: Tensor) -> Tensor:
+    """Centred, with a total variance of 1."""
+    rows -= rows.mean(0)
+    return rows.div_(float(torch.linalg.vector_norm(rows, dim=1).square().mean().sqrt()) or 1.0)
