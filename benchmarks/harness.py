@@ -71,3 +71,20 @@ def record(path: Path, results: Mapping[str, Any], text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"machine": machine(), **results}, indent=1) + "\n")
     print(text)
+
+
+def bars(path: Path, groups: Mapping[str, Mapping[str, Mapping[str, float]]], unit: str) -> None:
+    """Plot results of ``interleave`` on a log scale, with whiskers from the 20th to the 80th percentile."""
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(name for group in groups.values() for name in group))
+    figure = Figure((max(8, 1.15 * len(groups)), 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(names)
+    for index, name in enumerate(names):
+        rows = [[place, *group[name].values()] for place, group in enumerate(groups.values()) if name in group]
+        place, median, low, high = np.array(rows).T
+        axes.bar(place - 0.4 + (index + 0.5) * width, median, width, yerr=[median - low, high - median], label=name)
+    axes.set(yscale="log", ylabel=unit, xticks=range(len(groups)), xticklabels=list(groups))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
+    figure.savefig(path, dpi=90)

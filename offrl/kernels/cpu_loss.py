@@ -18,11 +18,11 @@ LANES = 8
 def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> tuple[Tensor, Tensor]:
     """``[B]`` losses and their ``[B, N]`` gradient, from contiguous float32 inputs."""
     rows, width = quantiles.shape
-    loss, gradient = np.empty(rows, np.float32), np.empty((rows, width), np.float32)
+    loss, gradient = quantiles.new_empty(rows), torch.empty_like(quantiles)
     arrays = quantiles.numpy(force=True), targets.numpy(force=True), taus.numpy(force=True)
     parts = shares(rows * width * targets.shape[1])
-    (_share if parts == 1 else _all_shares)(*arrays, np.float32(kappa), loss, gradient, parts, 0)
-    return torch.from_numpy(loss), torch.from_numpy(gradient)
+    (_share if parts == 1 else _all_shares)(*arrays, np.float32(kappa), loss.numpy(), gradient.numpy(), parts, 0)
+    return loss, gradient
 
 
 @jit

@@ -20,11 +20,11 @@ ZERO = np.float32(0)
 
 def forward(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
     """``[B, H]``, ``[A, N, H]`` and ``[B]`` give ``[B, N]``."""
-    out = np.empty((len(features), weight.shape[1]), np.float32)
-    parts = shares(out.size * weight.shape[2] // 4)
+    out = features.new_empty(len(features), weight.shape[1])
+    parts = shares(out.numel() * weight.shape[2] // 4)
     arrays = features.numpy(force=True), weight.numpy(force=True), action.numpy()
-    (_forward if parts == 1 else _forward_shares)(*arrays, out, parts, 0)
-    return torch.from_numpy(out)
+    (_forward if parts == 1 else _forward_shares)(*arrays, out.numpy(), parts, 0)
+    return out
 
 
 def backward(upstream: Tensor, features: Tensor, weight: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:

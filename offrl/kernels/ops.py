@@ -29,7 +29,9 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: floa
     """``reference.quantile_huber`` without its ``[B, M, N]`` tensors. ``targets`` get no gradient."""
     fused = FUSED_DTYPES.get(quantiles.device.type, ())
     inputs = quantiles, targets.detach(), taus
-    if taus.requires_grad or not len(quantiles) or any(tensor.dtype not in fused for tensor in inputs):
+    # The kernel has no gradient for the levels, and no rule for `torch.func` to transform it by.
+    plain = taus.requires_grad or torch._C._are_functorch_transforms_active()
+    if plain or not len(quantiles) or any(tensor.dtype not in fused for tensor in inputs):
         return reference.quantile_huber(*inputs, kappa)
     loss: Tensor = _QuantileHuber.apply(*(tensor.contiguous() for tensor in inputs), float(kappa))
     return loss

@@ -61,7 +61,9 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: floa
     warps = 1 if rows >= 1024 else block // 32
     stride = width if len(taus) > 1 else 0
     shape = width, targets.shape[1], kappa == 0, block
-    quantile_huber_kernel[(rows,)](quantiles, targets, taus, loss, gradient, kappa, stride, *shape, num_warps=warps)
+    quantile_huber_kernel[(rows,)](
+        quantiles, targets, taus, loss, gradient, kappa, stride, *shape, num_warps=warps, enable_fp_fusion=True
+    )
     return loss, gradient
 
 
@@ -110,4 +112,6 @@ def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Adam) -> None
     size, betas = len(gradient), (settings.beta1, settings.beta2)
     scalars = [settings.lr, settings.steps, settings.polyak, settings.weight_decay]
     scalars += [*(1 - beta for beta in betas), *map(math.log, betas), settings.epsilon]
-    adam_kernel[(-(-size // ADAM_BLOCK),)](*state, gradient, count, size, *map(float, scalars), ADAM_BLOCK)
+    adam_kernel[(-(-size // ADAM_BLOCK),)](
+        *state, gradient, count, size, *map(float, scalars), ADAM_BLOCK, enable_fp_fusion=True
+    )

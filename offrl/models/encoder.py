@@ -33,7 +33,7 @@ class Encoder(nn.Module):
         self.scalers = nn.ModuleList(Scaler(field) for field in fields)
         self.custom = custom
         stems = [] if custom is not None else [stem(f, 1 if recurrent else window, members) for f in fields]
-        self.stems = nn.ModuleList(stems)
+        self.stems: Any = nn.ModuleList(stems)
         self.sees_padding = window > 1 and not recurrent
         inputs = sum(module.size for module in stems) + window * self.sees_padding
         if custom is not None:
@@ -44,11 +44,20 @@ class Encoder(nn.Module):
 
     def forward(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
         """Leaves ``[B, W, ...]`` with a ``[B, W]`` mask, or ``[B, ...]`` with None, give ``[E, B, H]``."""
+        return self.encode(self.prepare(observation, padding_mask), padding_mask)
+
+    def prepare(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> list[Tensor]:
+        """Scale the leaves and lay them out. No weight takes part, so two networks can share the result."""
         if padding_mask is None:
             observation = [leaf.unsqueeze(1) for leaf in observation]
         leaves = [scaler(leaf, padding_mask) for scaler, leaf in zip(self.scalers, observation, strict=True)]
         if self.gru is not None:
             leaves = [leaf.flatten(0, 1).unsqueeze(1) for leaf in leaves]
+        if self.custom is not None:
+            return leaves
+        return [module.arrange(leaf) for module, leaf in zip(self.stems, leaves, strict=True)]
+
+    def encode(self, leaves: list[Tensor], padding_mask: Tensor | None) -> Tensor:
         if self.custom is None:
             parts = [module(leaf) for module, leaf in zip(self.stems, leaves, strict=True)]
         else:

@@ -52,9 +52,7 @@ class Scaler(nn.Module):
         self.register_buffer("gain", torch.ones(field.statistics_shape))
 
     def forward(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
-        if self.is_state:
-            return x.long()
-        x = (x.to(self.mean.dtype) - self.mean).float() * self.gain
+        x = x.long() if self.is_state else (x.to(self.mean.dtype) - self.mean).float() * self.gain
         if padding_mask is None:
             return x
         return x * (~padding_mask).reshape(*padding_mask.shape, *[1] * (x.ndim - 2))
@@ -67,8 +65,11 @@ class Flat(nn.Module):
         super().__init__()
         self.size = frames * math.prod(field.shape)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def arrange(self, x: Tensor) -> Tensor:
         return x.reshape(1, -1, self.size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
 
 
 class Embedding(nn.Module):
@@ -84,8 +85,11 @@ class Embedding(nn.Module):
             self.table = nn.Parameter(torch.randn(states, EMBEDDING))
         self.size = frames * self.table.shape[1]
 
+    def arrange(self, x: Tensor) -> Tensor:
+        return x.flatten()
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.table.index_select(0, x.flatten()).reshape(1, -1, self.size)
+        return self.table.index_select(0, x).reshape(1, -1, self.size)
 
 
 class Convolution(nn.Module):
@@ -103,18 +107,20 @@ class Convolution(nn.Module):
             height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.size = height * width * channels // members
 
-    def forward(self, x: Tensor) -> Tensor:
+    def arrange(self, x: Tensor) -> Tensor:
         before, height, width, after = self.grid
         x = x.reshape(-1, x.shape[1] * before, height, width, after)
         # Channels stay last in memory, which is the fast form on both CPU and GPU.
-        x = x.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+        return x.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = layer(x).relu()
+            x = layer(x).relu_()
         return x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
 
 
 def stem(field: Field, frames: int, members: int) -> Flat | Embedding | Convolution:
-    """The first layers for ``frames`` stacked steps of ``field``."""
+    """The first layers for ``frames`` stacked steps of ``field``: ``arrange``, then the module itself."""
     if field.states is not None:
         return Embedding(field.states, frames)
     if field.grid_axis is not None and min(field.grid[1:3]) >= 5:

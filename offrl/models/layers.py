@@ -14,11 +14,14 @@ class Linear(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, *, gain: float = 1.0) -> None:
         super().__init__()
+        self.members = members
         self.weight = uniform(members, inputs, outputs, bound=gain * inputs**-0.5)
         self.bias = uniform(members, 1, outputs, bound=gain * inputs**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x.expand(self.weight.shape[0], -1, -1), self.weight)
+        return torch.baddbmm(
+            self.bias, x if x.shape[0] == self.members else x.expand(self.members, -1, -1), self.weight
+        )
 
 
 class Dense(Linear):
@@ -30,7 +33,7 @@ class Dense(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         x = super().forward(x)
-        return (functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x).relu()
+        return (functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x).relu_()
 
 
 class GRU(nn.Module):

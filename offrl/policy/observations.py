@@ -44,7 +44,7 @@ def checked(value: Any, field: Field, leading: tuple[str | int, ...], advice: st
     leaf = as_tensor(value, name)
     wanted = (*leading, *field.shape)
     if field.shape in ((), (1,)) and leaf.ndim >= len(leading) and leaf.shape[len(leading) :] in ((), (1,)):
-        leaf = leaf.reshape(*leaf.shape[: len(leading)], *field.shape)  # A scalar, with or without its axis.
+        leaf = leaf.reshape(leaf.shape[: len(leading)] + field.shape)  # A scalar, with or without its axis.
     if leaf.ndim != len(wanted) or any(
         size not in ("B", found) for size, found in zip(wanted, leaf.shape, strict=True)
     ):

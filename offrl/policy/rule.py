@@ -31,10 +31,7 @@ class Rule:
         if head is None:
             assert cloning is not None
             return cloning.forward(features).mean(0)
-        if self.level == 1:
-            values = head.means(features)
-        else:
-            values = cvar(head.quantiles(features).sort(3).values, self.level)
+        values = head.means(features) if self.level == 1 else cvar(head.quantiles(features).sort(3).values, self.level)
         doubt = values.std(0) if self.pessimism else None
         if cloning is not None and self.behavior_weight:
             values = values.add(cloning(features), alpha=self.behavior_weight)

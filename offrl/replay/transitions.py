@@ -39,7 +39,17 @@ class Transitions(nn.Module):
     ages: Tensor  # [W], from W - 1 down to 0.
     masks: Tensor | None
 
-    def __init__(self, store: Store, *, gamma: float = 1.0, n_step: int = 1, window: int = 1) -> None:
+    def __init__(
+        self,
+        store: Store,
+        *,
+        gamma: float = 1.0,
+        n_step: int = 1,
+        window: int = 1,
+        center: float = 0.0,
+        scale: float = 1.0,
+    ) -> None:
+        """Rewards are given such that their returns come out as ``(return - center) / scale``."""
         super().__init__()
         rows, steps = store.rows, store.steps
         span = np.minimum(np.repeat(store.lengths, store.lengths) - steps, n_step)
@@ -48,7 +58,9 @@ class Transitions(nn.Module):
         ahead = np.where(terminated, 0, span)
         links = np.stack([rows, steps, rows + ahead, steps + ahead, store.actions], 1)
         rewards = _sums(torch.tensor(store.rewards), torch.from_numpy(span), gamma, n_step).numpy()
-        returns = np.stack([rewards, float(gamma) ** span, terminated], 1, dtype=np.float32)
+        discount = float(gamma) ** span
+        rewards = (rewards - center * (1 - discount * ~terminated)) / scale
+        returns = np.stack([rewards, discount, terminated], 1, dtype=np.float32)
         self.register_buffer("links", torch.from_numpy(links))
         self.register_buffer("returns", torch.from_numpy(returns))
         self.register_buffer("ages", torch.arange(window - 1, -1, -1))

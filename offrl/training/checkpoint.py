@@ -28,14 +28,14 @@ def read_checkpoint(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], di
     try:
         with safe_open(path, "pt") as file:
             facts = json.loads(file.metadata()["offrl"])
-            checksums = {name: value for name, value in facts.pop("checksums").items() if name.startswith(prefix)}
+            checksums = dict(facts.pop("checksums"))
             tensors = {name: file.get_tensor(name) for name in checksums}
         for name, tensor in tensors.items():
             if _checksum(tensor) != checksums[name]:
                 raise ValueError(f"{name} fails its checksum")
     except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
         raise RunError(f"{path} is damaged ({error}). Copy the run again, or train a new one.") from error
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}, facts
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}, facts
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -50,7 +50,14 @@ class Learner:
             bfloat16=config.precision == "bfloat16",
         )
         self.sampler = Sampler(
-            Transitions(store, gamma=config.gamma, n_step=config.n_step, window=config.window),
+            Transitions(
+                store,
+                gamma=config.gamma,
+                n_step=config.n_step,
+                window=config.window,
+                center=plan.center,
+                scale=plan.scale,
+            ),
             batch_size=config.batch_size,
             seed=config.seed,
             noise=online.head.draws if online.head else 0,

@@ -51,9 +51,9 @@ class Loop:
         if leads:
             write_record(replace(self.run, config=replace(config, compile=step.compiled)))
         with (
+            deferred_stops() as request,
             closing(MetricsFile(self.run, self.done)) if leads else nullcontext() as metrics,
             tqdm(total=config.steps, initial=self.done, unit=" updates", disable=None if leads else True) as bar,
-            deferred_stops() as request,
         ):
             saved = time.monotonic()
             while self.done < config.steps:
@@ -85,11 +85,13 @@ class Loop:
                     saved = time.monotonic()
                 if signal and self.done < config.steps:
                     self.world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
-                    raise Interrupted(
-                        f"Stopped and saved at update {self.done:,} of {config.steps:,}. To go on: "
-                        f"offrl train --resume --out {shlex.quote(str(self.run.path))}",
-                        signal,
-                    )
+                    raise Interrupted(self._advice() if leads else "", signal)
+
+    def _advice(self) -> str:
+        how = f"offrl train --resume --out {shlex.quote(str(self.run.path))}"
+        if not self.run.data.sources or self.run.config.encoder == "custom":
+            how = f"call offrl.train again with out={str(self.run.path)!r} and resume=True"
+        return f"Stopped and saved at update {self.done:,} of {self.run.config.steps:,}. To go on: {how}"
 
     def _due(self, period: int | None) -> bool:
         return period is not None and (self.done % period == 0 or self.done == self.run.config.steps)

@@ -33,7 +33,7 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms in the order of ``names``."""
         head, cloning = self.online.head, self.online.cloning
-        features = self.encode(self.online, batch.before)  # [E, B, H]
+        (features,) = self.encode(batch.before, self.online)
         terms = []
         if head is not None:
             picked = head.picked(features, batch.action, noise)
@@ -47,21 +47,20 @@ class Objective(nn.Module):
     @torch.no_grad()
     def bellman(self, batch: Batch, noise: Tensor) -> Target:
         """The online network chooses the next action, as the policy would. The target network values it."""
-        plan, head = self.online.architecture, self.target.head
+        head, after = self.target.head, batch.after
         assert isinstance(head, Head)
-        action = self.rule.choose(self.online, self.encode(self.online, batch.after), batch.after.action_mask)
-        following = head.picked(self.encode(self.target, batch.after), action, noise)
-        # Values are measured from `center`. A step gives up the part of it that is not carried forward.
-        carried = batch.discount.masked_fill(batch.terminated, 0)
-        reward = (batch.reward - plan.center * (1 - carried)) / plan.scale
-        reward, discount, terminated = (tile(x, plan.members) for x in (reward, batch.discount, batch.terminated))
+        online, target = self.encode(after, self.online, self.target)
+        following = head.picked(target, self.rule.choose(self.online, online, after.action_mask), noise)
+        reward, discount, terminated = (tile(x, len(target)) for x in (batch.reward, batch.discount, batch.terminated))
         return Target(reward, discount, terminated, following)
 
-    def encode(self, network: Network, seen: Seen) -> Tensor:
+    def encode(self, seen: Seen, *networks: Network) -> list[Tensor]:
+        """Each network's ``[E, B, H]`` features."""
+        inputs = self.online.encoder.prepare(seen.observation, seen.padding_mask)
         if not self.bfloat16:
-            return network.encoder.forward(seen.observation, seen.padding_mask)
-        with torch.autocast(seen.observation[0].device.type, torch.bfloat16, cache_enabled=False):
-            return network.encoder.forward(seen.observation, seen.padding_mask).float()
+            return [network.encoder.encode(inputs, seen.padding_mask) for network in networks]
+        with torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False):
+            return [network.encoder.encode(inputs, seen.padding_mask).float() for network in networks]
 
 
 def surprise(scores: Tensor, batch: Batch) -> Tensor:

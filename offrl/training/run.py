@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import zlib
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,8 @@ class Run:
                 raise RunError(
                     f"{path} has run format {record['format']}, and this offrl reads up to {FORMAT}. Upgrade offrl."
                 )
+            if record.pop("checksum") != _checksum(record):
+                raise ValueError("it fails its checksum")
             return cls(
                 path=path,
                 config=Config.of(record["config"]),
@@ -115,7 +118,8 @@ class Run:
 
     def to_json(self) -> dict[str, Any]:
         parts = {name: asdict(getattr(self, name)) for name in ("config", "architecture", "data")}
-        return {"format": FORMAT, "versions": self.versions, **parts}
+        record = {"format": FORMAT, "versions": self.versions, **parts}
+        return {**record, "checksum": _checksum(record)}
 
     def policy(self, *, risk: str | None = None, encoder: nn.Module | None = None) -> Policy:
         if not (self.path / self.checkpoint).is_file():
@@ -186,6 +190,11 @@ def load_policy(run: str | os.PathLike[str], risk: str | None = None, *, encoder
         encoder: A new instance of the custom encoder, if it was trained with one.
     """
     return Run.open(run).policy(risk=risk, encoder=encoder)
+
+
+def _checksum(record: dict[str, Any]) -> int:
+    """The record holds the scale of every value, so a changed digit must not pass for a run."""
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
 def _damaged(path: Path, error: Exception) -> RunError:

@@ -107,7 +107,7 @@ class Step:
     def _capture(self, example: tuple[Any, ...]) -> None:
         graph, home = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._apply(*example)
         except RuntimeError as error:
             torch.cuda.set_stream(home)  # A failed capture does not leave its own stream.

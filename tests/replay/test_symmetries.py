@@ -60,9 +60,7 @@ def test_the_generator_decides_the_draw_whatever_the_memory_layout():
     state, policy = numbered(3, 3, rows=32)
 
     def draw(state, seed):
-        return apply_random_transformation(
-            state, policy, None, generator=torch.Generator().manual_seed(seed)
-        )[0]
+        return apply_random_transformation(state, policy, None, generator=torch.Generator().manual_seed(seed))[0]
 
     assert torch.equal(draw(state, 0), draw(state.contiguous(memory_format=torch.channels_last), 0))
     assert not torch.equal(draw(state, 0), draw(state, 1))

@@ -1,0 +1,92 @@
+import math
+
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+from offrl.losses.regression import bellman_target
+from offrl.models.inputs import Field
+from offrl.models.network import Architecture, Network
+from offrl.policy.rule import Rule
+from offrl.replay.transitions import Batch, Seen
+from offrl.training.objective import Objective
+
+
+def constant(quantiles, logits=None):
+    """A network that gives these ``[E, A, N]`` quantiles in every state."""
+    values = tensor(quantiles, dtype=torch.float32)
+    members, actions, outputs = values.shape
+    field = Field(key=(), shape=(1,), dtype="float32")
+    sizes = {"actions": actions, "outputs": outputs, "members": members}
+    network = Network(Architecture(fields=(field,), hidden=(2,), head="qr-dqn", cloning=logits is not None, **sizes))
+    for parameter in network.parameters():
+        parameter.data.zero_()
+    network.head.linear.bias.data.copy_(values)
+    if logits is not None:
+        network.cloning.bias.data.copy_(tensor(logits))
+    return network
+
+
+def batch(*, gamma=1.0, mask=None, next_mask=None, action=0, terminated=False):
+    before, after = (
+        Seen((torch.zeros(1, 1),), None, None if m is None else tensor([m]).bool()) for m in (mask, next_mask)
+    )
+    return Batch(before, tensor([action]), tensor([0.0]), tensor([gamma]), tensor([terminated]), after)
+
+
+def targets(online, step, target=None, **rule):
+    parts = Objective(online, target or online, Rule(**rule), kappa=0, cql_weight=0).bellman(step, None)
+    return bellman_target(parts.reward, parts.following, parts.terminated, parts.discount).tolist()
+
+
+def test_the_target_takes_one_actions_quantiles_and_not_a_maximum_of_each():
+    assert targets(constant([[[0, 10], [6, 6]]]), batch()) == [[6, 6]]
+
+
+def test_the_online_network_chooses_and_the_target_network_values():
+    assert targets(constant([[[2], [1]]]), batch(), constant([[[5], [9]]])) == [[5]]
+
+
+def test_the_target_keeps_to_the_next_mask():
+    assert targets(constant([[[1], [100]]]), batch(gamma=0.9, next_mask=[1, 0])) == [[pytest.approx(0.9)]]
+
+
+def test_the_target_acts_on_risk():
+    network = constant([[[20, 0], [6, 6]]])
+    assert (targets(network, batch()), targets(network, batch(), level=0.5)) == ([[20, 0]], [[6, 6]])
+
+
+def test_the_behaviour_weight_moves_the_choice_and_not_the_value():
+    network = constant([[[1], [2]]], logits=[0.0, -4.0])  # 1 + 0 against 2 - 4 w.
+    assert [targets(network, batch(), behavior_weight=weight) for weight in (0.2, 0.3)] == [[[2]], [[1]]]
+
+
+def test_members_share_a_pessimistic_choice_and_keep_their_own_values():
+    network = constant([[[0], [1]], [[4], [2]]])  # Means 2 and 1.5; deviations 2.83 and 0.71.
+    assert [targets(network, batch(), pessimism=c) for c in (0.2, 0.3)] == [[[0], [4]], [[1], [2]]]
+
+
+def test_the_terms_by_hand():
+    network = constant([[[1], [2]]], logits=[0.0, math.log(3)])
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0.5)
+    loss, terms = objective(batch(), None)
+    assert objective.names == ("bellman", "cql", "cloning")
+    assert_close(terms, tensor([0.5 * (2 - 1), 0.5 * (math.log(math.e + math.e**2) - 1), math.log(4)]))
+    assert_close(loss, terms.sum())
+
+
+def test_masks_give_no_penalty_for_the_only_action_and_no_nan():
+    network = constant([[[1], [100]]], logits=[0.0, 50.0])
+    objective = Objective(network, network, Rule(behavior_weight=1), kappa=1, cql_weight=1)
+    loss, terms = objective(batch(mask=[1, 0], next_mask=[0, 0], terminated=True), None)
+    loss.backward()
+    assert terms[1:].tolist() == [0, 0]
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+    assert objective.rule.choose(network, torch.zeros(1, 1, 2), tensor([[True, False]])) == 0
+
+
+def test_a_logged_action_outside_its_mask_counts_as_allowed():
+    network = constant([[[0], [0], [0]]])
+    _, terms = Objective(network, network, Rule(), kappa=1, cql_weight=1)(batch(mask=[1, 0, 0], action=1), None)
+    assert terms[1] == pytest.approx(math.log(2))

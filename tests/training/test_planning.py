@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+
+import offrl
+from offrl.training.defaults import split
+from offrl.training.planning import grid_axis
+from offrl.training.scales import return_scale, returns_to_go
+from tests.logs import bandit, learner, random_log
+
+
+def chain(rewards, terminal, observations=None):
+    last = np.arange(len(rewards)) == len(rewards) - 1
+    seen = np.zeros((len(rewards), 1), "f4") if observations is None else observations
+    return offrl.Dataset.from_arrays(
+        observations=seen,
+        next_observations=np.roll(seen, -1, 0),
+        actions=np.zeros(len(rewards), int),
+        rewards=np.array(rewards),
+        terminals=last & terminal,
+        timeouts=last & (not terminal),
+    )
+
+
+def test_returns_to_go_are_discounted():
+    assert returns_to_go(chain([1, 2, 4, 8, 16], True).store, 0.5).tolist() == [5, 8, 12, 16, 16]
+
+
+def test_an_episode_that_is_cut_off_goes_on_at_the_mean():
+    assert returns_to_go(chain([1] * 5, False).store, 0.9) == pytest.approx([10] * 5)
+
+
+def test_the_scale_is_the_spread_and_the_support_ends_where_the_rewards_do():
+    center, scale, support = return_scale(bandit(np.zeros(5, int), np.array([0, 1, 1, 1, 1])).store, 1.0)
+    assert (center, scale, *support) == pytest.approx((0.8, 0.4, -2, 0.5))
+
+
+@pytest.mark.parametrize("reward", [0.0, 7.0])
+def test_equal_returns_still_get_a_scale_and_a_support(reward):
+    center, scale, (low, high) = return_scale(bandit(np.zeros(5, int), np.full(5, reward)).store, 1.0)
+    assert center == reward and scale > 0 and low <= 0 <= high and low < high
+
+
+@pytest.mark.parametrize(
+    ("shape", "floats", "axis"),
+    [
+        ((4,), False, None),
+        ((5, 3), True, None),
+        ((6, 7), False, 0),
+        ((84, 84), True, 0),
+        ((10, 10, 4), False, 0),
+        ((4, 84, 84), False, 1),
+        ((210, 160, 3), False, 0),
+        ((3, 210, 160), False, 1),
+        ((10, 10, 10), False, 1),
+        ((8, 8, 17), False, 0),
+        ((17, 8, 8), False, 1),
+        ((4, 84, 84, 1), False, 1),
+        ((1, 1, 9), True, None),
+    ],
+)
+def test_an_images_axes_are_found_from_its_shape(shape, floats, axis):
+    assert grid_axis(shape, floats, None) == axis
+
+
+def test_features_are_standardised_whatever_their_offset():
+    raw = np.stack([1_700_000_000 + np.array([0, 0, 2, 2]), np.full(4, 7), np.array([-3000, 3000] * 2)], 1)
+    encoder = learner(chain([0, 0, 0, 1], True, raw)).objective.online.encoder
+    scaled = encoder.prepare([torch.from_numpy(raw)], None)[0][0]
+    torch.testing.assert_close(scaled, torch.tensor([[-1.0, 0, -1], [-1, 0, 1], [1, 0, -1], [1, 0, 1]]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "actions", "channels", "trailing"),
+    [
+        ((2, 3, 3), 9, None, 1),
+        ((3, 3, 2), 10, None, 2),
+        ((9,), 9, None, 1),
+        ((3, 3, 3), 9, "last", 3),
+        ((2, 4), 8, None, 1),
+    ],
+)
+def test_the_board_is_found_by_the_number_of_actions(shape, actions, channels, trailing):
+    parts = learner(random_log(shape, actions=actions), augment=True, channels=channels)
+    assert parts.sampler.augment.trailing == (trailing,)
+
+
+@pytest.mark.parametrize(("shape", "named"), [((3, 3, 3), "--channels"), ((4, 4), "a cell for each action")])
+def test_a_board_that_is_absent_or_in_doubt_is_refused(shape, named):
+    with pytest.raises(offrl.ConfigError, match=named):
+        learner(random_log(shape, actions=9), augment=True)
+
+
+def test_the_holdout_is_a_seeded_share_of_whole_episodes():
+    trained, held = split(40, 0.25, seed=0)
+    assert len(held) == 10 and sorted([*trained, *held]) == list(range(40))
+    assert split(40, 0.25, seed=0)[1].tolist() == held.tolist() != split(40, 0.25, seed=1)[1].tolist()
+    with pytest.raises(offrl.ConfigError, match="leaves none"):
+        split(1, 0.5, seed=0)

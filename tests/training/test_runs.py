@@ -1,0 +1,273 @@
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from torch import nn
+
+import offrl
+from offrl.data.writing import write_dataset
+from offrl.errors import Interrupted
+from offrl.training.checkpoint import read_checkpoint
+from offrl.training.folder import claim, write_record
+from offrl.training.run import BEST, LAST, METRICS, RECORD, Run
+from offrl.training.step import Step
+from offrl_cli.main import main
+from tests.logs import TINY, VARIANTS, random_log
+
+OBSERVATIONS = np.linspace(0, 5, 12, dtype="f4").reshape(4, 3)
+
+
+def train(out, data=None, **options):
+    return offrl.train(data or random_log(), out, **{**TINY, "steps": 20, **options})
+
+
+def saved(path):
+    """The checkpoint's bits, and the metrics without their clock."""
+    tensors = {name: tensor.numpy().tobytes() for name, tensor in read_checkpoint(path / LAST)[0].items()}
+    return tensors, [{**row, "seconds": None} for row in Run.open(path).metrics()]
+
+
+@pytest.fixture
+def at_update(monkeypatch):
+    """Makes something happen once, after the given update."""
+
+    def arrange(number, happen):
+        pending, update = [happen], Step.__call__
+
+        def hooked(step):
+            update(step)
+            if int(step.weights.count) == number and pending:
+                pending.pop()()
+
+        monkeypatch.setattr(Step, "__call__", hooked)
+
+    return arrange
+
+
+@pytest.fixture
+def log_file(tmp_path):
+    write_dataset(random_log(), tmp_path / "log.h5")
+    return tmp_path / "log.h5"
+
+
+def test_seven_steps_are_seven_updates(tmp_path, log_file):
+    result = CliRunner().invoke(
+        main, ["train", "--dataset", str(log_file), "--out", str(tmp_path / "a"), "--steps", "7", "--json"]
+    )
+    summary = json.loads(result.stdout)
+    assert summary.keys() >= {"run", "steps", "seconds", "updates_per_second", "device", "kernel"}
+    assert summary["steps"] == read_checkpoint(tmp_path / "a" / LAST)[0]["count"] == 7
+    assert result.stderr == ""  # No bar in a pipe.
+
+
+def test_a_loaded_policy_answers_as_the_trained_one(tmp_path):
+    policy = train(tmp_path, ensemble=2)
+    np.testing.assert_array_equal(offrl.load_policy(tmp_path).quantiles(OBSERVATIONS), policy.quantiles(OBSERVATIONS))
+
+
+def test_settings_do_not_drift_over_five_saves(tmp_path):
+    train(tmp_path, risk="cvar:0.1", lr=1 / 3000, gamma=1)
+    first = Run.open(tmp_path)
+    for _ in range(5):
+        write_record(Run.open(tmp_path))
+    assert Run.open(tmp_path) == first
+
+
+def test_a_run_is_never_overwritten_and_the_newest_is_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(None, seed=1), train(None, seed=2)
+    newest = Run.open()
+    assert newest.config.seed == 2 and len(list(tmp_path.glob("runs/*"))) == 2
+    with pytest.raises(offrl.RunError, match="--resume"):
+        train(newest.path)
+    with pytest.raises(offrl.RunError, match="not an empty folder"):
+        train(tmp_path, resume=True)
+
+
+def test_training_leaves_the_callers_generator_and_threads_alone(tmp_path):
+    state = torch.get_rng_state()
+    train(tmp_path, threads=2), offrl.load_policy(tmp_path)
+    assert torch.equal(torch.get_rng_state(), state) and torch.get_num_threads() == 1
+
+
+def test_flags_override_a_config_file(tmp_path, log_file):
+    (config := tmp_path / "a.toml").write_text(f"dataset = '{log_file}'\nsteps = 3\nseed = 4\nnum-actions = 6\n")
+    CliRunner().invoke(main, ["train", "--config", str(config), "--out", str(tmp_path / "a"), "--seed", "5"])
+    run = Run.open(tmp_path / "a")
+    assert (run.config.steps, run.config.seed, run.architecture.actions) == (3, 5, 6)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, at_update, variant):
+    log, options = VARIANTS[variant]
+    data = random_log(**log)
+    train(tmp_path / "whole", data, steps=100, **options)
+    at_update(50, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted, match=r"update 50 of 100.*resume=True"):
+        train(tmp_path / "parts", data, steps=100, **options)
+    offrl.train(data, tmp_path / "parts", resume=True)
+    assert saved(tmp_path / "parts") == saved(tmp_path / "whole")
+
+
+def test_sigterm_saves_and_its_advice_works(tmp_path, at_update, log_file):
+    at_update(5, lambda: signal.raise_signal(signal.SIGTERM))
+    stopped = CliRunner().invoke(
+        main, ["train", "--dataset", str(log_file), "--out", str(tmp_path / "a"), "--steps", "9"]
+    )
+    assert stopped.exit_code == 143
+    assert "4 updates" in CliRunner().invoke(main, stopped.stderr.partition("To go on: offrl ")[2]).stdout
+
+
+def test_a_killed_process_resumes_to_the_same_bits(tmp_path, log_file):
+    options = ["--dataset", str(log_file), "--steps", "700", "--hidden", "16", "--batch-size", "8", "--threads", "1"]
+    options += ["--device", "cpu", "--checkpoint-every", "170", "--resume", "--out"]
+    process = subprocess.Popen([sys.executable, "-m", "offrl", "train", *options, tmp_path / "parts"])
+    metrics = tmp_path / "parts" / METRICS
+    while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):  # A row past a checkpoint.
+        time.sleep(0.005)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    with metrics.open("a") as file:
+        file.write('{"step": 4')
+    for name in "parts", "whole":
+        assert CliRunner().invoke(main, ["train", *options, str(tmp_path / name)]).exit_code == 0
+    assert saved(tmp_path / "parts") == saved(tmp_path / "whole")
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, at_update):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    at_update(15, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1])))
+    try:
+        with pytest.raises(offrl.OffrlError, match="Cannot write"):
+            train(tmp_path / "parts", checkpoint_every=10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert read_checkpoint(tmp_path / "parts" / LAST)[1]["step"] == 10 and not list(tmp_path.glob("*/.partial*"))
+    train(tmp_path / "parts", resume=True), train(tmp_path / "whole")
+    assert saved(tmp_path / "parts") == saved(tmp_path / "whole")
+
+
+def test_a_finished_run_is_left_alone_and_more_steps_extend_it(tmp_path):
+    train(tmp_path, resume=True)
+    written = (tmp_path / LAST).stat().st_mtime_ns
+    train(tmp_path, resume=True)
+    assert (tmp_path / LAST).stat().st_mtime_ns == written
+    train(tmp_path, resume=True, steps=210)
+    run = Run.open(tmp_path)
+    assert run.config.steps == 210 and [row["step"] for row in run.metrics()] == [20, 200, 210]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"lr": 0.5}, "--lr was .* and is now 0.5"),
+        ({"steps": 10}, "only be extended"),
+        ({"compile": True}, "--compile"),
+        ({"data": random_log(seed=1)}, "values differ"),
+        ({"data": random_log(rows=120)}, "220 transitions and now has 110"),
+    ],
+)
+def test_a_resume_names_what_changed(tmp_path, changes, named):
+    train(tmp_path)
+    with pytest.raises(offrl.RunError, match=named):
+        train(tmp_path, resume=True, **changes)
+
+
+def test_two_writers_cannot_share_a_run(tmp_path):
+    with claim(tmp_path, resume=False), pytest.raises(offrl.RunError, match="Another process"):
+        train(tmp_path, resume=True)
+
+
+def test_a_loss_that_is_not_finite_stops_with_advice(tmp_path):
+    with pytest.raises(offrl.RunError, match="lower --lr"):
+        train(tmp_path, lr=1e30)
+    assert not (tmp_path / LAST).exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"device": "cuda:63"}, "--device cpu"),
+        ({"device": "tpu"}, "auto, cpu, cuda"),
+        ({"hidden": (10**6, 10**6)}, "GB of memory.*--hidden"),
+        ({"eval_every": 5}, "needs score"),
+        ({"augment": True}, "--augment"),
+        ({"encoder": nn.Linear(7, 7)}, r"encoder fails on .*\[3\]"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(tmp_path, options, named):
+    with pytest.raises(offrl.ConfigError, match=named):
+        train(tmp_path / "a", **options)
+    assert not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "named"),
+    [
+        (LAST, lambda data: data[:-9], "damaged"),
+        (LAST, lambda data: b"", "damaged"),
+        (LAST, lambda data: data[:-9000] + bytes(9000), "damaged"),
+        (LAST, lambda data: b"\x80\x04cos\nsystem\n.", "damaged"),
+        (RECORD, lambda data: data[:50], "damaged"),
+        (RECORD, lambda data: b"[]", "damaged"),
+        (RECORD, lambda data: data.replace(b'"head": "qr-dqn"', b'"head": "os.system"'), "damaged"),
+        (RECORD, lambda data: data.replace(b'"actions": 4', b'"actions": 5'), "damaged"),
+        (RECORD, lambda data: data.replace(b'"scale": ', b'"scale": 1'), "damaged"),
+        (RECORD, lambda data: data.replace(b'"format": 1', b'"format": 2'), "Upgrade offrl"),
+    ],
+)
+def test_a_damaged_or_newer_run_gets_a_clear_message(tmp_path, name, damage, named):
+    train(tmp_path)
+    (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
+    with pytest.raises(offrl.RunError, match=named):
+        offrl.load_policy(tmp_path)
+    with pytest.raises(offrl.RunError, match=named):
+        train(tmp_path, resume=True, steps=30)
+
+
+def test_the_best_weights_are_kept_beside_the_last(tmp_path):
+    scores, answers = iter([1.0, 3.0, 2.0]), []
+
+    def score(policy):
+        answers.append(policy.q_values(OBSERVATIONS))
+        return next(scores)
+
+    train(tmp_path / "a", eval_every=8, score=score), train(tmp_path / "unscored")
+    assert [(row["step"], row["score"]) for row in Run.open(tmp_path / "a").metrics()] == [(8, 1), (16, 3), (20, 2)]
+    np.testing.assert_array_equal(offrl.load_policy(tmp_path / "a" / BEST).q_values(OBSERVATIONS), answers[1])
+    assert saved(tmp_path / "a")[0] == saved(tmp_path / "unscored")[0]
+
+
+def test_a_custom_encoder_resumes_and_loads_without_its_code_being_stored(tmp_path, at_update):
+    def encoder():
+        torch.manual_seed(1)
+        return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2))
+
+    policy = train(tmp_path / "whole", encoder=encoder())
+    at_update(9, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted):
+        train(tmp_path / "parts", encoder=encoder())
+    train(tmp_path / "parts", encoder=encoder(), resume=True)
+    loaded = offrl.load_policy(tmp_path / "parts", encoder=encoder())
+    np.testing.assert_array_equal(loaded.q_values(OBSERVATIONS), policy.q_values(OBSERVATIONS))
+    assert not torch.equal(loaded.readout.network.encoder.custom[0].weight, encoder()[0].weight)
+    with pytest.raises(offrl.RunError, match="encoder=YourEncoder"):
+        offrl.load_policy(tmp_path / "parts")
+    with pytest.raises(offrl.RunError, match="not the one"):
+        offrl.load_policy(tmp_path / "parts", encoder=nn.Linear(3, 8))
+
+
+def test_tensorboard_gets_the_metrics(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(tmp_path, tensorboard=True)
+    (event,) = EventAccumulator(os.fspath(tmp_path / "tensorboard")).Reload().Scalars("bellman")
+    assert (event.step, event.value) == (20, pytest.approx(Run.open(tmp_path).metrics()[0]["bellman"]))
