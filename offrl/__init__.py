@@ -8,7 +8,9 @@ from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
 if TYPE_CHECKING:
     from offrl.data.dataset import Dataset
     from offrl.data.loading import load_dataset
+    from offrl.evaluation.evidence import evaluate
     from offrl.policy.actor import Actor
+    from offrl.policy.export import export
     from offrl.policy.policy import Policy
     from offrl.training.run import load_policy
     from offrl.training.train import train
@@ -23,6 +25,8 @@ __all__ = [
     "OffrlError",
     "Policy",
     "RunError",
+    "evaluate",
+    "export",
     "load_dataset",
     "load_policy",
     "train",
@@ -33,6 +37,8 @@ _HOMES = {
     "Actor": "policy.actor",
     "Dataset": "data.dataset",
     "Policy": "policy.policy",
+    "evaluate": "evaluation.evidence",
+    "export": "policy.export",
     "load_dataset": "data.loading",
     "load_policy": "training.run",
     "train": "training.train",

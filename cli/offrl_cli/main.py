@@ -10,7 +10,7 @@ from offrl import OffrlError, __version__
 from offrl.errors import Interrupted
 
 # Each is a module of this package with a `command`, and imports the library only when it runs.
-COMMANDS = ("inspect", "train", "eval", "convert", "collect")
+COMMANDS = ("inspect", "train", "eval", "compare", "report", "predict", "export", "convert", "collect")
 
 
 class Commands(click.Group):

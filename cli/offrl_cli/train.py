@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import click
@@ -32,12 +33,16 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--resume", is_flag=True, help="Continue the run in --out, or start it if there is none.")
 @click.option("--config", metavar="FILE.toml", help="Options from a file. Flags override it.")
 @training_options
+@click.option("--eval-env", metavar="ID", help="Where --eval-every plays. By default, the log's own environment.")
+@click.option("--eval-env-factory", metavar="MODULE:FUNCTION", help="A function that makes that environment.")
 @reading_options
 @json_option
 def command(
     dataset: tuple[str, ...],
     resume: bool,
     config: str | None,
+    eval_env: str | None,
+    eval_env_factory: str | None,
     reading: dict[str, Any],
     as_json: bool,
     **options: Any,
@@ -45,9 +50,16 @@ def command(
     """Validate a log, train a policy on it, and write a run folder."""
     if not (dataset or resume or config):
         raise click.UsageError("Missing option '--dataset'.")
+    if eval_env and eval_env_factory:
+        raise click.UsageError("Give either --eval-env or --eval-env-factory, not both.")
+    if (eval_env or eval_env_factory) and not (options["eval_every"] or resume or config):
+        raise click.UsageError("An environment to evaluate in needs --eval-every N.")
+    from offrl.evaluation.environments import given_environment
+    from offrl.evaluation.scoring import scorer
     from offrl.training.train import fit
 
-    outcome = fit({"dataset": dataset or None, "resume": resume or None, **reading, **options}, config)
+    scoring = partial(scorer, given_environment(eval_env, eval_env_factory))
+    outcome = fit({"dataset": dataset or None, "resume": resume or None, **reading, **options}, config, scoring)
     if not outcome.leads:
         return
     run = outcome.run
@@ -60,4 +72,8 @@ def command(
         if outcome.updates
         else f"All {run.config.steps:,} updates were already made."
     )
+    if scored := [row for row in run.metrics() if "score" in row]:
+        best = max(reversed(scored), key=lambda row: row["score"])
+        result["best"] = {"step": best["step"], "score": best["score"]}
+        summary += f"\nBest score: {best['score']:.4g} at update {best['step']:,}, kept as best.safetensors."
     emit(result, f"{summary}\nRun: {run.path}", as_json=as_json)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -31,7 +31,10 @@ class Environment:
 
     @contextmanager
     def instances(self, count: int) -> Iterator[list[Env]]:
-        """Up to ``count`` that can be stepped side by side. One that the factory gives twice is left open."""
+        """Up to ``count`` that can be stepped side by side. A lone one may be shared, and is left open."""
+        if count == 1:
+            yield [self._lone]
+            return
         with ExitStack() as closing:
             made: list[Env] = []
             while len(made) < count:
@@ -42,6 +45,10 @@ class Environment:
                 made.append(env)
                 closing.callback(getattr(env, "close", lambda: None))
             yield made
+
+    @cached_property
+    def _lone(self) -> Env:
+        return self._make()
 
     def _make(self) -> Env:
         with blaming(f"Cannot make {self.name}"):
@@ -58,8 +65,6 @@ class Environment:
 
 def given_environment(env: str | Env | Callable[[], Env] | None, factory: str | None = None) -> Environment | None:
     """What the user named: an id in any of Gymnasium's forms, an instance, a function, or MODULE:FUNCTION."""
-    if env is not None and factory is not None:
-        raise ConfigError("Give either --env or --env-factory, not both.")
     if factory is not None:
         return Environment(factory, _imported(factory))
     if env is None:
@@ -80,7 +85,7 @@ def logged_environment(env_id: str | None) -> Environment | None:
         return None
     environment = Environment(env_id, partial(gymnasium.make, gymnasium.registry[env_id]), env_id)
     try:
-        with environment.instances(1):
+        with environment.instances(2):
             return environment
     except OffrlError as error:
         logger.warning("The log's environment is not used. %s", error)
@@ -89,10 +94,10 @@ def logged_environment(env_id: str | None) -> Environment | None:
 
 def check_actions(name: str, env: Env, policy: Policy) -> None:
     space: Any = env.action_space
-    if space.n != policy.num_actions:
-        remedy = f", or if the log never took some, train with --num-actions {space.n}" * (space.n > policy.num_actions)
+    if (count := int(space.n)) != policy.num_actions:
+        remedy = f", or if the log never took some, train with --num-actions {count}" * (count > policy.num_actions)
         raise ConfigError(
-            f"{name} does not fit the policy: it has {space.n} actions, and the policy {policy.num_actions}. "
+            f"{name} does not fit the policy: it has {count} actions, and the policy {policy.num_actions}. "
             f"Name the environment that the log came from{remedy}."
         )
 

@@ -1,16 +1,20 @@
 """A policy's score in an environment."""
 
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from offrl.evaluation.calibration import Calibration, calibrate_episodes
 from offrl.evaluation.environments import Environment
-from offrl.evaluation.intervals import mean_interval
+from offrl.evaluation.offline.intervals import student
 from offrl.evaluation.rollouts import Schedule, play
 from offrl.policy.policy import Policy
 from offrl.training.config import DISTRIBUTIONAL
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +68,8 @@ def score(environment: Environment, policy: Policy, schedule: Schedule, logged: 
             f"Calibration is not measured: {truncated:,} of {len(episodes):,} episodes were truncated before a "
             f"discount of {policy.gamma:g} makes the rest negligible, so their real returns are unknown."
         )
+    for warning in warnings:
+        logger.warning("%s", warning)
     return Played(
         environment=environment.name,
         episodes=len(episodes),
@@ -78,6 +84,15 @@ def score(environment: Environment, policy: Policy, schedule: Schedule, logged: 
         calibration=calibration,
         warnings=warnings,
     )
+
+
+def mean_interval(values: ArrayLike) -> tuple[float, float] | None:
+    """Student's 95% interval of the mean. One value gives none."""
+    sample = np.asarray(values, np.float64)
+    if len(sample) < 2:
+        return None
+    margin = student(len(sample) - 1) * sample.std(ddof=1) / len(sample) ** 0.5
+    return float(sample.mean() - margin), float(sample.mean() + margin)
 
 
 def number(value: float) -> str:

@@ -70,8 +70,7 @@ def play(
     episodes = [Episode() for _ in range(schedule.episodes)]
     waiting = iter(enumerate(episodes))
     with (
-        # A second instance reveals a factory that shares one, which must not be closed.
-        environment.instances(min(max(schedule.episodes, 2), schedule.parallel)) as envs,
+        environment.instances(min(schedule.episodes, schedule.parallel)) as envs,
         tqdm(total=len(episodes), unit=" episodes", disable=quiet or None, leave=False) as bar,
         blaming(f"{environment.name} failed"),
     ):

@@ -1,0 +1,51 @@
+"""``offrl collect``"""
+
+import logging
+from typing import TYPE_CHECKING
+
+import click
+
+from offrl_cli.options import playing_options
+from offrl_cli.output import emit, json_option
+
+if TYPE_CHECKING:
+    from offrl.evaluation.environments import Environment
+    from offrl.evaluation.rollouts import Schedule
+
+logger = logging.getLogger("offrl")
+
+
+@click.command("collect")
+@click.option("--out", required=True, metavar="FILE", help="The flat HDF5 file to write.")
+@playing_options
+@click.option("--policy", metavar="RUN", help="The run that acts. By default, every action is random.")
+@click.option("--epsilon", type=float, metavar="E", help="The chance that --policy acts at random.  [default: 0]")
+@json_option
+def command(
+    out: str,
+    environment: "Environment | None",
+    schedule: "Schedule",
+    policy: str | None,
+    epsilon: float | None,
+    as_json: bool,
+) -> None:
+    """Log episodes of a Gymnasium environment, with each action's probability."""
+    if environment is None:
+        raise click.UsageError("Missing option '--env' or '--env-factory'.")
+    if policy is None and epsilon not in (None, 1):
+        raise click.UsageError("--epsilon needs --policy. Without one, every action is random.")
+    from offrl.data.writing import write_dataset
+    from offrl.evaluation.collecting import collect
+    from offrl.files import check_output
+    from offrl.training.run import Run
+
+    run = None if policy is None else Run.open(policy)
+    path = check_output(out, run.files if run else ())
+    data = collect(environment, run.policy() if run else None, schedule, epsilon or 0.0)
+    for warning in data.warnings:
+        logger.warning("%s", warning)
+    write_dataset(data, path)
+    mean = float(data.returns().mean())
+    result = {"out": str(path), "episodes": data.num_episodes, "transitions": len(data), "mean_return": mean}
+    text = f"Wrote {len(data):,} transitions in {data.num_episodes:,} episodes to {path}. Mean return: {mean:.4g}"
+    emit(result, text, as_json=as_json)

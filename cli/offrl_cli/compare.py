@@ -1,0 +1,31 @@
+"""``offrl compare``"""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from offrl_cli.options import evidence_options, risk_option
+from offrl_cli.output import emit, json_option
+
+if TYPE_CHECKING:
+    from offrl.evaluation.evidence import Request
+
+
+@click.command("compare")
+@click.argument("paths", metavar="RUN RUN...", nargs=-1, required=True)
+@evidence_options
+@risk_option
+@json_option
+def command(paths: tuple[str, ...], request: "Request", risk: str | None, as_json: bool) -> None:
+    """Rank runs on the same evidence, and admit ties.
+
+    They play the same seeds in one environment, or are estimated from the same logged episodes. The
+    evidence is chosen as by `offrl eval`.
+    """
+    if len(paths) < 2:
+        raise click.UsageError("Name two runs or more.")
+    from offrl.evaluation.comparison import compare
+    from offrl.training.run import Run
+
+    comparison = compare([Run.open(path) for path in paths], request, risk)
+    emit(comparison.to_json(), comparison.text(), as_json=as_json)

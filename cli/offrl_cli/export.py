@@ -1,0 +1,32 @@
+"""``offrl export``"""
+
+import click
+
+from offrl_cli.options import risk_option, run_argument
+from offrl_cli.output import emit, json_option
+
+
+@click.command("export")
+@run_argument
+@click.option("--out", required=True, metavar="FILE", help="The .onnx or .pt2 file to write.")
+@risk_option
+@json_option
+def command(path: str | None, out: str, risk: str | None, as_json: bool) -> None:
+    """Write a run's policy for ONNX Runtime or torch.export, and check it against the checkpoint.
+
+    RUN is a run folder or its best.safetensors; by default, the newest under runs/.
+    """
+    from offrl.files import check_output
+    from offrl.policy.export import export
+    from offrl.training.run import Run
+
+    run = Run.open(path)
+    result = export(run.policy(risk=risk), check_output(out, run.files))
+    lines = [f"Exported {run.name} to {result['out']}."]
+    for side in ("inputs", "outputs"):
+        for name, tensor in result[side].items():
+            lines.append(f"  {side[:-1]:<7}{name}: {tensor['dtype']} [{', '.join(map(str, tensor['shape']))}]")
+    lines.append(
+        f"It gave the checkpoint's answers on {result['rows_checked']} test rows, in batches of several sizes."
+    )
+    emit({"run": run.name, **result}, "\n".join(lines), as_json=as_json)

@@ -1,0 +1,40 @@
+"""``offrl predict``"""
+
+from typing import Any
+
+import click
+
+from offrl_cli.options import risk_option, run_argument
+from offrl_cli.output import emit, json_option
+from offrl_cli.reading import reading_options
+
+
+@click.command("predict")
+@run_argument
+@click.option("--dataset", multiple=True, required=True, metavar="PATH", help="The log. Repeat it for several files.")
+@click.option("--out", required=True, metavar="FILE", help="The .h5 or .csv file to write.")
+@risk_option
+@reading_options
+@json_option
+def command(
+    path: str | None, dataset: tuple[str, ...], out: str, risk: str | None, reading: dict[str, Any], as_json: bool
+) -> None:
+    """Write a run's action, values and quantiles for every row of a log.
+
+    RUN is a run folder or its best.safetensors; by default, the newest under runs/.
+    """
+    from offrl.data.sources import find_files
+    from offrl.evaluation.logs import align, read_log
+    from offrl.evaluation.predicting import check_format, write_predictions
+    from offrl.files import check_output
+    from offrl.training.run import Run
+
+    run = Run.open(path)
+    target = check_output(out, [*run.files, *find_files(dataset)])
+    check_format(target)
+    policy = run.policy(risk=risk)
+    data = align(read_log(run, dataset, reading), policy)
+    write_predictions(policy, data, target)
+    rows = len(data.logged.actions)
+    text = f"Wrote the answers of {run.name} for {rows:,} rows to {target}."
+    emit({"run": run.name, "out": str(target), "rows": rows}, text, as_json=as_json)

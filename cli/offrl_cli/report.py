@@ -1,0 +1,43 @@
+"""``offrl report``"""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from offrl_cli.options import evidence_options, risk_option, run_argument
+from offrl_cli.output import emit, json_option
+
+if TYPE_CHECKING:
+    from offrl.evaluation.evidence import Request
+
+
+@click.command("report")
+@run_argument
+@click.option("--out", required=True, metavar="FILE", help="The HTML file to write.")
+@evidence_options
+@risk_option
+@json_option
+def command(path: str | None, out: str, request: "Request", risk: str | None, as_json: bool) -> None:
+    """Evaluate a run, and write the findings as one HTML page that opens offline.
+
+    RUN and the evidence are chosen as by `offrl eval`.
+    """
+    from offrl.data.sources import find_files
+    from offrl.errors import require
+    from offrl.evaluation.report.findings import gather
+    from offrl.files import check_output
+    from offrl.training.run import Run
+
+    require("matplotlib", extra="report", purpose="A report")
+    from offrl.evaluation.report.page import write_report
+
+    run = Run.open(path)
+    target = check_output(out, [*run.files, *(find_files(request.data) if isinstance(request.data, tuple) else ())])
+    found = gather(run.policy(risk=risk), request)
+    write_report(found, target)
+    result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": found.reason}
+    emit(
+        result,
+        f"Verdict: {found.verdict}. {found.reason}\nWrote the report on {run.name} to {target}.",
+        as_json=as_json,
+    )

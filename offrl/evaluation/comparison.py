@@ -1,0 +1,127 @@
+"""Runs side by side on the same evidence. Differences are paired, episode by episode."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from offrl.evaluation.environments import Environment
+from offrl.evaluation.evidence import Request, estimate_from
+from offrl.evaluation.offline import difference
+from offrl.evaluation.played import mean_interval, number, score, span
+from offrl.policy.policy import Policy
+from offrl.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+Interval = tuple[float, float]
+Differences = dict[tuple[int, int], Interval | None]  # Of the earlier run less the later.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    run: str
+    rank: int  # One more than the number of runs that are clearly better.
+    value: float
+    interval: Interval | None
+    behind_best: Interval | None  # The interval of the highest value less this one.
+    tied_with: list[str]
+    details: dict[str, Any]  # As ``offrl eval`` gives them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    evidence: str
+    logged_value: float | None
+    runs: list[Standing]  # The highest value first.
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def text(self) -> str:
+        rows = [["Rank", "Run", "Value", "95% interval", "Behind the first by", "Against the log"]]
+        for entry in self.runs:
+            intervals = (span(interval) if interval else "" for interval in (entry.interval, entry.behind_best))
+            rank = f"{entry.rank}{'=' * (sum(other.rank == entry.rank for other in self.runs) > 1)}"
+            rows.append([rank, entry.run, number(entry.value), *intervals, entry.details.get("verdict", "")])
+        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+        lines = [
+            f"Compared on {self.evidence}.",
+            "",
+            *("  ".join(row).rstrip() for row in zip(*padded, strict=True)),
+            "",
+        ]
+        if self.logged_value is not None:
+            lines.append(f"The log's value is {number(self.logged_value)}.")
+        best = self.runs[0]
+        if best.tied_with:
+            return "\n".join([*lines, f"A tie: this evidence cannot tell {best.run} from {', '.join(best.tied_with)}."])
+        return "\n".join([*lines, f"{best.run} is the best."])
+
+
+def compare(runs: Sequence[Run], request: Request, risk: str | None = None) -> Comparison:
+    policies = [run.policy(risk=risk) for run in runs]
+    if environment := request.environment_for(runs):
+        return _in_environment(runs, policies, environment, request)
+    return _from_logs(runs, policies, request)
+
+
+def rank(
+    names: Sequence[str], values: Sequence[float], details: Sequence[dict[str, Any]], differences: Differences
+) -> list[Standing]:
+    """Two runs tie unless the interval of their difference excludes 0."""
+    gaps = differences | {(b, a): gap and (0 - gap[1], 0 - gap[0]) for (a, b), gap in differences.items()}
+    beats = {pair for pair, gap in gaps.items() if gap and gap[0] > 0}
+    order = sorted(range(len(names)), key=lambda index: -values[index])
+    return [
+        Standing(
+            run=names[a],
+            rank=1 + sum((b, a) in beats for b in order),
+            value=values[a],
+            interval=details[a]["interval"],
+            behind_best=gaps.get((order[0], a)),
+            tied_with=[names[b] for b in order if b != a and beats.isdisjoint({(a, b), (b, a)})],
+            details=details[a],
+        )
+        for a in order
+    ]
+
+
+def _in_environment(
+    runs: Sequence[Run], policies: list[Policy], environment: Environment, request: Request
+) -> Comparison:
+    schedule, results = request.schedule_for(runs[0]), []
+    for run, policy in zip(runs, policies, strict=True):
+        logger.info("Playing %s.", run.name)
+        results.append(score(environment, policy, schedule, run.data.mean_return))
+    pairs = combinations(enumerate(result.returns for result in results), 2)
+    differences = {(a, b): mean_interval(np.subtract(first, second)) for (a, first), (b, second) in pairs}
+    values, details = [result.mean_return for result in results], [result.to_json() for result in results]
+    return Comparison(
+        evidence=f"{schedule.episodes:,} episodes of {environment.name}, with the same seeds",
+        logged_value=runs[0].data.mean_return if len({run.data.fingerprint for run in runs}) == 1 else None,
+        runs=rank([run.name for run in runs], values, details, differences),
+    )
+
+
+def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) -> Comparison:
+    each, gamma, results = request.episodes_for(policies), policies[0].gamma, []
+    if any(policy.gamma != gamma for policy in policies):
+        logger.warning("The runs have different discounts. All are judged by the first's, %g.", gamma)
+    for logged, policy in zip(each, policies, strict=True):
+        policy.gamma = gamma
+        results.append(estimate_from(logged, policy, request.schedule.seed, distribution=False))
+    differences: Differences = {(a, b): difference(x, y) for (a, x), (b, y) in combinations(enumerate(results), 2)}
+    details = [
+        {"trained_on": logged.trained_on} | result.to_json() for logged, result in zip(each, results, strict=True)
+    ]
+    seen = [run.name for run, logged in zip(runs, each, strict=True) if logged.trained_on]
+    return Comparison(
+        evidence=each[0].describe() + f", which {', '.join(seen)} trained on" * bool(seen),
+        logged_value=details[0]["logged_value"],
+        runs=rank([run.name for run in runs], [entry["value"] for entry in details], details, differences),
+    )

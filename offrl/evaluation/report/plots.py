@@ -1,0 +1,107 @@
+"""The report's plots, each as the address of an SVG image that holds itself."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, PercentFormatter
+
+from offrl.evaluation.calibration import Calibration
+from offrl.evaluation.report.departures import Departures
+
+POLICY, LOG, INK, FAINT = "#2563c9", "#d08a2e", "#4a5568", "#e6e9ef"
+ACTIONS_SHOWN = 12
+POINTS = 500
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A name from a file may hold dollar signs.
+    "text.usetex": False,
+    "svg.fonttype": "none",  # The browser's fonts have more scripts than matplotlib's.
+    "svg.hashsalt": "offrl",
+    "font.size": 9.5,
+    "font.family": "sans-serif",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c3c9d4",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": FAINT,
+    "legend.frameon": False,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+}
+
+Arguments = ParamSpec("Arguments")
+
+
+def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
+    @wraps(draw)
+    def address(*args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")
+            figure, image = Figure(figsize=(4.6, 2.8), layout="constrained"), io.BytesIO()
+            draw(figure.add_subplot(), *args, **kwargs)
+            figure.savefig(image, format="svg", transparent=True, metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+    return address
+
+
+@_plot
+def curve(axes: Axes, rows: Sequence[Mapping[str, float]], name: str) -> None:
+    points = np.array([(row["step"], row[name]) for row in rows if name in row])
+    points = np.array([part.mean(0) for part in np.array_split(points, min(len(points), POINTS))])
+    axes.plot(*points.T, color=POLICY, marker="o" if len(points) < 30 else "", markersize=3)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.locator_params(nbins=5)
+    axes.set(xlabel="Updates", xlim=(0, None))
+
+
+@_plot
+def returns(axes: Axes, distribution: Mapping[str, Any], measure: str) -> None:
+    count = len(distribution["levels"])
+    for name, color in (("log", LOG), ("policy", POLICY)):
+        values = [distribution[name][0], *distribution[name]]
+        axes.step(values, np.arange(count + 1) / count, where="post", color=color, lw=2, label=name.capitalize())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel=measure.capitalize(), ylabel="Episodes at or below")
+    _legend(axes)
+
+
+@_plot
+def calibration(axes: Axes, found: Calibration) -> None:
+    axes.plot([0, 1], [0, 1], color=INK, lw=1, ls="--", label="True quantiles")
+    axes.fill_between(found.levels, found.below, found.at_or_below, color=POLICY, alpha=0.15, lw=0, label="Ties")
+    axes.plot(found.levels, np.clip(found.levels, found.below, found.at_or_below), color=POLICY, lw=2, label="Policy")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="Level of the predicted quantile", ylabel="Returns below it")
+    _legend(axes)
+
+
+@_plot
+def actions(axes: Axes, found: Departures) -> None:
+    logged, chosen = (np.bincount(x, minlength=len(found.labels)) / len(x) for x in (found.logged, found.chosen))
+    shown = np.sort(np.argsort(-np.maximum(logged, chosen), kind="stable")[:ACTIONS_SHOWN])
+    places = np.arange(len(shown))
+    axes.barh(places - 0.2, logged[shown], 0.4, color=LOG, label="Log")
+    axes.barh(places + 0.2, chosen[shown], 0.4, color=POLICY, label="Policy")
+    names = ("".join(c if c.isprintable() else "?" for c in found.labels[index]) for index in shown)
+    axes.set_yticks(places, [name if len(name) <= 18 else f"{name[:17]}…" for name in names])
+    axes.invert_yaxis()
+    axes.grid(axis="y", visible=False)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="Share of the steps", ylabel="Action" + " (the commonest)" * (len(shown) < len(logged)))
+    _legend(axes)
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0, handlelength=1.4)

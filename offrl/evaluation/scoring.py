@@ -1,0 +1,37 @@
+"""The score that training keeps its best checkpoint by."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from offrl.data.dataset import Dataset
+from offrl.errors import ConfigError
+from offrl.evaluation.environments import Environment, logged_environment
+from offrl.evaluation.offline import quick_value
+from offrl.evaluation.rollouts import Schedule, play
+from offrl.policy.policy import Policy
+from offrl.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+EPISODES = 20
+SEED = 2**32 + 1  # Not a seed that `offrl eval` is likely to get, so that its episodes did not pick the best.
+
+
+def scorer(environment: Environment | None, run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
+    """The mean return in ``environment`` or the log's own, else the estimated value on held-out episodes."""
+    chosen = environment or logged_environment(run.data.env_id)
+    if chosen is not None:
+        schedule = Schedule(episodes=EPISODES, seed=SEED, max_steps=run.data.options.get("max_episode_steps"))
+        play(chosen, untrained, replace(schedule, episodes=2, max_steps=1), quiet=True)  # Does it fit?
+        logger.info("Scoring by the mean return of %d episodes of %s.", EPISODES, chosen.name)
+        return lambda policy: float(np.mean([sum(e.rewards) for e in play(chosen, policy, schedule, quiet=True)]))
+    if not run.data.held_out:
+        raise ConfigError(
+            "--eval-every has nothing to score on: there is no environment and no held-out episode. "
+            "Give --eval-env ID, --eval-env-factory MODULE:FUNCTION or --holdout FRACTION."
+        )
+    logger.info("Scoring by the estimated value on %d held-out episodes.", len(run.data.held_out))
+    return lambda policy: quick_value(policy, data, np.array(run.data.held_out))
