@@ -83,7 +83,7 @@ def doubts_about_rewards(
                 "their first row, which is lost. If rewards lie beside their actions, give --reward-alignment step."
             ]
     elif options.autoreset == "next_step" and not log.settled:
-        if count := np.count_nonzero(np.nan_to_num(rewards[~bounds.steps & ~log.run_ends()])):
+        if count := np.count_nonzero(np.nan_to_num(rewards[~bounds.steps & ~(log.run_ends() & log.padded)])):
             return [
                 f"--autoreset next_step skips the row after each end flag, but {count:,} of those rows have a "
                 "reward. Is it same_step?"

@@ -3,6 +3,7 @@
 It uses h5py's low-level calls, which open the thousands of small arrays of an episodic file much faster.
 """
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -68,11 +69,16 @@ class Group:
         return self._child(name, f"{self.name}/{name}".lstrip("/"), self._depth + 1)
 
     def is_group(self, name: str) -> bool:
-        """Whether that name is a group, without judging an array that may not be wanted."""
+        """Whether that name is a group, without judging an array or a link that may not be wanted."""
         raw, kind = self._links[name]
         if kind == h5l.TYPE_HARD:
             return isinstance(h5o.open(self._handle, raw), h5g.GroupID)
-        return isinstance(self[name], Group)
+        try:
+            return isinstance(self[name], Group)
+        except DatasetError:
+            if any(map(str.isdigit, name)):  # It may be an episode, which must not go missing unnoticed.
+                raise
+            return False
 
     def is_records(self, name: str) -> bool:
         raw, kind = self._links[name]
@@ -165,13 +171,13 @@ class Group:
             _require_filters(settings, label)
         if borrowed:
             self._check_sources(handle, settings, label, depth)
-        elif size > FREE_BYTES:
-            _require_storage(handle, settings, label, size)
         elif size <= min(_SMALL_BYTES, files.allowance) and dtype.kind in "biuf":
             files.allowance -= size
             array = np.empty(shape, dtype)
             handle.read(h5s.ALL, h5s.ALL, array)
             return Column.of(label, array)
+        else:
+            self._check_storage(handle, settings, label, size)
         address = h5py.h5i.get_name(handle)
 
         def pick(index: tuple[slice, ...]) -> Array:
@@ -187,6 +193,19 @@ class Group:
         if plain and handle.get_type() == h5py.h5t.py_create(dtype, logical=True):
             return replace(column, location=(path, handle.get_offset()))
         return column
+
+    def _check_storage(self, handle: Any, settings: Any, label: str, size: int) -> None:
+        """A file of a few kilobytes can declare terabytes, in one array or in many."""
+        stored = written = handle.get_storage_size()
+        if settings.get_layout() == h5d.CHUNKED:
+            written = handle.get_num_chunks() * math.prod(settings.get_chunk()) * handle.dtype.itemsize
+        if size > 2 * written or size > stored * MAX_EXPANSION:
+            self.files.unbacked_bytes += size
+        if self.files.unbacked_bytes > FREE_BYTES:
+            raise DatasetError(
+                f"{label} declares shape {handle.shape}, or {size:,} bytes, but only {stored:,} bytes are stored. "
+                "If it was allocated in advance, resize it to the rows that were written."
+            )
 
     def _check_sources(self, handle: Any, settings: Any, label: str, depth: int) -> None:
         """HDF5 gives zeros for whatever is missing from a virtual array or from external storage."""
@@ -225,14 +244,3 @@ def _require_filters(settings: Any, label: str) -> None:
                     f"{label} is compressed with filter {number} ({as_text(name)}), which is not installed. "
                     "Write it again with gzip, Blosc or Zstandard."
                 )
-
-
-def _require_storage(handle: Any, settings: Any, label: str, size: int) -> None:
-    stored = written = handle.get_storage_size()
-    if settings.get_layout() == h5d.CHUNKED:
-        written = handle.get_num_chunks() * int(np.prod(settings.get_chunk())) * handle.dtype.itemsize
-    if 2 * written < size or stored * MAX_EXPANSION < size:
-        raise DatasetError(
-            f"{label} declares shape {handle.shape}, or {size:,} bytes, but only {stored:,} bytes are stored. "
-            "If it was allocated in advance, resize it to the rows that were written."
-        )

@@ -9,6 +9,7 @@ MAX_LEAVES = 1_000  # Arrays and groups in one observation.
 MAX_COLUMNS = 100_000  # Fields beside one another in a group or a table.
 MAX_MAGNITUDE = 1e18  # The square of anything larger comes close to overflowing float32.
 
-# An array that declares more than FREE_BYTES must be at least half written, and unpack at most this much.
+# Arrays that are less than half written, or unpack to more than MAX_EXPANSION times their size, may declare
+# FREE_BYTES between them.
 FREE_BYTES = 2**26
 MAX_EXPANSION = 5_000

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from offrl.data.cache import Cache
@@ -59,6 +60,9 @@ def load_dataset(
                 else:
                     log = read_log(open_root(files, source, source.parent), options.field or {})
                 parts.append(cut_episodes(log, options, Cache(files.touched, (options, source))))
+            if len(sources) > 1:  # Observations are read later, all together.
+                leaves = parts[-1].observations
+                leaves |= {key: replace(leaf, pick=_blaming([source])(leaf.pick)) for key, leaf in leaves.items()}
         with _blaming(sources):
             return assemble(parts, sources, options, Cache(files.touched, options))
 

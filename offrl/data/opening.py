@@ -1,7 +1,9 @@
 """Opening HDF5 files, and saying what a file is when it is not one."""
 
 import errno
+import mmap
 import os
+import struct
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +15,8 @@ HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowE
 """What h5py raises for a damaged file."""
 
 _OPEN_FILES = 32
+_HEAP = b"GCOL\x01\0\0\0"
+_SEARCHED_BYTES = 2**28
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch that with: git lfs pull",
     b"/annex/": "a git-annex pointer, not the data. Fetch that with: git annex get",
@@ -31,6 +35,7 @@ class Files:
     def __init__(self) -> None:
         self.touched: dict[Path, None] = {}
         self.allowance = 2**28  # Bytes of small arrays that may still be read in advance.
+        self.unbacked_bytes = 0  # Declared by arrays that store next to nothing.
         self._open: dict[Path, h5py.File] = {}
         self._datasets: dict[tuple[Path, bytes], h5py.Dataset] = {}
 
@@ -47,7 +52,11 @@ class Files:
         return path
 
     def open(self, path: Path) -> h5py.File:
-        return _recall(self._open, self.note(path), lambda: _open(path))
+        known = path in self.touched
+        file: h5py.File = _recall(self._open, self.note(path), lambda: _open(path))
+        if not known:
+            _check_heaps(path)
+        return file
 
     def dataset(self, path: Path, address: bytes, *, borrowed: bool) -> h5py.Dataset:
         def reopen() -> h5py.Dataset:
@@ -66,6 +75,22 @@ def _recall(held: dict[Any, Any], key: Any, make: Any) -> Any:
     if len(held) > _OPEN_FILES:
         del held[next(iter(held))]
     return held[key]
+
+
+def _check_heaps(path: Path) -> None:
+    """HDF5 loops for ever on a heap of strings that has been partly zeroed, as by an interrupted download."""
+    if not 0 < path.stat().st_size <= _SEARCHED_BYTES:
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = content.find(_HEAP)
+        while 0 <= start <= len(content) - 16:
+            place, end = start + 16, min(len(content), start + struct.unpack_from("<Q", content, start + 8)[0])
+            while place + 16 <= end:
+                index, size = struct.unpack_from("<H6xQ", content, place)
+                if not index and not size:
+                    raise DatasetError(f"The file is damaged at byte {place:,}. Copy or write it again.")
+                place += 16 + (size + 7) // 8 * 8 if index else size
+            start = content.find(_HEAP, start + 16)
 
 
 def _open(path: Path) -> h5py.File:

@@ -70,11 +70,12 @@ def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: F
 
 def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags) -> Flags:
     """Where the step's number starts again, or skips."""
-    change = np.diff(values.scalars(clock).astype(np.float64)[order])
+    numbers = values.scalars(clock).astype(np.float64)[order]
+    change = np.diff(numbers)
     inside = ~breaks & ~_flagged(log)[order][:-1]
     if np.count_nonzero(change[inside] == 1) * 2 < np.count_nonzero(change[inside] != 0):
         return breaks  # It does not count steps.
-    if log.episodic and (twice := inside & (change == 0)).any():
+    if log.episodic and (twice := ~breaks & (change == 0) & (inside | (numbers[1:] > numbers.min()))).any():
         _refuse_repeat(clock, int(order[twice.argmax() + 1]))
     if (gaps := inside & (change > 1)).any():
         log.warnings.append(

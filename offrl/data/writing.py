@@ -1,9 +1,10 @@
 """Writing HDF5 files, whole or not at all."""
 
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -113,14 +114,33 @@ def _creating(
 ) -> Iterator[h5py.File]:
     if Path(path).exists() and any(Path(source).exists() and Path(path).samefile(source) for source in inputs):
         raise OffrlError(f"{path} is an input, and writing would replace it. Choose another name.")
-    # Through a Python file, a full disk is an OSError. HDF5's own driver can crash on one while it closes.
-    with atomic_path(path) as scratch, scratch.open("w+b", buffering=0) as raw:
-        file = h5py.File(raw, "w", alignment_threshold=4096, alignment_interval=64)
+    with atomic_path(path) as scratch, _PatientFile(scratch, "w+") as raw:
         try:
-            file.attrs.update({name: value for name, value in attributes.items() if value is not None})
-            yield file
-        except BaseException:
-            with suppress(Exception):
-                file.close()
-            raise
-        file.close()
+            with h5py.File(raw, "w", alignment_threshold=4096, alignment_interval=64) as file:
+                file.attrs.update({name: value for name, value in attributes.items() if value is not None})
+                yield file
+        finally:
+            if raw.error:
+                raise raw.error
+
+
+class _PatientFile(io.FileIO):
+    """Keeps a failure to write until HDF5 has closed the file, because HDF5 can crash on a full disk."""
+
+    error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0

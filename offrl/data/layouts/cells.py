@@ -79,7 +79,8 @@ class Cells:
             # As JSON or NumPy prints them.
             spaced = rf"regexp_replace({sql}, '([\d.e\]])\s+([-\d\[])', '\1,\2', 'g')"
             return self._vectors(name, f"TRY_CAST({spaced} AS DOUBLE[])")
-        point = self._decimal_mark
+        point, written = self._decimal_mark, sql
+        sql = _signed(sql)
         digits = rf"regexp_replace({sql}, '[^-+\deE{point}\x{{2212}}]', '', 'g')"
         cases = [
             f"WHEN regexp_full_match({sql}, '{_PATTERNS[point]}') THEN translate({digits}, ',\u2212', '.-')",
@@ -96,7 +97,7 @@ class Cells:
             and not np.isnan(times := self._numbers(f"epoch(TRY_CAST({sql} AS TIMESTAMP))")).any()
         ):
             return times
-        text = self._text(sql)
+        text = self._text(written)
         blank = self._fetch(f"coalesce(lower({sql}), '') IN ({_MISSING})")
         if role == "action" and (failed & ~blank).any():
             return text
@@ -121,7 +122,7 @@ class Cells:
         for name, sql in self._columns.items():
             if self._kind(name) != "varchar" or self._roles[name] in ("episode", "env", "time"):
                 continue
-            fits = {mark: f"regexp_full_match({sql}, '{pattern}')" for mark, pattern in _PATTERNS.items()}
+            fits = {mark: f"regexp_full_match({_signed(sql)}, '{pattern}')" for mark, pattern in _PATTERNS.items()}
             for mark, other in (".,", ",."):
                 only = f"contains({sql}, '{mark}') AND {fits[mark]} AND NOT {fits[other]}"
                 if mark not in examples and (example := self._first(sql, only)):
@@ -141,6 +142,11 @@ class Cells:
                 "Save the table with commas between cells, decimal points and no thousands separators."
             )
         return next(iter(examples), ".")
+
+
+def _signed(sql: str) -> str:
+    """Accountants write -5 as (5)."""
+    return f"CASE WHEN {sql} LIKE '(%)' THEN '-' || {sql}[2:-2] ELSE {sql} END"
 
 
 def _narrowed(numbers: Array) -> Array:

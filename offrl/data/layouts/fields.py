@@ -20,7 +20,8 @@ def find_fields(group: Group, field: Mapping[str, str]) -> Fields:
     """The group's fields, and those that Gymnasium keeps among its infos."""
     fields = gather(group.names, group.__getitem__, field, group)
     for info in ("infos", "info"):
-        if info in group and isinstance(extras := group[info], Group):
+        if info in group and group.is_group(info):
+            extras = group.group(info)
             for role, name in _IN_INFOS.items():
                 if (role,) not in fields and role not in field and name in extras:
                     fields |= leaves((role,), extras[name])

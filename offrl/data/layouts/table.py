@@ -15,7 +15,11 @@ from offrl.data.roles import assign_roles, find_roles, match_names
 from offrl.errors import DatasetError, require
 
 _HEADER_ROWS = 100  # How far down the header may be.
-_AS_CELLS = "header=false, all_varchar=true, null_padding=true, parallel=false, comment='', hive_partitioning=false"
+# Lenient about line ends. Every row is sampled, so that none can be wider than the table and lose cells.
+_AS_CELLS = (
+    "header=false, all_varchar=true, null_padding=true, strict_mode=false, sample_size=-1, parallel=false, "
+    "comment='', hive_partitioning=false"
+)
 
 
 def read_table(path: Path, field: Mapping[str, str]) -> Log:

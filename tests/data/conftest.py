@@ -1,0 +1,23 @@
+import pytest
+
+from offrl import load_dataset
+from offrl.data import cache, columns
+from tests.data.logs import write
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Write names and arrays as a file, and load it."""
+    return lambda tree, attributes=None, **options: load_dataset(
+        write(tmp_path / "log.h5", tree, attributes), **options
+    )
+
+
+@pytest.fixture
+def little_memory(tmp_path, monkeypatch):
+    """Treat every file as larger than memory, and read it in many blocks. Gives the cache's folder."""
+    monkeypatch.setattr(cache, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(columns, "BLOCK_BYTES", 40)
+    monkeypatch.setattr("offrl.data.hdf5._SMALL_BYTES", 0)
+    monkeypatch.setenv("OFFRL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

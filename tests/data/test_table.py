@@ -1,0 +1,133 @@
+"""CSV and Parquet."""
+
+import re
+
+import duckdb
+import pytest
+
+from offrl import DatasetError, load_dataset
+from tests.data.logs import assert_same
+
+# Two patients, whose visits are interleaved.
+CLEAN = """\
+episode,step,obs_dose,obs_age,action,reward,terminated
+ann,0,0.5,61,wait,-1.25,false
+bob,0,1500.5,47,treat,0,false
+bob,1,2.5,48,wait,3,true
+ann,1,1.5,62,treat,2,false
+ann,2,0.25,63,wait,10,true
+"""
+HEADER, _, BODY = CLEAN.partition("\n")
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def table(tmp_path):
+    def load(text, name="log.csv", **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_dataset(tmp_path / name, **options)
+
+    return load
+
+
+def test_a_table_gives_its_episodes(table):
+    data = table(CLEAN)
+    batch = data.transitions()
+
+    assert batch["observation"].tolist() == [[61, 0.5], [62, 1.5], [63, 0.25], [47, 1500.5], [48, 2.5]]
+    assert batch["reward"].tolist() == [-1.25, 2, 10, 0, 3]
+    assert batch["terminated"].tolist() == [False, False, True, False, True]
+    assert (data.action_names, batch["action"].tolist()) == (("treat", "wait"), [1, 0, 1, 0, 1])
+    assert data.file_rows.tolist() == [0, 3, 4, 1, 2]
+    assert data.warnings == []
+
+
+SAVED = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": EUROPEAN,
+    "European thousands": EUROPEAN.replace("1500", "1.500"),
+    "thousands": CLEAN.replace("1500.5", '"1,500.5"'),
+    "accountants' negatives": CLEAN.replace("-1.25", "(1.25)"),
+    "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "capitals": f"{HEADER.upper()}\n{BODY.replace('true', 'TRUE').replace('false', 'No')}",
+    "spaces": CLEAN.replace(",", " , "),
+    "empty rows": CLEAN.replace("\nbob", "\n\n,,,,,,\nbob") + "\n\n",
+    "a title": "Visits, by action\n\n" + CLEAN,
+    "a padded title": "Visits;;;;;;\n;;;;;;\n" + EUROPEAN,
+    "a repeated header": CLEAN.replace("ann,1", f"{HEADER}\nann,1"),
+    "an unnamed index": "".join(f"{row or ''},{line}\n" for row, line in enumerate(CLEAN.splitlines())),
+    "a column of notes": CLEAN.replace("\n", ',"it\'s; ""fine"""\n'),
+    "dates for steps": re.sub(r"(ann|bob),(\d)", r"\1,2024-01-1\2", CLEAN.replace("step", "timestamp")),
+    "newest first": "\n".join([HEADER, *(BODY.splitlines()[row] for row in (4, 3, 2, 1, 0))]),
+    "actions in other case": CLEAN.replace("48,wait", "48,Wait"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_spreadsheets_save_it_gives_the_same_result(form, table):
+    assert_same(table(SAVED[form], "saved [1].csv"), table(CLEAN))
+
+
+def test_field_picks_columns_whatever_they_are_called(table):
+    header = 'Patient,Visit,"Dose ""mg""; --",Age,Choice,Outcome,Left'
+    field = {
+        "episode": "patient",
+        "step": "visit",
+        "observation": "age,dose*",
+        "action": "choice",
+        "reward": "outcome",
+        "terminated": "left",
+    }
+
+    assert_same(table(f"{header}\n{BODY}", field=field), table(CLEAN))
+
+
+def test_vectors_may_be_written_as_lists(table):
+    data = table('obs,action,reward,done\n"[1, 2.5]",0,1,0\n[ 3.  -4.e-01],1,1,1\n')
+
+    assert data.transitions()["observation"].ravel().tolist() == pytest.approx([1, 2.5, 3, -0.4])
+
+
+def test_a_text_feature_is_left_out_with_a_notice(table):
+    data = table("obs_x,obs_city,action,reward,done\n1.5,Oslo,0,1,0\n2,Rome,1,1,1\n")
+
+    assert data.transitions()["observation"].tolist() == [[1.5], [2]]
+    assert "obs_city" in data.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "observations",
+    ["obs_dose, obs_age", "[obs_age, obs_dose] AS observation", "{'age': obs_age, 'dose': obs_dose} AS obs"],
+)
+def test_parquet_gives_the_same_result(observations, table, tmp_path):
+    expected = table(CLEAN)
+    columns = f"episode, step, {observations}, action, reward::DECIMAL(9, 2) AS reward, terminated"
+    duckdb.read_csv(tmp_path / "log.csv").select(columns).write_parquet(str(tmp_path / "log.parquet"))
+
+    assert_same(load_dataset(tmp_path / "log.parquet"), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (CLEAN.replace("2.5,48", "n/a,48"), "obs_dose must hold numbers.*'n/a', at row 2"),
+        (CLEAN.replace("wait,3", "wait,"), "reward must hold numbers.*empty, at row 2"),
+        (CLEAN.replace("48,wait", "48,"), "action is empty at row 2"),
+        (CLEAN.replace("bob,1", ",1"), "episode is missing at row 2"),
+        (CLEAN.replace("1500.5", "1,500.5"), "Row 1 has more cells"),
+        (CLEAN.replace("0.25", '"0,25"'), "mixes decimal points"),
+        (CLEAN.replace("obs_age", "reward"), "More than one column is called 'reward'"),
+        (CLEAN.replace("obs_", ""), "no observations.*dose, age.*--field observation="),
+        (CLEAN + "ann,2,0.25,63,wait,10,true\n", "repeats a step"),
+        ("obs_0;obs_1;action;reward;done\n1.234;1;0;1;1\n", "1.234 in obs_0 could set off decimals or thousands"),
+        ("obs_0,obs_1,action,reward,done\n$5,1,0,1,1\n", r"obs_0 must hold numbers.*\$5"),
+        (CLEAN.replace("ann", "Zoë").encode("cp1252"), "UTF-8"),
+        (HEADER, "no transitions"),
+        ("", "empty"),
+    ],
+)
+def test_a_faulty_or_ambiguous_table_names_the_cause(text, words, table):
+    with pytest.raises(DatasetError, match=words):
+        table(text)
