@@ -110,7 +110,7 @@ def read_masks(column: Column, count: int | None, places: Places) -> Flags:
         )
     values = numbers(column)
     places.check(column.name, values, "A mask is 1 where an action is allowed, else 0.", 0, 1, whole=True)
-    return values != 0  # type: ignore[no-any-return]
+    return values.astype(np.bool_)
 
 
 def read_probabilities(log: Log, actions: Actions, steps: Flags, places: Places) -> NDArray[np.float32] | None:

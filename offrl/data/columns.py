@@ -29,7 +29,7 @@ class Column:
 
     @staticmethod
     def of(name: str, array: Array) -> "Column":
-        return Column(name, array.shape, array.dtype, lambda index: array[(*index, ...)])
+        return Column(name, array.shape, array.dtype, lambda index: array[index or ...])
 
     @staticmethod
     def by_rows(name: str, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[int, int], Array]) -> "Column":

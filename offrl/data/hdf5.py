@@ -18,6 +18,7 @@ from offrl.data.limits import FREE_BYTES, MAX_DEPTH, MAX_EXPANSION
 from offrl.data.opening import HDF5_ERRORS, Files, inside_folder
 from offrl.errors import DatasetError
 
+_MANY_NAMES = 100
 _SMALL_BYTES = 2**16  # Read at once, which costs less than opening the array a second time.
 
 
@@ -34,11 +35,12 @@ class Group:
         self._handle, self.name, self._depth = handle, name, depth
 
     @cached_property
-    def _links(self) -> dict[str, tuple[bytes, int]]:
+    def _links(self) -> dict[str, tuple[bytes, int, int]]:
+        """Each name as stored, its kind of link and, for a hard link, its header's address."""
         links = {}
 
         def note(name: bytes, info: Any) -> None:
-            links[name.decode(errors="replace")] = (name, info.type)
+            links[name.decode(errors="replace")] = (name, info.type, info.u)
 
         self._handle.links.iterate(note, info=True)
         return links
@@ -70,7 +72,7 @@ class Group:
 
     def is_group(self, name: str) -> bool:
         """Whether that name is a group, without judging an array or a link that may not be wanted."""
-        raw, kind = self._links[name]
+        raw, kind, _ = self._links[name]
         if kind == h5l.TYPE_HARD:
             return isinstance(h5o.open(self._handle, raw), h5g.GroupID)
         try:
@@ -81,7 +83,7 @@ class Group:
             return False
 
     def is_records(self, name: str) -> bool:
-        raw, kind = self._links[name]
+        raw, kind, _ = self._links[name]
         handle = h5o.open(self._handle, raw) if kind == h5l.TYPE_HARD else None
         return isinstance(handle, h5d.DatasetID) and handle.rank == 1 and bool(handle.dtype.names)
 
@@ -129,18 +131,25 @@ class Group:
             )
         if name not in self._links:
             raise DatasetError(f"{label} is missing: {self.path.name} has no {name!r} in /{self.name}.")
-        raw, kind = self._links[name]
+        raw, kind, header = self._links[name]
         if kind == h5l.TYPE_SOFT:
             return self._follow(as_text(self._handle.links.get_val(raw)), label, depth)
         if kind != h5l.TYPE_HARD:
             file, target = map(as_text, self._handle.links.get_val(raw))
             return self._other(file, label)._follow(target, label, depth)
+        shortcut = self.files.shortcut(self.path) if len(self._links) > _MANY_NAMES else None
+        if shortcut and (array := shortcut.read(header, min(_SMALL_BYTES, self.files.allowance))) is not None:
+            self.files.allowance -= array.nbytes
+            return Column.of(label, array)
         try:
             handle = h5o.open(self._handle, raw)
             if isinstance(handle, h5g.GroupID):
                 return Group(self.files, self.path, self.folder, handle, label, depth)
             if isinstance(handle, h5d.DatasetID):
-                return self._column(handle, label, depth)
+                column = self._column(handle, label, depth)
+                if shortcut and column.is_numeric and column.nbytes <= _SMALL_BYTES and _is_raw(handle):
+                    shortcut.learn(header, column.read())
+                return column
         except DatasetError:
             raise
         except HDF5_ERRORS as error:
@@ -190,7 +199,7 @@ class Group:
 
         column = Column(label, shape, np.dtype(object) if dtype.kind == "S" else dtype, pick)
         plain = layout == h5d.CONTIGUOUS and not borrowed and handle.get_storage_size() == size > 0
-        if plain and handle.get_type() == h5py.h5t.py_create(dtype, logical=True):
+        if plain and _is_raw(handle):
             return replace(column, location=(path, handle.get_offset()))
         return column
 
@@ -227,6 +236,11 @@ class Group:
                 f"{label} declares shape {handle.shape}, but its source files hold only {found:,} of those "
                 f"{needed:,} values. Restore the sources, or write the array into the file itself."
             )
+
+
+def _is_raw(handle: Any) -> bool:
+    """Whether NumPy can use the stored bytes as they are."""
+    return bool(handle.get_type() == h5py.h5t.py_create(handle.dtype, logical=True))
 
 
 def _damaged(label: str, error: Exception) -> DatasetError:

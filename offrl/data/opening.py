@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import h5py
 
+from offrl.data.headers import Shortcut
 from offrl.errors import DatasetError
 
 HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -36,6 +37,7 @@ class Files:
         self.touched: dict[Path, None] = {}
         self.allowance = 2**28  # Bytes of small arrays that may still be read in advance.
         self.unbacked_bytes = 0  # Declared by arrays that store next to nothing.
+        self._shortcut: Shortcut | None = None
         self._open: dict[Path, h5py.File] = {}
         self._datasets: dict[tuple[Path, bytes], h5py.Dataset] = {}
 
@@ -44,6 +46,8 @@ class Files:
 
     def __exit__(self, *_: object) -> None:
         self._datasets.clear()
+        if self._shortcut:
+            self._shortcut.close()
         for file in self._open.values():
             file.close()
 
@@ -57,6 +61,13 @@ class Files:
         if not known:
             _check_heaps(path)
         return file
+
+    def shortcut(self, path: Path) -> Shortcut:
+        if self._shortcut and self._shortcut.path is not path:
+            self._shortcut.close()
+            self._shortcut = None
+        self._shortcut = self._shortcut or Shortcut(path)
+        return self._shortcut
 
     def dataset(self, path: Path, address: bytes, *, borrowed: bool) -> h5py.Dataset:
         def reopen() -> h5py.Dataset:

@@ -89,7 +89,7 @@ def scalars(column: Column) -> Array:
 def flags(column: Column, places: Places, unused: Flags | None = None) -> Flags:
     values = scalars(column)
     if values.dtype.kind == "b":
-        return values.view(np.uint8) != 0
+        return values.view(np.uint8).astype(np.bool_)
     values = values if unused is None else np.where(unused & ~np.isin(values, (0, 1)), 0, values)
     places.check(column.name, values, "A flag must be 0 or 1, and never missing.", 0, 1, whole=True)
     return values.astype(np.bool_)

@@ -82,8 +82,8 @@ def numbered_episodes(group: Group, field: Mapping[str, str]) -> list[Fields]:
     episodes: dict[int, Fields] = {}
     for match in sorted(matches, key=lambda match: (int(match[2]), int(match[3] or 0))):
         if key := keys.get(match[1]):
-            key = key if match[3] is None else (*key, match[3])
-            episodes.setdefault(int(match[2]), {}).update(leaves(key, group[match[0]]))
+            path = key if match[3] is None else (*key, match[3])
+            episodes.setdefault(int(match[2]), {}).update(leaves(path, group[match[0]]))
     return list(episodes.values())
 
 

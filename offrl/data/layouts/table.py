@@ -62,7 +62,7 @@ def _parquet(connection: Any, source: str) -> dict[str, list[str]]:
     """Make the table ``steps``, and give the SQL for each name. A struct's members are columns."""
     relation = connection.read_parquet(source, hive_partitioning=False)
     relation.create_view("steps")
-    columns = {}
+    columns: dict[str, list[str]] = {}
     for name, kind in zip(relation.columns, relation.types, strict=True):
         if kind.id == "struct":
             columns |= {f"{name}.{part}": [f"{_quoted(name)}.{_quoted(part)}"] for part, _ in kind.children}
