@@ -11,5 +11,5 @@ def cvar(quantiles: Tensor, level: float) -> Tensor:
     """
     count = quantiles.shape[-1]
     share = level * count
-    weights = (share - torch.arange(count, device=quantiles.device)).clamp(0, 1) / share
+    weights = (share - torch.arange(float(count), device=quantiles.device)).clamp(0, 1) / share
     return (quantiles * weights).sum(-1)
