@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from importlib import import_module
@@ -104,9 +104,10 @@ def check_actions(name: str, env: Env, policy: Policy) -> None:
 
 @contextmanager
 def blaming(context: str) -> Iterator[None]:
-    """An environment is the user's code, and may raise anything."""
+    """An environment is the user's code, and may raise anything. What it prints must not mix with a result."""
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     except OffrlError:
         raise
     except Exception as error:

@@ -83,8 +83,10 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
     except OffrlError:
         raise
     except Exception as failure:  # A custom encoder may hold anything, and each exporter has errors of its own.
-        cause = str(failure).strip().partition("\n")[0]
-        raise OffrlError(f"The policy cannot be exported as {path.suffix}: {cause} Try the other format.") from failure
+        cause = str(failure.__cause__ or failure).strip().partition("\n")[0]
+        raise OffrlError(
+            f"The policy cannot be exported as {path.suffix} ({cause}). Try the other format."
+        ) from failure
     with atomic_path(path) as scratch:
         scratch.write_bytes(content)
     return {

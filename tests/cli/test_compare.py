@@ -1,0 +1,38 @@
+import shutil
+
+import offrl
+from tests.evaluation.toys import facts, refusal, run
+from tests.logs import TINY
+
+
+def test_the_better_run_comes_first_and_a_copy_ties(bets, tmp_path):
+    twin = shutil.copytree(bets / "bold", tmp_path / "twin")
+    for evidence in ((), ("--dataset", bets / "fresh.h5"), ("--env-factory", "tests.evaluation.toys:Walk")):
+        bold, copy, safe = facts("compare", bets / "safe", bets / "bold", twin, *evidence)["runs"]
+
+        assert [entry["rank"] for entry in (bold, copy, safe)] == [1, 1, 3]
+        assert (bold["tied_with"], safe["run"]) == ([str(twin)], str(bets / "safe"))
+        assert safe["behind_best"][0] > 0
+    assert "A tie" in run("compare", bets / "bold", twin).stdout
+    assert f"{bets / 'bold'} is the best" in run("compare", bets / "safe", bets / "bold").stdout
+
+
+def test_only_episodes_that_no_run_trained_on_are_used_unless_it_is_said(bets, tmp_path):
+    other = offrl.train(bets / "log.h5", tmp_path / "other", steps=1, holdout=0.3, seed=1, **TINY)
+    offrl.train(bets / "log.h5", tmp_path / "all", steps=1, holdout=0, **TINY)
+    shared = set(other.origin.data.held_out) & set(offrl.load_policy(bets / "bold").origin.data.held_out)
+
+    assert facts("compare", bets / "bold", tmp_path / "other")["evidence"].startswith(f"{len(shared)} held-out")
+    assert facts("compare", bets / "bold", tmp_path / "all")["evidence"].endswith(f"{tmp_path / 'all'} trained on")
+
+
+def test_runs_of_different_logs_need_named_evidence_and_share_one_discount(bets, tmp_path):
+    offrl.train(bets / "fresh.h5", tmp_path / "other", steps=1, gamma=0.5, **TINY)
+
+    assert "different logs" in refusal("compare", bets / "bold", tmp_path / "other")
+    assert "two runs" in refusal("compare", bets / "bold", status=2)
+    entries = facts("compare", bets / "bold", tmp_path / "other", "--dataset", bets / "fresh.h5")["runs"]
+    assert {(entry["run"], entry["details"]["trained_on"], entry["details"]["gamma"]) for entry in entries} == {
+        (str(bets / "bold"), False, 0.99),
+        (str(tmp_path / "other"), True, 0.99),
+    }
