@@ -63,7 +63,7 @@ def command(
     if not outcome.leads:
         return
     run = outcome.run
-    result = {"run": str(run.path), "steps": run.config.steps}
+    result: dict[str, Any] = {"run": str(run.path), "steps": run.config.steps}
     for name in ("seconds", "updates_per_second", "device", "kernel", "compiled", "captured"):
         result[name] = getattr(outcome, name)
     summary = (

@@ -61,7 +61,7 @@ def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> D
         if reading:
             raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
         return source
-    remembered = ({"action_base": 1} if run.data.action_base == 1 else {}) | run.data.options
+    remembered: dict[str, Any] = ({"action_base": 1} if run.data.action_base == 1 else {}) | run.data.options
     remembered = {name: value for name, value in remembered.items() if name not in reading}
     if remembered:
         logger.info("Reading as in training, with %s.", ", ".join(f"{name}={v}" for name, v in remembered.items()))
