@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offrl.evaluation.offline.cells import Cells
+from offrl.evaluation.offline.cells import CHUNK_ROWS, Cells
 from offrl.evaluation.offline.situations import Floats, Situations
 
-RIDGES = (0.1, 3.0, 100.0)
-DENSE_CELLS = 512
-TOLERANCE = 1e-9
-CHUNK_ROWS = 8_192
+# In steps, for the bumps and for the trends. Trends extrapolate, which can keep the values from settling.
+RIDGES = ((0.5, 1e3), (10.0, 1e4), (100.0, 1e6))
+DENSE_CELLS = 600
+TOLERANCE = 1e-8
 MOST_SWEEPS = 20_000
 
 
@@ -80,7 +80,8 @@ def _linear(seen: Situations, cells: Cells, ratios: Floats) -> Fit | None:
         rewards += (root * seen.store.rewards[rows]) @ here
     starts = features[seen.store.offsets[:-1]].mean(0, dtype=np.float64)
     for ridge in RIDGES:
-        inverse = np.linalg.inv(gram + ridge * np.eye(size))
+        # The constant goes free: a penalty on it would pull the values to zero, as an early end would.
+        inverse = np.linalg.inv(gram + np.diag(np.repeat((0, *ridge), (1, size - 1 - cells.trends, cells.trends))))
         if solved := _double(inverse @ cross, inverse @ rewards, starts, _patience(seen)):
             break
     else:

@@ -12,6 +12,9 @@ from offrl.evaluation.offline.situations import Floats, Situations
 Z = 1.959964
 # A corrected estimate disagrees with the fit when they are this many 95% margins apart.
 DISAGREEMENT = 1.25
+# A logger may shun an action because it is ruinous. The interval allows for that in this many cells.
+DISASTERS = 5
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +45,7 @@ class Uncertain:
         if not variance:
             return 0.0
         unsteadiness = count * float((parts / variance).var())
-        return student(min(count - 1, 2 / max(unsteadiness, 1e-12))) * math.sqrt(variance)
+        return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5))) * math.sqrt(variance)
 
     def interval(self) -> tuple[float, float]:
         return self.mean - self.margin - self.below, self.mean + self.margin + self.above
@@ -60,20 +63,25 @@ def uncertainty(seen: Situations, cells: Cells, fit: Fit, *, actions: int, train
     index, used = cells.index[: len(weights)], weights != 0
     # A fit absorbs part of its own noise, and all of it in a cell with one step. The pooled noise replaces that.
     noise = float(np.square(errors[used]).sum() / max((1 - fit.leverages[used]).sum(), 1))
-    variance = noise * float(np.square(weights) @ fit.leverages)
-    # Rare outcomes may be missing from the log, so allow for the heaviest step having gone otherwise.
+    # A cell's whole error is bounded by the chance of reaching it, however long the policy then stays.
+    stays = np.bincount(index, weights * seen.discounts * (cells.index[seen.following] == index))
+    entries = np.bincount(index, weights) - stays
     spread = max(float(np.ptp(fit.values[: len(errors)] + errors)), float(np.ptp(seen.returns())))
-    variance += (np.abs(weights).max() * float(np.abs(errors).max())) ** 2
+    squares = np.square(weights)
+    # Rare outcomes may be missing from the log, so one step in all is allowed the largest surprise seen.
+    unseen = noise * fit.leverages + squares / squares.sum() * np.square(errors).max()
+    variance = float(np.minimum(np.bincount(index, squares * unseen), np.square(entries * spread / 2)).sum())
 
     # Where other actions stood in, the policy's may differ from them in each cell, and in all cells alike.
     borrowed = np.bincount(index, weights * ~matched)
     others = errors[~matched]
     if len(others):
         shunned = 1 - (1 - 1 / (4 * actions)) ** np.bincount(index)
-        variance += float(np.square(borrowed) @ (np.square(others).mean() + np.square(shunned * spread / Z)))
-    own = borrowed[index] == 0
-    advantage = abs(float(errors[own & ~matched].mean())) if (own & ~matched).any() else 0.0
-    bias = float(np.abs(borrowed).sum()) * advantage
+        worst = np.sort(np.square(borrowed * shunned * spread / Z))[-DISASTERS:]
+        variance += float(np.square(borrowed).sum() * np.square(others).mean() + worst.sum())
+    compared = errors[~matched & (np.bincount(index, matched)[index] > 0)]
+    advantage = abs(float(compared.mean())) if len(compared) else 0.0
+    bias = float(np.abs(borrowed).sum()) * advantage + ROUNDING * float(np.abs(fit.values).max())
     # A policy that saw these episodes took, in each cell, the best of several noisy averages.
     optimism = math.sqrt(noise * math.log(actions)) * float(np.abs(weights) @ np.sqrt(np.abs(fit.leverages)))
     return Uncertain(fit.influence, variance, bias + trained_on * optimism, bias)
@@ -82,9 +90,9 @@ def uncertainty(seen: Situations, cells: Cells, fit: Fit, *, actions: int, train
 def reconcile(fitted: Uncertain, corrected: list[Floats]) -> tuple[Uncertain, bool]:
     """Move to the first correction that no deeper one contradicts (Lepski's rule), and say whether any did."""
     ladder = [fitted.terms, *corrected]
-    for depth, terms in enumerate(ladder):  # noqa: B007
+    for depth, terms in enumerate(ladder):
         gaps = [Uncertain(deeper - terms, fitted.variance / 4) for deeper in ladder[depth + 1 :]]
-        if all(abs(gap.mean) <= DISAGREEMENT * gap.margin + 1e-6 * abs(fitted.mean) for gap in gaps):
+        if all(abs(gap.mean) <= DISAGREEMENT * gap.margin + ROUNDING * abs(fitted.mean) for gap in gaps):
             break
     shift = float(terms.mean()) - fitted.mean
     # The fit was biased by the shift, and the correction may have removed only part of that.

@@ -11,17 +11,19 @@ from offrl.errors import DatasetError
 from offrl.evaluation.offline.cells import Cells, partition
 from offrl.evaluation.offline.distribution import draw_returns, summarise, tilt
 from offrl.evaluation.offline.fitted import Fit, fit
-from offrl.evaluation.offline.intervals import Uncertain, possible, reconcile, uncertainty
+from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, possible, reconcile, uncertainty
 from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
 from offrl.evaluation.offline.preparing import adapt, has_deadline, sample, with_deadline
 from offrl.evaluation.offline.result import Estimate
 from offrl.evaluation.offline.situations import Floats, Situations, observe
-from offrl.evaluation.offline.verdict import caveats, decide
+from offrl.evaluation.offline.verdict import caveats, decide, lacks_support
 from offrl.evaluation.offline.weighting import corrections, effective_size, importance_sampling
 from offrl.policy.policy import Policy
 
 # The most steps that are judged, and the most observed numbers in them.
 FULL, QUICK = (300_000, 2**31), (20_000, 2**26)
+# Where truncation loses less than this share of the discount, the policy's values continue the log's episodes.
+SLIGHT_TAILS = 0.01
 
 
 class Study(NamedTuple):
@@ -56,8 +58,10 @@ def estimate(
     seen, cells, ratios, blended, fitted, log, limited = _study(policy, some, rng)
 
     evidence = uncertainty(seen, cells, fitted, actions=policy.num_actions, trained_on=trained_on)
-    evidence, corrected = reconcile(evidence, list(corrections(seen, blended, fitted)))
-    returns = seen.returns(None if log is None else log.values)
+    evidence, corrected = reconcile(
+        evidence, list(corrections(seen, fitting_ratios(seen, cells, ratios, cap=1e12), fitted))
+    )
+    returns = seen.returns((log or fitted).values)
     baseline = Uncertain(returns if log is None else log.influence)
     sampled = importance_sampling(seen, ratios, fitted)
     support = {"effective_sample_size": sampled.effective_sample_size, **_support(policy, seen, cells, fitted)}
@@ -65,7 +69,7 @@ def estimate(
     low, high = possible(seen)
     value = float(np.clip(evidence.mean, low, high))
     # An action that the log lacks may pay what no logged one did. The least slack is for rounding.
-    slack = (max(high - low, abs(low), abs(high)) or 1) * max(support["unsupported_share"], 1e-6)
+    slack = (max(high - low, abs(low), abs(high)) or 1) * (1 if lacks_support(support) else ROUNDING)
     low, high = low - slack, high + slack
     evidence = replace(evidence, terms=evidence.terms + value - evidence.mean)
     reach = min(baseline.margin, high - low)
@@ -141,8 +145,9 @@ def _study(policy: Policy, data: Dataset, rng: np.random.Generator) -> Study:
         ratios = importance_ratios(seen, cells)
         blended = fitting_ratios(seen, cells, ratios)
         fitted = fit(seen, cells, blended)
-        log = fit(seen, cells, np.ones(len(ratios))) if fitted and len(seen.cut) else None
-        if fitted and (log or not len(seen.cut)):
+        tails = (seen.gamma ** store.lengths[seen.cut].astype(np.float64)).sum() > SLIGHT_TAILS * len(store.lengths)
+        log = fit(seen, cells, np.ones(len(ratios))) if fitted and tails else None
+        if fitted and (log or not tails):
             return Study(seen, cells, ratios, blended, fitted, log, limited)
     raise DatasetError("The policy's return does not settle on this log. Train with a --gamma below 1.")
 
@@ -156,12 +161,14 @@ def _leaves_the_table(seen: Situations) -> bool:
 
 
 def _support(policy: Policy, seen: Situations, cells: Cells, fitted: Fit) -> dict[str, Any]:
-    visits = np.abs(fitted.weights)
-    never = np.setdiff1d(seen.chosen[: len(visits)], seen.store.actions)
+    visits, chosen = np.abs(fitted.weights), seen.chosen[: len(fitted.weights)]
+    never = ~np.isin(chosen, seen.store.actions) & (visits > 0)
     return {
         "effective_episodes": effective_size(seen.per_episode(visits)),
         "unsupported_share": float(visits[~seen.matched].sum() / visits.sum()),
-        "never_logged_actions": (never + policy.action_base).tolist(),
+        "unsupported_steps": float(visits[~seen.matched].sum()),
+        "never_logged_actions": (np.unique(chosen[never]) + policy.action_base).tolist(),
+        "never_logged_steps": float(visits[never].sum()),
         "logging_policy": "fitted" if seen.store.action_probs is None else "logged",
         "method": fitted.method,
         "cells": cells.count,

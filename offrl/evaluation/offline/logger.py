@@ -8,6 +8,9 @@ from offrl.evaluation.offline.situations import Floats, Situations
 FITTED_ROWS = 50_000
 # A cell where the log agreed with the policy n times takes this to the power n from all its logged steps.
 BORROWING = 1 / 3
+CONCLUSIVE_STAYS = 50
+# In the fit, a ratio is at most this many times its cell's usual one. Within a cell, more mostly adds noise.
+CAP = 3.0
 
 
 def importance_ratios(seen: Situations, cells: Cells) -> Floats:
@@ -18,13 +21,13 @@ def importance_ratios(seen: Situations, cells: Cells) -> Floats:
 
 
 def fitted_chances(seen: Situations, cells: Cells) -> Floats:
-    """``[N]`` chances of the policy's action: its frequency in the cell, tilted by logistic regression on the trends."""
+    """``[N]`` chances of the policy's action: its share in the cell, tilted by logistic regression on the trends."""
     matched = seen.matched
     index = cells.index[: len(matched)]
     counts, matches = np.bincount(index), np.bincount(index, matched)
     chances: Floats = (matches / counts)[index]
     mixed = np.flatnonzero((chances > 0) & (chances < 1))
-    if cells.features is None or not len(mixed):
+    if cells.features is None or not cells.trends or not len(mixed):
         return chances
     offsets = np.log(chances[mixed] / (1 - chances[mixed]))
     trends = cells.features[mixed, -cells.trends :]
@@ -41,11 +44,19 @@ def fitted_chances(seen: Situations, cells: Cells) -> Floats:
     return chances
 
 
-def fitting_ratios(seen: Situations, cells: Cells, ratios: Floats) -> Floats:
+def fitting_ratios(seen: Situations, cells: Cells, ratios: Floats, *, cap: float = CAP) -> Floats:
     """The ``[N]`` ratios with a mean of 1 in each cell. Where agreement is rare, the log's other actions stand in."""
     index = cells.index[: len(ratios)]
-    counts, matches, totals = (np.bincount(index, weights) for weights in (None, seen.matched, ratios))
+    counts, tries = np.bincount(index), np.bincount(index, seen.matched)
+    ratios = np.minimum(ratios, cap * (counts / np.maximum(tries, 1))[index])
+    # An unbroken stay counts once. Otherwise one long stay would make a cell look as if it could never be left.
+    again = np.roll(seen.matched, 1) & (np.roll(index, 1) == index) & (seen.store.steps > 0)
+    matches, totals = np.bincount(index, seen.matched & ~again), np.bincount(index, ratios)
     borrowed = np.where(matches < 16, BORROWING**matches, 0)
+    if seen.gamma == 1:  # Nothing else ends a stay, and a few steps without an exit do not show that there is none.
+        leaving = seen.store.terminated | (cells.index[seen.following] != index)
+        exits = np.bincount(index, seen.matched & leaving)
+        borrowed = np.maximum(borrowed, ((exits == 0) & (tries < CONCLUSIVE_STAYS)) / (tries + 1))
     blended: Floats = ratios * ((1 - borrowed) * counts / np.maximum(totals, 1e-300))[index] + borrowed[index]
     return blended
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -76,36 +77,46 @@ def observe(policy: Policy, store: Store, *, timed: bool) -> Situations:
     rows, steps = (np.concatenate([column, column[cut] + 1]) for column in (store.rows, store.steps))
     following = np.where(store.terminated, 0, np.arange(1, count + 1))
     following[cut] = np.arange(count, len(rows))
+    previous = np.concatenate([np.arange(count) - 1, cut])
     _check_states(policy, store, rows)
-    labels = _label(store, rows, steps, policy.window, timed)
+    labels = _label(store, rows, steps, previous, policy.window)
+    labels = _pair(labels, steps) if timed else labels
     tabular = np.mean(np.bincount(labels)[labels[:count]] == 1) <= SINGLETONS
 
     readout, plan = policy.readout, policy.architecture
     transitions = Transitions(store, window=policy.window)
-    inputs = policy.window * sum(math.prod(field.shape) for field in plan.fields)
-    size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)
-    logged = np.pad(store.actions, (0, len(cut)))
-    chosen, forecasts, hidden, raw = [], [], [], []
-    for row, step, action in zip(*(torch.from_numpy(x).split(size) for x in (rows, steps, logged)), strict=True):
+    inputs = policy.window * sum(field.states or math.prod(field.shape) for field in plan.fields)
+    size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 16)
+    columns = torch.from_numpy(np.stack([rows, steps, np.pad(store.actions, (0, len(cut)))]))
+    chosen, forecasts = torch.empty(len(rows), dtype=torch.int64), torch.empty(len(rows), 2, dtype=torch.float64)
+    coordinates, border = torch.empty(0), 0
+    for start in range(0, len(rows), size):
+        part = slice(start, start + size)
+        row, step, logged = columns[:, part]
         seen = transitions.seen(row, step)
         features = readout.features(seen)
-        chosen.append(readout.rule.choose(readout.network, features, seen.action_mask))
+        chosen[part] = readout.rule.choose(readout.network, features, seen.action_mask)
         if plan.head is not None:
-            forecasts.append(readout.q_values(features).gather(1, torch.stack([chosen[-1], action], 1)))
+            forecasts[part] = readout.q_values(features).gather(1, torch.stack([chosen[part], logged], 1))
         if not tabular:
-            hidden.append(_narrow(features[0]))
-            raw.append(_scaled(policy, seen))
-    actions = torch.cat(chosen).numpy()
+            raw, hidden = _scaled(policy, seen), _narrow(features[0])
+            if not start:
+                coordinates, border = torch.empty(len(rows), raw.shape[1] + hidden.shape[1]), raw.shape[1]
+            coordinates[part] = torch.cat([raw, hidden], 1)
+    # The observation and the policy's view of it count alike.
+    for block in () if tabular else coordinates.tensor_split([border], 1):
+        block -= block.mean(0)
+        block /= float(torch.linalg.vector_norm(block, dim=1).square().mean().sqrt()) or 1.0
     return Situations(
         store=store,
         gamma=policy.gamma,
         timed=timed,
         steps=steps,
         following=following,
-        chosen=actions,
-        labels=_pair(labels, actions) if tabular else None,
-        coordinates=None if tabular else torch.cat([_unit(torch.cat(x)) for x in (raw, hidden)], 1).numpy(),
-        forecasts=torch.cat(forecasts).T.double().numpy() if forecasts else None,
+        chosen=chosen.numpy(),
+        labels=_pair(labels, chosen.numpy()) if tabular else None,
+        coordinates=None if tabular else coordinates.numpy(),
+        forecasts=None if plan.head is None else forecasts.T.numpy(),
     )
 
 
@@ -120,20 +131,19 @@ def _check_states(policy: Policy, store: Store, rows: Indices) -> None:
                 )
 
 
-def _label(store: Store, rows: Indices, steps: Indices, window: int, timed: bool) -> Indices:
-    """Number the distinct windows of observations, with their masks and, if ``timed``, their steps."""
+def _label(store: Store, rows: Indices, steps: Indices, previous: Indices, window: int) -> Indices:
+    """Number the distinct windows of observations and masks."""
     frames = np.zeros(len(rows), np.int64)
     for leaf in [*store.observations.values(), *([] if store.action_masks is None else [store.action_masks])]:
         numbers: dict[int, int] = {}
         parts = np.array_split(rows, min(len(rows) * leaf[:1].size // CHUNK_VALUES + 1, len(rows)))
         contents = (row for part in parts for row in _as_bytes(leaf[part]))
         frames = _pair(frames, np.array([numbers.setdefault(hash(row), len(numbers)) for row in contents]))
-    labels, order = frames, np.lexsort((steps, rows - steps))  # In `order`, each episode's steps are adjacent.
+    labels = frames
     for age in range(1, window):
-        earlier = np.empty_like(frames)
-        earlier[order] = np.roll(frames[order], age)
-        labels = _pair(labels, np.where(steps >= age, earlier + 1, 0))
-    return _pair(labels, steps) if timed else labels
+        frames = frames[previous]
+        labels = _pair(labels, np.where(steps >= age, frames + 1, 0))
+    return labels
 
 
 def _as_bytes(rows: NDArray[np.generic]) -> list[bytes]:
@@ -164,10 +174,9 @@ def _narrow(rows: Tensor) -> Tensor:
     """At most ``WIDTH`` columns, by a fixed random projection, which roughly keeps distances."""
     if rows.shape[1] <= WIDTH:
         return rows
-    return rows @ torch.randn(rows.shape[1], WIDTH, generator=torch.Generator().manual_seed(0))
+    return rows @ _projection(rows.shape[1])
 
 
-def _unit(rows: Tensor) -> Tensor:
-    """Centred, with a total variance of 1."""
-    rows -= rows.mean(0)
-    return rows.div_(float(torch.linalg.vector_norm(rows, dim=1).square().mean().sqrt()) or 1.0)
+@lru_cache(2)
+def _projection(columns: int) -> Tensor:
+    return torch.randn(columns, WIDTH, generator=torch.Generator().manual_seed(0))

@@ -6,34 +6,46 @@ from offrl.evaluation.offline.result import Verdict
 from offrl.evaluation.offline.situations import Situations
 
 FEWEST_EPISODES = 10
-MOST_UNSUPPORTED = 0.15
+MOST_UNSUPPORTED = 0.15  # The share of the policy's steps.
+MOST_NEVER_LOGGED = 0.05  # Steps in an episode.
+
+
+def lacks_support(support: dict[str, Any]) -> bool:
+    """Whether the policy often does what the log did not."""
+    return bool(support["unsupported_share"] > MOST_UNSUPPORTED or support["never_logged_steps"] > MOST_NEVER_LOGGED)
 
 
 def decide(gain: tuple[float, float], episodes: int, support: dict[str, Any]) -> tuple[Verdict, str]:
     """Thin support withholds the verdict, whatever the interval says."""
-    unsupported, never = support["unsupported_share"], support["never_logged_actions"]
-    if never and unsupported > MOST_UNSUPPORTED:
+    never, effective = support["never_logged_actions"], support["effective_episodes"]
+    listed = ", ".join(map(str, never[:8])) + ", ..." * (len(never) > 8)
+    unlogged = "an action that was" if len(never) == 1 else "actions that were"
+    obstacles = {
+        f"there are too few episodes ({episodes}, where a verdict needs {FEWEST_EPISODES})": episodes < FEWEST_EPISODES,
+        f"the policy takes {unlogged} never logged ({listed}), so the log has no support for it": (
+            support["never_logged_steps"] > MOST_NEVER_LOGGED
+        ),
+    }
+    if found := [obstacle for obstacle, applies in obstacles.items() if applies]:
+        return "inconclusive", f"{', and '.join(found).capitalize()}."
+    thin = (
+        f"at {support['unsupported_share']:.0%} of the policy's steps, its action was rarely or never logged "
+        "in such a situation"
+    )
+    if lacks_support(support):
+        return "inconclusive", f"The log has too little support: {thin}."
+    if effective < FEWEST_EPISODES * (1 - 1e-9):
         return "inconclusive", (
-            f"The policy takes actions that were never logged ({', '.join(map(str, never[:8]))}"
-            f"{', ...' * (len(never) > 8)}), so the log has no support for {unsupported:.0%} of its steps."
-        )
-    if episodes < FEWEST_EPISODES:
-        return "inconclusive", f"Too few episodes to judge by: {episodes}, where a verdict needs {FEWEST_EPISODES}."
-    if unsupported > MOST_UNSUPPORTED:
-        return "inconclusive", (
-            f"The log has too little support: at {unsupported:.0%} of the policy's steps, its action was rarely "
-            "or never logged in such a situation."
-        )
-    if support["effective_episodes"] < FEWEST_EPISODES:
-        return "inconclusive", (
-            "The log has too little support: the estimate rests on an effective sample of "
-            f"{support['effective_episodes']:.1f} of its {episodes:,} episodes."
+            f"The log has too little support: the estimate rests on an effective sample of {effective:.1f} "
+            f"of its {episodes:,} episodes."
         )
     span = f"The 95% interval of the gain, {gain[0]:.3g} to {gain[1]:.3g},"
     if gain[0] > 0:
-        return "better", f"{span} lies above zero, and the log supports the policy's actions."
+        return "better", f"{span} lies above zero."
     if gain[1] < 0:
-        return "worse", f"{span} lies below zero, and the log supports the policy's actions."
+        return "worse", f"{span} lies below zero."
+    if support["unsupported_steps"] > 0.25 and support["unsupported_share"] > 0.01:
+        return "inconclusive", f"{span} includes zero, and thin support widens it: {thin}."
     return "inconclusive", f"{span} includes zero, so these episodes cannot tell the policy from the log."
 
 
@@ -50,8 +62,8 @@ def caveats(
         f"{len(seen.cut):,} of {len(store.lengths):,} episodes were truncated, so the logged return is not "
         "comparable with the policy's value. The gain is measured from the log's value with those episodes "
         f"continued, {baseline:.4g}.": len(seen.cut) > 0,
-        "The log cannot show where the return would end if no episode were truncated, so values are sums over "
-        f"{store.lengths.max():,} steps, its longest episode.": limited,
+        "The return does not settle without a time limit, or the log cannot show that it does, so values are "
+        f"truncated at {store.lengths.max():,} steps, the length of the longest episode.": limited,
         "The estimators disagree: importance weights show a bias in the fitted values. The value is corrected "
         "for it, and the interval is wider.": corrected,
         f"The estimates use a random sample of {len(store.actions):,} of the {of:,} steps.": len(store.actions) < of,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offrl.evaluation.offline.fitted import Fit
 from offrl.evaluation.offline.situations import Floats, Situations
@@ -64,7 +65,7 @@ def corrections(seen: Situations, ratios: Floats, fit: Fit) -> Iterator[Floats]:
             yield fit.values[first] + seen.per_episode(weights * fit.errors)
 
 
-def _running(seen: Situations, terms: np.typing.NDArray[np.float64 | np.bool_]) -> Floats:
+def _running(seen: Situations, terms: NDArray[np.float64 | np.bool_]) -> Floats:
     """``[N]`` sums within each episode, up to and with each step."""
     totals = terms.cumsum(dtype=np.float64)
     running: Floats = totals - np.repeat((totals - terms)[seen.store.offsets[:-1]], seen.store.lengths)
