@@ -38,7 +38,7 @@ def _describe(summary: dict[str, Any]) -> str:
         "Episodes": "{episodes:,} ({terminated:,} terminated, {truncated:,} truncated)".format(**summary),
         "Transitions": f"{summary['transitions']:,}",
         "Left out": summary["left_out"]
-        and f"{summary['left_out']:,} last steps of truncated episodes, whose next observation is not logged",
+        and f"{summary['left_out']:,} (the last step of a truncated episode, where its next observation is not logged)",
         **{name.replace("o", "O", 1): _leaf(leaf) for name, leaf in summary["observations"].items()},
         "Actions": f"{len(counts):,}, of which {sum(map(bool, counts)):,} occur"
         + (", with masks" if summary["action_masks"] else ""),

@@ -113,12 +113,14 @@ def doubts_about_actions(counts: Indices, base: int, base_known: bool) -> list[s
 
 def doubts_about_leaf(name: str, leaf: Array) -> list[str]:
     """Constant features. In an image, a border that never changes is normal."""
+    if leaf.ndim > 2:
+        return []
     constant = np.ones(leaf[0].size, np.bool_)
     first, step = leaf[:1].reshape(1, -1), max(1, 2**16 // len(constant))
     for start in range(0, len(leaf), step):
         rows = leaf[start : start + step].reshape(-1, len(constant))
         constant[constant] = (rows[:, constant] == first[:, constant]).all(axis=0)
-        if not constant.any() or (leaf.ndim > 2 and not constant.all()):
+        if not constant.any():
             return []
     where = "" if constant.all() else f" in column {listing(np.flatnonzero(constant))}"
     return [f"{name} is constant{where}, which tells a policy nothing."]

@@ -28,7 +28,7 @@ def test_json_holds_the_counts_returns_and_coverage(inspect):
 def test_the_text_says_what_was_left_out_and_uses_the_logs_own_numbers(inspect):
     result = inspect(flat(actions=flat()["actions"] + 1, timeouts=None), "--action-base", "1")
 
-    assert "1 last steps of truncated episodes" in result.stdout
+    assert "1 (the last step of a truncated episode" in result.stdout
     assert "  3  2   40.0%  ####" in result.stdout
     assert "Warning: The last episode" in result.stdout
 
