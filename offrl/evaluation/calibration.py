@@ -24,12 +24,17 @@ class Calibration:
     below: list[float]
     at_or_below: list[float]
     error: float  # The levels' mean distance from those ranges.
+    mean_forecast: float
+    mean_outcome: float
     steps: int
     basis: str  # What the quantiles were compared with.
 
+    def means(self) -> str:
+        return f"They average {self.mean_outcome:.4g}, and the policy forecast {self.mean_forecast:.4g}."
+
     def text(self) -> str:
         shown = dict.fromkeys(int(level * len(self.levels)) for level in (0.1, 0.5, 0.9))
-        lines = [f"Calibration, against {self.basis}: off by {self.error:.0%} on average."]
+        lines = [f"Calibration, against {self.basis}. {self.means()}"]
         for index in shown:
             share = " to ".join(dict.fromkeys(f"{side[index]:.0%}" for side in (self.below, self.at_or_below)))
             lines.append(f"  {share} fall below the predicted {self.levels[index]:.0%} quantile")
@@ -47,6 +52,8 @@ def calibrate(quantiles: NDArray[Any], returns: NDArray[Any], spread: float, bas
         below=below.tolist(),
         at_or_below=at_or_below.tolist(),
         error=float(np.abs(levels - levels.clip(below, at_or_below)).mean()),
+        mean_forecast=float(quantiles.mean(dtype=np.float64)),
+        mean_outcome=float(returns.mean(dtype=np.float64)),
         steps=len(quantiles),
         basis=basis,
     )

@@ -14,7 +14,7 @@ def test_shares_are_counted_below_each_quantile():
     found = calibrate(np.array([[1.5, 2.5]] * 4), np.array([[0.0], [1.0], [2.0], [3.0]]), 1.0, "")
 
     assert (found.levels, found.below, found.at_or_below) == ([0.25, 0.75], [0.5, 0.75], [0.5, 0.75])
-    assert found.error == 0.125
+    assert (found.error, found.mean_forecast, found.mean_outcome) == (0.125, 2, 1.5)
 
 
 def test_true_quantiles_of_a_bet_are_calibrated_though_its_returns_tie():

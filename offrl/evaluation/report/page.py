@@ -128,7 +128,7 @@ def _calibration(found: Findings) -> Element:
         (f"{result.levels[index]:.0%} quantile", f"{result.below[index]:.0%}", f"{result.at_or_below[index]:.0%}")
         for index in dict.fromkeys(int(level * len(result.levels)) for level in (0.05, 0.1, 0.25, 0.5, 0.75, 0.9))
     ]
-    note = f"The predicted quantiles at {result.steps:,} steps, against {result.basis}."
+    note = f"The predicted quantiles at {result.steps:,} steps, against {result.basis}. {result.means()}"
     plot = _figure(plots.calibration(result), f"Off by {result.error:.0%} on average")
     return _section("Calibration", note, _columns(plot, _table(("Predicted", "Returns below", "With ties"), rows)))
 
