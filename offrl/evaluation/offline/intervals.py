@@ -10,8 +10,6 @@ from offrl.evaluation.offline.fitted import Fit
 from offrl.evaluation.offline.situations import Floats, Situations
 
 Z = 1.959964
-# A corrected estimate disagrees with the fit when they are this many 95% margins apart.
-DISAGREEMENT = 1.25
 # A logger may shun an action because it is ruinous. The interval allows for that in this many cells.
 DISASTERS = 5
 ROUNDING = 1e-6
@@ -85,19 +83,6 @@ def uncertainty(seen: Situations, cells: Cells, fit: Fit, *, actions: int, train
     # A policy that saw these episodes took, in each cell, the best of several noisy averages.
     optimism = math.sqrt(noise * math.log(actions)) * float(np.abs(weights) @ np.sqrt(np.abs(fit.leverages)))
     return Uncertain(fit.influence, variance, bias + trained_on * optimism, bias)
-
-
-def reconcile(fitted: Uncertain, corrected: list[Floats]) -> tuple[Uncertain, bool]:
-    """Move to the first correction that no deeper one contradicts (Lepski's rule), and say whether any did."""
-    ladder = [fitted.terms, *corrected]
-    for depth, terms in enumerate(ladder):
-        gaps = [Uncertain(deeper - terms, fitted.variance / 4) for deeper in ladder[depth + 1 :]]
-        if all(abs(gap.mean) <= DISAGREEMENT * gap.margin + ROUNDING * abs(fitted.mean) for gap in gaps):
-            break
-    shift = float(terms.mean()) - fitted.mean
-    # The fit was biased by the shift, and the correction may have removed only part of that.
-    below, above = fitted.below + max(-shift, 0), fitted.above + max(shift, 0)
-    return Uncertain(terms, fitted.variance, below, above), depth > 0
 
 
 def possible(seen: Situations) -> tuple[float, float]:

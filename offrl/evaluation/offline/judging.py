@@ -11,13 +11,13 @@ from offrl.errors import DatasetError
 from offrl.evaluation.offline.cells import Cells, partition
 from offrl.evaluation.offline.distribution import draw_returns, summarise, tilt
 from offrl.evaluation.offline.fitted import Fit, fit
-from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, possible, reconcile, uncertainty
+from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, possible, uncertainty
 from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
 from offrl.evaluation.offline.preparing import adapt, has_deadline, sample, with_deadline
 from offrl.evaluation.offline.result import Estimate
 from offrl.evaluation.offline.situations import Floats, Situations, observe
 from offrl.evaluation.offline.verdict import caveats, decide, lacks_support
-from offrl.evaluation.offline.weighting import corrections, effective_size, importance_sampling
+from offrl.evaluation.offline.weighting import effective_size, importance_sampling, reconcile
 from offrl.policy.policy import Policy
 
 # The most steps that are judged, and the most observed numbers in them.
@@ -58,9 +58,7 @@ def estimate(
     seen, cells, ratios, blended, fitted, log, limited = _study(policy, some, rng)
 
     evidence = uncertainty(seen, cells, fitted, actions=policy.num_actions, trained_on=trained_on)
-    evidence, corrected = reconcile(
-        evidence, list(corrections(seen, fitting_ratios(seen, cells, ratios, cap=1e12), fitted))
-    )
+    evidence, corrected = reconcile(seen, fitting_ratios(seen, cells, ratios, cap=1e12), fitted, evidence)
     returns = seen.returns((log or fitted).values)
     baseline = Uncertain(returns if log is None else log.influence)
     sampled = importance_sampling(seen, ratios, fitted)

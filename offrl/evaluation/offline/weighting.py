@@ -1,5 +1,6 @@
 """Importance sampling, alone and as a correction of the fitted values."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.evaluation.offline.fitted import Fit
+from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, Z
 from offrl.evaluation.offline.situations import Floats, Situations
 
 DEPTHS = (1, 2, 4, 8, 16, 32)
+# Two estimates disagree when they are this many 95% margins apart, and both rest on this many episodes.
+DISAGREEMENT, FEWEST_WITNESSES = 1.4, 10
 
 
 class Sampled(NamedTuple):
@@ -49,20 +53,46 @@ def importance_sampling(seen: Situations, ratios: Floats, fit: Fit) -> Sampled:
     )
 
 
-def corrections(seen: Situations, ratios: Floats, fit: Fit) -> Iterator[Floats]:
-    """``[E]`` terms of doubly robust estimates that rely on the fit less and less.
+def reconcile(seen: Situations, ratios: Floats, fit: Fit, evidence: Uncertain) -> tuple[Uncertain, bool]:
+    """Test the fit against doubly robust estimates that rely on it less and less, and say whether it failed.
 
-    At depth ``k`` a step's weight is the fitted one of ``k`` steps earlier, carried forward by the ratios.
-    If the fitted values are right, every depth has the same expectation.
+    If the fitted values are right, all have one expectation. The first that no deeper one contradicts is
+    taken (Lepski's rule; Su et al. 2020).
     """
-    first, episodes = seen.store.offsets[:-1], len(seen.store.lengths)
-    weights = episodes * fit.weights
-    for depth in range(1, min(DEPTHS[-1], int(seen.store.lengths.max())) + 1):
+    episodes, used = len(seen.store.lengths), fit.weights != 0
+    starts, noise = fit.values[seen.store.offsets[:-1]], float(np.square(fit.errors[used]).mean())
+    ladder = list(_ladder(seen, ratios, fit.weights))
+
+    def contradicts(deeper: Floats, weights: Floats) -> bool:
+        gap = Uncertain(episodes * seen.per_episode((deeper - weights) * fit.errors))
+        # Heavy weights that happened to miss a rare outcome look steady. The pooled noise knows better.
+        margin = max(gap.margin, Z * math.sqrt(noise * np.square(deeper - weights).sum()))
+        return abs(gap.mean) > DISAGREEMENT * margin + ROUNDING * abs(fit.value)
+
+    depth = next(k for k, rung in enumerate(ladder) if not any(contradicts(x, rung) for x in ladder[k + 1 :]))
+    terms = starts + episodes * seen.per_episode(ladder[depth] * fit.errors)
+    # The correction may be a false alarm, or may have removed only part of the bias.
+    shift = abs(float(terms.mean()) - fit.value)
+    # Features always leave some bias. The next correction, significant or not, says which way.
+    rest = 0.0
+    if fit.method != "table" and depth + 1 < len(ladder):
+        rest = float((ladder[depth + 1] - ladder[depth]) @ fit.errors)
+    below, above = evidence.below + shift + max(-rest, 0), evidence.above + shift + max(rest, 0)
+    return Uncertain(terms, evidence.variance, below, above), depth > 0
+
+
+def _ladder(seen: Situations, ratios: Floats, weights: Floats) -> Iterator[Floats]:
+    """At depth ``k`` a step's weight is the fitted one of ``k`` steps earlier, carried forward by the ratios."""
+    yield weights
+    first, longest = seen.store.offsets[:-1], int(seen.store.lengths.max())
+    for depth in range(1, min(DEPTHS[-1], longest) + 1):
         carried = seen.gamma * np.roll(weights, 1)
-        carried[first] = 1
+        carried[first] = 1 / len(first)
         weights = carried * ratios
-        if depth in DEPTHS or depth == seen.store.lengths.max():
-            yield fit.values[first] + seen.per_episode(weights * fit.errors)
+        if depth in DEPTHS or depth == longest:
+            if effective_size(seen.per_episode(np.abs(weights))) < FEWEST_WITNESSES:
+                return
+            yield weights
 
 
 def _running(seen: Situations, terms: NDArray[np.float64 | np.bool_]) -> Floats:
