@@ -1,6 +1,5 @@
 """The whole evaluation, from a policy and a log to a verdict."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
 from offrl.evaluation.offline.preparing import adapt, has_deadline, sample, with_deadline
 from offrl.evaluation.offline.result import Estimate
 from offrl.evaluation.offline.situations import Floats, Situations, observe
-from offrl.evaluation.offline.verdict import caveats, decide, lacks_support
+from offrl.evaluation.offline.verdict import FEWEST_EPISODES, caveats, decide, lacks_support
 from offrl.evaluation.offline.weighting import effective_size, importance_sampling, reconcile
 from offrl.policy.policy import Policy
 
@@ -64,12 +63,7 @@ def estimate(
     sampled = importance_sampling(seen, ratios, fitted)
     support = {"effective_sample_size": sampled.effective_sample_size, **_support(policy, seen, cells, fitted)}
 
-    low, high = possible(seen)
-    value = float(np.clip(evidence.mean, low, high))
-    # An action that the log lacks may pay what no logged one did. The least slack is for rounding.
-    slack = (max(high - low, abs(low), abs(high)) or 1) * (1 if lacks_support(support) else ROUNDING)
-    low, high = low - slack, high + slack
-    evidence = replace(evidence, terms=evidence.terms + value - evidence.mean)
+    value, evidence, (low, high) = _bounded(evidence, possible(seen), support)
     reach = min(baseline.margin, high - low)
     gain = _within((evidence - baseline).interval(), low - baseline.mean - reach, high - baseline.mean + reach)
     verdict, reason = decide(gain, len(returns), support)
@@ -114,7 +108,7 @@ def estimate(
 def difference(a: Estimate, b: Estimate) -> tuple[float, float]:
     """A 95% interval of ``a.value - b.value``, paired by episode. Both must come from the same episodes."""
     if a.episodes != b.episodes or a.logged_value != b.logged_value:
-        # Policies of unlike sizes may have been given unlike samples of a large log. That pairs nothing.
+        # Unlike windows get unlike samples of a large log, and unlike gammas unlike returns. Neither pairs.
         return a.interval[0] - b.interval[1], a.interval[1] - b.interval[0]
     return _within((a.evidence - b.evidence).interval(), a.interval[0] - b.interval[1], a.interval[1] - b.interval[0])
 
@@ -171,6 +165,19 @@ def _support(policy: Policy, seen: Situations, cells: Cells, fitted: Fit) -> dic
         "method": fitted.method,
         "cells": cells.count,
     }
+
+
+def _bounded(
+    evidence: Uncertain, limits: tuple[float, float], support: dict[str, Any]
+) -> tuple[float, Uncertain, tuple[float, float]]:
+    """The value within what the logged rewards allow, its evidence, and the limits of its interval."""
+    low, high = limits
+    value, span = float(np.clip(evidence.mean, low, high)), max(high - low, abs(low), abs(high)) or 1
+    # What the log lacks may pay what nothing in it did.
+    slack = span * (1 if lacks_support(support) or len(evidence.terms) < FEWEST_EPISODES else ROUNDING)
+    unknown = span * min(support["never_logged_steps"], 1)
+    terms, below, above = evidence.terms + value - evidence.mean, evidence.below + unknown, evidence.above + unknown
+    return value, Uncertain(terms, evidence.variance, below, above), (low - slack, high + slack)
 
 
 def _diagnostics(seen: Situations) -> dict[str, float | None]:

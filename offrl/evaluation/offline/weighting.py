@@ -17,7 +17,7 @@ DISAGREEMENT, FEWEST_WITNESSES = 1.4, 10
 
 
 class Sampled(NamedTuple):
-    """Each estimate is None if no episode has any weight in it."""
+    """The first two are None if no episode follows the policy to its end."""
 
     weighted: float | None
     per_decision: float | None
@@ -47,7 +47,7 @@ def importance_sampling(seen: Situations, ratios: Floats, fit: Fit) -> Sampled:
     rewards[last] += (seen.discounts * fit.values[seen.following])[last]
     return Sampled(
         weighted=float(final @ seen.returns(fit.values) / final.sum()) if final.any() else None,
-        per_decision=float(shares @ rewards) if shares.any() else None,
+        per_decision=float(shares @ rewards) if final.any() else None,
         doubly_robust=float(fit.values[store.offsets[:-1]].mean() + shares @ fit.errors),
         effective_sample_size=effective_size(final),
     )

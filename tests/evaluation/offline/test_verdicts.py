@@ -1,0 +1,166 @@
+"""Verdicts and intervals, against MDPs whose values are known."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from benchmarks.mdps import KINDS, MDPS
+from offrl.evaluation.offline import difference, estimate, judging, quick_value
+from tests.evaluation.offline.logs import holds, log, taking, trained
+
+
+def mixed(mdp, table, share):
+    return share * table + (1 - share) / mdp.moves.shape[1]
+
+
+@cache
+def clone(name, kind, sign):
+    """A policy near the best (1) or the worst (-1), with its exact value."""
+    mdp = MDPS[name]
+    lessons = mdp.log(mixed(mdp, mdp.extreme(sign), 0.7), 150, kind, np.random.default_rng(0))
+    policy = trained(lessons, algo="bc", gamma=mdp.gamma)
+    return policy, mdp.value(mdp.table_of(policy, kind))
+
+
+def random_log(name, kind, episodes, seed=1, **options):
+    mdp = MDPS[name]
+    return mdp.log(mixed(mdp, mdp.extreme(1), 0), episodes, kind, np.random.default_rng(seed), **options)
+
+
+@pytest.mark.parametrize("probabilities", [True, False])
+@pytest.mark.parametrize(
+    ("name", "kind"), [*(("short", kind) for kind in KINDS), ("long", "integer"), ("ridge", "noisy")]
+)
+def test_a_clear_gain_on_a_well_covered_log_is_found(name, kind, probabilities):
+    policy, truth = clone(name, kind, 1)
+    found = estimate(policy, random_log(name, kind, 1_000 if name == "short" else 300, probabilities=probabilities))
+
+    assert found.verdict == "better"
+    assert found.value == pytest.approx(truth, rel=0.15)
+    assert found.text().startswith("Verdict: better.")
+
+
+def test_a_clear_loss_is_found():
+    assert estimate(clone("short", "integer", -1)[0], random_log("short", "integer", 1_000)).verdict == "worse"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("short", "one-hot"), ("short", "noisy"), ("ledge", "integer"), ("deadline", "integer")]
+)
+def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind):
+    mdp, (policy, truth) = MDPS[name], clone(name, kind, 1)
+    gain = truth - mdp.value(mixed(mdp, mdp.extreme(1), 0))
+    found = [estimate(policy, random_log(name, kind, 400, seed), distribution=False) for seed in range(40)]
+
+    assert sum(holds(each.interval, truth) for each in found) >= 35
+    assert sum(holds(each.gain_interval, gain) for each in found) >= 35
+    assert np.median([np.ptp(each.interval) for each in found]) < 8 * np.std([each.value for each in found])
+
+
+def test_an_action_that_was_never_logged_withholds_the_verdict():
+    found = estimate(taking(1), log(*[[(0, 0, 1)]] * 200))
+
+    assert found.verdict == "inconclusive"
+    assert "never logged (1)" in found.reason
+    assert holds(found.interval, 0.1)
+    assert holds(found.interval, 1.9)
+
+
+def test_an_action_shunned_in_one_state_cannot_hide_behind_a_gain_in_another():
+    # Action 1 pays in state 0. The logger never takes it in state 1, where it may lose everything.
+    episodes = [[(0, action, action), *[(2, 0, 0)] * 20, (1, 0, won * 10)] for action in (0, 1) for won in (0, 1)]
+    found = estimate(taking(1, 1, 0), log(*episodes * 100))
+
+    assert found.verdict == "inconclusive"
+    assert "support" in found.reason
+    assert holds(found.interval, 1)
+
+
+def test_a_few_lucky_steps_are_not_a_gain():
+    found = estimate(taking(1), log(*[[(0, 0, 0)], [(0, 0, 1)]] * 250, *[[(0, 1, 1)]] * 4))
+
+    assert found.verdict == "inconclusive"
+    assert "effective sample of 4.1" in found.reason
+
+
+@pytest.mark.parametrize("kind", ["integer", "noisy"])
+@pytest.mark.parametrize("count", [1, 2, 9])
+def test_a_handful_of_episodes_is_inconclusive_and_still_strict_json(kind, count):
+    found = estimate(clone("short", kind, 1)[0], random_log("short", kind, 50), episodes=range(count))
+
+    assert (found.verdict, found.episodes) == ("inconclusive", count)
+    assert "too few episodes" in found.reason
+    assert np.isfinite(json.loads(json.dumps(found.to_json(), allow_nan=False))["interval"]).all()
+    assert "inconclusive" in found.text()
+
+
+def test_a_state_that_the_observation_hides_is_caught_by_the_importance_weights():
+    # The second reward repeats the first action, of which the second observation shows nothing.
+    episodes = [[(0, first, 0), (1, second, first)] for first in (0, 1) for second in (0, 1)]
+    found = estimate(taking(1, 0), log(*episodes * 100, probabilities=0.5))
+
+    assert (found.estimators["fitted_q"], found.value) == pytest.approx((0.5, 1))
+    assert any("disagree" in note for note in found.notes)
+
+
+def test_logged_probabilities_undo_what_the_logger_knew_and_did_not_record():
+    # Half the patients recover whatever is done, and the logger treats those four times as often.
+    episodes = [[(0, 1, 1)]] * 4 + [[(0, 0, 1)]] + [[(0, 1, 0)]] + [[(0, 0, 0)]] * 4
+    found = estimate(taking(1), log(*episodes * 50, probabilities=([0.8] * 4 + [0.2] * 2 + [0.8] * 4) * 50))
+
+    assert (found.value, found.verdict) == (pytest.approx(0.5), "inconclusive")
+
+
+def test_the_luck_that_a_policy_was_trained_on_is_not_a_gain():
+    rng = np.random.default_rng(0)
+    states, actions, rewards = rng.integers(40, size=4_000), rng.integers(2, size=4_000), rng.normal(size=4_000)
+    means = np.bincount(2 * states + actions, rewards) / np.bincount(2 * states + actions)
+    policy = taking(*means.reshape(40, 2).argmax(1).tolist())
+    data = log(*[[step] for step in zip(states, actions, rewards, strict=True)])
+    found = estimate(policy, data, trained_on=True)
+
+    assert estimate(policy, data).verdict == "better"
+    assert found.verdict == "inconclusive"
+    assert any("trained on" in note for note in found.notes)
+
+
+@pytest.mark.parametrize("kind", ["integer", "noisy"])
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_the_rewards_unit_changes_only_the_unit_of_the_result(kind, unit):
+    policy, data = clone("short", kind, 1)[0], random_log("short", kind, 300)
+    scaled = replace(data, logged=replace(data.logged, rewards=data.logged.rewards * np.float32(unit)))
+
+    assert np.divide(estimate(policy, scaled).interval, unit) == pytest.approx(
+        estimate(policy, data).interval, rel=1e-4
+    )
+
+
+def test_a_paired_difference_tells_policies_apart_whose_intervals_overlap():
+    rng = np.random.default_rng(0)
+    luck, actions = 5 * rng.normal(size=2_000), rng.integers(2, size=2_000)
+    data = log(*[[(0, 0, pay), (1, action, 0.3 * action)] for pay, action in zip(luck, actions, strict=True)])
+    first, second = (estimate(taking(0, action), data) for action in (1, 0))
+
+    assert first.interval[0] < second.interval[1]
+    assert 0 < difference(first, second)[0] < 0.3 < difference(first, second)[1]
+    assert holds(difference(first, first), 0)
+
+
+def test_the_quick_value_ranks_policies_and_repeats_itself():
+    data, episodes = random_log("short", "noisy", 600), np.arange(500)
+    (best, high), (worst, low) = (clone("short", "noisy", sign) for sign in (1, -1))
+
+    assert [quick_value(policy, data, episodes) for policy in (best, worst)] == pytest.approx([high, low], rel=0.2)
+    assert quick_value(best, data, episodes) == quick_value(best, data, episodes)
+
+
+def test_a_large_log_is_sampled_and_says_so(monkeypatch):
+    monkeypatch.setattr(judging, "FULL", (1_000, 2**31))
+    many = estimate(taking(0, gamma=0.5), log(*[[(0, 0, 1)] * 2] * 2_000))
+    long = estimate(taking(0, gamma=0.5), log(*[[(0, 0, 1)] * 2_000] * 2, cut=True))
+
+    assert (many.episodes, many.value, long.episodes, long.value) == pytest.approx((500, 1.5, 2, 2))
+    assert all(any("1,000 of the 4,000 steps" in note for note in each.notes) for each in (many, long))
