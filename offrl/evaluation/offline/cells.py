@@ -67,7 +67,8 @@ def _occupied(index: Indices, seen: Situations) -> Indices:
     known = np.bincount(index[:acted], minlength=index.max() + 1) > 0
     before = index[seen.store.offsets[1:][seen.cut] - 1]
     index = np.concatenate([index[:acted], np.where(known[index[acted:]], index[acted:], before)])
-    return (known.cumsum() - 1)[index]
+    renumbered: Indices = (known.cumsum() - 1)[index]
+    return renumbered
 
 
 def _clock(seen: Situations) -> Matrix:

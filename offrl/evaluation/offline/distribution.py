@@ -19,21 +19,23 @@ def draw_returns(seen: Situations, cells: Cells, ratios: Floats, values: Floats,
     Each walk starts as an episode did, and in each cell repeats one of its logged steps, drawn by weight.
     Unlike a sweep over atoms or quantiles, this is not blurred by a projection at every step.
     """
+    store, discounts = seen.store, seen.discounts
+    longest = int(store.lengths.max())
+    # Steps at a deadline are kept apart, for the walks that reach it.
+    pools = 2 * cells.index[: len(ratios)] + (seen.timed & (store.steps == longest - 1))
     used = np.flatnonzero(ratios)
-    used = used[np.argsort(cells.index[used], kind="stable")]
-    ends = ratios[used].cumsum()
-    totals = np.bincount(cells.index[used], ratios[used])
-    floors, discounts = totals.cumsum() - totals, seen.discounts
-    starts = seen.store.offsets[:-1]
-    at, walks = starts[np.arange(DRAWS) * len(starts) // DRAWS], np.arange(DRAWS)
-    if len(starts) > DRAWS:
-        at = rng.choice(starts, DRAWS, replace=False)
+    used = used[np.argsort(pools[used], kind="stable")]
+    ends, totals = ratios[used].cumsum(), np.bincount(pools, ratios, 2 * cells.count)
+    floors = totals.cumsum() - totals
+    at, walks = np.resize(rng.permutation(store.offsets[:-1]), DRAWS), np.arange(DRAWS)
     returns, weight = np.zeros(DRAWS), 1.0
-    for _ in range(int(seen.store.lengths.max()) if seen.timed else MOST_STEPS):
-        cell = cells.index[at]
-        step = used[np.searchsorted(ends[:-1], floors[cell] + rng.random(len(at)) * totals[cell], side="right")]
-        returns[walks] += weight * seen.store.rewards[step]
-        going = discounts[step] > 0
+    for time in range(min(longest, MOST_STEPS) if seen.timed else MOST_STEPS):
+        last = seen.timed and time == longest - 1
+        pool = 2 * cells.index[at] + last
+        pool ^= totals[pool] == 0
+        step = used[np.searchsorted(ends[:-1], floors[pool] + rng.random(len(at)) * totals[pool], side="right")]
+        returns[walks] += weight * store.rewards[step]
+        going = (discounts[step] > 0) & (not last)
         at, walks, weight = seen.following[step[going]], walks[going], weight * seen.gamma
         if not len(walks) or weight < 0.01:
             break
@@ -47,8 +49,9 @@ def tilt(returns: Floats, mean: float) -> Floats:
     for _ in range(40):
         logits = scores * (low + high) / 2
         weights: Floats = np.exp(logits - logits.max())
+        weights /= weights.sum()
         low, high = (low, (low + high) / 2) if weights @ scores > 0 else ((low + high) / 2, high)
-    return weights / weights.sum()
+    return weights
 
 
 def summarise(returns: Floats, weights: Floats, logged: Floats) -> dict[str, Any]:

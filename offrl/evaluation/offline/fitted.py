@@ -1,18 +1,17 @@
 """Fitted Q evaluation, run to its fixed point, with the weight that each step has in the result."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from offrl.evaluation.offline.cells import CHUNK_ROWS, Cells
-from offrl.evaluation.offline.situations import Floats, Situations
+from offrl.evaluation.offline.situations import Floats, Indices, Situations
 
 # In steps, for the bumps and for the trends. Trends extrapolate, which can keep the values from settling.
 RIDGES = ((0.5, 1e3), (10.0, 1e4), (100.0, 1e6))
 DENSE_CELLS = 600
 TOLERANCE = 1e-8
-MOST_SWEEPS = 20_000
+SWEPT_MOVES = 2**31  # The work after which sweeping gives up.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,23 +40,17 @@ def _table(seen: Situations, cells: Cells, ratios: Floats) -> Fit | None:
     """The exact value of the chain that moves between cells as the weighted steps did."""
     count, index = cells.count, cells.index[: len(ratios)]
     shares = ratios / np.bincount(index, ratios)[index]
-    rewards = np.bincount(index, shares * seen.store.rewards)
+    rewards = np.bincount(index, shares * seen.store.rewards).astype(np.float64)
     starts = np.bincount(index[seen.store.offsets[:-1]], minlength=count) / len(seen.store.lengths)
     flows = shares * seen.discounts
     pairs, pair = np.unique((index * count + cells.index[seen.following])[flows > 0], return_inverse=True)
-    source, target, flow = pairs // count, pairs % count, np.bincount(pair, flows[flows > 0])
+    source, target, flow = pairs // count, pairs % count, np.bincount(pair, flows[flows > 0]).astype(np.float64)
     if count <= DENSE_CELLS:
         moves = np.zeros((count, count))
         moves[source, target] = flow
         solved = _double(moves, rewards, starts, _patience(seen))
     else:
-        solved = _sweep(
-            lambda values: np.bincount(source, flow * values[target], count),
-            lambda visits: np.bincount(target, flow * visits[source], count),
-            rewards,
-            starts,
-            min(_patience(seen), MOST_SWEEPS),
-        )
+        solved = _sweep(source, target, flow, rewards, starts, min(_patience(seen), SWEPT_MOVES // (len(flow) + count)))
     if solved is None:
         return None
     values, visits = solved
@@ -123,12 +116,13 @@ def _double(moves: Floats, rewards: Floats, starts: Floats, sweeps: int) -> tupl
 
 
 def _sweep(
-    back: Callable[[Floats], Floats], forward: Callable[[Floats], Floats], rewards: Floats, starts: Floats, sweeps: int
+    source: Indices, target: Indices, flow: Floats, rewards: Floats, starts: Floats, sweeps: int
 ) -> tuple[Floats, Floats] | None:
-    """The same sums for a chain too large to square, one sweep at a time."""
+    """The same sums, one sweep at a time, for a chain that is too large to square and is given by its moves."""
     values, visits, alive = rewards, starts.copy(), starts
     for _ in range(sweeps):
-        values, alive = rewards + back(values), forward(alive)
+        values = rewards + np.bincount(source, flow * values[target], len(values))
+        alive = np.bincount(target, flow * alive[source], len(values)).astype(np.float64)
         visits += alive
         if alive.sum() < TOLERANCE:
             return values, visits

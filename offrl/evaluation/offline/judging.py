@@ -137,6 +137,9 @@ def _study(policy: Policy, data: Dataset, rng: np.random.Generator) -> Study:
         ratios = importance_ratios(seen, cells)
         blended = fitting_ratios(seen, cells, ratios)
         fitted = fit(seen, cells, blended)
+        if limited and not fitted:  # Too few steps show the deadline. The log stands in throughout, unsupported.
+            blended = np.ones(len(ratios))
+            fitted = fit(seen, cells, blended)
         tails = (seen.gamma ** store.lengths[seen.cut].astype(np.float64)).sum() > SLIGHT_TAILS * len(store.lengths)
         log = fit(seen, cells, np.ones(len(ratios))) if fitted and tails else None
         if fitted and (log or not tails):

@@ -62,4 +62,5 @@ def fitting_ratios(seen: Situations, cells: Cells, ratios: Floats, *, cap: float
 
 
 def _sigmoid(logits: Floats) -> Floats:
-    return (1 + np.tanh(logits / 2)) / 2
+    chances: Floats = (1 + np.tanh(logits / 2)) / 2
+    return chances

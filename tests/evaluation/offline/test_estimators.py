@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+import offrl
 from offrl.evaluation.offline import estimate, fitted
 from offrl.evaluation.offline.cells import Cells, partition
 from offrl.evaluation.offline.distribution import cvar, tilt
 from offrl.evaluation.offline.intervals import Uncertain, possible, student
 from offrl.evaluation.offline.logger import fitted_chances, fitting_ratios, importance_ratios
 from offrl.evaluation.offline.situations import observe
-from tests.evaluation.offline.logs import holds, log, taking
+from tests.evaluation.offline.logs import holds, log, taking, trained
 
 
 def study(policy, data):
@@ -174,3 +175,24 @@ def test_the_distribution_is_the_policys_and_not_the_logs():
     assert [found["policy"][place] for place in (20, 30, 70, 80)] == [0, 1, 1, 2]
     assert [found["log"][place] for place in (60, 65, 85, 90)] == [0, 1, 1, 2]
     assert found["cvar"]["policy"] == pytest.approx([0, 0, 0], abs=0.05)
+
+
+def test_the_distribution_keeps_a_deadline_between_clusters():
+    rng = np.random.default_rng(0)
+    data = offrl.Dataset.from_arrays(
+        observations=rng.normal(size=(2_000, 2)),
+        actions=rng.integers(2, size=2_000),
+        rewards=np.ones(2_000),
+        terminals=np.arange(2_000) % 10 == 9,
+    )
+    found = estimate(trained(data, steps=2, gamma=1.0), data)
+
+    assert found.support["method"] == "features"
+    assert found.value == pytest.approx(10, rel=0.02)
+    assert set(found.distribution["policy"]) == {10}
+
+
+def test_one_endless_episode_at_gamma_1_is_inconclusive_and_no_error():
+    found = estimate(taking(0), log([(0, 0, 1)] * 999 + [(0, 1, 1)], cut=True))
+
+    assert (found.verdict, found.horizon) == ("inconclusive", 1_000)
