@@ -1,5 +1,6 @@
 """``offrl inspect``"""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ def _describe(summary: dict[str, Any]) -> str:
         "Left out": summary["left_out"]
         and f"{summary['left_out']:,} (the last step of a truncated episode, where its next observation is not logged)",
         **{name.replace("o", "O", 1): _leaf(leaf) for name, leaf in summary["observations"].items()},
+        "Features": textwrap.shorten(", ".join(summary["feature_names"]), 400),
         "Actions": f"{len(counts):,}, of which {sum(map(bool, counts)):,} occur"
         + (", with masks" if summary["action_masks"] else ""),
         "Action probabilities": _spread(probabilities) if probabilities else "not logged",

@@ -11,7 +11,7 @@ from offrl_cli.reading import reading_options
 
 @click.command("predict")
 @run_argument
-@click.option("--dataset", multiple=True, required=True, metavar="PATH", help="The log. Repeat it for several files.")
+@click.option("--dataset", multiple=True, required=True, metavar="PATH", help="The rows. Repeat it for several files.")
 @click.option("--out", required=True, metavar="FILE", help="The .h5 or .csv file to write.")
 @risk_option
 @reading_options
@@ -19,13 +19,12 @@ from offrl_cli.reading import reading_options
 def command(
     path: str | None, dataset: tuple[str, ...], out: str, risk: str | None, reading: dict[str, Any], as_json: bool
 ) -> None:
-    """Write a run's action, values and quantiles for every row of a log.
+    """Write a run's action, values and quantiles for every row of a log, or of bare observations.
 
     RUN is a run folder or its best.safetensors; by default, the newest under runs/.
     """
     from offrl.data.sources import find_files
-    from offrl.evaluation.logs import align, read_log
-    from offrl.evaluation.predicting import check_format, write_predictions
+    from offrl.evaluation.predicting import check_format, read_rows, write_predictions
     from offrl.files import check_output
     from offrl.training.run import Run
 
@@ -33,8 +32,8 @@ def command(
     target = check_output(out, [*run.files, *find_files(dataset)])
     check_format(target)
     policy = run.policy(risk=risk)
-    data = align(read_log(run, dataset, reading), policy)
-    write_predictions(policy, data, target)
+    data, whole = read_rows(policy, dataset, reading)
+    write_predictions(policy, data, target, logged_actions=whole)
     rows = len(data.logged.actions)
     text = f"Wrote the answers of {run.name} for {rows:,} rows to {target}."
     emit({"run": run.name, "out": str(target), "rows": rows}, text, as_json=as_json)

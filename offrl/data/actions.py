@@ -1,5 +1,6 @@
-"""Actions, however they were logged, as numbers from 0; and their masks and probabilities."""
+"""Actions, however they were logged, as numbers from 0, and their probabilities."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,8 @@ SEVERAL_PARTS = (
     "An action with several parts is not one discrete action: combine the parts into one number, "
     "for example with numpy.ravel_multi_index."
 )
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,32 +88,26 @@ def _named(column: Column, steps: Flags, places: Places, warnings: list[str]) ->
     seen: dict[str | bytes, int] = {}
     codes = np.array([seen.setdefault(cell, len(seen)) for cell in cells[steps].tolist()], np.int64)
     spellings = [as_text(cell).strip() for cell in seen]
-    if "" in spellings:
-        row = int(np.flatnonzero(steps)[(codes == spellings.index("")).argmax()])
-        raise DatasetError(f"{column.name} is empty at {places.describe(row)}. Give every step an action.")
+    words = [spelling for spelling in spellings if not _NUMBER.fullmatch(spelling)]
+    blanks = [word for word in words if word.casefold() in MISSING_WORDS]
+    for blank in blanks:
+        place = places.describe(int(np.flatnonzero(steps)[(codes == spellings.index(blank)).argmax()]))
+        if not blank or blanks == words:
+            raise DatasetError(f"{column.name} is {blank or 'empty'} at {place}. Give every step an action.")
+        warnings.append(f"{blank!r}, first at {place}, is read as the name of an action and not as a missing one.")
     values = np.zeros(len(cells))
-    try:
+    if not words:
         values[steps] = np.array([float(spelling) for spelling in spellings])[codes]
-    except ValueError:
-        names: dict[str, str] = {}
-        for spelling in spellings:
-            if names.setdefault(spelling.casefold(), spelling) != spelling:
-                warnings.append(f"The action {spelling!r} is read as {names[spelling.casefold()]!r}.")
-        number = {name: index for index, name in enumerate(sorted(names, key=natural))}
-        values[steps] = np.array([number[spelling.casefold()] for spelling in spellings])[codes]
-        return values, tuple(names[name] for name in number)
-    return values, None
-
-
-def read_masks(column: Column, count: int | None, places: Places) -> Flags:
-    if column.shape[1:] != (count,):
-        raise DatasetError(
-            f"{column.name} has shape {column.shape}, but needs one column for each of the {count} actions. "
-            "Check --num-actions, or leave the masks out with --field action_mask=."
-        )
-    values = numbers(column)
-    places.check(column.name, values, "A mask is 1 where an action is allowed, else 0.", 0, 1, whole=True)
-    return values.astype(np.bool_)
+        return values, None
+    if len(words) < len(spellings):
+        warnings.append(f"{column.name} holds {words[0]!r} among numbers, so the numbers are read as names too.")
+    names: dict[str, str] = {}
+    for spelling in spellings:
+        if names.setdefault(spelling.casefold(), spelling) != spelling:
+            warnings.append(f"The action {spelling!r} is read as {names[spelling.casefold()]!r}.")
+    number = {name: index for index, name in enumerate(sorted(names, key=natural))}
+    values[steps] = np.array([number[spelling.casefold()] for spelling in spellings])[codes]
+    return values, tuple(names[name] for name in number)
 
 
 def read_probabilities(log: Log, actions: Actions, steps: Flags, places: Places) -> NDArray[np.float32] | None:

@@ -7,6 +7,7 @@ import numpy as np
 from offrl.data import values
 from offrl.data.log import Log
 from offrl.data.options import ReadOptions
+from offrl.data.roles import TERMINATION_ROLES
 from offrl.data.store import spread
 from offrl.data.values import Flags, Places
 from offrl.errors import DatasetError
@@ -30,6 +31,7 @@ def find_boundaries(log: Log, options: ReadOptions) -> Boundaries:
     terminated, truncated = _read_flags(log, last, last if log.padded and not arrival else None)
     steps = ~last if log.padded or arrival else np.ones(len(log), np.bool_)
     if arrival:
+        steps &= ~(terminated | truncated)  # A flagged row is a final observation, even at the start of a run.
         terminated, truncated = np.roll(terminated, -1), np.roll(truncated, -1)
     elif log.padded and (hidden := np.count_nonzero(terminated[last] | truncated[last])):
         log.warnings.append(
@@ -82,8 +84,8 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
         if done is None or "mask" not in column.name.lower() or not (going.all() or (~done & (going == 0)).any()):
             terminated = going == 0
     if terminated is None and done is not None:
-        union = truncated is not None and not (truncated & ~done).any()
-        terminated = done & ~truncated if union and truncated is not None else done
+        # If every time limit is also done, then done is the union of both.
+        terminated = done if truncated is None or (truncated & ~done).any() else done & ~truncated
     ended = np.zeros(len(log), np.bool_)
     for flag in (truncated, done, None if first is None else np.roll(first, -1) & ~last):
         if flag is not None:
@@ -129,5 +131,4 @@ def _apply_limit(
 
 def tells_time_limits(log: Log) -> bool:
     """Whether the log has more than one kind of end flag."""
-    roles = {key[0] for key in log.fields}
-    return "truncated" in roles or len(roles & {"terminated", "done", "not_done"}) > 1
+    return "truncated" in log.roles or len(log.roles.intersection(TERMINATION_ROLES)) > 1

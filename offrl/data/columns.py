@@ -26,6 +26,7 @@ class Column:
     dtype: np.dtype[Any]
     pick: Callable[[tuple[slice, ...]], Array]  # Reads one slice of each leading axis.
     location: tuple[Path, int] | None = None  # The file and offset of its raw bytes, if they are in one piece.
+    features: tuple[str, ...] = ()  # The names of the columns that it was stacked from.
 
     @staticmethod
     def of(name: str, array: Array) -> "Column":
@@ -135,7 +136,8 @@ def stack(name: str, columns: Sequence[Column]) -> Column:
     def read(start: int, stop: int) -> Array:
         return np.stack([column.read(start, stop) for column in columns], axis=-1, dtype=dtype)
 
-    return Column.by_rows(name, (*columns[0].shape, len(columns)), dtype, read)
+    stacked = Column.by_rows(name, (*columns[0].shape, len(columns)), dtype, read)
+    return replace(stacked, features=tuple(column.name for column in columns))
 
 
 def as_text(value: Any) -> str:

@@ -41,6 +41,7 @@ class Dataset:
     file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
     num_actions: int
     num_states: Mapping[Key, int]  # Of the leaves that are integer states.
+    feature_names: tuple[str, ...]  # Where the observation is a vector of named columns.
     layout: str
     warnings: list[str]
     env_id: str | None
@@ -223,6 +224,7 @@ def assemble(parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOp
         file_rows=join([part.file_rows for part in parts]),
         num_actions=actions.count or 0,
         num_states=count_states(parts, logged),
+        feature_names=parts[0].log.feature_names,
         layout="+".join(dict.fromkeys(part.log.layout for part in parts)),
         warnings=warnings,
         env_id=env_ids[0] if len(env_ids) == 1 else None,

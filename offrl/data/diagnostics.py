@@ -1,12 +1,14 @@
 """Warnings about data that loads, but may not mean what it seems to."""
 
+from itertools import permutations
+
 import numpy as np
 
 from offrl.data.boundaries import Boundaries, tells_time_limits
 from offrl.data.columns import Array, Column
-from offrl.data.log import Log
+from offrl.data.log import Fields, Log
 from offrl.data.options import ReadOptions
-from offrl.data.roles import listing
+from offrl.data.roles import TERMINATION_ROLES, listing
 from offrl.data.values import Indices, Places
 
 
@@ -24,10 +26,23 @@ def doubts_about_ends(
                 else "all rows are read as one episode. If there were resets, give --max-episode-steps."
             )
         )
+    elif log.roles.isdisjoint(TERMINATION_ROLES):
+        if "terminated" not in (options.field or {}):
+            warnings.append(
+                "The field terminals is missing, so no episode terminates and each is read as cut off by a time "
+                "limit. If the task ends, name its flag with --field terminated=NAME."
+            )
     elif log.runs is None and not log.episodic and not bounds.marked[lasts[-1]]:
         warnings.append(
             f"The last episode, from {places.describe(int(starts[-1]))}, has no end flag. "
             f"Its {lengths[-1]:,} steps are kept as a truncated episode."
+        )
+    early = bounds.marked & ~log.run_ends() & np.roll(bounds.steps, -1)
+    if "episode" in log.roles and not options.max_episode_steps and early.any():
+        warnings.append(
+            f"{early.sum():,} rows have an end flag although their value of {log.fields['episode',].name} goes on; "
+            f"the first is {places.describe(int(early.argmax()))}. Each ends an episode. Check that the rows are "
+            "in order, and that only an episode's last row is flagged."
         )
     if options.max_episode_steps or tells_time_limits(log) or (log.episodic and not terminated.all()):
         return warnings
@@ -124,3 +139,18 @@ def doubts_about_leaf(name: str, leaf: Array) -> list[str]:
             return []
     where = "" if constant.all() else f" in column {listing(np.flatnonzero(constant))}"
     return [f"{name} is constant{where}, which tells a policy nothing."]
+
+
+def doubts_about_parts(leaves: Fields) -> list[str]:
+    """A pair such as ``obs0`` and ``obs1``, of which one is really the next observation."""
+    if len(leaves) != 2 or len({leaf.shape for leaf in leaves.values()}) != 1:
+        return []
+    for first, second in permutations(leaves.values()):
+        now, after = (leaf.read(0, min(100, len(leaf))).reshape(min(100, len(leaf)), -1) for leaf in (first, second))
+        leads = (after[:-1] == now[1:]).all(axis=1) & (after[:-1] != now[:-1]).any(axis=1)
+        if leads.sum() > max(3, 0.6 * len(leads)):
+            return [
+                f"{second.name} holds the next row of {first.name}, yet both are read as observed. If it is the "
+                "next observation, name the two with --field observation=NAME --field next_observation=NAME."
+            ]
+    return []

@@ -2,15 +2,53 @@
 
 import numpy as np
 
+from offrl.data.boundaries import Boundaries
+from offrl.data.cache import Cache
 from offrl.data.columns import Array, Column
 from offrl.data.limits import MAX_MAGNITUDE
-from offrl.data.log import Fields
-from offrl.data.values import Indices, within
+from offrl.data.log import Fields, Log
+from offrl.data.values import Flags, Indices, Places, flags, within
+from offrl.errors import DatasetError
 
 SAME, DIFFERENT, MISSING = 0, 1, 2
 
 
-def compare_following(leaves: Fields, following: Fields) -> Column:
+def use_next_observations(log: Log, bounds: Boundaries, leaves: Fields, cache: Cache) -> tuple[Flags, Flags, Indices]:
+    """The ends, the steps whose outcome is known, and the rows whose next observation must be inserted."""
+    following = log.leaves("next_observation")
+    if not following:
+        return bounds.ends, bounds.followed, np.empty(0, np.int64)
+    comparison = _compare(leaves, following)
+    outcome = cache.array("comparison", comparison, large=cache.is_large(leaves.values()))
+    missing, inside = outcome == MISSING, bounds.steps & ~bounds.ends
+    if (missing & inside).any():
+        row = int((missing & inside).argmax())
+        column = next(leaf for leaf in following.values() if not within(leaf.read(row, row + 1)))
+        raise DatasetError(
+            f"{column.name}: NaN, infinite or huge values in {np.count_nonzero(missing & inside):,} rows inside "
+            f"episodes; the first is {Places(log.file_rows).describe(row)}. Fill them in, or leave the field "
+            "out with --field next_observation=."
+        )
+    if (column_of_gaps := log.fields.get(("next_missing",))) is not None:
+        missing = missing | flags(column_of_gaps, Places())
+    jumps = inside & (outcome == DIFFERENT)
+    if count := np.count_nonzero(jumps):
+        advice = (
+            "The rows seem shuffled or interleaved: each is still a valid transition, but returns and windows "
+            "need whole episodes. Name an episode column with --field episode=NAME."
+            if count > inside.sum() / 2
+            else "Each is read as a time limit."
+        )
+        log.warnings.append(
+            f"In {count:,} rows with no end flag, the next observation is not the next row's observation; the "
+            f"first is {Places(log.file_rows).describe(int(jumps.argmax()))}. {advice}"
+        )
+    ends = bounds.ends | jumps
+    wanted = ends & (jumps | ~bounds.followed) & ~missing
+    return ends, bounds.followed | wanted, np.flatnonzero(wanted)
+
+
+def _compare(leaves: Fields, following: Fields) -> Column:
     """For each row, whether its next observation is the next row's observation, another, or not a number."""
 
     def compare(start: int, stop: int) -> Array:
@@ -37,7 +75,7 @@ def compare_following(leaves: Fields, following: Fields) -> Column:
 def insert_rows(leaf: Column, following: Column, after: Indices) -> Column:
     """``leaf``, with ``following[row]`` put in after each of those rows."""
     places = after + np.arange(1, len(after) + 1)
-    dtype = np.float32 if following.dtype.kind == "f" else leaf.dtype
+    dtype = np.float32 if following.dtype.kind == "f" and leaf.dtype.kind != "f" else leaf.dtype
 
     def read(start: int, stop: int) -> Array:
         low, high = map(int, np.searchsorted(places, (start, stop)))

@@ -3,7 +3,6 @@
 It uses h5py's low-level calls, which open the thousands of small arrays of an episodic file much faster.
 """
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +13,9 @@ import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5s
 
 from offrl.data.columns import Array, Column, as_text
-from offrl.data.limits import FREE_BYTES, MAX_DEPTH, MAX_EXPANSION
+from offrl.data.limits import MAX_DEPTH
 from offrl.data.opening import HDF5_ERRORS, Files, inside_folder
+from offrl.data.storage import check_storage, is_raw, require_filters
 from offrl.errors import DatasetError
 
 _MANY_NAMES = 100
@@ -48,6 +48,10 @@ class Group:
     @property
     def names(self) -> list[str]:
         return list(self._links)
+
+    @property
+    def attribute_names(self) -> list[str]:
+        return list(h5py.Group(self._handle).attrs)
 
     @property
     def root(self) -> "Group":
@@ -147,7 +151,7 @@ class Group:
                 return Group(self.files, self.path, self.folder, handle, label, depth)
             if isinstance(handle, h5d.DatasetID):
                 column = self._column(handle, label, depth)
-                if shortcut and column.is_numeric and column.nbytes <= _SMALL_BYTES and _is_raw(handle):
+                if shortcut and column.is_numeric and column.nbytes <= _SMALL_BYTES and is_raw(handle):
                     shortcut.learn(header, column.read())
                 return column
         except DatasetError:
@@ -177,7 +181,7 @@ class Group:
         size = handle.get_space().get_simple_extent_npoints() * dtype.itemsize
         borrowed = layout == h5d.VIRTUAL or settings.get_external_count() > 0
         if layout == h5d.CHUNKED:
-            _require_filters(settings, label)
+            require_filters(settings, label)
         if borrowed:
             self._check_sources(handle, settings, label, depth)
         elif size <= min(_SMALL_BYTES, files.allowance) and dtype.kind in "biuf":
@@ -186,7 +190,7 @@ class Group:
             handle.read(h5s.ALL, h5s.ALL, array)
             return Column.of(label, array)
         else:
-            self._check_storage(handle, settings, label, size)
+            check_storage(files, handle, settings, label, size)
         address = h5py.h5i.get_name(handle)
 
         def pick(index: tuple[slice, ...]) -> Array:
@@ -199,22 +203,9 @@ class Group:
 
         column = Column(label, shape, np.dtype(object) if dtype.kind == "S" else dtype, pick)
         plain = layout == h5d.CONTIGUOUS and not borrowed and handle.get_storage_size() == size > 0
-        if plain and _is_raw(handle):
+        if plain and is_raw(handle):
             return replace(column, location=(path, handle.get_offset()))
         return column
-
-    def _check_storage(self, handle: Any, settings: Any, label: str, size: int) -> None:
-        """A file of a few kilobytes can declare terabytes, in one array or in many."""
-        stored = written = handle.get_storage_size()
-        if settings.get_layout() == h5d.CHUNKED:
-            written = handle.get_num_chunks() * math.prod(settings.get_chunk()) * handle.dtype.itemsize
-        if size > 2 * written or size > stored * MAX_EXPANSION:
-            self.files.unbacked_bytes += size
-        if self.files.unbacked_bytes > FREE_BYTES:
-            raise DatasetError(
-                f"{label} declares shape {handle.shape}, or {size:,} bytes, but only {stored:,} bytes are stored. "
-                "If it was allocated in advance, resize it to the rows that were written."
-            )
 
     def _check_sources(self, handle: Any, settings: Any, label: str, depth: int) -> None:
         """HDF5 gives zeros for whatever is missing from a virtual array or from external storage."""
@@ -238,23 +229,5 @@ class Group:
             )
 
 
-def _is_raw(handle: Any) -> bool:
-    """Whether NumPy can use the stored bytes as they are."""
-    return bool(handle.get_type() == h5py.h5t.py_create(handle.dtype, logical=True))
-
-
 def _damaged(label: str, error: Exception) -> DatasetError:
     return DatasetError(f"{label} cannot be read, so the file is damaged: {error}. Copy or write it again.")
-
-
-def _require_filters(settings: Any, label: str) -> None:
-    for index in range(settings.get_nfilters()):
-        number, _, _, name = settings.get_filter(index)
-        if not h5py.h5z.filter_avail(number):
-            import hdf5plugin  # noqa: F401  # Registers Blosc, Zstandard and others.
-
-            if not h5py.h5z.filter_avail(number):
-                raise DatasetError(
-                    f"{label} is compressed with filter {number} ({as_text(name)}), which is not installed. "
-                    "Write it again with gzip, Blosc or Zstandard."
-                )

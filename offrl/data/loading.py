@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from offrl.data.cache import Cache
 from offrl.data.dataset import Dataset, assemble
 from offrl.data.episodes import cut_episodes
 from offrl.data.hdf5 import open_root
+from offrl.data.layouts.bare import read_observations
 from offrl.data.layouts.recognition import read_log
 from offrl.data.layouts.table import read_table
 from offrl.data.opening import HDF5_ERRORS, Files
@@ -50,19 +53,30 @@ def load_dataset(
         autoreset=autoreset,
         field=field,
     )
-    sources = find_files(path)
+    return _load(path, options, bare=False)
+
+
+def load_observations(path: Paths, options: ReadOptions) -> Dataset:
+    """Rows to be scored, which need no actions, rewards or flags. Those of the result are stand-ins."""
+    return _load(path, ReadOptions(field=options.field, max_episode_steps=options.max_episode_steps), bare=True)
+
+
+def _load(path: Paths, options: ReadOptions, *, bare: bool) -> Dataset:
+    sources, field, parts = find_files(path), options.field or {}, []
     with Files() as files:
-        parts = []
         for source in sources:
             with _blaming([source]):
                 if is_table(source):
-                    log = read_table(files.note(source), options.field or {})
+                    log = read_table(files.note(source), field, bare=bare)
                 else:
-                    log = read_log(open_root(files, source, source.parent), options.field or {})
-                parts.append(cut_episodes(log, options, Cache(files.touched, (options, source))))
+                    log = (read_observations if bare else read_log)(open_root(files, source, source.parent), field)
+                part = cut_episodes(log, options, Cache(files.touched, (options, source)))
+            if bare:  # So that no row needs a next observation.
+                part.terminated[np.cumsum(part.lengths) - 1] = True
             if len(sources) > 1:  # Observations are read later, all together.
-                leaves = parts[-1].observations
-                leaves |= {key: replace(leaf, pick=_blaming([source])(leaf.pick)) for key, leaf in leaves.items()}
+                for key, leaf in part.observations.items():
+                    part.observations[key] = replace(leaf, pick=_blaming([source])(leaf.pick))
+            parts.append(part)
         with _blaming(sources):
             return assemble(parts, sources, options, Cache(files.touched, options))
 
@@ -74,7 +88,7 @@ def _blaming(sources: list[Path]) -> Iterator[None]:
     try:
         yield
     except DatasetError as error:
-        raise DatasetError(f"{prefix}{error}") from error.__cause__
+        raise type(error)(f"{prefix}{error}") from error.__cause__
     except OffrlError:
         raise
     except MemoryError as error:

@@ -29,12 +29,17 @@ class Log:
     action_base: int | None = None  # The number that the first action has in the field.
     renumbered_from: int | None = None  # The number that it had in the file that this one was converted from.
     action_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] = ()  # Where the observation is a vector of named columns.
     num_states: dict[Key, int] = field(default_factory=dict)
     env_id: str | None = None
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.fields["action",])
+
+    @property
+    def roles(self) -> set[str]:
+        return {key[0] for key in self.fields}
 
     def leaves(self, role: str) -> Fields:
         return {key[1:]: column for key, column in self.fields.items() if key[0] == role}
@@ -44,3 +49,9 @@ class Log:
         ends = np.zeros(len(self), np.bool_)
         ends[-1 if self.runs is None else np.cumsum(self.runs) - 1] = True
         return ends
+
+    def observation_rows(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the observations of those rows are."""
+        if self.trailing and self.runs is not None:
+            return rows + np.searchsorted(np.cumsum(self.runs), rows, side="right")
+        return rows

@@ -7,10 +7,10 @@ import numpy as np
 
 from offrl.data.actions import Actions
 from offrl.data.cache import Cache
-from offrl.data.columns import Array, concatenate
+from offrl.data.columns import Array, Column, concatenate
 from offrl.data.episodes import Episodes
 from offrl.data.limits import MAX_ACTIONS, MAX_STATES
-from offrl.data.roles import listing, natural
+from offrl.data.roles import natural, plain
 from offrl.data.store import Key, Store
 from offrl.data.values import Places
 from offrl.errors import DatasetError
@@ -22,19 +22,7 @@ def join(arrays: Sequence[Array]) -> Array:
 
 def check_agreement(parts: Sequence[Episodes], names: Sequence[str]) -> None:
     """Refuse files that do not describe the same task."""
-    facts = [
-        {
-            "observations": listing(
-                f"{'/'.join(key)} {leaf.dtype if leaf.shape[2:] else _kind(leaf.dtype, leaf.shape)} "
-                f"{leaf.shape[1:]}".strip()
-                for key, leaf in sorted(part.observations.items())
-            ),
-            "number of actions": None if part.actions.names else part.actions.count,
-            "first action": part.actions.base,
-            "kind of actions": "names" if part.actions.names else "numbers",
-        }
-        for part in parts
-    ]
+    facts = [_facts(part) for part in parts]
     for subject in facts[0]:
         stated = [(name, fact[subject]) for name, fact in zip(names, facts, strict=True) if fact[subject] is not None]
         for name, value in stated:
@@ -45,8 +33,23 @@ def check_agreement(parts: Sequence[Episodes], names: Sequence[str]) -> None:
                 )
 
 
-def _kind(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> str:
-    return "numbers" if shape[1:] else str(dtype)
+def _facts(part: Episodes) -> dict[str, object]:
+    """What files must have in common. ``None`` agrees with anything."""
+    leaves = sorted(part.observations.items())
+    return {
+        "observations": ", ".join(f"{'/'.join(key)} {_kind(leaf)} {leaf.shape[1:]}".strip() for key, leaf in leaves),
+        "features and their order": ", ".join(map(plain, part.log.feature_names)) or None,
+        "number of actions": None if part.actions.names else part.actions.count,
+        "first action": part.actions.base,
+        "kind of actions": "names" if part.actions.names else "numbers",
+    }
+
+
+def _kind(leaf: Column) -> str:
+    """An integer may be a state, and bytes may be pixels. In a vector, the type changes nothing."""
+    if len(leaf.shape) == 2:
+        return "numbers"
+    return "floats" if leaf.dtype.kind == "f" else leaf.dtype.name
 
 
 def merge_actions(parts: Sequence[Episodes]) -> Actions:

@@ -7,7 +7,7 @@ import numpy as np
 
 from offrl.data import values
 from offrl.data.cache import Cache
-from offrl.data.columns import Array, Column
+from offrl.data.columns import Array, Column, as_text
 from offrl.data.log import Log
 from offrl.data.roles import FLAG_ROLES, natural
 from offrl.data.values import Flags, Indices, Places
@@ -16,9 +16,8 @@ from offrl.errors import DatasetError
 
 def group_by_episode(log: Log, cache: Cache) -> None:
     """Bring each episode's rows together, in the order of their steps, and episodes in the file's order."""
-    labels = [_ranks(log.fields[role,]) for role in ("env", "episode") if (role,) in log.fields]
-    label = _first_seen(labels[0] * len(log) + labels[-1]) if labels else np.zeros(len(log), np.int64)
-    log.episodic = ("episode",) in log.fields
+    label = _labels(log)
+    log.episodic = "episode" in log.roles
     order = np.argsort(label, kind="stable")
     clock = log.fields.get(("step",), log.fields.get(("time",)))
     breaks = np.diff(label[order]) != 0
@@ -44,6 +43,23 @@ def group_by_episode(log: Log, cache: Cache) -> None:
             key: _take(cache.array(("unordered", key), column, large=large and column.is_numeric), column, order)
             for key, column in log.fields.items()
         }
+
+
+def _labels(log: Log) -> Indices:
+    """For each row, the first row with the same run, environment and episode."""
+    ends = log.run_ends()
+    label: Indices = np.cumsum(ends) - ends
+    for column in (log.fields[role,] for role in ("env", "episode") if role in log.roles):
+        ranks = _ranks(column)
+        _, firsts, inverse = np.unique(label * len(log) + ranks, return_index=True, return_inverse=True)
+        label = firsts[inverse]
+        spellings = set() if column.is_numeric else {as_text(cell) for cell in column.read().ravel()[firsts]}
+        if len({spelling.casefold() for spelling in spellings}) < len(spellings):
+            log.warnings.append(
+                f"Some values of {column.name} differ only in letter case, and are read as different episodes. "
+                "If they are the same, spell them alike."
+            )
+    return label
 
 
 def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags) -> Indices:
@@ -73,6 +89,12 @@ def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags) -> Flag
     numbers = values.scalars(clock).astype(np.float64)[order]
     change = np.diff(numbers)
     inside = ~breaks & ~_flagged(log)[order][:-1]
+    back = ~breaks & (change <= 0) & (change % 1 == 0) & (numbers[1:] > numbers.min())
+    if not log.episodic and back.any():
+        log.warnings.append(
+            f"{clock.name} repeats or falls without starting again, first after row {order[back.argmax()]:,}. If "
+            "episodes are interleaved, name their column with --field episode=NAME. If not, give --field step=."
+        )
     if np.count_nonzero(change[inside] == 1) * 2 < np.count_nonzero(change[inside] != 0):
         return breaks  # It does not count steps.
     if log.episodic and (twice := ~breaks & (change == 0) & (inside | (numbers[1:] > numbers.min()))).any():
@@ -115,11 +137,6 @@ def _ranks(column: Column) -> Indices:
     if cells.dtype.kind == "U":  # So that "day 2" comes before "day 10".
         return np.argsort(sorted(range(len(distinct)), key=lambda index: natural(distinct[index])))[ranks]
     return ranks
-
-
-def _first_seen(labels: Indices) -> Indices:
-    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return firsts[inverse]
 
 
 def _take(array: Array, column: Column, order: Indices) -> Column:

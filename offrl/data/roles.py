@@ -10,6 +10,10 @@ from offrl.errors import DatasetError
 _OBSERVATIONS = "observation obs observ ob | state | pixel image img frame screen | feature | s o"
 
 
+class MissingFieldError(DatasetError):
+    """No field plays a role that is needed, or has a name that was given."""
+
+
 def _tiers(text: str) -> list[list[str]]:
     return [tier.split() for tier in text.split("|")]
 
@@ -22,7 +26,7 @@ def _following(tiers: list[list[str]]) -> list[list[str]]:
 
 # In lower case, without separators or a plural s. Where a file has several, the earlier tier wins.
 _NAMES = {
-    "observation": _tiers(_OBSERVATIONS),
+    "observation": _tiers(f"{_OBSERVATIONS} | currentobs currentobservation currentstate"),
     "next_observation": _following(_tiers(_OBSERVATIONS)),
     "action": _tiers("action act ac | actionid actionindex actionidx actionname actiontaken | decision | a"),
     "reward": _tiers("reward rew rwd | r"),
@@ -53,7 +57,7 @@ _NAMES = {
     "length": _tiers("episodelength eplength eplen trajlength trajlen seqlen | length"),
     "env": _tiers("env envid envindex envidx"),
     "step": _tiers("step timestep stepid stepindex stepidx stepnumber stepcount episodestep | t"),
-    "time": _tiers("timestamp time datetime"),
+    "time": _tiers("timestamp time datetime | date"),
 }
 _RANKS = {
     name + plural: (role, rank)
@@ -64,20 +68,22 @@ _RANKS = {
     if len(name) > 1 or not plural
 }
 ROLES = tuple(_NAMES)
+ESSENTIAL_ROLES = ("observation", "action", "reward")
 FLAG_ROLES = ("terminated", "truncated", "done")
 LABEL_ROLES = ("episode", "env", "step", "time")
+TERMINATION_ROLES = ("terminated", "done", "not_done")
 OBSERVED = ("observation", "next_observation", "action_mask", "next_action_mask")
 
 
-def _plain(name: str) -> str:
-    """The name without case, separators, a unit in brackets or the suffix of a buffer."""
-    letters = re.sub(r"\s\(.*\)\s*$|[\W_]", "", name.casefold())
+def plain(name: str) -> str:
+    """The name without case, separators, a unit in brackets, or a suffix such as ``_t`` or ``_buf``."""
+    letters = re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
     return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
 
 
 def role_of(name: str) -> str | None:
     """The role that a name suggests."""
-    return _RANKS.get(_plain(name), (None, 0))[0]
+    return _RANKS.get(plain(name), (None, 0))[0]
 
 
 def natural(name: str) -> list[str | int]:
@@ -92,13 +98,19 @@ def find_roles(names: tuple[str, ...]) -> Mapping[str, list[list[str]]]:
     for name in names:
         stem = name if role_of(name) else _family(name)
         if stem is not None:
-            role, rank = _RANKS[_plain(stem)]
-            label = name if stem == name else _plain(stem)
+            role, rank = _RANKS[plain(stem)]
+            label = name if stem == name else plain(stem)
             found.setdefault(role, {}).setdefault((rank, stem != name, label), []).append(name)
     return {
-        role: [sorted(members, key=natural) for key, members in options.items() if key[:2] == min(options)[:2]]
+        role: [_in_order(members) for key, members in options.items() if key[:2] == min(options)[:2]]
         for role, options in found.items()
     }
+
+
+def _in_order(names: list[str]) -> list[str]:
+    """Columns that differ only by a number go by that number. Others keep the file's order."""
+    numbered = len({re.sub(r"\d+", "", plain(name)) for name in names}) == 1
+    return sorted(names, key=lambda name: natural(name.casefold())) if numbered else names
 
 
 def _family(name: str) -> str | None:
@@ -124,12 +136,12 @@ def match_names(names: Iterable[str], wanted: str) -> list[str]:
     for pattern in (part.strip() for part in wanted.split(",")):
         found = (
             [name for name in names if name == pattern]
-            or [name for name in names if _plain(name) == _plain(pattern) and "*" not in pattern]
+            or [name for name in names if plain(name) == plain(pattern) and "*" not in pattern]
             or [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]
         )
         if not found:
             return []
-        matches += sorted(found, key=natural)
+        matches += _in_order(found)
     return list(dict.fromkeys(matches))
 
 
@@ -139,17 +151,13 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
     given = {role: match_names(names, wanted) for role, wanted in field.items()}
     for role, matches in given.items():
         if not matches and field[role]:
-            raise DatasetError(f"--field {role}={field[role]} matches nothing. The fields are {listing(names)}.")
-    taken = {
-        name
-        for role, matches in given.items()
-        for name in matches
-        if role != "observation" or role_of(name) not in ("episode", "step")
-    }  # A feature can also order the rows.
+            raise MissingFieldError(f"--field {role}={field[role]} matches nothing. The fields are {listing(names)}.")
     roles = {role: matches for role, matches in given.items() if matches}
+    # A feature can also order the rows.
+    shared = {name for name in roles.get("observation", ()) if role_of(name) in ("episode", "step")}
+    taken = {name for matches in roles.values() for name in matches} - shared
     for role, candidates in find_roles(tuple(name for name in names if name not in taken)).items():
-        # Next observations that go with the usual observations do not go with others that the user chose.
-        if role in field or (role == "next_observation" and not _goes_with(candidates[0], given)):
+        if role in field:
             continue
         if len(candidates) > 1 and role != "time":
             raise DatasetError(
@@ -157,13 +165,19 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
                 f"Choose with --field {role}=NAME."
             )
         roles[role] = candidates[0]
+    if "observation" in roles and "next_observation" in roles:
+        following = {_stem(name): name for name in roles["next_observation"]}
+        stems = [_stem(name) for name in roles["observation"]]
+        if sorted(stems) == sorted(following):
+            roles["next_observation"] = [following[stem] for stem in stems]
+        elif "observation" in field and "next_observation" not in field:
+            del roles["next_observation"]  # They go with the usual observations, not with those that the user chose.
     return roles
 
 
-def _goes_with(following: list[str], given: Mapping[str, list[str]]) -> bool:
-    chosen = {_plain(name).rstrip("s") for name in given.get("observation", ())}
-    stems = {re.sub("next|new|prime|tp1", "", _plain(name)).rstrip("s") for name in following}
-    return not chosen or chosen == stems
+def _stem(name: str) -> str:
+    """What the names of an observation and of its next observation have in common."""
+    return re.sub("next|new|prime|tp1", "", plain(name)).rstrip("s")
 
 
 def listing(items: Iterable[object], limit: int = 20) -> str:

@@ -12,27 +12,29 @@ from offrl.data.limits import MAX_ROW_BYTES, MAX_ROWS
 from offrl.data.log import Log
 from offrl.data.options import ReadOptions
 from offrl.data.ordering import group_by_episode
-from offrl.data.roles import FLAG_ROLES, listing
+from offrl.data.roles import TERMINATION_ROLES, MissingFieldError, listing
 from offrl.errors import DatasetError
 
-_BOUNDARY_ROLES = {*FLAG_ROLES, "not_done", "first", "episode", "step", "next_observation"}
+_BOUNDARY_ROLES = {*TERMINATION_ROLES, "truncated", "first", "episode", "step", "next_observation"}
 
 
 def arrange_rows(log: Log, options: ReadOptions, cache: Cache) -> None:
     """Leave ``log`` with numeric observations, fields of matching lengths and each episode in one run."""
     _leave_out_text(log)
     _check_lengths(log)
-    roles = {key[0] for key in log.fields}
-    if not (roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps):
-        raise DatasetError(
+    log.feature_names = next(iter(log.leaves("observation").values())).features
+    if not (log.roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps):
+        raise MissingFieldError(
             "The field terminals is missing, so nothing says where episodes end. Name the flag with "
             "--field terminated=NAME or an episode column with --field episode=NAME, or give "
             "--max-episode-steps if all episodes have one length."
         )
-    if log.runs is None and not log.trailing:
+    if log.trailing:
+        return
+    if log.runs is None:
         _trim_unused_tail(log)
-        if roles & {"episode", "env", "step"}:
-            group_by_episode(log, cache)
+    if "episode" in log.roles or (log.runs is None and log.roles & {"env", "step"}):
+        group_by_episode(log, cache)
 
 
 def _leave_out_text(log: Log) -> None:

@@ -34,6 +34,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
             }
             for key, leaf in store.observations.items()
         },
+        "feature_names": list(data.feature_names),
         "num_actions": data.num_actions,
         "action_base": data.action_base,
         "action_names": data.action_names and list(data.action_names),

@@ -3,6 +3,7 @@
 Two extremes prove most fields clean. Only a faulty one goes to its spec, which counts and locates the faults.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -17,6 +18,9 @@ from offrl.errors import DatasetError
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
 
+_SAMPLE_BYTES = 2**16
+_ROW = re.compile(r"(?<=, at )row (\d+(?:,\d{3})*)")
+
 
 @dataclass(frozen=True, eq=False)
 class Places:
@@ -25,14 +29,12 @@ class Places:
     file_rows: Indices | None = None
     first_rows: Indices | None = None
 
-    def episode(self, row: int) -> str:
-        assert self.first_rows is not None
-        episode = int(np.searchsorted(self.first_rows, row, side="right")) - 1
-        return f"episode {episode:,}, step {row - self.first_rows[episode]:,}"
-
     def describe(self, row: int) -> str:
-        inside = "" if self.first_rows is None else f" ({self.episode(row)})"
-        return f"row {row if self.file_rows is None else self.file_rows[row]:,}{inside}"
+        place = f"row {row if self.file_rows is None else self.file_rows[row]:,}"
+        if self.first_rows is None:
+            return place
+        episode = int(np.searchsorted(self.first_rows, row, side="right")) - 1
+        return f"{place} (episode {episode:,}, step {row - self.first_rows[episode]:,})"
 
     def refuse(self, column: Column, remedy: str, low: float, high: float, *, whole: bool = False) -> NoReturn:
         """Raise the spec's account of the values that are not from ``low`` to ``high``."""
@@ -47,12 +49,11 @@ class Places:
         ]
         try:
             for spec in specs:
-                check_chunks(spec, column.blocks(), column.name, locate=lambda row: f"<{row}>")
+                check_chunks(spec, column.blocks(), column.name)
         except SpecError as error:
             # The spec counts rows in the order of the episodes, which need not be the file's.
-            before, _, rest = str(error).rpartition(", at row ")
-            row, _, after = rest.partition("(<")[2].partition(">)")
-            raise DatasetError(f"{before}, at {self.describe(int(row))}{after}. {remedy}") from None
+            account = _ROW.sub(lambda row: self.describe(int(row[1].replace(",", ""))), str(error))
+            raise DatasetError(f"{account}. {remedy}") from None
         raise DatasetError(f"{column.name}: some values are outside {low}..{high}. {remedy}")
 
     def check(self, name: str, values: Array, remedy: str, low: float, high: float, *, whole: bool = False) -> None:
@@ -101,19 +102,33 @@ def rewards(name: str, values: Array, places: Places) -> NDArray[np.float32]:
     return values.astype(np.float32)
 
 
-def stored_dtype(column: Column) -> np.dtype[Any]:
+def _stored_dtype(column: Column) -> np.dtype[Any]:
     """The type in which observations are kept: one that torch computes with, and no wider than it needs."""
     kind, size = column.dtype.kind, column.dtype.itemsize
     if kind == "f":
-        return np.dtype(np.float32)
+        return np.dtype(np.float64 if size > 4 and _needs_double(column) else np.float32)
     if kind != "b" and len(column.shape) == 1:
         return np.dtype(np.int64)
     return np.dtype(f"i{min(8, 2 * size)}") if kind == "u" and size > 1 else column.dtype.newbyteorder("=")
 
 
+def _needs_double(column: Column) -> bool:
+    """Whether float32 would blur a feature, as it does a timestamp, judging by rows from the start, middle and end."""
+    count = max(2, _SAMPLE_BYTES * len(column) // column.nbytes)
+    for start in {0, max(0, len(column) - count) // 2, max(0, len(column) - count)}:
+        rows = column.read(start, min(start + count, len(column)))
+        with np.errstate(all="ignore"):  # The values have not been checked yet.
+            error = np.abs(rows - rows.astype(np.float32)).max(axis=0)
+            step = np.abs(np.diff(rows, axis=0)).sum(axis=0) / len(rows)
+            moves = step > 1e-14 * np.abs(rows).max(axis=0)  # By more than float64's own rounding.
+        if np.any((error >= 1) | (moves & (error > step / 1000))):
+            return True
+    return False
+
+
 def observations(column: Column, places: Callable[[], Places]) -> Column:
     """The column in its stored type, checking each block as it is read."""
-    dtype = stored_dtype(column)
+    dtype = _stored_dtype(column)
     risky = column.dtype.kind == "f" or column.dtype.str[1:] == "u8"
 
     def convert(block: Array) -> Array:

@@ -2,7 +2,8 @@
 
 import csv
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from offrl.data.dataset import Dataset
-from offrl.data.sources import HDF5_SUFFIXES
+from offrl.data.loading import load_observations
+from offrl.data.options import ReadOptions
+from offrl.data.roles import MissingFieldError
+from offrl.data.sources import HDF5_SUFFIXES, Paths
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError
-from offrl.evaluation.logs import batches
+from offrl.evaluation.logs import align, batches, read_log, run_of
 from offrl.files import atomic_path
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
@@ -30,18 +34,36 @@ def check_format(path: Path) -> None:
         raise ConfigError(f"The name {path.name} does not say which format to write. End it in .h5 or .csv.")
 
 
-def write_predictions(policy: Policy, data: Dataset, path: Path) -> None:
+def read_rows(policy: Policy, paths: Paths, reading: Mapping[str, Any]) -> tuple[Dataset, bool]:
+    """The rows to score, aligned with the policy, and whether they are a whole log with actions of its own."""
+    run = run_of(policy)
+    try:
+        return align(read_log(run, paths, reading), policy), True
+    except MissingFieldError:
+        data = load_observations(paths, ReadOptions(**{**run.data.options, **reading}))
+    logger.info("This is not a whole log with actions, rewards and end flags, so only its observations are scored.")
+    if policy.window > 1 and data.num_episodes == len(data.sources):
+        logger.warning(
+            "The policy looks back over %d rows, and each file is read as one episode. If it holds several, name "
+            "their column with --field episode=NAME.",
+            policy.window,
+        )
+    return align(replace(data, action_base=policy.action_base), policy), False
+
+
+def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actions: bool) -> None:
     """One row for each logged step of ``data``, which is aligned with the policy."""
+    predictions = _predictions(policy, data, logged_actions)
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning("The policy was trained with action masks, and this log has none: every action is allowed.")
     if path.suffix.lower() == ".csv":
-        _write_table(path, _predictions(policy, data), policy)
+        _write_table(path, predictions, policy)
     else:
         attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
-        write_batches(path, _predictions(policy, data), attributes)
+        write_batches(path, predictions, attributes)
 
 
-def _predictions(policy: Policy, data: Dataset) -> Iterator[Columns]:
+def _predictions(policy: Policy, data: Dataset, logged_actions: bool) -> Iterator[Columns]:
     store = data.logged
     transitions = Transitions(store, window=policy.window)
     rows, steps, episodes = torch.from_numpy(store.rows), torch.from_numpy(store.steps), store.episodes
@@ -59,6 +81,8 @@ def _predictions(policy: Policy, data: Dataset) -> Iterator[Columns]:
                 "logged_actions": store.actions[index] + policy.action_base,
                 "actions": action + policy.action_base,
             }
+            if not logged_actions:
+                del columns["logged_actions"]
             if names is not None:
                 columns["action_names"] = names[action]
             if decision.q_values is not None:

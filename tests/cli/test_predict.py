@@ -2,9 +2,11 @@ import csv
 
 import h5py
 import numpy as np
+import pytest
 
 import offrl
 from offrl.data.writing import write_dataset
+from tests.data.logs import write
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY, random_log
 
@@ -75,3 +77,44 @@ def test_a_cloning_policy_gives_actions_alone_in_the_logs_numbering(tmp_path):
 
     assert found["actions"].tolist() == found["logged_actions"].tolist() == [2] * 8
     assert "quantiles" not in found
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_bare_observations_are_scored(window, tmp_path):
+    policy = offrl.train(random_log(masks=True), tmp_path / "run", steps=3, window=window, **TINY)
+    observations, masks = np.random.default_rng(0).random((6, 3)), np.eye(4)[[3, 1, 0, 2, 2, 1]]
+    observations[4:] = 0
+    trees = {
+        "a column": {"obs": observations, "action_masks": masks, "episode": [5, 5, 5, 5, 2, 2]},
+        "flags and actions": {"in/obs": observations, "in/action_mask": masks, "in/done": np.arange(6) == 3}
+        | {"in/actions": np.zeros(6)},
+        "groups": {"0/obs": observations[:4], "0/action_mask": masks[:4]}
+        | {"1/obs": observations[4:], "1/action_mask": masks[4:]},
+        "one row": {"observations": observations[:1], "action_masks": masks[:1]},
+    }
+    for kind, tree in trees.items():
+        source = write(tmp_path / "rows.h5", tree)
+        rows = facts("predict", tmp_path / "run", "--dataset", source, "--out", tmp_path / "out.h5")["rows"]
+        found = read(tmp_path / "out.h5")
+
+        assert rows == (1 if kind == "one row" else 6)
+        assert found["step"].tolist() == [0, 1, 2, 3, 0, 1][:rows]
+        assert found["actions"].tolist() == [3, 1, 0, 2, 2, 1][:rows]
+        assert "logged_actions" not in found
+        if window == 1:
+            np.testing.assert_allclose(found["q_values"], policy.q_values(observations[:rows]), atol=1e-5)
+
+
+def test_a_table_of_features_is_scored_with_the_columns_of_training(tmp_path):
+    rows = "".join(f"{i},{i % 3},{i % 2}.5,{1 + i % 2},{i % 2},1\n" for i in range(20))
+    (tmp_path / "log.csv").write_text("who,age,dose,choice,profit,left\n" + rows)
+    (tmp_path / "new.csv").write_text(",Dose,Age\n0,0.5,2\n1,1.5,0\n")
+    field = {"episode": "who", "observation": "age,dose", "action": "choice", "reward": "profit", "terminated": "left"}
+    policy = offrl.train(tmp_path / "log.csv", tmp_path / "run", steps=3, field=field, action_base=1, **TINY)
+    command = ("predict", tmp_path / "run", "--out", tmp_path / "out.h5", "--dataset")
+    run(*command, tmp_path / "new.csv")
+    found, features = read(tmp_path / "out.h5"), np.array([[2, 0.5], [0, 1.5]])
+
+    np.testing.assert_allclose(found["q_values"], policy.q_values(features), atol=1e-5)
+    assert found["actions"].tolist() == policy.predict(features).tolist()
+    assert "observation=age,dose matches nothing" in refusal(*command, write(tmp_path / "x.h5", {"x": features}))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from offrl import DatasetError, load_dataset
+from offrl import DatasetError, load_dataset, train
 from offrl.data.writing import write_dataset
 from offrl.specs import DiscreteTensorSpec
 from tests.data.logs import assert_same
@@ -69,6 +69,16 @@ def test_a_converted_fixture_is_the_same_dataset(name, tmp_path):
     assert_same(load_dataset(tmp_path / "flat.h5"), data)
     # A run remembers its options, and may apply them to the converted file.
     assert_same(load_dataset(tmp_path / "flat.h5", **EXPECTED[name].get("hints", {})), data)
+
+
+@pytest.mark.parametrize("name", LOADABLE)
+def test_a_fixture_trains_and_its_policy_answers_for_its_observations(name, tmp_path):
+    data = load(name)
+    policy = train(data, tmp_path / "run", steps=2, hidden=(8,), batch_size=4)
+    actions = policy.predict(data.transitions()["observation"]) - data.action_base
+
+    assert actions.shape == (len(data),)
+    assert 0 <= actions.min() <= actions.max() < data.num_actions
 
 
 @pytest.mark.parametrize("rule", ["all", "drop_open_ends"])

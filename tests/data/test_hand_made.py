@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from offrl import Dataset, DatasetError, load_dataset
+from offrl.data.writing import write_dataset
 from tests.data.logs import assert_same, flat, pairs, write
 
 OBSERVATIONS, ACTIONS, REWARDS, TERMINALS, TIMEOUTS = flat().values()
@@ -31,11 +32,13 @@ SAME = {
     "capitals": renamed("States ACTION Reward isTerminal Time_Limit"),
     "buffers": renamed("obs_buf act_buf rew_buf done_buf timeout_buf"),
     "letters": renamed("s a r done truncated"),
+    "as in a paper": renamed("current_state a_t r_t done_t truncated"),
     "inside a group": {f"run/data/{name}": value for name, value in flat().items()} | {"config/lr": 0.1},
     "beside lookalikes": flat(states=REWARDS, obs_dim=2, episodes=2, timesteps=6, action_space="x", length=6),
     "beside a list of episodes": flat(episode_returns=[6, 15], episode=[0, 1]),
     "group per episode": by_episode("episode_{episode}/{name}"),
     "nested groups": by_episode("trajectories/{episode}/steps/{name}"),
+    "demos of states": by_episode("data/demo_{episode}/{name}", observations=None, states=OBSERVATIONS),
     "numbered arrays": by_episode("{name}_{episode}"),
     "group per field": by_episode("{name}/{episode}"),
     "a flag per episode": by_episode("ep{episode}/{name}", **BARE) | {"ep2/terminated": True, "ep10/terminated": 0},
@@ -228,3 +231,82 @@ def test_matlab_axes_are_reversed_even_when_square(tmp_path):
 def test_an_ambiguous_or_faulty_file_names_the_cause(tree, words, read):
     with pytest.raises(DatasetError, match=words):
         read(tree)
+
+
+def test_groups_that_hold_several_episodes_keep_them_apart(read):
+    run = flat(terminals=np.arange(6) == 5, timeouts=None, episode=[0, 0, 0, 1, 1, 1])
+    data = read({f"run_{index}/{name}": value for index in range(2) for name, value in run.items()})
+
+    assert pairs(data) == [(0, 1), (1, 2), (10, 11), (11, 12), (12, None)] * 2
+
+
+def test_a_groups_attribute_may_say_how_its_episode_ended(tmp_path):
+    path = write(tmp_path / "log.h5", by_episode("ep{episode}/{name}", **BARE))
+    with h5py.File(path, "a") as file:
+        file["ep2"].attrs["Done"], file["ep10"].attrs["finished"] = True, "on Monday"
+
+    assert pairs(load_dataset(path)) == PAIRS
+
+
+def test_reversed_axes_are_found_even_in_an_episode_as_long_as_it_is_wide(read):
+    tree = {
+        f"{index}/{name}": value[rows].T
+        for index, rows in enumerate((slice(1, 3), slice(3, 6)))
+        for name, value in flat().items()
+    }
+
+    assert pairs(read(tree)) == PAIRS[1:]
+
+
+def test_a_squeezed_episode_has_one_step(read):
+    squeezed = {"ep11/observations": [[7.0, 7.0]], "ep11/actions": 1, "ep11/rewards": 2.0, "ep11/terminals": True}
+
+    assert pairs(read(SAME["group per episode"] | squeezed)) == [*PAIRS, (7, None)]
+
+
+def test_a_file_with_time_limits_but_no_terminals_is_pointed_out(read):
+    tree = flat(terminals=None, dead=TERMINALS)
+
+    assert "--field terminated=NAME" in read(tree).warnings[0]
+    assert read(tree, field={"terminated": ""}).warnings == []
+
+
+def test_a_next_observation_among_the_observations_is_pointed_out(read):
+    data = read(flat(observations=None, obs0=OBSERVATIONS, obs1=np.roll(OBSERVATIONS, -1, axis=0)))
+
+    assert "obs1 holds the next row of obs0" in data.warnings[0]
+
+
+def test_a_mask_among_the_infos_that_the_logger_ignored_is_left_out(read):
+    masks = np.tile([1, 0, 1], (6, 1))
+    data = read(flat() | {"infos/action_mask": masks})
+
+    assert (pairs(data), data.store.action_masks) == (PAIRS, None)
+    assert "not used as a mask" in data.warnings[0]
+    assert read(flat() | {"infos/action_mask": np.ones((6, 3))}).store.action_masks.all()
+    with pytest.raises(DatasetError, match="forbids the logged action"):
+        read(flat(action_masks=masks))
+
+
+@pytest.mark.parametrize("following", [False, True])
+def test_timestamps_keep_their_double_precision(following, read, tmp_path):
+    times = np.stack([1.7e9 + 2 * np.arange(7), np.arange(7) / 10], axis=1)
+    data = read(flat(observations=times[:-1], next_observations=times[1:] if following else None))
+    write_dataset(data, tmp_path / "flat.h5")
+
+    assert np.array_equal(data.transitions()["observation"], times[: len(data)])
+    assert data.transitions()["next_observation"][-1, 0] == times[len(data), 0]
+    assert_same(load_dataset(tmp_path / "flat.h5"), data)
+
+
+@pytest.mark.parametrize(("offset", "step", "dtype"), [(0, 0.1, "f4"), (0.1, 0, "f4"), (52.5, 1e-6, "f8")])
+def test_doubles_are_narrowed_only_if_that_loses_nothing_that_matters(offset, step, dtype, read):
+    assert read(flat(observations=offset + step * np.arange(6))).store.observations[()].dtype == dtype
+
+
+def test_one_of_two_splits_of_episodes_can_be_chosen(read):
+    tree = by_episode("train/{episode}/{name}", rewards=-REWARDS) | by_episode("test/{episode}/{name}")
+
+    with pytest.raises(DatasetError, match=r"--field reward=test/\*/rewards"):
+        read(tree)
+    assert read(tree, field={"reward": "train/*/rewards"}).returns().tolist() == [-6, -15]

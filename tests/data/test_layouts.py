@@ -294,3 +294,37 @@ def test_padded_torchrl_trajectories_lose_their_padding(read):
 
     assert data.transitions()["observation", "y"].ravel().tolist() == [0, -1, -3, -4, -5]
     assert data.returns().tolist() == [1, 12]
+
+
+def test_every_torchrl_observation_is_kept_whatever_its_name(read):
+    steps = np.arange(3.0)[:, None]
+    observed = {"position": steps, "time": -steps, "traj_count": steps}
+    tree = observed | {f"next/{name}": value + 1 for name, value in observed.items()}
+    data = read(tree | {"action": [0, 1, 0], "next/reward": steps, "next/done": steps == 2})
+
+    assert list(data.leaf_specs) == [("position",), ("time",)]
+
+
+def test_a_flag_on_arrival_in_the_first_column_is_no_step(read):
+    tree = rollout(actions=np.zeros((2, 4)), rewards=np.zeros((2, 4)), truncated=None, terminated=np.eye(2, 4))
+
+    assert pairs(read(tree, reward_alignment="arrival")) == [(1, 2), (2, 3), (10, None), (12, 13)]
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_next_observations_show_which_axis_is_time(time_major, read):
+    tree = rollout(obs=rollout()["obs"][:, :-1], next_obs=rollout()["obs"][:, 1:])
+    data = read({name: value.swapaxes(0, 1) if time_major else value for name, value in tree.items()})
+
+    assert pairs(data) == [(0, 1), (1, 2), (2, 3), (10, 11), (11, 12), (12, 13)]
+    assert data.num_episodes == 3
+
+
+def test_a_frames_features_keep_its_order_across_blocks(tmp_path):
+    names = ["obs_z", "obs_a", "obs_m", "action", "reward", "done"]
+    tree = {"axis0": np.array(names, "S"), "axis1": [0]}
+    tree |= {"block0_items": np.array(names[::2], "S"), "block0_values": [[1.5, 3.5, 1]]}
+    tree |= {"block1_items": np.array(names[1::2], "S"), "block1_values": [[2, 0, 1]]}
+    path = write(tmp_path / "log.h5", tree, {"pandas_type": "frame", "nblocks": 2})
+
+    assert load_dataset(path).transitions()["observation"].tolist() == [[1.5, 2, 3.5]]

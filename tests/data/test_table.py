@@ -34,7 +34,8 @@ def test_a_table_gives_its_episodes(table):
     data = table(CLEAN)
     batch = data.transitions()
 
-    assert batch["observation"].tolist() == [[61, 0.5], [62, 1.5], [63, 0.25], [47, 1500.5], [48, 2.5]]
+    assert batch["observation"].tolist() == [[0.5, 61], [1.5, 62], [0.25, 63], [1500.5, 47], [2.5, 48]]
+    assert data.feature_names == ("obs_dose", "obs_age")
     assert batch["reward"].tolist() == [-1.25, 2, 10, 0, 3]
     assert batch["terminated"].tolist() == [False, False, True, False, True]
     assert (data.action_names, batch["action"].tolist()) == (("treat", "wait"), [1, 0, 1, 0, 1])
@@ -61,6 +62,13 @@ SAVED = {
     "a column of notes": CLEAN.replace("\n", ',"it\'s; ""fine"""\n'),
     "dates for steps": re.sub(r"(ann|bob),(\d)", r"\1,2024-01-1\2", CLEAN.replace("step", "timestamp")),
     "newest first": "\n".join([HEADER, *(BODY.splitlines()[row] for row in (4, 3, 2, 1, 0))]),
+    "flags only where true": CLEAN.replace("false", ""),
+    "episodes as floats": CLEAN.replace("ann", "7").replace("bob", "8").replace("7,1,", "7.0,1,"),
+    "local dates, newest first": re.sub(
+        r"(ann|bob),(\d)",
+        lambda cell: f"{cell[1]},{('31/01', '01/02', '02/03')[int(cell[2])]}/2024",
+        "\n".join([HEADER.replace("step", "Date"), *BODY.splitlines()[::-1]]),
+    ),
     "actions in other case": CLEAN.replace("48,wait", "48,Wait"),
 }  # fmt: skip
 
@@ -75,7 +83,7 @@ def test_field_picks_columns_whatever_they_are_called(table):
     field = {
         "episode": "patient",
         "step": "visit",
-        "observation": "age,dose*",
+        "observation": "dose*,age",
         "action": "choice",
         "reward": "outcome",
         "terminated": "left",
@@ -85,9 +93,9 @@ def test_field_picks_columns_whatever_they_are_called(table):
 
 
 def test_vectors_may_be_written_as_lists(table):
-    data = table('obs,action,reward,done\n"[1, 2.5]",0,1,0\n[ 3.  -4.e-01],1,1,1\n')
+    data = table('obs,action,reward,done\n"[1, 2.5]",0,1,0\n[ 3.  -4.e-01],1,1,0\n"(5, 6)",1,1,1\n')
 
-    assert data.transitions()["observation"].ravel().tolist() == pytest.approx([1, 2.5, 3, -0.4])
+    assert data.transitions()["observation"].ravel().tolist() == pytest.approx([1, 2.5, 3, -0.4, 5, 6])
 
 
 def test_a_text_feature_is_left_out_with_a_notice(table):
@@ -99,7 +107,7 @@ def test_a_text_feature_is_left_out_with_a_notice(table):
 
 @pytest.mark.parametrize(
     "observations",
-    ["obs_dose, obs_age", "[obs_age, obs_dose] AS observation", "{'age': obs_age, 'dose': obs_dose} AS obs"],
+    ["obs_dose, obs_age", "[obs_dose, obs_age] AS observation", "{'dose': obs_dose, 'age': obs_age} AS obs"],
 )
 def test_parquet_gives_the_same_result(observations, table, tmp_path):
     expected = table(CLEAN)
@@ -115,6 +123,7 @@ def test_parquet_gives_the_same_result(observations, table, tmp_path):
         (CLEAN.replace("2.5,48", "n/a,48"), "obs_dose must hold numbers.*'n/a', at row 2"),
         (CLEAN.replace("wait,3", "wait,"), "reward must hold numbers.*empty, at row 2"),
         (CLEAN.replace("48,wait", "48,"), "action is empty at row 2"),
+        ("obs,action,reward,done\n1.5,0,1,0\n2.5,NA,1,1\n", "action must hold numbers.*'NA', at row 1"),
         (CLEAN.replace("bob,1", ",1"), "episode is missing at row 2"),
         (CLEAN.replace("1500.5", "1,500.5"), "Row 1 has more cells"),
         (CLEAN.replace("0.25", '"0,25"'), "mixes decimal points"),
@@ -131,3 +140,38 @@ def test_parquet_gives_the_same_result(observations, table, tmp_path):
 def test_a_faulty_or_ambiguous_table_names_the_cause(text, words, table):
     with pytest.raises(DatasetError, match=words):
         table(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (CLEAN.replace("bob,1", "Bob,1"), "episode differ only in letter case"),
+        (CLEAN.replace("48,wait", "48,NA"), "'NA', first at row 2.*not as a missing one"),
+        (CLEAN.replace("wait", "0").replace("treat", "l"), "'l' among numbers"),
+        (CLEAN.replace("episode", "user_id"), "--field episode=user_id"),
+        (CLEAN.replace("episode", "who"), "step repeats or falls.*--field episode=NAME"),
+        (CLEAN.replace("false", "true"), "3 rows have an end flag although their value of episode goes on"),
+    ],
+)
+def test_a_table_that_may_mean_something_else_is_pointed_out(text, words, table):
+    assert re.search(words, " ".join(table(text).warnings))
+
+
+@pytest.mark.parametrize(("field", "order"), [(None, [2, 1]), ({"observation": "obs_a,obs_z"}, [1, 2])])
+def test_next_features_are_paired_by_name(field, order, table):
+    batch = table("obs_z,obs_a,next_obs_a,next_obs_z,action,reward\n2,1,10,20,0,1\n", field=field).transitions()
+
+    assert batch["observation"].tolist() == [order]
+    assert batch["next_observation"].tolist() == [[10 * value for value in order]]
+
+
+def test_numbered_features_go_by_their_numbers(table):
+    assert table("obs_10,Obs_2,action,reward,done\n1,2,0,1,1\n").feature_names == ("Obs_2", "obs_10")
+
+
+def test_shards_with_other_features_are_refused(table, tmp_path):
+    table(CLEAN, "a.csv")
+    table(CLEAN.replace("obs_dose,obs_age", "obs_age,obs_dose"), "b.csv")
+
+    with pytest.raises(DatasetError, match="features and their order"):
+        load_dataset(tmp_path)

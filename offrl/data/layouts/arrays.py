@@ -34,7 +34,7 @@ def _leaves(key: Key, name: str, value: Any) -> Fields:
         }
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() else value
+        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value  # NumPy has no bfloat16.
     try:
         return {key: Column.of(name, np.asarray(value))}
     except ValueError as error:

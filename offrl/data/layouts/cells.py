@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from offrl.data.actions import MISSING_WORDS
 from offrl.data.columns import Array
+from offrl.data.roles import FLAG_ROLES
 from offrl.errors import DatasetError
 
 _MAY_BE_TEXT = ("action", "step", "time")
@@ -14,7 +16,8 @@ _WORDS = {
     1: "true t yes y wahr vrai verdadero verdadeiro vero waar",
     0: "false f no n falsch faux falso onwaar",
 }
-_MISSING = "'', 'na', 'n/a', 'nan', 'null', 'none', '#n/a', '-'"
+_BLANKS = (*MISSING_WORDS, "none", "-")
+_DATES = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y")
 
 
 def _pattern(point: str, group: str) -> str:
@@ -39,7 +42,7 @@ class Cells:
         sql, role = self._columns[name], self._roles[name]
         kind = self._kind(name)
         if role in ("episode", "env"):
-            return self._text(sql)
+            return self._text(rf"regexp_replace(CAST({sql} AS VARCHAR), '^(\d+)\.0$', '\1')")  # 7.0 is episode 7.
         if kind in ("list", "array"):
             return self._vectors(name, sql)
         if kind.startswith("timestamp") or kind == "date":
@@ -75,9 +78,9 @@ class Cells:
             ) from error
 
     def _parse(self, name: str, sql: str, role: str) -> Array:
-        if role not in _MAY_BE_TEXT and self._first(sql, f"{sql} LIKE '[%]'"):
-            # As JSON or NumPy prints them.
-            spaced = rf"regexp_replace({sql}, '([\d.e\]])\s+([-\d\[])', '\1,\2', 'g')"
+        if role not in _MAY_BE_TEXT and self._first(sql, f"{sql} LIKE '[%]' OR {sql} LIKE '(%, %)'"):
+            # As JSON, NumPy or a tuple prints them.
+            spaced = rf"regexp_replace(translate({sql}, '()', '[]'), '([\d.e\]])\s+([-\d\[])', '\1,\2', 'g')"
             return self._vectors(name, f"TRY_CAST({spaced} AS DOUBLE[])")
         point, written = self._decimal_mark, sql
         sql = _signed(sql)
@@ -92,13 +95,12 @@ class Cells:
         failed = np.isnan(numbers)
         if not failed.any():
             return _narrowed(numbers)
-        if (
-            role in ("step", "time")
-            and not np.isnan(times := self._numbers(f"epoch(TRY_CAST({sql} AS TIMESTAMP))")).any()
-        ):
+        if role in ("step", "time") and (times := self._times(sql)) is not None:
             return times
         text = self._text(written)
-        blank = self._fetch(f"coalesce(lower({sql}), '') IN ({_MISSING})")
+        if role in FLAG_ROLES and ((numbers == 1) | (text == "")).all():
+            return numbers == 1  # Only the rows that end an episode were filled in.
+        blank = self._fetch(f"coalesce(lower({sql}), '') IN {_BLANKS}")
         if role == "action" and (failed & ~blank).any():
             return text
         # Prices and percentages are quantities that must not be mistaken for text and left out.
@@ -113,6 +115,13 @@ class Cells:
             f"{name} must hold numbers, but {failed.sum():,} of its {len(text):,} cells do not: the first is "
             f"{found}, at row {row:,} (counting from 0 below the header). Correct those cells or remove their rows."
         )
+
+    def _times(self, sql: str) -> Array | None:
+        """Seconds, if exactly one way of writing dates fits every cell."""
+        forms = [[date + clock for clock in ("", " %H:%M", " %H:%M:%S")] for date in _DATES]
+        readings = [f"TRY_CAST({sql} AS TIMESTAMP)", *(f"try_strptime({sql}, {form})" for form in forms)]
+        fitting = [reading for reading in readings if self._first(sql, f"{reading} IS NULL") is None]
+        return self._numbers(f"epoch({fitting[0]})") if len(fitting) == 1 else None
 
     @cached_property
     def _decimal_mark(self) -> str:

@@ -1,5 +1,6 @@
 """Finding the fields of a group by their names."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn
 
@@ -8,12 +9,18 @@ from offrl.data.columns import Column, stack
 from offrl.data.hdf5 import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import Fields, Log
-from offrl.data.roles import LABEL_ROLES, assign_roles, listing, natural
+from offrl.data.roles import ESSENTIAL_ROLES, LABEL_ROLES, MissingFieldError, assign_roles, listing, natural
 from offrl.data.store import Key
 from offrl.errors import DatasetError
 
-_REQUIRED = {"observation": "observations", "action": "actions", "reward": "rewards"}
 _IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}
+
+
+def upright(fields: Fields, group: Group) -> Fields:
+    """MATLAB's axes are always reversed, whatever their lengths."""
+    if not group.is_matlab:
+        return fields
+    return {key: column.transposed() if column.shape[1:] else column for key, column in fields.items()}
 
 
 def find_fields(group: Group, field: Mapping[str, str]) -> Fields:
@@ -63,17 +70,18 @@ def gather(
 
 def _settle(fields: Fields, field: Mapping[str, str]) -> Fields:
     """Go by shape where a name alone misleads."""
+    if ("reward",) in fields:
+        steps = fields["reward",].shape
+    else:
+        steps = next((column.shape[:1] for key, column in fields.items() if key[0] == "observation"), ())
     mask = fields.get(("not_done",))
-    if mask is not None and "not_done" not in field and ("reward",) in fields:
-        rewards = fields["reward",]
-        if mask.nbytes // mask.dtype.itemsize != rewards.nbytes // rewards.dtype.itemsize:
-            del fields["not_done",]
-            if "mask" in mask.name.lower() and len(mask.shape) > 1 and "action_mask" not in field:
-                fields.setdefault(("action_mask",), mask)
+    if mask is not None and "not_done" not in field and math.prod(mask.shape) != math.prod(steps):
+        del fields["not_done",]
+        if "mask" in mask.name.lower() and len(mask.shape) > 1 and "action_mask" not in field:
+            fields.setdefault(("action_mask",), mask)
     for role, mask_role in (("observation", "action_mask"), ("next_observation", "next_action_mask")):
         if (role, "action_mask") in fields and "action_mask" not in field:
             fields.setdefault((mask_role,), fields[role, "action_mask"])
-    steps = fields["reward",].shape if ("reward",) in fields else ()
     if (lengths := fields.get(("length",))) is not None and lengths.shape in ((), steps):
         del fields["length",]
     # A count of episodes or a list of their names can be called what a column would be.
@@ -114,9 +122,9 @@ def pickled(name: str, rows: int) -> Column:
 
 def require_fields(fields: Fields, names: Iterable[str]) -> None:
     roles = {key[0] for key in fields}
-    if missing := [role for role in _REQUIRED if role not in roles]:
-        raise DatasetError(
-            f"Found no {' and no '.join(_REQUIRED[role] for role in missing)}. The fields are {listing(names, 40)}. "
+    if missing := [role for role in ESSENTIAL_ROLES if role not in roles]:
+        raise MissingFieldError(
+            f"Found no {'s and no '.join(missing)}s. The fields are {listing(names, 40)}. "
             f"Choose among them with {' '.join(f'--field {role}=NAME' for role in missing)}. "
             "Observations can be several names, with commas between."
         )
@@ -131,5 +139,5 @@ def read_attributes(log: Log, group: Group) -> Log:
     for holder in (group, group.root):
         log.env_id = log.env_id or holder.text("env_id") or holder.text("env_name")
         if log.num_actions is None:
-            log.num_actions = holder.integer("num_actions")
+            log.num_actions = holder.integer("num_actions" if "num_actions" in holder.attribute_names else "n_actions")
     return log

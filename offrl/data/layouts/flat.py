@@ -77,6 +77,15 @@ def _read_episode_list(log: Log) -> None:
     log.fields.pop(("length",), None)
 
 
+def orient_episodes(episodes: list[Fields]) -> list[Fields]:
+    """Time first in each. One episode may be as long as it is wide, but time is the axis that varies between them."""
+    for key in episodes[0]:
+        shapes = {fields[key].shape for fields in episodes if key in fields}
+        if len({shape[1:] for shape in shapes}) > 1 and len({shape[:-1] for shape in shapes}) == 1:
+            episodes = [fields | {key: fields[key].transposed()} if key in fields else fields for fields in episodes]
+    return [orient(fields) for fields in episodes]
+
+
 def orient(fields: Fields) -> Fields:
     """Time first. R, Julia and MATLAB store axes in reverse, which the length of the rewards reveals."""
     shape = fields["reward",].shape

@@ -2,6 +2,8 @@
 
 import pickletools
 from collections.abc import Iterator
+from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,7 +17,12 @@ LAYOUTS = {"frame": "pandas_fixed", "frame_table": "pandas_table"}
 
 
 def frame_columns(frame: Group) -> dict[str, Column]:
-    return dict(_table(frame) if "table" in frame else _fixed(frame))
+    """In the frame's own order, although pandas stores them by type."""
+    if "table" in frame:
+        columns, order = dict(_table(frame)), _pickled_names(frame.attribute("non_index_axes") or b".")
+    else:
+        columns, order = dict(_fixed(frame)), [as_text(name) for name in frame.column("axis0").read()]
+    return {name: columns[name] for name in order if name in columns} | columns
 
 
 def record_columns(records: Column) -> dict[str, Column]:
@@ -23,8 +30,7 @@ def record_columns(records: Column) -> dict[str, Column]:
 
     def member(name: str) -> Column:
         dtype, axes = records.dtype[name], records.shape[1:]
-        column = records.map(lambda rows: rows[name], (*axes, *dtype.shape), dtype.base)
-        return Column(name, column.shape, column.dtype, column.pick)
+        return replace(records.map(itemgetter(name), (*axes, *dtype.shape), dtype.base), name=name)
 
     return {name: member(name) for name in records.dtype.names or ()}
 
@@ -38,8 +44,7 @@ def _split(names: list[str], block: Column) -> Iterator[tuple[str, Column]]:
     if block.shape[1:] != (len(names),):
         raise DatasetError(f"{block.name} has shape {block.shape}, but names {len(names)} columns.")
     for index, name in enumerate(names):
-        column = block.map(lambda rows, index=index: rows[:, index], (), block.dtype)  # type: ignore[misc]
-        yield name, Column(name, column.shape, column.dtype, column.pick)
+        yield name, replace(block.map(itemgetter(np.s_[:, index]), (), block.dtype), name=name)
 
 
 def _fixed(frame: Group) -> Iterator[tuple[str, Column]]:

@@ -10,7 +10,7 @@ from offrl.data.columns import Column, concatenate
 from offrl.data.hdf5 import Group
 from offrl.data.layouts.fields import leaves, require_fields
 from offrl.data.log import Fields, Log
-from offrl.data.roles import FLAG_ROLES, LABEL_ROLES, assign_roles, natural
+from offrl.data.roles import FLAG_ROLES, LABEL_ROLES, assign_roles, find_roles, natural
 from offrl.data.values import Indices
 from offrl.errors import DatasetError
 
@@ -22,14 +22,15 @@ def episodic_log(layout: str, episodes: Sequence[Fields], *, settled: bool = Fal
     for fields in episodes:
         require_fields(fields, (column.name for column in fields.values()))
         for key, column in fields.items():
-            if not column.shape and key[0] not in FLAG_ROLES:
+            if not column.shape and key[0] in ("action", "reward"):  # One step, squeezed.
+                fields[key] = Column.of(column.name, column.read()[None])
+            elif not column.shape and key[0] not in FLAG_ROLES:
                 raise DatasetError(f"{column.name} is a single value, but must have one row for each step.")
     episodes = [fields for fields in episodes if len(fields["action",])]
     if not episodes:
         raise DatasetError("There are no transitions: no episode has a step.")
     runs = np.array([len(fields["action",]) for fields in episodes])
-    leaf = next(key for key, column in episodes[0].items() if key[0] == "observation")
-    trailing = any(len(column) == runs[0] + 1 for key, column in episodes[0].items() if key[0] == leaf[0])
+    trailing = any(len(column) == runs[0] + 1 for key, column in episodes[0].items() if key[0] == "observation")
     log = Log(layout=layout, fields={}, runs=runs, episodic=True, trailing=trailing, settled=settled)
     for key in dict.fromkeys(key for fields in episodes for key in fields):
         columns = [fields.get(key) for fields in episodes]
@@ -37,7 +38,9 @@ def episodic_log(layout: str, episodes: Sequence[Fields], *, settled: bool = Fal
         if key[0] in FLAG_ROLES:
             log.fields[key] = _flags(present[0].name, columns, runs)
         elif key[0] in (*LABEL_ROLES, "length"):
-            continue
+            # A group may hold several episodes, which a column of its own tells apart.
+            if key[0] == "episode" and [len(column) for column in present] == runs.tolist():
+                log.fields[key] = _joined(present, runs)
         elif len(present) < len(episodes):
             lacking = episodes[columns.index(None)]["action",].name
             problem = f"{present[0].name} has no counterpart beside {lacking}"
@@ -90,7 +93,7 @@ def numbered_episodes(group: Group, field: Mapping[str, str]) -> list[Fields]:
 def is_numbered(names: Sequence[str]) -> bool:
     """Whether actions and rewards both come in numbered arrays."""
     stems = dict.fromkeys(match[1] for name in names if (match := _NUMBERED.fullmatch(name)))
-    return {"action", "reward"} <= assign_roles(stems, {}).keys()
+    return {"action", "reward"} <= find_roles(tuple(stems)).keys()
 
 
 def episodes_by_role(group: Group, roles: Mapping[str, list[str]]) -> list[Fields]:

@@ -1,24 +1,23 @@
-"""Telling which layout a file has, and where in it the log lies."""
+"""Telling which layout a file has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from offrl.data.columns import Column
 from offrl.data.hdf5 import Group
 from offrl.data.layouts import d3rlpy, frames, grouped, torchrl
-from offrl.data.layouts.fields import find_fields, gather, read_attributes, require_fields
-from offrl.data.layouts.flat import flat_log, orient, read_converted
+from offrl.data.layouts.fields import find_fields, gather, read_attributes, require_fields, upright
+from offrl.data.layouts.flat import flat_log, orient, orient_episodes, read_converted
 from offrl.data.layouts.minari import read_minari
 from offrl.data.layouts.robomimic import read_robomimic
+from offrl.data.layouts.searching import chosen_group, holds_log, narrowed, relative, search
 from offrl.data.layouts.tianshou import read_tianshou
 from offrl.data.log import Fields, Log
-from offrl.data.roles import FLAG_ROLES, assign_roles, find_roles, listing, match_names, natural
+from offrl.data.roles import ESSENTIAL_ROLES, FLAG_ROLES, assign_roles, find_roles, listing, role_of
 from offrl.errors import DatasetError
 
-_ESSENTIAL = ("observation", "action", "reward")
 _SPLITS = {"train", "training", "val", "valid", "validation", "eval", "test"}
-_FLAG_ATTRIBUTES = {"terminated": "terminated", "terminal": "terminated", "truncated": "truncated"}
 
 
 def read_log(root: Group, field: Mapping[str, str]) -> Log:
@@ -41,7 +40,7 @@ def read_log(root: Group, field: Mapping[str, str]) -> Log:
     if {"_len", "is_full"} <= names and _first_group(root, "traj_"):
         return torchrl.read_checkpoint(root, field)
     keras = names & {"model_weights", "optimizer_weights", "layers"} or root.text("layer_names")
-    if keras and not _holds_log(root.names, field):
+    if keras and not holds_log(root.names, field):
         raise DatasetError("It holds the weights of a Keras model, not a log of decisions.")
     return _read_by_names(root, field)
 
@@ -52,22 +51,26 @@ def _first_group(group: Group, prefix: str) -> Group | None:
 
 
 def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
-    passed: list[str] = []
-    holders = _chosen_group(root, field) or list(_search(root, field, set(), passed))
+    if chosen := chosen_group(root, field):
+        return read_attributes(_read_holder(*chosen, field), chosen[0])
+    root, field = narrowed(root, field)
+    holders, passed = search(root, lambda names: holds_log(names, field) or grouped.is_numbered(names))
     if not holders:
         # The root's own names explain what is missing, unless the user has pointed into its groups.
         fields = find_fields(root, field)
         require_fields(fields, passed or root.names)
         return read_attributes(flat_log("flat", fields), root)
     if len(holders) == 1:
-        return _read_holder(*holders[0], field)
+        return read_attributes(_read_holder(*holders[0], field), holders[0][0])
     places = [group.name for group, _ in holders]
     if len({part for place in places for part in place.lower().split("/")} & _SPLITS) > 1:
+        parent, _, name = places[0].rpartition("/")
+        example = places[0] if name.lower() in _SPLITS else f"{parent}/*"
         raise DatasetError(
             f"It holds several logs: {listing(places)}. Choose one by the path of a field, as in "
-            f"--field reward={places[0]}/rewards."
+            f"--field reward={example}/rewards."
         )
-    episodes = [_episode(group, table, field) for group, table in holders]
+    episodes = orient_episodes([_episode(group, table, field) for group, table in holders])
     log = grouped.episodic_log("episodes", episodes)
     parents = {place.rpartition("/")[0] for place in places}
     if others := [name for name in passed if name[-2:-1].isdecimal() and name[:-1].rpartition("/")[0] in parents]:
@@ -75,99 +78,39 @@ def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
     return read_attributes(log, holders[0][0])
 
 
-Holder = tuple[Group, dict[str, Column] | None]
-"""A group that holds a log, and the log's columns if it is a table."""
-
-
-def _holds_log(names: list[str], field: Mapping[str, str]) -> bool:
-    usual = find_roles(tuple(names))
-    found = [bool(match_names(names, field[role])) if role in field else role in usual for role in _ESSENTIAL]
-    return sum(found) >= 2 or ("next" in names and found[1])
-
-
-def _chosen_group(root: Group, field: Mapping[str, str]) -> list[Holder]:
-    """The group that a path in ``--field`` points into."""
-    for wanted in field.values():
-        parent, _, _ = wanted.partition(",")[0].rpartition("/")
-        if parent and isinstance(group := root.find(parent), Group):
-            inner = _relative(field, group)
-            if group.text("pandas_type") in frames.LAYOUTS:
-                return [(group, frames.frame_columns(group))]
-            if _holds_log(group.names, inner):
-                return [(group, None)]
-    return []
-
-
-def _relative(field: Mapping[str, str], group: Group) -> dict[str, str]:
-    prefix = f"{group.name}/"
-    return {
-        role: ",".join(part.lstrip("/").removeprefix(prefix) for part in name.split(",")) if prefix in name else name
-        for role, name in field.items()
-    }
-
-
-def _search(group: Group, field: Mapping[str, str], seen: set[Group], passed: list[str]) -> Iterator[Holder]:
-    """The outermost groups and tables that hold logs. ``passed`` collects what was seen on the way."""
-    if group in seen:
-        return
-    seen.add(group)
-    if _holds_log(group.names, field) or grouped.is_numbered(group.names):
-        yield group, None
-        return
-    tables = [frames.frame_columns(group)] if group.text("pandas_type") in frames.LAYOUTS else []
-    for name in [] if tables else sorted(group.names, key=natural):
-        if name.startswith("#"):  # MATLAB's own.
-            continue
-        if group.is_group(name):
-            inner = group.group(name)
-            if not (found := list(_search(inner, field, seen, passed))):
-                passed.append(f"{inner.name}/")
-            yield from found
-        elif group.is_records(name):
-            tables.append(frames.record_columns(group.column(name)))
-        else:
-            passed.append(f"{group.name}/{name}".lstrip("/"))
-    for table in tables:
-        if _holds_log(list(table), field):
-            yield group, table
-        else:
-            passed += table
-
-
 def _read_holder(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Log:
     if table is not None:
-        fields = gather(list(table), table.__getitem__, _relative(field, group))
+        fields = gather(list(table), table.__getitem__, relative(field, group))
         require_fields(fields, table)
         layout = frames.LAYOUTS.get(group.text("pandas_type") or "", "records")
-        return read_attributes(flat_log(layout, fields, oriented=True), group)
+        return flat_log(layout, fields, oriented=True)
     if "next" in group and isinstance(following := group["next"], Group) and "reward" in following:
         return torchrl.read_ted(group, field)
     usual = find_roles(tuple(group.names))
     if "reward" not in usual and "reward" not in field and grouped.is_numbered(group.names):
-        return read_attributes(grouped.episodic_log("episodes", grouped.numbered_episodes(group, field)), group)
-    if all(role in usual and role not in field and group.is_group(usual[role][0][0]) for role in _ESSENTIAL):
-        episodes = grouped.episodes_by_role(group, assign_roles(group.names, field))
-        return read_attributes(grouped.episodic_log("episodes", episodes), group)
-    fields = _fields(group, field)
+        return grouped.episodic_log("episodes", grouped.numbered_episodes(group, field))
+    if all(role in usual and role not in field and group.is_group(usual[role][0][0]) for role in ESSENTIAL_ROLES):
+        return grouped.episodic_log("episodes", grouped.episodes_by_role(group, assign_roles(group.names, field)))
+    fields = _episode(group, None, field) if group.name else _fields(group, field)
     if any(not column.shape for key, column in fields.items() if key[0] in FLAG_ROLES):
-        return read_attributes(grouped.episodic_log("episodes", [_episode(group, None, field)]), group)
-    return read_attributes(flat_log("flat", fields), group)
+        return grouped.episodic_log("episodes", [orient(fields)])
+    return flat_log("flat", fields)
 
 
 def _fields(group: Group, field: Mapping[str, str]) -> Fields:
     fields = find_fields(group, field)
     require_fields(fields, (f"{group.name}/{name}".lstrip("/") for name in group.names))
-    if group.is_matlab:  # Its axes are always reversed, whatever their lengths.
-        fields = {key: column.transposed() if column.shape[1:] else column for key, column in fields.items()}
-    return fields
+    return upright(fields, group)
 
 
 def _episode(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Fields:
     if table is not None:
         return gather(list(table), table.__getitem__, field)
-    fields = orient(_fields(group, field))
+    fields = _fields(group, field)
     if not any(key[0] in FLAG_ROLES for key in fields):
-        for name, role in _FLAG_ATTRIBUTES.items():
-            if (flag := group.attribute(name)) is not None:
-                fields[role,] = Column.of(f"the attribute {name} of {group.name}", np.asarray(flag))
+        for name in group.attribute_names:
+            if (role := role_of(name)) in FLAG_ROLES and role not in field:
+                flag = Column.of(f"the attribute {name} of {group.name}", np.asarray(group.attribute(name)))
+                if flag.is_numeric and flag.read().max(initial=0) <= 1:  # `finished` may also be a date.
+                    fields[role,] = flag
     return fields

@@ -14,11 +14,11 @@ from offrl.data.roles import natural
 
 
 def read_robomimic(data: Group, field: Mapping[str, str]) -> Log:
-    episodes = []
+    episodes, simulated = [], "env_args" in data.attribute_names
     for name in sorted((name for name in data.names if name.startswith("demo_")), key=natural):
         demo = data.group(name)
-        # `states` is the simulator's, not the agent's.
-        names = [part for part in demo.names if part != "states" or part in field.values()]
+        # In robomimic's own files, `states` is the simulator's and not the agent's.
+        names = [part for part in demo.names if part != "states" or not simulated or part in field.values()]
         episodes.append(gather(names, demo.__getitem__, field, demo))
     log = episodic_log("robomimic", episodes, settled=True)
     if (dones := log.fields.get(("done",))) is not None:

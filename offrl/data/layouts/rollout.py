@@ -28,7 +28,7 @@ def rollout_log(fields: Fields) -> Log:
         lines = {key: column for key, column in fields.items() if key[0] not in ("length", "not_done")}
         return episodic_log("episodes", padded_episodes(lines, lengths))
     leaf = next(column for key, column in fields.items() if key[0] == "observation")
-    time_major = len(leaf) == len(fields["action",]) + 1
+    time_major = len(leaf) == len(fields["action",]) + 1 or _steps_run_down(fields)
     if time_major:
         fields = {
             key: column.transposed([1, 0, *range(2, len(column.shape))]) if column.shape[1:] else column
@@ -55,6 +55,18 @@ def rollout_log(fields: Fields) -> Log:
             "If time is their first axis, swap the first two axes."
         )
     return log
+
+
+def _steps_run_down(fields: Fields) -> bool:
+    """Whether next observations show time to be the first axis, as it is in Stable-Baselines3's buffers."""
+    key, leaf = next((key, column) for key, column in fields.items() if key[0] == "observation")
+    following = fields.get(("next_observation", *key[1:]))
+    if following is None or following.shape != leaf.shape or min(leaf.shape[:2]) < 2:
+        return False
+    corner = np.s_[:16, :16]
+    now, after = (np.atleast_3d(column.pick(corner)) for column in (leaf, following))
+    axes = tuple(range(2, now.ndim))
+    return bool((after[:-1] == now[1:]).all(axes).mean() > (after[:, :-1] == now[:, 1:]).all(axes).mean())
 
 
 def _lengths(fields: Fields) -> Indices | None:

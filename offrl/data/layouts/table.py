@@ -1,13 +1,16 @@
 """CSV and Parquet tables with one row for each decision, read by DuckDB."""
 
 import glob
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from offrl.data.columns import Column
+from offrl.data.layouts.bare import bare_roles, with_stand_ins
 from offrl.data.layouts.cells import Cells
 from offrl.data.layouts.fields import gather, require_fields
 from offrl.data.log import Log
@@ -15,6 +18,7 @@ from offrl.data.roles import assign_roles, find_roles, match_names
 from offrl.errors import DatasetError, require
 
 _HEADER_ROWS = 100  # How far down the header may be.
+_OWNER = re.compile(r"(?i:(^|[\W_])id$|^(user|customer|patient|subject|player|game|run|trial)$)|[a-z]I[dD]$")
 # Lenient about line ends. Every row is sampled, so that none can be wider than the table and lose cells.
 _AS_CELLS = (
     "header=false, all_varchar=true, null_padding=true, strict_mode=false, sample_size=-1, parallel=false, "
@@ -22,7 +26,8 @@ _AS_CELLS = (
 )
 
 
-def read_table(path: Path, field: Mapping[str, str]) -> Log:
+def read_table(path: Path, field: Mapping[str, str], *, bare: bool = False) -> Log:
+    """A ``bare`` table is only to be scored, and needs no actions or rewards."""
     duckdb = require("duckdb", extra="tables", purpose="Reading a table")
     if not path.stat().st_size:
         raise DatasetError("The file is empty. Download or write it again.")
@@ -32,6 +37,7 @@ def read_table(path: Path, field: Mapping[str, str]) -> Log:
         with duckdb.connect(config=settings) as connection:
             source = glob.escape(str(path))
             columns = _parquet(connection, source) if parquet else _csv(connection, source, field)
+            field = bare_roles(columns, field) if bare else field
             roles = {name: role for role, names in assign_roles(columns, field).items() for name in names}
             if twice := [name for name in roles if len(columns[name]) > 1]:
                 raise DatasetError(f"More than one column is called {twice[0]!r}. Rename or remove the others.")
@@ -46,12 +52,20 @@ def read_table(path: Path, field: Mapping[str, str]) -> Log:
         reason = " ".join(str(error).partition("Possible")[0].partition("LINE 1")[0].split())[:400]
         remedy = "Write it again." if parquet else "Save it as CSV in UTF-8, with the same columns in every row."
         raise DatasetError(f"The table cannot be read: {reason} {remedy}") from error
+    fields = with_stand_ins(fields, columns) if bare else fields
     require_fields(fields, columns)
     for key, column in fields.items():
         # Whole numbers side by side are features, whichever way they were written.
         if key[0].endswith("observation") and len(column.shape) == 2 and column.is_numeric:
-            fields[key] = Column.of(column.name, column.read().astype(np.float64))
-    return Log(layout="parquet" if parquet else "csv", fields=fields)
+            fields[key] = replace(Column.of(column.name, column.read().astype(np.float64)), features=column.features)
+    log = Log(layout="parquet" if parquet else "csv", fields=fields, episodic=bare)
+    owners = [name for name in columns if name not in roles and _OWNER.search(name)]
+    if owners and "episode" not in log.roles and "episode" not in field:
+        log.warnings.append(
+            "No column is taken to name the episodes, so each row is read as leading to the next. "
+            f"If {owners[0]} names them, give --field episode={owners[0]}. If none does, give --field episode=."
+        )
+    return log
 
 
 def _quoted(name: str) -> str:
@@ -110,4 +124,5 @@ def _has_semicolons(connection: Any, source: str) -> bool:
 
 def _header_score(names: list[str], field: Mapping[str, str]) -> tuple[int, int]:
     roles = {role for role, wanted in field.items() if match_names(names, wanted)} | {*find_roles(tuple(names))}
-    return len(roles) if len(roles) > 1 else 0, len(names)
+    # One lone cell that reads like a role, such as an action called "a", does not make a header.
+    return len(roles) if len(roles) > 1 or "observation" in roles else 0, len(names)

@@ -7,7 +7,7 @@ import numpy as np
 
 from offrl.data.columns import Column
 from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import gather, read_attributes, require_fields
+from offrl.data.layouts.fields import gather, require_fields
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
 from offrl.data.layouts.rollout import flatten
 from offrl.data.log import Fields, Log
@@ -15,6 +15,7 @@ from offrl.data.roles import match_names, natural, role_of
 from offrl.errors import DatasetError
 
 _BOOKKEEPING = ("collector", "episode_reward", "is_init", "index", "info", "infos", "reward_to_go")
+_COUNTERS = ("step_count", "traj_count", "traj_ids")
 _OUTCOMES = ("reward", "terminated", "truncated", "done", "action_mask")
 
 
@@ -51,16 +52,14 @@ def read_ted(group: Group, field: Mapping[str, str]) -> Log:
     else:
         envs, steps = math.prod(batch[:-1]), batch[-1]
         log = Log(layout="ted", fields=flatten(fields, envs, steps), runs=np.full(envs, steps), settled=True)
-    return read_attributes(log, group)
+    return log
 
 
 def _observed(names: list[str], field: Mapping[str, str]) -> list[str]:
     if "observation" in field:
         return match_names(names, field["observation"]) or [field["observation"]]
-    return sorted(
-        (name for name in names if role_of(name) in (None, "observation") and name not in _BOOKKEEPING),
-        key=natural,
-    )
+    kept = [name for name in names if name not in _BOOKKEEPING + _COUNTERS]
+    return sorted((name for name in kept if role_of(name) not in (*_OUTCOMES, "action", "not_done")), key=natural)
 
 
 def read_checkpoint(root: Group, field: Mapping[str, str]) -> Log:
