@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from offrl.data import values
+from offrl.data.columns import Array
 from offrl.data.log import Log
 from offrl.data.options import ReadOptions
 from offrl.data.roles import TERMINATION_ROLES
@@ -79,9 +80,8 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
     )
     if terminated is None and (column := log.fields.get(("not_done",))) is not None:
         going = values.scalars(column)
-        places.check(column.name, going, "It must be 0 where an episode terminates, and at most 1.", 0, 1)
-        # Beside `done`, a mask may be about something else.
-        if done is None or "mask" not in column.name.lower() or not (going.all() or (~done & (going == 0)).any()):
+        if done is None or _marks_terminations(column.name, going, done):
+            places.check(column.name, going, "It must be 0 where an episode terminates, and at most 1.", 0, 1)
             terminated = going == 0
     if terminated is None and done is not None:
         # If every time limit is also done, then done is the union of both.
@@ -91,6 +91,16 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
         if flag is not None:
             ended |= flag
     return np.zeros_like(ended) if terminated is None else terminated, ended
+
+
+def _marks_terminations(name: str, going: Array, done: Flags) -> bool:
+    """Beside ``done``, a mask may be about something else, and a discount may be the constant gamma."""
+    stops, name = going == 0, name.lower().rpartition("/")[2]
+    if "mask" not in name and "discount" not in name:
+        return True
+    if stops.any():
+        return not (stops & ~done).any()
+    return "discount" in name and bool((going == 1).all())
 
 
 def _require_convention(log: Log, doubtful: Flags) -> None:

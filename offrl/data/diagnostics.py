@@ -35,7 +35,7 @@ def doubts_about_ends(
     elif log.runs is None and not log.episodic and not bounds.marked[lasts[-1]]:
         warnings.append(
             f"The last episode, from {places.describe(int(starts[-1]))}, has no end flag. "
-            f"Its {lengths[-1]:,} steps are kept as a truncated episode."
+            f"It is kept as a truncated episode of length {lengths[-1]:,}."
         )
     early = bounds.marked & ~log.run_ends() & np.roll(bounds.steps, -1)
     if "episode" in log.roles and not options.max_episode_steps and early.any():

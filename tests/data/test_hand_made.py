@@ -70,6 +70,7 @@ SAME = {
     "discount": flat(**BARE, discount=0.99 * ~TERMINALS, is_last=TERMINALS | TIMEOUTS),
     "masks beside dones": flat(**BARE, masks=1.0 - TERMINALS, dones_float=1.0 * (TERMINALS | TIMEOUTS)),
     "a mask about something else": flat(terminals=None, done=TERMINALS, mask=np.ones(6)),
+    "gamma in every row": flat(terminals=None, done=TERMINALS, discounts=np.full(6, 0.99)),
     "time limits among the infos": flat(**BARE, done=TERMINALS | TIMEOUTS) | {"infos/TimeLimit.truncated": TIMEOUTS},
     "records": {"log": np.array(list(zip(*flat().values(), strict=True)), RECORD)},
     "unused end of a buffer": {name: np.concatenate([v, np.zeros_like(v)]) for name, v in flat().items()},
@@ -259,7 +260,7 @@ def test_reversed_axes_are_found_even_in_an_episode_as_long_as_it_is_wide(read):
 
 
 def test_a_squeezed_episode_has_one_step(read):
-    squeezed = {"ep11/observations": [[7.0, 7.0]], "ep11/actions": 1, "ep11/rewards": 2.0, "ep11/terminals": True}
+    squeezed = {"last/observations": [[7.0, 7.0]], "last/actions": 1, "last/rewards": 2.0, "last/terminals": True}
 
     assert pairs(read(SAME["group per episode"] | squeezed)) == [*PAIRS, (7, None)]
 

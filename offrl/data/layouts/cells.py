@@ -99,7 +99,7 @@ class Cells:
             return times
         text = self._text(written)
         if role in FLAG_ROLES and ((numbers == 1) | (text == "")).all():
-            return numbers == 1  # Only the rows that end an episode were filled in.
+            return np.nan_to_num(numbers)  # Only the rows that end an episode were filled in.
         blank = self._fetch(f"coalesce(lower({sql}), '') IN {_BLANKS}")
         if role == "action" and (failed & ~blank).any():
             return text

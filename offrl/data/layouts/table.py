@@ -22,7 +22,7 @@ _OWNER = re.compile(r"(?i:(^|[\W_])id$|^(user|customer|patient|subject|player|ga
 # Lenient about line ends. Every row is sampled, so that none can be wider than the table and lose cells.
 _AS_CELLS = (
     "header=false, all_varchar=true, null_padding=true, strict_mode=false, sample_size=-1, parallel=false, "
-    "comment='', hive_partitioning=false"
+    "quote='\"', escape='\"', comment='', hive_partitioning=false"
 )
 
 
@@ -36,8 +36,11 @@ def read_table(path: Path, field: Mapping[str, str], *, bare: bool = False) -> L
     try:
         with duckdb.connect(config=settings) as connection:
             source = glob.escape(str(path))
-            columns = _parquet(connection, source) if parquet else _csv(connection, source, field)
+            separator = "" if parquet else _separator(connection, source)
+            columns = _parquet(connection, source) if parquet else _csv(connection, source, separator, field)
             field = bare_roles(columns, field) if bare else field
+            if find_roles(tuple(columns)).get("not_done") == [match_names(columns, "discount")]:
+                field = {"not_done": "", **field}  # In a table, a discount is more often a price cut.
             roles = {name: role for role, names in assign_roles(columns, field).items() for name in names}
             if twice := [name for name in roles if len(columns[name]) > 1]:
                 raise DatasetError(f"More than one column is called {twice[0]!r}. Rename or remove the others.")
@@ -45,7 +48,7 @@ def read_table(path: Path, field: Mapping[str, str], *, bare: bool = False) -> L
                 connection,
                 {name: columns[name][0] for name in roles},
                 roles,
-                semicolons=not parquet and _has_semicolons(connection, source),
+                semicolons=separator == ";",
             )
             fields = gather(list(columns), lambda name: Column.of(name, cells.read(name)), field)
     except duckdb.Error as error:
@@ -85,7 +88,7 @@ def _parquet(connection: Any, source: str) -> dict[str, list[str]]:
     return columns
 
 
-def _csv(connection: Any, source: str, field: Mapping[str, str]) -> dict[str, list[str]]:
+def _csv(connection: Any, source: str, separator: str, field: Mapping[str, str]) -> dict[str, list[str]]:
     """The same for text. Every line is read as cells first, since a title may come before the header."""
     connection.execute(
         f"CREATE TABLE lines AS SELECT trim(COLUMNS(*), ' \t\u00a0') FROM read_csv(?, {_AS_CELLS})",
@@ -101,12 +104,18 @@ def _csv(connection: Any, source: str, field: Mapping[str, str]) -> dict[str, li
     for label, name in zip(labels, top[place], strict=True):
         if name:
             columns.setdefault(name, []).append(label)
+    if len(columns) == 1 and len(find_roles(tuple(re.split("[,; ]", header := next(iter(columns)))))) > 2:
+        raise DatasetError(
+            f"The header {header[:60]!r} could not be split into columns. Put commas, semicolons or tabs between "
+            "cells, and close or remove any quote that is left open."
+        )
     filled = " OR ".join(f"{label} <> ''" for label in labels)
     repeated = " AND ".join(f"{label} IS NOT DISTINCT FROM ?" for label in labels)
     connection.execute(
         f"CREATE TABLE steps AS FROM lines WHERE rowid > {place} AND ({filled}) AND NOT ({repeated}) ORDER BY rowid",
         top[place],
     )
+    _check_quotes(connection, separator)
     # An unquoted separator inside a cell moves the rest of its row past the header's last column.
     named = max((index for index, name in enumerate(top[place]) if name), default=len(labels))
     beyond = " OR ".join(f"{label} <> ''" for label in labels[named + 1 :]) or "false"
@@ -118,8 +127,20 @@ def _csv(connection: Any, source: str, field: Mapping[str, str]) -> dict[str, li
     return columns
 
 
-def _has_semicolons(connection: Any, source: str) -> bool:
-    return bool(connection.execute(f"SELECT Delimiter = ';' FROM sniff_csv(?, {_AS_CELLS})", [source]).fetchone()[0])
+def _separator(connection: Any, source: str) -> str:
+    return str(connection.execute(f"SELECT Delimiter FROM sniff_csv(?, {_AS_CELLS})", [source]).fetchone()[0])
+
+
+def _check_quotes(connection: Any, separator: str) -> None:
+    """A quote that is never closed swallows the following rows, up to the next quote, into one cell."""
+    labels = [_quoted(label) for label in connection.table("steps").columns]
+    swallowed = " OR ".join(
+        f"(contains({label}, chr(10)) AND len(split({label}, $1)) >= {max(3, len(labels))})" for label in labels
+    )
+    if (
+        row := connection.execute(f"SELECT min(rowid) FROM steps WHERE {swallowed}", [separator]).fetchone()[0]
+    ) is not None:
+        raise DatasetError(f"A cell in row {row:,} opens a quote that runs on over later rows. Close or remove it.")
 
 
 def _header_score(names: list[str], field: Mapping[str, str]) -> tuple[int, int]:
