@@ -41,7 +41,15 @@ Timed = Callable[[int], float]  # From a number of updates to the seconds that t
 
 def make_step(workload: Workload, data: offrl.Dataset, world: World, capture: bool = True, **options: Any) -> Step:
     shape = {"hidden": workload.hidden, "quantiles": workload.quantiles, "window": workload.window}
-    like_d3rlpy = {"behavior_weight": 0, "cql_weight": 1, "layer_norm": False, "ensemble": 1, "n_step": 1, "lr": 1e-4}
+    like_d3rlpy = {
+        "behavior_weight": 0,
+        "cql_weight": 1,
+        "layer_norm": False,
+        "dueling": False,
+        "ensemble": 1,
+        "n_step": 1,
+        "lr": 1e-4,
+    }
     config = Config(steps=10**6, batch_size=workload.batch, **shape, **like_d3rlpy, **{"compile": False, **options})
     config = resolve(config, data, world)
     torch.manual_seed(0)

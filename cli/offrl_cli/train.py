@@ -19,8 +19,10 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
         settings: dict[str, Any] = {"type": kind}
         if kind is bool:
             name = f"{name}/--no-{name[2:]}"
-        elif kind is tuple or isinstance(kind, tuple):
-            settings = {"metavar": "SIZES" if kind is tuple else "|".join(c for c in kind if c != "custom")}
+        elif kind is tuple:
+            settings = {"metavar": "SIZES"}
+        elif isinstance(kind, tuple):
+            settings = {"metavar": "|".join(choice for choice in kind if choice != "custom")}
         if entry.default is not None:
             text += f"  [default: {str(entry.default).lower()}]"
         function = click.option(name, entry.name, default=None, help=text, **settings)(function)

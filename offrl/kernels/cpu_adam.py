@@ -1,11 +1,13 @@
 """Adam and the target's update in one pass over the weights, on the CPU."""
 
+from typing import Any
+
 import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.kernels.jit import jit, shares, threaded
+from offrl.kernels.jit import jit, run, threaded
 from offrl.kernels.reference import Adam
 
 Floats = NDArray[np.float32]
@@ -27,12 +29,11 @@ def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Adam) -> None
         rate * settings.weight_decay,
         settings.polyak,
     )
-    parts = shares(4 * len(gradient))
-    (_share if parts == 1 else _all_shares)(state.numpy(), gradient.numpy(), np.float32(factors), parts, 0)
+    run(_share, _all_shares, 4 * len(gradient), state.numpy(), gradient.numpy(), np.array(factors, np.float32))
 
 
 @jit
-def _share(state: Floats, gradient: Floats, factors: Floats, parts: int, part: int) -> None:
+def _share(part: int, parts: int, state: Floats, gradient: Floats, factors: Floats) -> None:
     mix1, mix2, rate, epsilon, decay, polyak = factors
     span = slice(len(gradient) * part // parts, len(gradient) * (part + 1) // parts)
     weights, target, first, second = state[0][span], state[1][span], state[2][span], state[3][span]
@@ -48,6 +49,6 @@ def _share(state: Floats, gradient: Floats, factors: Floats, parts: int, part: i
 
 
 @threaded
-def _all_shares(state: Floats, gradient: Floats, factors: Floats, parts: int, _: int) -> None:
+def _all_shares(parts: int, *arguments: Any) -> None:
     for part in prange(parts):
-        _share(state, gradient, factors, parts, np.int64(part))
+        _share(part, parts, *arguments)

@@ -1,12 +1,14 @@
 """The quantile Huber loss and its gradient in one pass on the CPU."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.kernels.jit import jit, shares, threaded
+from offrl.kernels.jit import jit, run, threaded
 
 Floats = NDArray[np.float32]
 
@@ -20,8 +22,8 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: floa
     rows, width = quantiles.shape
     loss, gradient = quantiles.new_empty(rows), torch.empty_like(quantiles)
     arrays = quantiles.numpy(force=True), targets.numpy(force=True), taus.numpy(force=True)
-    parts = shares(rows * width * targets.shape[1])
-    (_share if parts == 1 else _all_shares)(*arrays, np.float32(kappa), loss.numpy(), gradient.numpy(), parts, 0)
+    work = rows * width * targets.shape[1]
+    run(_share, _all_shares, work, *arrays, np.float32(kappa), loss.numpy(), gradient.numpy())
     return loss, gradient
 
 
@@ -38,14 +40,14 @@ def _pair(error: np.float32, tau: np.float32, kappa: np.float32) -> tuple[np.flo
 
 @jit
 def _share(
+    part: int,
+    parts: int,
     quantiles: Floats,
     targets: Floats,
     taus: Floats,
     kappa: np.float32,
     loss: Floats,
     gradient: Floats,
-    parts: int,
-    part: int,
 ) -> None:
     rows, width = quantiles.shape
     samples = targets.shape[1]
@@ -80,15 +82,6 @@ def _share(
 
 
 @threaded
-def _all_shares(
-    quantiles: Floats,
-    targets: Floats,
-    taus: Floats,
-    kappa: np.float32,
-    loss: Floats,
-    gradient: Floats,
-    parts: int,
-    _: int,
-) -> None:
+def _all_shares(parts: int, *arguments: Any) -> None:
     for part in prange(parts):
-        _share(quantiles, targets, taus, kappa, loss, gradient, parts, np.int64(part))
+        _share(part, parts, *arguments)

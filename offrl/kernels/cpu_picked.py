@@ -4,13 +4,15 @@ Rows are grouped by action, and each group is a small matrix product. A few rows
 for BLAS, which would spend its time on the call and on packing the weights.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.kernels.jit import jit, shares, threaded
+from offrl.kernels.jit import jit, run, threaded
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
@@ -21,18 +23,16 @@ ZERO = np.float32(0)
 def forward(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
     """``[B, H]``, ``[A, N, H]`` and ``[B]`` give ``[B, N]``."""
     out = features.new_empty(len(features), weight.shape[1])
-    parts = shares(out.numel() * weight.shape[2] // 4)
     arrays = features.numpy(force=True), weight.numpy(force=True), action.numpy()
-    (_forward if parts == 1 else _forward_shares)(*arrays, out.numpy(), parts, 0)
+    run(_forward, _forward_shares, out.numel() * weight.shape[2] // 4, *arrays, out.numpy())
     return out
 
 
 def backward(upstream: Tensor, features: Tensor, weight: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of ``features`` and ``weight``, given that of the ``[B, N]`` result."""
     to_features, to_weight = torch.empty_like(features), torch.empty_like(weight)
-    parts = shares(upstream.numel() * weight.shape[2] // 2)
     arrays = (t.numpy(force=True) for t in (upstream, features, weight, action, to_features, to_weight))
-    (_backward if parts == 1 else _backward_shares)(*arrays, parts, 0)
+    run(_backward, _backward_shares, upstream.numel() * weight.shape[2] // 2, *arrays)
     return to_features, to_weight
 
 
@@ -56,63 +56,56 @@ def _dots(left: Floats, rows: Indices, right: Floats, out: Floats) -> None:
 
 
 @jit
-def _combine(factors: Floats, source: Floats, rows: Indices, out: Floats) -> None:
-    """``out = factors @ source[rows]`` for one vector of factors, four rows a pass."""
-    out[:] = ZERO
-    for i in range(0, len(rows) - 3, 4):
-        p, q, r, s = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
-        a, b, c, d = source[rows[i]], source[rows[i + 1]], source[rows[i + 2]], source[rows[i + 3]]
-        for h in range(len(out)):
-            out[h] += p * a[h] + q * b[h] + r * c[h] + s * d[h]
-    for i in range(len(rows) - len(rows) % 4, len(rows)):
-        p, a = factors[i], source[rows[i]]
-        for h in range(len(out)):
-            out[h] += p * a[h]
+def _combine(factors: Floats, source: Floats, rows: Indices, out: Floats, places: Indices) -> None:
+    """``out[places] = factors @ source[rows]``, six rows a pass. The last pass pads with zero factors."""
+    last = len(rows) - 1
+    padded = np.zeros(len(rows) + 5, np.float32)
+    for o, place in enumerate(places):
+        for i in range(len(rows)):
+            padded[i] = factors[o, i]
+        for h in range(out.shape[1]):
+            out[place, h] = ZERO
+        for i in range(0, len(rows), 6):
+            p, q, r, s, t, u = padded[i], padded[i + 1], padded[i + 2], padded[i + 3], padded[i + 4], padded[i + 5]
+            a, b, c = rows[i], rows[min(i + 1, last)], rows[min(i + 2, last)]
+            d, e, f = rows[min(i + 3, last)], rows[min(i + 4, last)], rows[min(i + 5, last)]
+            for h in range(out.shape[1]):
+                first = p * source[a, h] + q * source[b, h] + r * source[c, h]
+                out[place, h] += first + s * source[d, h] + t * source[e, h] + u * source[f, h]
 
 
 @jit
-def _forward(features: Floats, weight: Floats, action: Indices, out: Floats, parts: int, part: int) -> None:
+def _forward(part: int, parts: int, features: Floats, weight: Floats, action: Indices, out: Floats) -> None:
     for index in range(part, len(weight), parts):
         _dots(features, np.flatnonzero(action == index), weight[index], out)
 
 
 @jit
 def _backward(
+    part: int,
+    parts: int,
     upstream: Floats,
     features: Floats,
     weight: Floats,
     action: Indices,
     to_features: Floats,
     to_weight: Floats,
-    parts: int,
-    part: int,
 ) -> None:
     outputs = np.arange(weight.shape[1])
     for index in range(part, len(weight), parts):
         rows = np.flatnonzero(action == index)
-        for row in rows:
-            _combine(upstream[row], weight[index], outputs, to_features[row])
-        columns = np.ascontiguousarray(upstream[rows].T)
-        for n in outputs:
-            _combine(columns[n], features, rows, to_weight[index, n])
+        group = upstream[rows]
+        _combine(group, weight[index], outputs, to_features, rows)
+        _combine(group.T, features, rows, to_weight[index], outputs)
 
 
 @threaded
-def _forward_shares(features: Floats, weight: Floats, action: Indices, out: Floats, parts: int, _: int) -> None:
+def _forward_shares(parts: int, *arguments: Any) -> None:
     for part in prange(parts):
-        _forward(features, weight, action, out, parts, np.int64(part))
+        _forward(part, parts, *arguments)
 
 
 @threaded
-def _backward_shares(
-    upstream: Floats,
-    features: Floats,
-    weight: Floats,
-    action: Indices,
-    to_features: Floats,
-    to_weight: Floats,
-    parts: int,
-    _: int,
-) -> None:
+def _backward_shares(parts: int, *arguments: Any) -> None:
     for part in prange(parts):
-        _backward(upstream, features, weight, action, to_features, to_weight, parts, np.int64(part))
+        _backward(part, parts, *arguments)

@@ -27,6 +27,15 @@ def threaded(function: Function) -> Function:
     return jit(function, parallel=True)
 
 
+def run(share: Callable[..., None], all_shares: Callable[..., None], work: int, *arguments: Any) -> None:
+    """Do ``work`` as one ``share(part, parts, *arguments)``, or as several on as many threads."""
+    parts = shares(work)
+    if parts == 1:
+        share(0, 1, *arguments)
+    else:
+        all_shares(parts, *arguments)
+
+
 def shares(work: int) -> int:
     """How many threads ``work`` iterations should be split over, within torch's thread count."""
     threads = torch.get_num_threads()

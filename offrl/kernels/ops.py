@@ -33,13 +33,13 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: floa
     plain = taus.requires_grad or torch._C._are_functorch_transforms_active()
     if plain or not len(quantiles) or any(tensor.dtype not in fused for tensor in inputs):
         return reference.quantile_huber(*inputs, kappa)
-    loss: Tensor = _QuantileHuber.apply(*(tensor.contiguous() for tensor in inputs), float(kappa))
+    loss: Tensor = _QuantileHuber.apply(*(tensor.contiguous() for tensor in inputs), float(kappa))  # type: ignore[no-untyped-call]
     return loss
 
 
 def picked_linear(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
     """``reference.picked_linear`` for float32 on the CPU, with ``1 / A`` of a dense layer's work."""
-    picked: Tensor = _PickedLinear.apply(features.contiguous(), weight.contiguous(), action.contiguous())
+    picked: Tensor = _PickedLinear.apply(features.contiguous(), weight.contiguous(), action.contiguous())  # type: ignore[no-untyped-call]
     return picked
 
 

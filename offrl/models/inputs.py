@@ -116,7 +116,7 @@ class Convolution(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
             x = layer(x).relu_()
-        return x.unflatten(1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
+        return torch.unflatten(x, 1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
 
 
 def stem(field: Field, frames: int, members: int) -> Flat | Embedding | Convolution:

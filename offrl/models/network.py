@@ -24,18 +24,20 @@ class Architecture:
     window: int = 1
     members: int = 1
     layer_norm: bool = False
+    dueling: bool = False
     encoder: str = "stack"  # Or "gru", or "custom".
     # A return in the rewards' own units is `center + scale * value`.
     center: float = 0.0
     scale: float = 1.0
-    support: tuple[float, float] = (-1.0, 1.0)  # In scaled units.
+    support: tuple[float, float] = (-1.0, 1.0)  # In scaled units, as are the limits.
+    limits: tuple[float, float] = (-1e30, 1e30)  # Of what the rewards can add up to.
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Architecture":
         def tuples(record: dict[str, Any]) -> dict[str, Any]:
             return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
 
-        return cls(**tuples(values) | {"fields": tuple(Field(**tuples(field)) for field in values["fields"])})
+        return cls(**tuples(values | {"fields": [Field(**tuples(field)) for field in values["fields"]]}))
 
 
 class Network(nn.Module):
@@ -51,6 +53,6 @@ class Network(nn.Module):
             recurrent=plan.encoder == "gru",
             custom=custom,
         )
-        size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support)
+        size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support, plan.dueling)
         self.head = HEADS[plan.head](size) if plan.head else None
         self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None

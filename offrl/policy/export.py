@@ -162,7 +162,7 @@ def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]
     """The largest error of the quantiles. Rounding may choose the other of two actions that tie."""
     readout, plan, seen = policy.readout, policy.architecture, served.seen(inputs)
     expected, (action, *quantiles) = readout(seen), run(inputs)
-    scores = readout.rule.scores(readout.network, readout.features(seen))
+    scores = readout.rule.scores(readout.network, readout.features(seen), seen.action_mask)
     chosen = (action - policy.action_base)[:, None]
     # Rounding can also move a C51 quantile to the next atom.
     atom = (plan.support[1] - plan.support[0]) / (plan.outputs - 1) if plan.head == "c51" else 0.0

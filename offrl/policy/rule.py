@@ -11,10 +11,11 @@ from offrl.policy.risk import cvar
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """Take the allowed action with the highest ``value - pessimism * doubt + behavior_weight * log b``.
+    """Take the allowed action with the highest ``value - pessimism * doubt - behavior_weight * rarity``.
 
     The value is the return's mean or CVaR, averaged over the ensemble, and the doubt is its standard
-    deviation over the members. ``b`` is the cloned logging policy.
+    deviation over the members. The rarity is ``sqrt(max(b) / b)``, where ``b`` is the cloned logging
+    policy: it grows as the standard error of a mean does when the rows behind it get fewer.
     """
 
     level: float = 1.0  # Of the CVaR; 1 is the mean.
@@ -23,20 +24,27 @@ class Rule:
 
     def choose(self, network: Network, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[E, B, H]`` features and a ``[B, A]`` mask give ``[B]`` actions, numbered from 0."""
-        return allowed(self.scores(network, features), action_mask).argmax(1)
+        return self.scores(network, features, action_mask).argmax(1)
 
-    def scores(self, network: Network, features: Tensor) -> Tensor:
-        """``[B, A]``. Logits stand in for ``log b``, from which they differ by a constant in each row."""
+    def scores(self, network: Network, features: Tensor, action_mask: Tensor | None) -> Tensor:
+        """``[B, A]``."""
         head, cloning = network.head, network.cloning
+        logits = None if cloning is None else allowed(_average(cloning(features)), action_mask)
         if head is None:
-            assert cloning is not None
-            return cloning.forward(features).mean(0)
+            assert logits is not None
+            return logits
         values = head.means(features) if self.level == 1 else cvar(head.quantiles(features).sort(3).values, self.level)
-        doubt = values.std(0) if self.pessimism else None
-        if cloning is not None and self.behavior_weight:
-            values = values.add(cloning(features), alpha=self.behavior_weight)
-        scores = values.squeeze(0) if values.shape[0] == 1 else values.mean(0)
-        return scores if doubt is None else scores - self.pessimism * doubt
+        scores = _average(values)
+        if self.pessimism:
+            scores = scores.sub(values.std(0), alpha=self.pessimism)
+        if logits is not None:
+            rarity = ((logits.amax(1, keepdim=True) - logits) / 2).clamp(max=40).exp()  # Kept finite.
+            scores = scores.sub(rarity, alpha=self.behavior_weight)
+        return allowed(scores, action_mask)
+
+
+def _average(members: Tensor) -> Tensor:
+    return members.squeeze(0) if members.shape[0] == 1 else members.mean(0)
 
 
 def allowed(scores: Tensor, action_mask: Tensor | None) -> Tensor:

@@ -28,4 +28,4 @@ def uniform(key: int | Tensor, counter: Tensor) -> Tensor:
 
 def _shift(x: Tensor, places: int) -> Tensor:
     """Shift right, filling with zeros where torch would repeat the sign."""
-    return (x >> places) & (2 ** (64 - places) - 1)
+    return (x >> places) & ((1 << (64 - places)) - 1)

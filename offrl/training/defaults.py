@@ -1,46 +1,45 @@
-"""The options that are left open, chosen from the data's shape and size."""
+"""The options that are left open, chosen from the data's shape and size. See docs/training.md."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.errors import ConfigError
 from offrl.training.config import Config
 from offrl.training.world import World
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
 HOLDOUT_EPISODES = 100
-# The updates at which compiling has repaid its time, with a cold cache.
-COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
+# The updates by which compiling has repaid its time, with a cold cache.
+COMPILE_STEPS = {"cpu": 15_000, "cuda": 200_000}
 
 
 def resolve(config: Config, data: Dataset, world: World) -> Config:
     """``config`` with a value for all that decides what is learnt."""
-    algo, episodes = config.algo, len(data.store.first_rows)
+    algo = config.algo
+    steps = config.steps or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
     chosen: dict[str, Any] = {
-        "steps": int(np.clip(round(len(data) / 4, -3), 5_000, 100_000)),
-        "batch_size": -(-128 // world.size) * world.size,
+        "steps": steps,
+        "batch_size": -(-(128 if len(data) < 50_000 else 256) // world.size) * world.size,
         "hidden": (128, 128),
-        "holdout": 0.1 if episodes >= HOLDOUT_EPISODES else 0.0,
+        "polyak": polyak(steps, config.gamma, config.n_step, int(data.store.lengths.max())),
+        "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES else 0.0,
+        "compile": config.encoder != "custom" and steps >= COMPILE_STEPS[world.device.type],
     }
-    chosen["compile"] = (
-        config.encoder != "custom" and (config.steps or chosen["steps"]) >= COMPILE_STEPS[world.device.type]
-    )
     if algo != "bc":
-        chosen["behavior_weight"] = 0.1
+        chosen["behavior_weight"] = 0.06
         chosen["quantiles"] = {"dqn": 1, "c51": 51, "rem": 16}.get(algo, 32)
         # A quantile is true only with a small threshold, and a mean only with a large one.
         chosen["kappa"] = {"dqn": 10.0, "rem": 10.0, "c51": None}.get(algo, 0.02)
     return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})
 
 
-def split(episodes: int, holdout: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The episodes to train on and those held out, each ascending."""
-    held = max(round(episodes * holdout), 1) if holdout else 0
-    if held >= episodes:
-        raise ConfigError(f"--holdout {holdout} leaves none of the {episodes} episodes to train on. Lower it.")
-    order = np.random.default_rng(seed).permutation(episodes)
-    return np.sort(order[held:]), np.sort(order[:held])
+def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:
+    """A rate at which values travel back over the horizon about three times in the run.
+
+    They travel ``n_step`` steps each time that the target catches up, which takes ``1 / polyak`` updates.
+    Slower leaves long returns too low, and faster lets errors grow.
+    """
+    horizon = longest if gamma == 1 else 1 / (1 - gamma)
+    return float(f"{np.clip(3 * horizon / (n_step * steps), 0.01, 0.05):.2g}")

@@ -69,7 +69,7 @@ class Learner:
     def step(self, *, capture: bool = True) -> Step:
         """Prepare the update. Load any saved state first."""
         config, world = self.config, self.world
-        assert config.steps is not None
+        assert config.steps is not None and config.polyak is not None
         size = sum(column.nbytes for column in self.sampler.buffers())
         if world.device.type == "cuda" and size < RESIDENT_SHARE * free_bytes(world.device):
             self.sampler.to(world.device)

@@ -10,9 +10,15 @@ from offrl.models.network import Network
 from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, Seen
 
+# Of the cloning loss beside a value head. More, and the shared layers serve cloning at the values' cost.
+CLONING_WEIGHT = 0.1
+
 
 class Objective(nn.Module):
     """Double Q-learning in scaled units, held near the data by a cloning head, by CQL, or by both."""
+
+    limits: Tensor
+    weights: Tensor
 
     def __init__(
         self,
@@ -26,23 +32,30 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.online, self.target, self.rule = online, target, rule
-        self.kappa, self.cql_weight, self.bfloat16 = kappa, cql_weight, bfloat16
-        present = {"bellman": online.head, "cql": cql_weight or None, "cloning": online.cloning}
-        self.names = tuple(name for name, part in present.items() if part is not None)
+        self.kappa, self.autocast = kappa, bfloat16
+        weights = {"bellman": 1.0, "cql": cql_weight} if online.head else {}
+        if online.cloning:
+            weights["cloning"] = CLONING_WEIGHT if online.head else 1.0
+        self.names = tuple(name for name, weight in weights.items() if weight)
+        # Tensors and not constants, so that one compiled step serves other logs of the same shape.
+        new_tensor = next(online.parameters()).new_tensor
+        self.register_buffer("weights", new_tensor([weights[name] for name in self.names]))
+        self.register_buffer("limits", new_tensor(online.architecture.limits))
 
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and its terms in the order of ``names``."""
+        """The loss, and its terms before weighting, in the order of ``names``."""
         head, cloning = self.online.head, self.online.cloning
         (features,) = self.encode(batch.before, self.online)
         terms = []
         if head is not None:
             picked = head.picked(features, batch.action, noise)
             terms.append(compute_reduce(head.loss(picked, self.bellman(batch, noise), noise, self.kappa), "mean"))
-            if self.cql_weight:
-                terms.append(self.cql_weight * surprise(head.means(features), batch))
+            if "cql" in self.names:
+                terms.append(surprise(head.means(features), batch))
         if cloning is not None:
             terms.append(surprise(cloning(features), batch))
-        return sum(terms[1:], terms[0]), torch.stack(terms).detach()
+        stacked = torch.stack(terms)
+        return (stacked * self.weights).sum(), stacked.detach()
 
     @torch.no_grad()
     def bellman(self, batch: Batch, noise: Tensor) -> Target:
@@ -51,13 +64,14 @@ class Objective(nn.Module):
         assert isinstance(head, Head)
         online, target = self.encode(after, self.online, self.target)
         following = head.picked(target, self.rule.choose(self.online, online, after.action_mask), noise)
+        following = head.limited(following, *self.limits)
         reward, discount, terminated = (tile(x, len(target)) for x in (batch.reward, batch.discount, batch.terminated))
         return Target(reward, discount, terminated, following)
 
     def encode(self, seen: Seen, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
         inputs = self.online.encoder.prepare(seen.observation, seen.padding_mask)
-        if not self.bfloat16:
+        if not self.autocast:
             return [network.encoder.encode(inputs, seen.padding_mask) for network in networks]
         with torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False):
             return [network.encoder.encode(inputs, seen.padding_mask).float() for network in networks]

@@ -28,6 +28,7 @@ def plan_network(config: Config, data: Dataset) -> Architecture:
         window=config.window,
         members=config.ensemble,
         layer_norm=config.layer_norm,
+        dueling=config.dueling,
         encoder=config.encoder,
         **return_scale(data.store, config.gamma)._asdict(),
     )

@@ -14,12 +14,14 @@ from offrl.models.inputs import Scaler
 # Observation statistics are taken from about this many values of each leaf, evenly spread over the log.
 SAMPLED_VALUES = 2**25
 CHUNK_VALUES = 2**21
+UNLIMITED = 1e30  # JSON has no infinity.
 
 
 class ReturnScale(NamedTuple):
     center: float
     scale: float
-    support: tuple[float, float]  # In scaled units.
+    support: tuple[float, float]  # In scaled units, as are the limits.
+    limits: tuple[float, float]  # No sequence of the logged rewards returns less or more.
 
 
 def returns_to_go(store: Store, gamma: float) -> NDArray[np.float64]:
@@ -35,7 +37,8 @@ def returns_to_go(store: Store, gamma: float) -> NDArray[np.float64]:
         carried[index] *= carried[index + span]
         span *= 2
     ending = 1 - carried.mean()
-    return total + carried * (total.mean() / ending if ending > 1e-6 else 0)
+    total += carried * (total.mean() / ending if ending > 1e-6 else 0)
+    return total
 
 
 def return_scale(store: Store, gamma: float) -> ReturnScale:
@@ -45,11 +48,12 @@ def return_scale(store: Store, gamma: float) -> ReturnScale:
     scale = max(float(returns.std()), 0.01 * abs(center)) or 1.0
     # A policy may beat the log's best episode, but not what the rewards allow.
     margin = max(float(np.ptp(returns)) / 4, scale)
-    low = max(returns.min() - margin, -_highest(-store.rewards, store.terminated, gamma))
-    high = min(returns.max() + margin, _highest(store.rewards, store.terminated, gamma))
+    least, most = -_highest(-store.rewards, store.terminated, gamma), _highest(store.rewards, store.terminated, gamma)
+    low, high = max(returns.min() - margin, least), min(returns.max() + margin, most)
     if high - low < scale:
         low, high = center - scale, center + scale
-    return ReturnScale(center, scale, (float(low - center) / scale, float(high - center) / scale))
+    scaled = [float(np.clip((value - center) / scale, -UNLIMITED, UNLIMITED)) for value in (low, high, least, most)]
+    return ReturnScale(center, scale, (scaled[0], scaled[1]), (scaled[2], scaled[3]))
 
 
 def _highest(rewards: NDArray[np.float32], terminated: NDArray[np.bool_], gamma: float) -> float:

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 from offrl.models.heads import HEADS, HeadSize, Target, base
 
 
-def head(name, members=2, features=6, actions=3, outputs=8, support=(-2.0, 2.0)):
+def head(name, members=2, features=6, actions=3, outputs=8, support=(-2.0, 2.0), dueling=True):
     torch.manual_seed(0)
-    built = HEADS[name](HeadSize(members, features, actions, outputs, support))
+    built = HEADS[name](HeadSize(members, features, actions, outputs, support, dueling))
     for parameter in built.parameters():
         parameter.data.normal_()
     return built
@@ -33,14 +33,30 @@ def test_picked_quantiles_are_those_of_the_action(name):
     assert_close(built.picked(features, action, torch.full((8,), 0.5)), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_an_ensemble_picked_first_equals_the_dense_form_in_values_and_gradients(monkeypatch):
-    built, features, action = head("qr-dqn"), torch.randn(2, 5, 6, requires_grad=True), tensor([2, 0, 2, 2, 0])
+@pytest.mark.parametrize("dueling", [False, True])
+def test_an_ensemble_picked_first_equals_the_dense_form_in_values_and_gradients(monkeypatch, dueling):
+    built, features, action = (
+        head("qr-dqn", dueling=dueling),
+        torch.randn(2, 5, 6, requires_grad=True),
+        tensor([2, 0, 2, 2, 0]),
+    )
     upstream, results = torch.randn(10, 8), []
     for pays in True, False:
         monkeypatch.setattr(base, "picking_pays", lambda *_, pays=pays: pays)
         picked = built.picked(features, action, None)
         results.append((picked, *torch.autograd.grad(picked, [features, *built.parameters()], upstream)))
     assert_close(*results)
+
+
+def test_a_dueling_action_adds_a_damped_part_of_its_own_to_the_shared_one():
+    built = head("dqn", members=1, features=1, actions=2, outputs=1)
+    for parameter, values in (
+        (built.linear.shared, [2.0]),
+        (built.linear.weight, [0.0, 10]),
+        (built.linear.bias, [1.0, 0]),
+    ):
+        parameter.data = tensor(values).view_as(parameter)
+    assert built.means(torch.full((1, 1, 1), 2.0)).flatten().tolist() == pytest.approx([2 * 2 + 1, 2 * (2 + 3)])
 
 
 def test_the_quantile_loss_is_divided_by_the_count_and_the_threshold():

@@ -13,13 +13,15 @@ from offrl.replay.transitions import Batch, Seen
 from offrl.training.objective import Objective
 
 
-def constant(quantiles, logits=None):
+def constant(quantiles, logits=None, **plan):
     """A network that gives these ``[E, A, N]`` quantiles in every state."""
     values = tensor(quantiles, dtype=torch.float32)
     members, actions, outputs = values.shape
     field = Field(key=(), shape=(1,), dtype="float32")
     sizes = {"actions": actions, "outputs": outputs, "members": members}
-    network = Network(Architecture(fields=(field,), hidden=(2,), head="qr-dqn", cloning=logits is not None, **sizes))
+    network = Network(
+        Architecture(fields=(field,), hidden=(2,), head="qr-dqn", cloning=logits is not None, **sizes, **plan)
+    )
     for parameter in network.parameters():
         parameter.data.zero_()
     network.head.linear.bias.data.copy_(values)
@@ -52,14 +54,23 @@ def test_the_target_keeps_to_the_next_mask():
     assert targets(constant([[[1], [100]]]), batch(gamma=0.9, next_mask=[1, 0])) == [[pytest.approx(0.9)]]
 
 
+def test_the_target_stays_within_the_possible_returns():
+    assert targets(constant([[[-5, 1, 9]]], limits=(0.0, 2.0)), batch(gamma=0.5)) == [[0, 0.5, 1]]
+
+
 def test_the_target_acts_on_risk():
     network = constant([[[20, 0], [6, 6]]])
     assert (targets(network, batch()), targets(network, batch(), level=0.5)) == ([[20, 0]], [[6, 6]])
 
 
 def test_the_behaviour_weight_moves_the_choice_and_not_the_value():
-    network = constant([[[1], [2]]], logits=[0.0, -4.0])  # 1 + 0 against 2 - 4 w.
+    network = constant([[[1], [2]]], logits=[math.log(25), 0.0])  # 1 - w against 2 - 5 w.
     assert [targets(network, batch(), behavior_weight=weight) for weight in (0.2, 0.3)] == [[[2]], [[1]]]
+
+
+def test_rarity_is_measured_among_the_allowed_actions():
+    network = constant([[[1], [2], [0]]], logits=[math.log(25), 0.0, 30.0])
+    assert targets(network, batch(next_mask=[1, 1, 0]), behavior_weight=0.2) == [[2]]
 
 
 def test_members_share_a_pessimistic_choice_and_keep_their_own_values():
@@ -72,8 +83,8 @@ def test_the_terms_by_hand():
     objective = Objective(network, network, Rule(), kappa=0, cql_weight=0.5)
     loss, terms = objective(batch(), None)
     assert objective.names == ("bellman", "cql", "cloning")
-    assert_close(terms, tensor([0.5 * (2 - 1), 0.5 * (math.log(math.e + math.e**2) - 1), math.log(4)]))
-    assert_close(loss, terms.sum())
+    assert_close(terms, tensor([0.5 * (2 - 1), math.log(math.e + math.e**2) - 1, math.log(4)]))
+    assert_close(loss, terms[0] + 0.5 * terms[1] + 0.1 * terms[2])
 
 
 def test_masks_give_no_penalty_for_the_only_action_and_no_nan():

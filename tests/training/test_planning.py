@@ -31,13 +31,20 @@ def test_an_episode_that_is_cut_off_goes_on_at_the_mean():
 
 
 def test_the_scale_is_the_spread_and_the_support_ends_where_the_rewards_do():
-    center, scale, support = return_scale(bandit(np.zeros(5, int), np.array([0, 1, 1, 1, 1])).store, 1.0)
+    center, scale, support, _ = return_scale(bandit(np.zeros(5, int), np.array([0, 1, 1, 1, 1])).store, 1.0)
     assert (center, scale, *support) == pytest.approx((0.8, 0.4, -2, 0.5))
+
+
+@pytest.mark.parametrize(("gamma", "expected"), [(0.5, (-2, 5)), (0.9, (-10, 20)), (1.0, (-np.inf, np.inf))])
+def test_the_limits_are_the_worst_and_best_that_the_rewards_allow(gamma, expected):
+    # For ever -1, for ever 2, or 5 and the end.
+    center, scale, _, limits = return_scale(chain([-1, 2, 5], True).store, gamma)
+    assert np.clip(center + scale * np.array(limits), -1e9, 1e9) == pytest.approx(np.clip(expected, -1e9, 1e9))
 
 
 @pytest.mark.parametrize("reward", [0.0, 7.0])
 def test_equal_returns_still_get_a_scale_and_a_support(reward):
-    center, scale, (low, high) = return_scale(bandit(np.zeros(5, int), np.full(5, reward)).store, 1.0)
+    center, scale, (low, high), _ = return_scale(bandit(np.zeros(5, int), np.full(5, reward)).store, 1.0)
     assert center == reward and scale > 0 and low <= 0 <= high and low < high
 
 

@@ -10,6 +10,8 @@ from offrl.kernels.ops import picked_linear
 from offrl.losses import pick_quantile_value_by_action
 from offrl.models.layers import uniform
 
+OWN_SHARE = 0.3
+
 
 class HeadSize(NamedTuple):
     members: int  # E
@@ -17,6 +19,7 @@ class HeadSize(NamedTuple):
     actions: int  # A
     outputs: int  # N
     support: tuple[float, float]  # The lowest and highest return worth representing.
+    dueling: bool = False
 
 
 class Target(NamedTuple):
@@ -53,33 +56,52 @@ class Head(nn.Module, ABC):
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
         """``[E * B]`` losses."""
 
+    def limited(self, picked: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """``picked`` within the returns that are possible, so that an overestimate cannot feed on itself."""
+        return picked.clamp(low, high)
+
 
 class ActionLinear(nn.Module):
-    """``N`` linear outputs for each of ``A`` actions."""
+    """``N`` linear outputs for each of ``A`` actions.
+
+    With ``dueling``, an action's weights are shared ones plus a damped part of its own (after Wang et al.
+    2016). A rare action then starts from the state's value, which all rows teach, and not from nothing.
+    """
 
     def __init__(self, size: HeadSize) -> None:
         super().__init__()
         shape = size.members, size.actions, size.outputs
         # Small, so that every action starts near the log's mean return, which is 0 in scaled units.
-        self.weight = uniform(*shape, size.features, bound=0.1 * size.features**-0.5)
+        bound = 0.1 * size.features**-0.5
+        self.weight = uniform(*shape, size.features, bound=bound)
         self.bias = nn.Parameter(torch.zeros(shape))
+        self.shared = uniform(size.members, 1, size.outputs, size.features, bound=bound) if size.dueling else None
+
+    def weights(self) -> Tensor:
+        """``[E, A, N, H]``."""
+        return self.weight if self.shared is None else self.shared.add(self.weight, alpha=OWN_SHARE)
 
     def forward(self, features: Tensor) -> Tensor:
         """``[E, B, A, N]``."""
-        return affine(features, self.weight.flatten(1, 2), self.bias.flatten(1)).unflatten(2, self.bias.shape[1:])
+        return per_action(features, self.weights(), self.bias)
 
     def mean(self, features: Tensor) -> Tensor:
         """``[E, B, A]``: the mean of the outputs is the output of the mean weights."""
-        return affine(features, self.weight.mean(2), self.bias.mean(2))
+        weight = self.weight.mean(2)
+        if self.shared is not None:
+            weight = self.shared.mean(2).add(weight, alpha=OWN_SHARE)
+        return affine(features, weight, self.bias.mean(2))
 
     def picked(self, features: Tensor, action: Tensor) -> Tensor:
         """``[E * B, N]`` outputs of the ``[B]`` actions."""
         members, actions, outputs, _ = self.weight.shape
-        if features.device.type == "cpu" and picking_pays(features.shape[1], actions, outputs):
-            index = member_rows(action, members, actions)
-            picked = picked_linear(features.flatten(0, 1), self.weight.flatten(0, 1), index)
-            return picked + self.bias.flatten(0, 1).index_select(0, index)
-        return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
+        if features.device.type != "cpu" or not picking_pays(features.shape[1], actions, outputs):
+            return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
+        index = member_rows(action, members, actions)
+        picked = picked_linear(features.flatten(0, 1), self.weight.flatten(0, 1), index)
+        if self.shared is not None:
+            picked = (features @ self.shared.squeeze(1).mT).flatten(0, 1).add(picked, alpha=OWN_SHARE)
+        return picked + self.bias.flatten(0, 1).index_select(0, index)
 
 
 def picking_pays(rows: int, actions: int, outputs: int) -> bool:
@@ -90,6 +112,11 @@ def picking_pays(rows: int, actions: int, outputs: int) -> bool:
 def affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``[E, B, H]``, ``[E, K, H]`` and ``[E, K]`` give ``[E, B, K]``."""
     return torch.baddbmm(bias.unsqueeze(1), features, weight.mT)
+
+
+def per_action(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """``[E, B, H]``, ``[E, A, N, H]`` and ``[E, A, N]`` give ``[E, B, A, N]``."""
+    return torch.unflatten(affine(features, weight.flatten(1, 2), bias.flatten(1)), 2, bias.shape[1:])
 
 
 def tile(rows: Tensor, members: int) -> Tensor:

@@ -17,10 +17,10 @@ class CategoricalHead(Head):
         self.linear = ActionLinear(size)
         self.register_buffer("atoms", torch.linspace(*size.support, size.outputs), persistent=False)
         with torch.no_grad():  # Start near the log's own mean and spread, however lopsided the support.
-            self.linear.bias -= self.atoms.abs().clamp(max=8)
+            self.linear.bias.sub_(self.atoms.abs().clamp(max=8))
 
     def quantiles(self, features: Tensor) -> Tensor:
-        below = self.linear(features).softmax(3).cumsum(3)[..., :-1]
+        below = self.linear.forward(features).softmax(3).cumsum(3)[..., :-1]
         # A quantile's atom is the number of atoms passed before its level. Counted by a histogram of
         # the first level above each, since ONNX has no sorted search.
         count = len(self.atoms)
@@ -39,3 +39,6 @@ class CategoricalHead(Head):
         values = bellman_target(target.reward, self.atoms.expand_as(picked), target.terminated, target.discount)
         probabilities = project(values, target.following.softmax(1), *self.support)
         return -(probabilities * picked.log_softmax(1)).sum(1)
+
+    def limited(self, picked: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        return picked  # Logits, over a support that is already within the limits.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from offrl.models.heads.base import ActionLinear, Head, HeadSize, Target, affine, member_rows, midpoints
+from offrl.models.heads.base import ActionLinear, Head, HeadSize, Target, member_rows, midpoints, per_action
 from offrl.models.heads.linear import quantile_loss
 from offrl.models.layers import Linear
 
@@ -29,16 +29,15 @@ class ImplicitHead(Head):
         self.register_buffer("frequencies", torch.pi * torch.arange(COSINES), persistent=False)
 
     def quantiles(self, features: Tensor) -> Tensor:
-        weight = self.linear.weight * self._embed(self.taus).unsqueeze(1)  # [E, A, N, H]
-        bias = self.linear.bias.expand(weight.shape[:3])
-        return affine(features, weight.flatten(1, 2), bias.flatten(1)).unflatten(2, weight.shape[1:3])
+        weight = self.linear.weights() * self._embed(self.taus).unsqueeze(1)  # [E, A, N, H]
+        return per_action(features, weight, self.linear.bias.expand(weight.shape[:3]))
 
     def means(self, features: Tensor) -> Tensor:
         return self.linear.mean(features * self._embed(self.taus).mean(1, keepdim=True))
 
     def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
         index = member_rows(action, *self.linear.weight.shape[:2])
-        weight = self.linear.weight.flatten(0, 2).index_select(0, index).view_as(features)
+        weight = self.linear.weights().flatten(0, 2).index_select(0, index).view_as(features)
         picked = (features * weight) @ self._embed(self._levels(noise)).mT
         return picked.flatten(0, 1) + self.linear.bias.flatten(0, 1).index_select(0, index)
 
