@@ -4,8 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
+from offrl.errors import ConfigError
 from offrl.training.config import Config
 from offrl.training.world import World
 
@@ -28,7 +30,7 @@ def resolve(config: Config, data: Dataset, world: World) -> Config:
         "compile": config.encoder != "custom" and steps >= COMPILE_STEPS[world.device.type],
     }
     if algo != "bc":
-        chosen["behavior_weight"] = 0.06
+        chosen["behavior_weight"] = 0.04
         chosen["quantiles"] = {"dqn": 1, "c51": 51, "rem": 16}.get(algo, 32)
         # A quantile is true only with a small threshold, and a mean only with a large one.
         chosen["kappa"] = {"dqn": 10.0, "rem": 10.0, "c51": None}.get(algo, 0.02)
@@ -43,3 +45,12 @@ def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:
     """
     horizon = longest if gamma == 1 else 1 / (1 - gamma)
     return float(f"{np.clip(3 * horizon / (n_step * steps), 0.01, 0.05):.2g}")
+
+
+def split(episodes: int, holdout: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The episodes to train on and those held out, each ascending."""
+    held = max(round(episodes * holdout), 1) if holdout else 0
+    if held >= episodes:
+        raise ConfigError(f"--holdout {holdout} leaves none of the {episodes} episodes to train on. Lower it.")
+    order = np.random.default_rng(seed).permutation(episodes)
+    return np.sort(order[held:]), np.sort(order[:held])
