@@ -21,7 +21,7 @@ MASKS = (RNG.random((STEPS, 3)) < 0.5) | np.eye(3, dtype=bool)[ACTIONS]
 
 def arrays(observations=VECTORS, actions=ACTIONS, **options):
     terminals = np.arange(STEPS) % LENGTH == LENGTH - 1
-    rewards = np.random.default_rng(1).normal(size=STEPS)
+    rewards = VECTORS[np.arange(STEPS), ACTIONS] - 50  # So that the best action varies.
     return offrl.Dataset.from_arrays(
         observations=observations, actions=actions, rewards=rewards, terminals=terminals, **options
     )
@@ -43,7 +43,7 @@ def arrays(observations=VECTORS, actions=ACTIONS, **options):
 )
 def test_the_evaluator_sees_the_actions_that_the_actor_takes(observations, masks, options):
     data = arrays(observations, action_masks=masks)
-    policy = trained(data, steps=20, gamma=0.7, **options)
+    policy = trained(data, steps=80, lr=0.003, gamma=0.7, **options)
     actor, served = policy.actor(), []
     for row in range(STEPS):
         if row % LENGTH == 0:
