@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import click
@@ -56,11 +55,10 @@ def command(
         raise click.UsageError("Give either --eval-env or --eval-env-factory, not both.")
     if (eval_env or eval_env_factory) and not (options["eval_every"] or resume or config):
         raise click.UsageError("An environment to evaluate in needs --eval-every N.")
-    from offrl.evaluation.environments import given_environment
     from offrl.evaluation.scoring import scorer
     from offrl.training.train import fit
 
-    scoring = partial(scorer, given_environment(eval_env, eval_env_factory))
+    scoring = scorer(eval_env, eval_env_factory)
     outcome = fit({"dataset": dataset or None, "resume": resume or None, **reading, **options}, config, scoring)
     if not outcome.leads:
         return

@@ -47,6 +47,7 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "num_actions": data.num_actions,
         "env_id": data.env_id,
         "original_action_base": data.action_base or None,
+        "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
         "num_states": json.dumps(list(data.num_states.items())) if data.num_states else None,
     }
     with _creating(path, attributes, data.sources) as file:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.offline.preparing import adapt
 from offrl.policy.observations import checked, label
 from offrl.policy.policy import Policy
-from offrl.training.run import Run
+from offrl.training.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +52,8 @@ def file_names(sources: Sequence[str]) -> str:
 
 
 def run_of(policy: Policy) -> Run:
-    assert isinstance(policy.origin, Run)
-    return policy.origin
+    assert isinstance(policy, RunPolicy)
+    return policy.run
 
 
 def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> Dataset:
@@ -61,11 +62,10 @@ def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> D
         if reading:
             raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
         return source
-    remembered: dict[str, Any] = ({"action_base": 1} if run.data.action_base == 1 else {}) | run.data.options
-    remembered = {name: value for name, value in remembered.items() if name not in reading}
-    if remembered:
+    options: dict[str, Any] = ({"action_base": 1} if run.data.action_base == 1 else {}) | run.data.reading_with(reading)
+    if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         logger.info("Reading as in training, with %s.", ", ".join(f"{name}={v}" for name, v in remembered.items()))
-    data = load_dataset(source, **remembered, **reading)
+    data = load_dataset(source, **options)
     for warning in data.warnings:
         logger.warning("%s", warning)
     return data
@@ -73,6 +73,7 @@ def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> D
 
 def align(data: Dataset, policy: Policy) -> Dataset:
     """``data`` with the policy's observation parts and its numbers for the actions, or an error."""
+    data = run_of(policy).data.matched(data)
     names, known = data.action_names, policy.action_names
     if names is not None:
         if known is None:
@@ -96,8 +97,9 @@ def align(data: Dataset, policy: Policy) -> Dataset:
 
 def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool) -> list[Logged]:
     """The same episodes for each run: all, or with ``held_out`` those that none trained on, if there are enough."""
-    runs, fingerprint = [run_of(policy) for policy in policies], data.fingerprint()
-    owners = [run for run in runs if run.data.fingerprint == fingerprint]
+    runs = [run_of(policy) for policy in policies]
+    owned = [run.data.matched(data).fingerprint() == run.data.fingerprint for run in runs]
+    owners = list(compress(runs, owned))
     episodes = None
     if held_out:
         if not owners:
@@ -109,8 +111,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
         elif all(each):
             logger.warning("The runs share only %d held-out episodes; one --seed and --holdout share all.", len(shared))
     chosen = []
-    for run, policy in zip(runs, policies, strict=True):
-        same = run.data.fingerprint == fingerprint
+    for run, policy, same in zip(runs, policies, owned, strict=True):
         # A file that was trained on, now beside others, changed or read another way.
         related = not same and not set(run.data.sources).isdisjoint(data.sources)
         if related:

@@ -40,7 +40,7 @@ def read_rows(policy: Policy, paths: Paths, reading: Mapping[str, Any]) -> tuple
     try:
         return align(read_log(run, paths, reading), policy), True
     except MissingFieldError:
-        data = load_observations(paths, ReadOptions(**{**run.data.options, **reading}))
+        data = load_observations(paths, ReadOptions(**run.data.reading_with(reading)))
     logger.info("This is not a whole log with actions, rewards and end flags, so only its observations are scored.")
     if policy.window > 1 and data.num_episodes == len(data.sources):
         logger.warning(

@@ -1,6 +1,7 @@
 """The score that training keeps its best checkpoint by."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,11 +9,12 @@ import numpy as np
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
-from offrl.evaluation.environments import Environment, logged_environment
+from offrl.evaluation.environments import Environment, given_environment, logged_environment
 from offrl.evaluation.offline import quick_value
 from offrl.evaluation.rollouts import Schedule, play
 from offrl.policy.policy import Policy
 from offrl.training.run import Run
+from offrl.training.train import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +22,30 @@ EPISODES = 20
 SEED = 2**32 + 1  # Not a seed that `offrl eval` is likely to get, so that its episodes did not pick the best.
 
 
-def scorer(environment: Environment | None, run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
+def scorer(env_id: str | None, factory: str | None) -> Scorer:
+    """The scorer of ``offrl train`` with that ``--eval-env`` or ``--eval-env-factory``, or with neither."""
+    flags = ["--eval-env", env_id] if env_id else ["--eval-env-factory", factory] if factory else []
+    given = given_environment(env_id, factory)
+
+    def make(run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
+        return _score(given if flags == run.score_flags else _begun_in(run, flags), run, data, untrained)
+
+    return Scorer(make, flags)
+
+
+def _begun_in(run: Run, given: list[str]) -> Environment:
+    """Scores are compared with those before a resume, so they must come from the same place."""
+    flags = run.score_flags
+    if not given and flags and flags[0] == "--eval-env" and (environment := logged_environment(flags[1])):
+        return environment
+    if flags is None:
+        remedy = "Continue it in Python, with offrl.train(..., resume=True, score=...)"
+    else:
+        remedy = f"Resume it with {shlex.join(flags) or 'neither --eval-env nor --eval-env-factory'}"
+    raise ConfigError(f"{run.path} must go on being scored as it began. {remedy}.")
+
+
+def _score(environment: Environment | None, run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
     """The mean return in ``environment`` or the log's own, else the estimated value on held-out episodes."""
     chosen = environment or logged_environment(run.data.env_id)
     if chosen is not None:

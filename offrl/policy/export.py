@@ -73,7 +73,8 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
     served, generator = Served(policy).eval(), torch.Generator().manual_seed(0)
     example = _sample(policy, 3, generator)
     facts = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
-    metadata = json.dumps(facts | {"action_base": policy.action_base, "action_names": policy.action_names})
+    names = {"action_names": policy.action_names, "feature_names": policy.feature_names}
+    metadata = json.dumps(facts | {"action_base": policy.action_base} | names)
     try:
         with _quietly():
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)

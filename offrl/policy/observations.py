@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.data.features import feature_order
 from offrl.errors import DatasetError
 from offrl.models.inputs import Field
 
@@ -24,6 +25,28 @@ def leaves_of(observation: Any, fields: Sequence[Field]) -> list[Any]:
             raise DatasetError(f"{label(field)} is missing. The policy takes the parts {parts}.") from None
         leaves.append(leaf)
     return leaves
+
+
+def by_name(observations: Any, feature_names: Sequence[str]) -> Any:
+    """A data frame's named columns, in the order of ``feature_names``. Anything else passes as it is."""
+    columns = list(getattr(observations, "columns", ())) if feature_names else []
+    if not columns or not all(isinstance(name, str) for name in columns):
+        return observations
+    return np.stack([observations[columns[place]] for place in feature_order(columns, feature_names)], axis=-1)
+
+
+def unpadded(leaves: list[Any], padding_mask: Any) -> tuple[list[Any], Any]:
+    """Take apart the leaves that are a padded view's pairs of ``inputs`` and ``padding_mask``."""
+    inputs, masks = [], [] if padding_mask is None else [padding_mask]
+    for leaf in leaves:
+        if hasattr(leaf, "keys") and set(leaf.keys()) == {"inputs", "padding_mask"}:
+            masks.append(leaf["padding_mask"])
+            leaf = leaf["inputs"]
+        inputs.append(leaf)
+    masks = [as_tensor(mask, "padding_mask").bool().cpu() for mask in masks]
+    if any(not torch.equal(mask, masks[0]) for mask in masks):
+        raise DatasetError("The padding masks differ. Give one that holds for every part of the observation.")
+    return inputs, masks[0] if masks else None
 
 
 def as_tensor(value: Any, name: str) -> Tensor:

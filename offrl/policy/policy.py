@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
-from offrl.policy.observations import as_tensor, checked, checked_mask, leaves_of
+from offrl.policy.observations import by_name, checked, checked_mask, leaves_of, unpadded
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import Seen
 
@@ -21,13 +21,14 @@ class Policy:
 
     Observations are a batch ``[B, ...]``, or a dict, tuple or TensorDict of batches. A policy with a
     window takes ``[B, W, ...]``, oldest first, and a ``[B, W]`` ``padding_mask`` that is true before the
-    episode's start; its ``actor`` keeps both. Tensors are answered with tensors, and all else with
-    NumPy arrays.
+    episode's start, or the two together as a padded view gives them; its ``actor`` keeps both. A data
+    frame's columns are matched by name. Tensors are answered with tensors, and all else with NumPy arrays.
 
     Attributes:
         num_actions: The length of every ``A`` axis.
         action_base: The log's number for the first action.
         action_names: The log's names for the actions, if it has any.
+        feature_names: The columns of an observation in order, if the log named them.
         window: How many steps the policy sees.
         gamma: The discount of its values.
         uses_masks: Whether it was trained with action masks.
@@ -41,14 +42,14 @@ class Policy:
         uses_masks: bool = False,
         action_base: int = 0,
         action_names: tuple[str, ...] | None = None,
-        origin: object = None,
+        feature_names: tuple[str, ...] = (),
     ) -> None:
         self.readout = readout.eval().requires_grad_(False)
         self.architecture = readout.network.architecture
         self.num_actions, self.window = self.architecture.actions, self.architecture.window
         self.gamma, self.uses_masks = gamma, uses_masks
         self.action_base, self.action_names = action_base, action_names
-        self.origin = origin  # Its run, from which evaluation learns what it was trained on.
+        self.feature_names = feature_names
 
     def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
@@ -73,7 +74,8 @@ class Policy:
 
     def _answer(self, read: Callable[[Seen], Tensor], observations: Any, padding_mask: Any, action_mask: Any) -> Any:
         plan = self.architecture
-        given = leaves_of(observations, plan.fields)
+        given = leaves_of(by_name(observations, self.feature_names), plan.fields)
+        given, padding_mask = unpadded(given, padding_mask)
         leading: tuple[str | int, ...] = ("B",) if self.window == 1 else ("B", self.window)
         advice = "For one observation at a time, use policy.actor()."
         leaves = [checked(leaf, field, leading, advice).cpu() for leaf, field in zip(given, plan.fields, strict=True)]
@@ -92,10 +94,9 @@ class Policy:
         answer = torch.cat(answers)
         return answer.to(given[0].device) if isinstance(given[0], Tensor) else answer.numpy()
 
-    def _padding(self, given: Any, rows: int) -> Tensor | None:
-        if given is None:
+    def _padding(self, padding: Tensor | None, rows: int) -> Tensor | None:
+        if padding is None:
             return None if self.window == 1 else torch.zeros(rows, self.window, dtype=torch.bool)
-        padding = as_tensor(given, "padding_mask").bool().cpu()
         if self.window == 1 or padding.shape != (rows, self.window):
             raise DatasetError(
                 f"padding_mask has shape {list(padding.shape)}; it must be [B, W] and goes with a window "

@@ -1,13 +1,21 @@
 """Training options from a TOML file."""
 
+import logging
 import re
 import tomllib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from offrl.errors import ConfigError
-from offrl.training.config import check_names
+from offrl.training.config import Config, check_names
+
+logger = logging.getLogger(__name__)
+
+_UNQUOTED = {"resume", "num_actions", "max_episode_steps", "action_base"}
+_UNQUOTED |= {entry.name for entry in fields(Config) if entry.metadata["kind"] in (int, float, bool)}
 
 
 def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
@@ -26,7 +34,9 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
         name = spellings.get(_letters(key), key)
         if name in options:
             raise ConfigError(f"{path} sets {name} twice. Keep one.")
-        options[name] = value
+        options[name] = _unquoted(value) if name in _UNQUOTED else value
+    if not options:
+        logger.warning("%s sets no option.", path)
     try:
         check_names(options, known)
     except ConfigError as error:
@@ -35,7 +45,7 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
     if not all(isinstance(x, str) for x in [*(paths if isinstance(paths, list) else [paths]), options.get("out", "")]):
         raise ConfigError(f'{path}: dataset and out must be paths in quotes, such as out = "runs/a".')
     if not isinstance(options.get("resume", False), bool):
-        raise ConfigError(f"{path}: resume must be true or false, without quotes.")
+        raise ConfigError(f"{path}: resume must be true or false.")
     return options
 
 
@@ -45,6 +55,14 @@ def _entries(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _entries(value)
         else:
             yield key, value
+
+
+def _unquoted(value: Any) -> Any:
+    """A number or a truth value in quotes means what it would without them."""
+    if isinstance(value, str):
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(f"value = {value.lower()}")["value"]
+    return value
 
 
 def _letters(name: str) -> str:

@@ -49,7 +49,8 @@ class Loop:
         self.totals = step.totals.copy_(self.totals)
         self.compiled, self.captured = step.compiled, step.captured
         if leads:
-            write_record(replace(self.run, config=replace(config, compile=step.compiled)))
+            failed = self.run.compile_failed or bool(config.compile and not step.compiled)
+            write_record(replace(self.run, config=replace(config, compile=step.compiled), compile_failed=failed))
         with (
             deferred_stops() as request,
             closing(MetricsFile(self.run, self.done)) if leads else nullcontext() as metrics,
@@ -88,10 +89,12 @@ class Loop:
                     raise Interrupted(self._advice() if leads else "", signal)
 
     def _advice(self) -> str:
-        how = f"offrl train --resume --out {shlex.quote(str(self.run.path))}"
-        if not self.run.data.sources or self.run.config.encoder == "custom":
-            how = f"call offrl.train again with out={str(self.run.path)!r} and resume=True"
-        return f"Stopped and saved at update {self.done:,} of {self.run.config.steps:,}. To go on: {how}"
+        run = self.run
+        if run.score_flags is None or not run.data.sources or run.config.encoder == "custom":
+            how = f"call offrl.train again with out={str(run.path)!r} and resume=True"
+        else:
+            how = shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
+        return f"Stopped and saved at update {self.done:,} of {run.config.steps:,}. To go on: {how}"
 
     def _due(self, period: int | None) -> bool:
         return period is not None and (self.done % period == 0 or self.done == self.run.config.steps)

@@ -7,12 +7,15 @@ from typing import Any
 from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.training.config import OPERATIONAL, Config, flag
+from offrl.training.data_record import reading_of
 from offrl.training.run import Run
 
 
 def resumed_config(run: Run, options: Mapping[str, Any]) -> Config:
     """The run's own settings. Of those given again, only ``steps`` and the operational ones may differ."""
     old = run.config
+    if run.compile_failed and options.get("compile"):  # The command that began the run must also continue it.
+        options = {**options, "compile": False}
     new = replace(old, **options)
     free = (*OPERATIONAL, "steps")
     changes = [
@@ -30,7 +33,16 @@ def resumed_config(run: Run, options: Mapping[str, Any]) -> Config:
     return new
 
 
-def check_same_data(run: Run, data: Dataset) -> None:
+def continued(run: Run, config: Config, data: Dataset) -> Run:
+    """``run`` with its resumed ``config``, and with the place where its log now is."""
+    _check_same_data(run, data)
+    if not data.sources:
+        return replace(run, config=config)
+    record = replace(run.data, sources=list(data.sources), options=reading_of(data))
+    return replace(run, config=config, data=record)
+
+
+def _check_same_data(run: Run, data: Dataset) -> None:
     old = run.data
     facts = {
         "transitions": (old.transitions, len(data)),

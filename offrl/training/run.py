@@ -4,13 +4,11 @@ import copy
 import json
 import os
 import zlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from offrl.data.dataset import Dataset
@@ -21,50 +19,12 @@ from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.training.checkpoint import read_checkpoint
 from offrl.training.config import Config
+from offrl.training.data_record import DataRecord
 from offrl.training.planning import plan_rule
 
 FORMAT = 1
 RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataRecord:
-    """What a run remembers of its log."""
-
-    sources: list[str]  # Absolute paths; none if it was given arrays.
-    options: dict[str, Any]  # The reading options.
-    fingerprint: str
-    spec: dict[str, Any]
-    layout: str
-    warnings: list[str]
-    episodes: int
-    transitions: int
-    mean_return: float  # Undiscounted.
-    env_id: str | None
-    action_base: int
-    action_names: list[str] | None
-    uses_masks: bool
-    held_out: list[int]  # Indices into the store's episodes.
-
-    @classmethod
-    def of(cls, data: Dataset, held_out: NDArray[np.int64]) -> "DataRecord":
-        return cls(
-            sources=list(data.sources),
-            options={name: value for name, value in asdict(data.options).items() if value not in (None, {})},
-            fingerprint=data.fingerprint(),
-            spec=data.spec.to_json(),
-            layout=data.layout,
-            warnings=list(data.warnings),
-            episodes=data.num_episodes,
-            transitions=len(data),
-            mean_return=float(data.returns().mean()),
-            env_id=data.env_id,
-            action_base=data.action_base,
-            action_names=None if data.action_names is None else list(data.action_names),
-            uses_masks=data.store.action_masks is not None,
-            held_out=held_out.tolist(),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +36,9 @@ class Run:
     architecture: Architecture
     data: DataRecord
     versions: dict[str, str]
+    # The flags that chose where eval_every scores, or None for a Python function. Never imported from here.
+    score_flags: list[str] | None = field(default_factory=list)
+    compile_failed: bool = False  # If so, `config.compile` is false although it was asked for.
     checkpoint: str = LAST
 
     @classmethod
@@ -101,6 +64,8 @@ class Run:
                 architecture=Architecture.from_json(record["architecture"]),
                 data=DataRecord(**record["data"]),
                 versions=dict(record["versions"]),
+                score_flags=record.get("score_flags", []),
+                compile_failed=record.get("compile_failed", False),
                 checkpoint=checkpoint,
             )
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -119,7 +84,12 @@ class Run:
     def to_json(self) -> dict[str, Any]:
         parts = {name: asdict(getattr(self, name)) for name in ("config", "architecture", "data")}
         record = {"format": FORMAT, "versions": self.versions, **parts}
+        record |= {"score_flags": self.score_flags, "compile_failed": self.compile_failed}
         return {**record, "checksum": _checksum(record)}
+
+    def saved_steps(self) -> int:
+        """The updates that the last checkpoint holds."""
+        return int(read_checkpoint(self.path / LAST)[1]["step"]) if (self.path / LAST).exists() else 0
 
     def policy(self, *, risk: str | None = None, encoder: nn.Module | None = None) -> Policy:
         if not (self.path / self.checkpoint).is_file():
@@ -145,15 +115,8 @@ class Run:
 
     def serve(self, network: Network, *, risk: str | None = None) -> Policy:
         """``network`` as this run's policy."""
-        config, data = self.config if risk is None else replace(self.config, risk=risk), self.data
-        return Policy(
-            Readout(network, plan_rule(config)),
-            gamma=config.gamma,
-            uses_masks=data.uses_masks,
-            action_base=data.action_base,
-            action_names=None if data.action_names is None else tuple(data.action_names),
-            origin=self,
-        )
+        config = self.config if risk is None else replace(self.config, risk=risk)
+        return RunPolicy(Readout(network, plan_rule(config)), self)
 
     def metrics(self) -> list[dict[str, float]]:
         """One row per logged stretch: ``step``, ``seconds``, the mean of each loss term, and any ``score``."""
@@ -169,7 +132,7 @@ class Run:
         if not self.data.sources:
             raise RunError(f"{self.path} was trained on arrays and not on a file. Give --dataset.")
         try:
-            data = load_dataset(self.data.sources, **self.data.options)
+            data = self.data.matched(load_dataset(self.data.sources, **self.data.options))
         except DatasetError as error:
             raise DatasetError(
                 f"Cannot read the log of {self.path}. {error} If it has moved, give --dataset."
@@ -180,6 +143,22 @@ class Run:
                 "Restore it, or name a log with --dataset."
             )
         return data
+
+
+class RunPolicy(Policy):
+    """A policy with its run, from which evaluation learns what it was trained on."""
+
+    def __init__(self, readout: Readout, run: Run) -> None:
+        data = run.data
+        super().__init__(
+            readout,
+            gamma=run.config.gamma,
+            uses_masks=data.uses_masks,
+            action_base=data.action_base,
+            action_names=None if data.action_names is None else tuple(data.action_names),
+            feature_names=tuple(data.feature_names),
+        )
+        self.run = run
 
 
 def load_policy(run: str | os.PathLike[str], risk: str | None = None, *, encoder: nn.Module | None = None) -> Policy:

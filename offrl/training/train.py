@@ -1,13 +1,12 @@
 """Training from start to end: check the options, read the log, claim a folder and run the loop."""
 
 import logging
-import os
 import platform
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,30 +16,32 @@ from torch import nn
 
 from offrl import __version__
 from offrl.data.dataset import Dataset
-from offrl.data.loading import load_dataset
-from offrl.data.options import ReadOptions
-from offrl.errors import ConfigError, RunError, require
+from offrl.errors import ConfigError, RunError
 from offrl.kernels.ops import kernel_name
 from offrl.policy.policy import Policy
-from offrl.training.config import OPERATIONAL, OPTIONS, Config, check_names
-from offrl.training.config_file import read_config_file
+from offrl.training.config import OPERATIONAL, OPTIONS, Config
+from offrl.training.data_record import DataRecord
 from offrl.training.defaults import resolve, split
-from offrl.training.folder import check_out, claim
+from offrl.training.folder import claim
 from offrl.training.hardware import check_fits, choose_device, threads
+from offrl.training.job import Job, Location
 from offrl.training.learner import Learner
 from offrl.training.loop import Loop
 from offrl.training.planning import plan_network
-from offrl.training.resuming import check_same_data, resumed_config
-from offrl.training.run import RECORD, DataRecord, Run
+from offrl.training.resuming import continued
+from offrl.training.run import Run
 from offrl.training.world import World, join
 
 logger = logging.getLogger(__name__)
 
-Location = str | os.PathLike[str]
-Scorer = Callable[[Run, Dataset, Policy], Callable[[Policy], float]]
-"""Given the run, its whole log and an untrained policy to check, makes the function that scores."""
 
-READING = tuple(entry.name for entry in fields(ReadOptions))
+@dataclass(frozen=True)
+class Scorer:
+    """How ``eval_every`` rates a policy."""
+
+    # Given the run, its whole log and an untrained policy to check, makes the function that scores.
+    make: Callable[[Run, Dataset, Policy], Callable[[Policy], float]]
+    flags: list[str] | None = None  # Those of `offrl train` that chose it; None for a Python function.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,53 +80,24 @@ def train(
         options: The options of ``offrl train``, with underscores.
     """
     given = {"dataset": data, "out": out, "resume": resume or None, "encoder": encoder, **options}
-    return fit(given, config, None if score is None else lambda *_: score).policy
+    return fit(given, config, None if score is None else Scorer(lambda *_: score)).policy
 
 
 def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scorer | None = None) -> Outcome:
     """``train``, with the facts that the command prints. An option that is None is not given."""
     began = time.perf_counter()
-    known = (*OPTIONS, *READING, "dataset", "out", "resume")
-    check_names(given, known)
-    options = read_config_file(Path(config_file), known) if config_file else {}
-    options |= {name: value for name, value in given.items() if value is not None}
-    source, out, resume = (options.pop(name, None) for name in ("dataset", "out", "resume"))
-    reading = {name: options.pop(name) for name in READING if name in options}
-    encoder = options["encoder"] if isinstance(options.get("encoder"), nn.Module) else None
-    if encoder is not None:
-        options["encoder"] = "custom"
-
-    path = None if out is None else Path(out).expanduser()
-    if path is not None:
-        check_out(path, resume=bool(resume))
-    elif resume:
-        raise ConfigError("--resume needs --out, the folder of the run to continue.")
-    previous = Run.open(path) if path is not None and (path / RECORD).exists() else None
-    config = resumed_config(previous, options) if previous else Config.of(options)
-    _check_parts(config, encoder, scorer)
-    device = choose_device(config.device)
-
+    job = Job.of(given, config_file)
+    scorer = _needed(scorer, job)
+    device = choose_device(job.config.device)
     with (
         join(device) as world,
-        threads(config.threads),
+        threads(job.config.threads),
         torch.random.fork_rng([device] * (device.type == "cuda")),
     ):
-        data = _read(source, reading, previous)
-        for warning in data.warnings if world.leads else ():
-            logger.warning("%s", warning)
-        if previous:
-            check_same_data(previous, data)
-        run = replace(previous, config=config) if previous else _plan(config, data, world)
-        _check_world(run, world)
-        if encoder is None:
-            check_fits(run.architecture, (run.config.batch_size or 0) // world.size, device)
-        torch.manual_seed(config.seed)
-        trained_on = sorted(set(range(len(data.store.first_rows))).difference(run.data.held_out))
-        learner = Learner(run.config, run.architecture, data.select(trained_on).store, world, encoder)
-        score = (
-            scorer(run, data, run.serve(learner.snapshot())) if scorer and config.eval_every and world.leads else None
-        )
-        with claim(path, resume=bool(resume)) if world.leads else nullcontext(path or Path()) as folder:
+        run, data = _prepare(job, scorer, world)
+        learner = _learner(run, data, world, job.encoder)
+        score = scorer.make(run, data, run.serve(learner.snapshot())) if scorer and world.leads else None
+        with claim(job.out, resume=bool(job.previous)) if world.leads else nullcontext(job.out or Path()) as folder:
             run = replace(run, path=folder)
             loop = Loop(run, learner, score)
             loop.finish()
@@ -143,25 +115,35 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
     )
 
 
-def _check_parts(config: Config, encoder: nn.Module | None, scorer: Scorer | None) -> None:
-    if config.encoder == "custom" and encoder is None:
-        raise ConfigError("A custom encoder is Python code: pass it as offrl.train(..., encoder=YourEncoder()).")
-    if config.eval_every and scorer is None:
+def _needed(scorer: Scorer | None, job: Job) -> Scorer | None:
+    """``scorer`` if anything is left to score."""
+    if not job.config.eval_every or (job.previous and job.previous.saved_steps() >= (job.config.steps or 0)):
+        return None
+    if scorer is None:
         raise ConfigError("eval_every needs score, a function that rates a policy.")
-    if config.tensorboard:
-        require("tensorboard", extra="tensorboard", purpose="--tensorboard")
+    return scorer
 
 
-def _read(source: Any, reading: dict[str, Any], previous: Run | None) -> Dataset:
-    if isinstance(source, Dataset):
-        if reading:
-            raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
-        return source
-    if previous:
-        source, reading = source or previous.data.sources, previous.data.options | reading
-    if not source:
-        raise ConfigError("There is nothing to train on. Give --dataset PATH.")
-    return load_dataset(source, **reading)
+def _prepare(job: Job, scorer: Scorer | None, world: World) -> tuple[Run, Dataset]:
+    """Read the log, and plan a new run on it or check it against the one that is continued."""
+    data = job.read()
+    for warning in data.warnings if world.leads else ():
+        logger.warning("%s", warning)
+    if job.previous:
+        data = job.previous.data.matched(data)
+        run = continued(job.previous, job.config, data)
+    else:
+        run = replace(_plan(job.config, data, world), score_flags=scorer.flags if scorer else [])
+    _check_world(run, world)
+    return run, data
+
+
+def _learner(run: Run, data: Dataset, world: World, encoder: nn.Module | None) -> Learner:
+    if encoder is None:
+        check_fits(run.architecture, (run.config.batch_size or 0) // world.size, world.device)
+    torch.manual_seed(run.config.seed)
+    trained_on = sorted(set(range(len(data.store.first_rows))).difference(run.data.held_out))
+    return Learner(run.config, run.architecture, data.select(trained_on).store, world, encoder)
 
 
 def _plan(config: Config, data: Dataset, world: World) -> Run:

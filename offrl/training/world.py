@@ -1,5 +1,6 @@
 """The processes that train together under torchrun, or the one that trains alone."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,4 +57,5 @@ def join(device: torch.device) -> Iterator[World]:
         yield World(device)
     # Not after a failure: leaving the group can wait for ranks that are waiting for this one.
     if starts:
+        gc.collect()  # NCCL waits for every CUDA graph that captured it to be freed, and a step refers to itself.
         distributed.destroy_process_group()

@@ -20,7 +20,7 @@ def test_the_better_run_comes_first_and_a_copy_ties(bets, tmp_path):
 def test_only_episodes_that_no_run_trained_on_are_used_unless_it_is_said(bets, tmp_path):
     other = offrl.train(bets / "log.h5", tmp_path / "other", steps=1, holdout=0.3, seed=1, **TINY)
     offrl.train(bets / "log.h5", tmp_path / "all", steps=1, holdout=0, **TINY)
-    shared = set(other.origin.data.held_out) & set(offrl.load_policy(bets / "bold").origin.data.held_out)
+    shared = set(other.run.data.held_out) & set(offrl.load_policy(bets / "bold").run.data.held_out)
 
     assert facts("compare", bets / "bold", tmp_path / "other")["evidence"].startswith(f"{len(shared)} held-out")
     assert facts("compare", bets / "bold", tmp_path / "all")["evidence"].endswith(f"{tmp_path / 'all'} trained on")

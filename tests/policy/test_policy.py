@@ -5,6 +5,7 @@ from tensordict import TensorDict
 
 import offrl
 from offrl.policy.risk import cvar
+from offrl.replay import PaddedRollingWindow
 from offrl.replay.transitions import Transitions
 from tests.logs import TINY, VARIANTS, random_log
 
@@ -106,3 +107,20 @@ def test_dqn_has_one_quantile_and_bc_has_no_values(trained):
     assert torch.equal(dqn.quantiles(observations), dqn.q_values(observations)[:, :, None])
     with pytest.raises(offrl.ConfigError, match="no values"):
         trained(random_log(), algo="bc").q_values(observations)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_window_policy_takes_what_the_padded_view_gives(trained, nested):
+    steps = torch.randn(2, 6, 3, generator=torch.Generator().manual_seed(0))
+    steps = TensorDict({"a": steps, "b": steps[..., :2]}, [2, 6]) if nested else steps
+    rows = steps.flatten(0, 1).to_dict() if nested else steps.flatten(0, 1)
+    flags = np.arange(12) % 6 == 5
+    data = offrl.Dataset.from_arrays(observations=rows, actions=np.arange(12) % 2, rewards=flags, terminals=flags)
+    policy, view = trained(data, window=3), PaddedRollingWindow.apply_all(steps, 3)
+    inputs = {key: view[key, "inputs"] for key in "ab"} if nested else view["inputs"]
+    padding = (view["a"] if nested else view)["padding_mask"]
+
+    assert torch.equal(policy.q_values(view), policy.q_values(inputs, padding_mask=padding))
+    assert not torch.equal(policy.q_values(view), policy.q_values(inputs))
+    with pytest.raises(offrl.DatasetError, match="masks differ"):
+        policy.predict(view, padding_mask=~padding)

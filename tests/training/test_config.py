@@ -68,3 +68,9 @@ def test_a_bad_config_file_is_named_with_the_cause(tmp_path, content, named):
     (path := tmp_path / "a.toml").write_bytes(content)
     with pytest.raises(ConfigError, match=f"a.toml.*{named}"):
         read_config_file(path, OPTIONS)
+
+
+def test_numbers_and_truth_values_may_be_in_quotes_and_a_path_stays_text(tmp_path):
+    (path := tmp_path / "a.toml").write_text('steps = "100"\nlr = "1e-3"\naugment = "True"\nout = "7"\n')
+    found = read_config_file(path, ("steps", "lr", "augment", "out"))
+    assert found == {"steps": 100, "lr": 0.001, "augment": True, "out": "7"}

@@ -271,3 +271,29 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     train(tmp_path, tensorboard=True)
     (event,) = EventAccumulator(os.fspath(tmp_path / "tensorboard")).Reload().Scalars("bellman")
     assert (event.step, event.value) == (20, pytest.approx(Run.open(tmp_path).metrics()[0]["bellman"]))
+
+
+def test_a_scored_run_resumes_only_as_it_was_scored(tmp_path, at_update):
+    log, out = str(tmp_path / "log.h5"), str(tmp_path / "a")
+    write_dataset(random_log(shape=(4,), actions=2), log)
+    (tmp_path / "poles.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')\n")
+    factory = ["--eval-env-factory", f"{tmp_path / 'poles.py'}:make"]
+    start = ["train", "--dataset", log, "--steps", "9", "--eval-every", "9", "--hidden", "8", "--holdout", "0.2"]
+    at_update(5, lambda: signal.raise_signal(signal.SIGINT))
+    advice = CliRunner().invoke(main, [*start, "--out", out, *factory]).stderr.partition("To go on: offrl ")[2]
+    bare = ["train", "--resume", "--out", out]
+    assert f"Resume it with {' '.join(factory)}" in CliRunner().invoke(main, bare).stderr
+    assert "4 updates" in CliRunner().invoke(main, advice).stdout
+    assert "already made" in CliRunner().invoke(main, bare).stdout
+
+    CliRunner().invoke(main, [*start, "--out", f"{out}2", "--eval-env", "CartPole-v1"])
+    resumed = CliRunner().invoke(main, ["train", "--resume", "--out", f"{out}2", "--steps", "10"])
+    assert resumed.exit_code == 0 and "episodes of CartPole-v1" in resumed.stderr
+
+
+def test_a_run_that_could_not_be_compiled_resumes_with_the_same_options(tmp_path, monkeypatch):
+    monkeypatch.setattr("offrl.training.step.compiled", None)
+    for steps in 20, 21, 22:
+        train(tmp_path, compile=True, resume=True, steps=steps)
+    run = Run.open(tmp_path)
+    assert (run.saved_steps(), run.config.compile) == (22, False)

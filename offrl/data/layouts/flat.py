@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,6 +27,9 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
     # Names that were chosen in the source mean nothing here.
     fields = find_fields(root, {role: name for role, name in field.items() if not name or name in root})
     require_fields(fields, root.names)
+    names = tuple(map(str, json.loads(root.text("feature_names") or "[]")))
+    if (column := fields.get(("observation",))) is not None and column.shape[1:] == (len(names),):
+        fields["observation",] = replace(column, features=names)
     if "next_missing" in root:
         fields["next_missing",] = root.column("next_missing")
     log = read_attributes(Log(layout="flat", fields=fields, settled=True, action_base=0), root)

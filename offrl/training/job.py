@@ -1,0 +1,69 @@
+"""What a call to train asks for, gathered from its arguments, a config file and any run that it continues."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from offrl.data.dataset import Dataset
+from offrl.data.loading import load_dataset
+from offrl.data.options import ReadOptions
+from offrl.errors import ConfigError, require
+from offrl.training.config import OPTIONS, Config, check_names
+from offrl.training.config_file import read_config_file
+from offrl.training.folder import check_out
+from offrl.training.resuming import resumed_config
+from offrl.training.run import RECORD, Run
+
+Location = str | os.PathLike[str]
+
+READING = tuple(entry.name for entry in fields(ReadOptions))
+KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: Config
+    source: Any  # A dataset, or its path or paths.
+    reading: dict[str, Any]
+    out: Path | None
+    encoder: nn.Module | None  # A custom one.
+    previous: Run | None  # The run that is continued.
+
+    @classmethod
+    def of(cls, given: dict[str, Any], config_file: Location | None) -> "Job":
+        """Check all that can be checked without the data. An option that is None is not given."""
+        check_names(given, KNOWN)
+        options = read_config_file(Path(config_file).expanduser(), KNOWN) if config_file else {}
+        options |= {name: value for name, value in given.items() if value is not None}
+        source, out, resume = (options.pop(name, None) for name in ("dataset", "out", "resume"))
+        reading = {name: options.pop(name) for name in READING if name in options}
+        encoder = options["encoder"] if isinstance(options.get("encoder"), nn.Module) else None
+        if encoder is not None:
+            options["encoder"] = "custom"
+        path = None if out is None else Path(out).expanduser()
+        if path is not None:
+            check_out(path, resume=bool(resume))
+        elif resume:
+            raise ConfigError("--resume needs --out, the folder of the run to continue.")
+        previous = Run.open(path) if path is not None and (path / RECORD).exists() else None
+        config = resumed_config(previous, options) if previous else Config.of(options)
+        if config.encoder == "custom" and encoder is None:
+            raise ConfigError("A custom encoder is Python code: pass it as offrl.train(..., encoder=YourEncoder()).")
+        if config.tensorboard:
+            require("tensorboard", extra="tensorboard", purpose="--tensorboard")
+        return cls(config=config, source=source, reading=reading, out=path, encoder=encoder, previous=previous)
+
+    def read(self) -> Dataset:
+        source, reading = self.source, self.reading
+        if isinstance(source, Dataset):
+            if reading:
+                raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
+            return source
+        if self.previous:
+            source, reading = source or self.previous.data.sources, self.previous.data.reading_with(reading)
+        if not source:
+            raise ConfigError("There is nothing to train on. Give --dataset PATH.")
+        return load_dataset(source, **reading)
