@@ -8,6 +8,8 @@ from offrl.models.heads.linear import quantile_loss
 from offrl.models.layers import Linear
 
 COSINES = 64
+# Brings a fresh embedding to a root mean square near 1. At less, this head learns more slowly than the others.
+GAIN = 3.5
 
 
 class ImplicitHead(Head):
@@ -49,4 +51,4 @@ class ImplicitHead(Head):
 
     def _embed(self, levels: Tensor) -> Tensor:
         """``[N]`` to ``[E, N, H]``."""
-        return self.embedding.forward((levels[None, :, None] * self.frequencies).cos()).relu()
+        return GAIN * self.embedding.forward((levels[None, :, None] * self.frequencies).cos()).relu()
