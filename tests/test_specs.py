@@ -116,9 +116,7 @@ class TestLawsOfEveryLeaf:
         assert "at row 4" in failure(spec, value)
 
     def test_things_that_are_not_numbers_are_not_in(self, spec):
-        assert not any(
-            map(spec.is_in, ["left", None, [[0], [0, 1]], {"a": 0}, np.zeros(spec.shape, complex)])
-        )
+        assert not any(map(spec.is_in, ["left", None, [[0], [0, 1]], {"a": 0}, np.zeros(spec.shape, complex)]))
 
 
 def test_the_failure_counts_and_places_the_bad_values():
@@ -131,10 +129,7 @@ def test_the_failure_counts_and_places_the_bad_values():
         locate=lambda row: f"episode {row // 31 - 1}, step {row - 372}",
     )
 
-    assert (
-        message
-        == "actions: 3 of 50,000 values are outside 0..3; the first is 7, at row 412 (episode 12, step 40)"
-    )
+    assert message == "actions: 3 of 50,000 values are outside 0..3; the first is 7, at row 412 (episode 12, step 40)"
 
 
 @pytest.mark.parametrize(
@@ -166,9 +161,7 @@ def test_a_failure_is_also_an_assertion_error():
 def test_rows_and_counts_carry_across_blocks_and_chunks():
     chunks = [np.zeros(10), np.zeros(2 * BLOCK), np.zeros(5)]
     chunks[1][BLOCK + 3] = chunks[2][0] = nan
-    expected = (
-        f"rewards: 2 of {2 * BLOCK + 15:,} values are not finite; the first is NaN, at row {BLOCK + 113:,}"
-    )
+    expected = f"rewards: 2 of {2 * BLOCK + 15:,} values are not finite; the first is NaN, at row {BLOCK + 113:,}"
 
     with pytest.raises(DatasetError, match=f"^{expected}$"):
         check_chunks(UnboundedContinuousTensorSpec(), iter(chunks), "rewards", first_row=100)
@@ -297,11 +290,7 @@ def test_type_check_follows_a_cast():
 
 
 def test_no_dtype_means_the_default_of_the_class():
-    assert (
-        DiscreteTensorSpec(2, dtype=None).dtype
-        == OneHotDiscreteTensorSpec(2, dtype=None).dtype
-        == torch.int64
-    )
+    assert DiscreteTensorSpec(2, dtype=None).dtype == OneHotDiscreteTensorSpec(2, dtype=None).dtype == torch.int64
     assert BoundedTensorSpec(0, 1, dtype=None).dtype == torch.float32
 
 
@@ -365,9 +354,7 @@ def test_a_composite_projects_into_a_new_tensordict_and_keeps_other_keys():
 
 
 def test_a_composite_encodes_a_dict_and_finds_its_batch_size():
-    encoded = composite().encode(
-        {"observation": {"speed": np.zeros((2, 2)), "gear": [2, 0]}, "action": [1, 3]}
-    )
+    encoded = composite().encode({"observation": {"speed": np.zeros((2, 2)), "gear": [2, 0]}, "action": [1, 3]})
 
     assert encoded.shape == encoded["observation"].shape == (2,)
     assert encoded["observation", "gear"].tolist() == [[0, 0, 1], [1, 0, 0]]

@@ -166,9 +166,7 @@ def pick(indices: Tensor, tensor: Tensor, width: int) -> Tensor:
     """``[..., K]`` entries of ``[..., width]``, by indices for each row or one ``[K]`` for all rows."""
     if tensor.shape[-1:] != (width,) or indices.shape[:-1] not in ((), tensor.shape[:-1]):
         expected = [*(indices.shape[:-1] or ["..."]), width]
-        raise ValueError(
-            f"tensor: expected shape [{', '.join(map(str, expected))}], got {list(tensor.shape)}"
-        )
+        raise ValueError(f"tensor: expected shape [{', '.join(map(str, expected))}], got {list(tensor.shape)}")
     return tensor.gather(-1, indices.to(tensor.device, torch.int64).expand(*tensor.shape[:-1], -1))
 
 
@@ -190,6 +188,4 @@ def _place(row: int | None, inner: list[int], locate: Locate | None) -> str:
 
 
 def _show(example: NDArray[Any]) -> str:
-    return np.array2string(example, separator=", ", threshold=20, formatter={"all": str}).replace(
-        "nan", "NaN"
-    )
+    return np.array2string(example, separator=", ", threshold=20, formatter={"all": str}).replace("nan", "NaN")

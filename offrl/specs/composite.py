@@ -95,9 +95,7 @@ class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
                 found += [(key, *_path(inner)) for inner in spec.keys(True, leaves_only)]
         return dict.fromkeys(found).keys()
 
-    def assert_is_in(
-        self, value: Any, name: str = "", *, first_row: int = 0, locate: Locate | None = None
-    ) -> None:
+    def assert_is_in(self, value: Any, name: str = "", *, first_row: int = 0, locate: Locate | None = None) -> None:
         for _, spec, field, path in self._fields(value, name):
             spec.assert_is_in(field, path, first_row=first_row, locate=locate)
 
@@ -112,9 +110,7 @@ class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
             try:
                 encoded[key] = spec.encode(field)
             except SpecError as error:
-                inner = (
-                    str(error).removeprefix("value") if not isinstance(spec, CompositeSpec) else f"/{error}"
-                )
+                inner = str(error).removeprefix("value") if not isinstance(spec, CompositeSpec) else f"/{error}"
                 raise SpecError(path + inner) from None
         return self._batch(value, encoded)
 
@@ -142,9 +138,7 @@ class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
     def _fields(self, value: Any, name: str = "") -> Iterator[tuple[str, TensorSpec, Any, str]]:
         """Each key with its spec, its part of ``value`` and its name in messages."""
         if not isinstance(value, Mapping) and not is_tensor_collection(value):
-            raise SpecError(
-                f"{name or 'value'}: expected the keys {list(self)}, got a {type(value).__name__}"
-            )
+            raise SpecError(f"{name or 'value'}: expected the keys {list(self)}, got a {type(value).__name__}")
         present = list(value.keys())
         for key, spec in self._specs.items():
             path = f"{name}/{key}" if name else key
@@ -155,9 +149,7 @@ class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
     def _batch(self, source: Any, fields: dict[str, Any]) -> TensorDict:
         if is_tensor_collection(source):
             return TensorDict(fields, batch_size=source.batch_size)
-        leading = {
-            fields[key].shape[: fields[key].ndim - len(spec.shape)] for key, spec in self._specs.items()
-        }
+        leading = {fields[key].shape[: fields[key].ndim - len(spec.shape)] for key, spec in self._specs.items()}
         return TensorDict(fields, batch_size=leading.pop() if len(leading) == 1 else ())
 
 

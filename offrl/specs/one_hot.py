@@ -84,9 +84,7 @@ class OneHotSpec(TensorSpec):
 class OneHotDiscreteTensorSpec(OneHotSpec):
     """A vector of ``n`` zeros but for a single 1."""
 
-    def __init__(
-        self, n: int, shape: Shape | None = None, device: Device = None, dtype: DType = torch.int64
-    ) -> None:
+    def __init__(self, n: int, shape: Shape | None = None, device: Device = None, dtype: DType = torch.int64) -> None:
         self.n = as_count(n, "n")
         super().__init__([self.n], (), shape, device, dtype)
 

@@ -35,9 +35,7 @@ class RangeSpec(TensorSpec):
             return tensor.long().clamp(low, high).to(self.dtype)
         rounded = tensor.double().nan_to_num().round()
         # Clamping before the cast would not do: the largest int64 overflows once it is a float.
-        return torch.where(rounded >= high, high, torch.where(rounded <= low, low, rounded.long())).to(
-            self.dtype
-        )
+        return torch.where(rounded >= high, high, torch.where(rounded <= low, low, rounded.long())).to(self.dtype)
 
     def rand(self, shape: Shape = (), *, generator: torch.Generator | None = None) -> Tensor:
         """Uniform between finite bounds, half-normal beyond a single one, and otherwise normal."""
@@ -65,9 +63,7 @@ class RangeSpec(TensorSpec):
         lowest, highest = _integer_range(self.dtype)
         numbers = [{-math.inf: lowest, math.inf: highest}.get(x, x) for x in bound.ravel().tolist()]
         if not all(lowest <= x <= highest and x == int(x) for x in numbers):
-            raise ValueError(
-                f"{name} must be a whole number that {dtype_name(self.dtype)} holds, got {value}"
-            )
+            raise ValueError(f"{name} must be a whole number that {dtype_name(self.dtype)} holds, got {value}")
         return torch.tensor([int(x) for x in numbers], dtype=torch.int64).reshape(bound.shape)
 
     def _valid(self, rows: NDArray[Any]) -> NDArray[np.bool_]:
@@ -155,9 +151,7 @@ class DiscreteTensorSpec(RangeSpec):
 class BinaryDiscreteTensorSpec(RangeSpec):
     """``n`` flags, each 0 or 1."""
 
-    def __init__(
-        self, n: int, shape: Shape | None = None, device: Device = None, dtype: DType = torch.int64
-    ) -> None:
+    def __init__(self, n: int, shape: Shape | None = None, device: Device = None, dtype: DType = torch.int64) -> None:
         self.n = as_count(n, "n")
         super().__init__(0, 1, vector_shape(shape, self.n), device, dtype, whole=True)
 
