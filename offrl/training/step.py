@@ -106,11 +106,15 @@ class Step:
 
     def _capture(self, example: tuple[Any, ...]) -> None:
         graph, home = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        generator = torch.cuda.default_generators[home.device_index]
+        random = generator.clone_state()
         try:
             with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._apply(*example)
         except RuntimeError as error:
-            torch.cuda.set_stream(home)  # A failed capture does not leave its own stream.
+            # A failed capture leaves its own stream current, and the generator unable to draw.
+            torch.cuda.set_stream(home)
+            generator.graphsafe_set_state(random)
             logger.warning("The step cannot be captured, so it runs without a CUDA graph: %s", _first_line(error))
             return
         inputs = tensors(example)
