@@ -1,5 +1,6 @@
 """Turning a module that computes gradients into one compiled graph."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,8 @@ def compiled(module: nn.Module, example: tuple[Any, ...]) -> Callable[..., Tenso
     # Straight to Inductor: the graph is traced and its shapes are fixed, so guards would only cost time.
     # The C++ wrapper takes Python out from between the kernels, which on a GPU the capture does.
     options = {"cpp_wrapper": own[0].device.type == "cpu", "size_asserts": False}
-    with torch.no_grad():
+    # Its advice, such as to lower the precision of products, is not for the person who trains.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
         function = _inductor.compile(graph, [*own, *tensors(example)], options)
 
     def run(*arguments: Any) -> Tensor:
