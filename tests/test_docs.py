@@ -1,0 +1,39 @@
+import re
+import shutil
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+
+import offrl
+from offrl.training import defaults
+from offrl.training import train as training
+from offrl.training.config import Config, flag
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES}
+
+
+# The guide has a test of its own.
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks and name != "guide.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(training, "resolve", lambda config, *rest: defaults.resolve(replace(config, steps=30), *rest))
+    shutil.copytree(ROOT / "datasets", "datasets")
+    offrl.train("datasets/cartpole.h5", "runs/cartpole")
+    names = {}
+    for block in EXAMPLES[page]:
+        exec(compile(block, page, "exec"), names)
+    assert names.keys() > {"__builtins__"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_training_option_is_documented():
+    text = (ROOT / "docs/training.md").read_text("utf-8")
+    assert [entry.name for entry in fields(Config) if f"`{flag(entry.name)}" not in text] == []
