@@ -102,9 +102,9 @@ class Convolution(nn.Module):
         self.layers = nn.ModuleList()
         channels, groups = frames * before * after, 1  # The members share the first layer's input.
         for filters, kernel, stride in _filters(min(height, width)):
-            self.layers.append(nn.Conv2d(channels, members * filters, kernel, stride, groups=groups))
+            (height, above), (width, left) = _covered(height, kernel, stride), _covered(width, kernel, stride)
+            self.layers.append(nn.Conv2d(channels, members * filters, kernel, stride, (above, left), groups=groups))
             channels, groups = members * filters, members
-            height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.size = height * width * channels // members
 
     def arrange(self, x: Tensor) -> Tensor:
@@ -126,6 +126,12 @@ def stem(field: Field, frames: int, members: int) -> Flat | Embedding | Convolut
     if field.grid_axis is not None and min(field.grid[1:3]) >= 5:
         return Convolution(field, frames, members)
     return Flat(field, frames)
+
+
+def _covered(side: int, kernel: int, stride: int) -> tuple[int, int]:
+    """The output's side, and the padding without which the last stride would stop short of the edge."""
+    padding = math.ceil((kernel - side) % stride / 2)
+    return (side + 2 * padding - kernel) // stride + 1, padding
 
 
 def _filters(side: int) -> list[tuple[int, int, int]]:

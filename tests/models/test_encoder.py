@@ -4,7 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from offrl.models.encoder import Encoder
-from offrl.models.inputs import Field
+from offrl.models.inputs import Field, stem
 from offrl.models.layers import GRU
 
 VECTOR = Field(key=("speed",), shape=(3,), dtype="float32")
@@ -66,3 +66,15 @@ def test_a_custom_encoder_gets_the_observations_own_nesting_and_the_padding():
     encoder = Encoder([VECTOR, STATE], hidden=(8,), window=3, custom=Custom())
     assert encoder.layers[0].weight.shape == (1, 3 + 3 + 3, 8)
     assert encoder(windows()[:2], torch.zeros(4, 3, dtype=torch.bool)).shape == (1, 4, 8)
+
+
+@pytest.mark.parametrize("height", [*range(5, 29), *range(47, 66), 84, 210])
+def test_every_pixel_reaches_the_features(height):
+    shape = (1, height, height + 3)
+    convolution = stem(Field(key=(), shape=shape, dtype="float32", grid_axis=1), frames=1, members=1)
+    for parameter in convolution.parameters():
+        nn.init.ones_(parameter)
+    image = torch.ones(1, 1, *shape, requires_grad=True)
+    features = convolution(convolution.arrange(image))
+    assert features.shape == (1, 1, convolution.size)
+    assert (torch.autograd.grad(features.sum(), image)[0] > 0).all()
