@@ -84,7 +84,10 @@ def _hidden_limit(leaf: Column, starts: Indices, lengths: Indices) -> int | None
     for limit in np.unique(jumps[jumps > 2])[:200]:
         due = np.count_nonzero(step % limit == 0)
         if due >= 2 and np.count_nonzero(jumps % limit == 0) >= max(0.8 * due, 0.25 * len(jumps)):
-            return int(limit)
+            # Faint jumps may pass by chance at a multiple of the limit, where few are due.
+            parts = [part for part in range(3, limit) if limit % part == 0]
+            seen = (part for part in parts if 2 * np.sum(jumps % part == 0) > np.sum(step % part == 0) + due)
+            return int(next(seen, limit))
     return None
 
 

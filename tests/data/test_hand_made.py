@@ -311,3 +311,14 @@ def test_one_of_two_splits_of_episodes_can_be_chosen(read):
     with pytest.raises(DatasetError, match=r"--field reward=test/\*/rewards"):
         read(tree)
     assert read(tree, field={"reward": "train/*/rewards"}).returns().tolist() == [-6, -15]
+
+
+def test_a_hidden_time_limit_is_not_mistaken_for_its_multiple():
+    # Episodes of 10 steps drift, and start again from 0. Every sixth hardly moves, and so shows no jump.
+    slopes = np.arange(120) % 6 > 0
+    observations = (slopes[:, None] * np.arange(10.0) + 0.01 * (np.arange(10) % 2)).reshape(-1, 1)
+    steps = np.arange(1200)
+    data = Dataset.from_arrays(
+        observations=observations, actions=steps % 2, rewards=steps % 3, terminals=(steps % 40 == 39) & (steps > 40)
+    )
+    assert any(warning.endswith("--max-episode-steps 10.") for warning in data.warnings)
