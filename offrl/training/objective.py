@@ -11,7 +11,7 @@ from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, Seen
 
 # Of the cloning loss beside a value head. More, and the shared layers serve cloning at the values' cost.
-CLONING_WEIGHT = 0.1
+CLONING_WEIGHT = 0.02
 
 
 class Objective(nn.Module):

@@ -84,7 +84,7 @@ def test_the_terms_by_hand():
     loss, terms = objective(batch(), None)
     assert objective.names == ("bellman", "cql", "cloning")
     assert_close(terms, tensor([0.5 * (2 - 1), math.log(math.e + math.e**2) - 1, math.log(4)]))
-    assert_close(loss, terms[0] + 0.5 * terms[1] + 0.1 * terms[2])
+    assert_close(loss, terms[0] + 0.5 * terms[1] + 0.02 * terms[2])
 
 
 def test_masks_give_no_penalty_for_the_only_action_and_no_nan():
