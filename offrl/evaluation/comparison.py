@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from offrl.evaluation.environments import Environment
 from offrl.evaluation.evidence import Request, estimate_from
 from offrl.evaluation.offline import difference
+from offrl.evaluation.offline.verdict import withheld
 from offrl.evaluation.played import mean_interval, number, score, span
 from offrl.policy.policy import Policy
 from offrl.training.run import Run
@@ -37,6 +38,7 @@ class Comparison:
     evidence: str
     logged_value: float | None
     runs: list[Standing]  # The highest value first.
+    notes: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -55,12 +57,12 @@ class Comparison:
             *("  ".join(row).rstrip() for row in zip(*padded, strict=True)),
             "",
         ]
-        if self.logged_value is not None:
-            lines.append(f"The log's value is {number(self.logged_value)}.")
         best = self.runs[0]
-        if best.tied_with:
-            return "\n".join([*lines, f"A tie: this evidence cannot tell {best.run} from {', '.join(best.tied_with)}."])
-        return "\n".join([*lines, f"{best.run} is the best."])
+        if (baseline := best.details.get("baseline", self.logged_value)) is not None:
+            lines.append(f"The log's value is {number(baseline)}.")
+        tie = f"A tie: this evidence cannot tell {best.run} from {', '.join(best.tied_with)}."
+        notes = [f"- {note}" for note in self.notes]
+        return "\n".join([*lines, *notes, tie if best.tied_with else f"{best.run} is the best."])
 
 
 def compare(runs: Sequence[Run], request: Request, risk: str | None = None) -> Comparison:
@@ -115,7 +117,15 @@ def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) ->
     for logged, policy in zip(each, policies, strict=True):
         policy.gamma = gamma
         results.append(estimate_from(logged, policy, request.schedule.seed, distribution=False))
-    differences: Differences = {(a, b): difference(x, y) for (a, x), (b, y) in combinations(enumerate(results), 2)}
+    obstacles = [withheld(result.episodes, result.support) for result in results]
+    differences = {
+        (a, b): None if obstacles[a] or obstacles[b] else difference(x, y)
+        for (a, x), (b, y) in combinations(enumerate(results), 2)
+    }
+    notes = [f"{run.name} cannot be ranked. {why}" for run, why in zip(runs, obstacles, strict=True) if why]
+    for note in dict.fromkeys(note for result in results for note in result.notes):
+        names = [run.name for run, result in zip(runs, results, strict=True) if note in result.notes]
+        notes.append(note if len(names) == len(runs) else f"{', '.join(names)}: {note}")
     details = [
         {"trained_on": logged.trained_on} | result.to_json() for logged, result in zip(each, results, strict=True)
     ]
@@ -124,4 +134,5 @@ def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) ->
         evidence=each[0].describe() + f", which {', '.join(seen)} trained on" * bool(seen),
         logged_value=details[0]["logged_value"],
         runs=rank([run.name for run in runs], [entry["value"] for entry in details], details, differences),
+        notes=notes,
     )

@@ -8,7 +8,7 @@ from offrl.evaluation.offline.cells import CHUNK_ROWS, Cells
 from offrl.evaluation.offline.situations import Floats, Indices, Situations
 
 # In steps, for the bumps and for the trends. Trends extrapolate, which can keep the values from settling.
-RIDGES = ((0.5, 1e3), (10.0, 1e4), (100.0, 1e6))
+RIDGES = ((0.5, 1.0), (0.5, 1e3), (10.0, 1e4), (100.0, 1e6))
 DENSE_CELLS = 600
 TOLERANCE = 1e-8
 SWEPT_MOVES = 2**31  # The work after which sweeping gives up.

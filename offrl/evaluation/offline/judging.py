@@ -9,10 +9,11 @@ from offrl.data.dataset import Dataset
 from offrl.errors import DatasetError
 from offrl.evaluation.offline.cells import Cells, partition
 from offrl.evaluation.offline.distribution import draw_returns, summarise, tilt
+from offrl.evaluation.offline.endings import cut_evenly, has_deadline, with_deadline
 from offrl.evaluation.offline.fitted import Fit, fit
 from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, possible, uncertainty
 from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
-from offrl.evaluation.offline.preparing import adapt, has_deadline, sample, with_deadline
+from offrl.evaluation.offline.preparing import adapt, sample
 from offrl.evaluation.offline.result import Estimate
 from offrl.evaluation.offline.situations import Floats, Situations, observe
 from offrl.evaluation.offline.verdict import FEWEST_EPISODES, caveats, decide, lacks_support
@@ -94,6 +95,7 @@ def estimate(
         diagnostics=_diagnostics(seen),
         notes=caveats(
             seen,
+            some,
             of=len(data),
             trained_on=trained_on,
             unmasked=policy.uses_masks and seen.store.action_masks is None,
@@ -129,8 +131,9 @@ def _judged(policy: Policy, data: Dataset, episodes: ArrayLike | None) -> Datase
 def _study(policy: Policy, data: Dataset, rng: np.random.Generator) -> Study:
     """Fit the return without a limit or, if that does not settle, up to the length of the longest episode."""
     for limited in (False, True):
-        store = (with_deadline(data) if limited else data).store
-        seen = observe(policy, store, timed=limited or has_deadline(data))
+        timed = limited or has_deadline(data)
+        store = cut_evenly(with_deadline(data) if timed else data).store
+        seen = observe(policy, store, timed=timed)
         if not limited and _leaves_the_table(seen):
             continue
         cells = partition(seen, rng)

@@ -1,9 +1,10 @@
 """How likely the logger was to do as the policy would, and the weight that each step gets for it."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offrl.evaluation.offline.cells import Cells
-from offrl.evaluation.offline.situations import Floats, Situations
+from offrl.evaluation.offline.situations import Floats, Indices, Situations
 
 FITTED_ROWS = 50_000
 # A cell where the log agreed with the policy n times takes this to the power n from all its logged steps.
@@ -54,11 +55,24 @@ def fitting_ratios(seen: Situations, cells: Cells, ratios: Floats, *, cap: float
     matches, totals = np.bincount(index, seen.matched & ~again), np.bincount(index, ratios)
     borrowed = np.where(matches < 16, BORROWING**matches, 0)
     if seen.gamma == 1:  # Nothing else ends a stay, and a few steps without an exit do not show that there is none.
-        leaving = seen.store.terminated | (cells.index[seen.following] != index)
-        exits = np.bincount(index, seen.matched & leaving)
-        borrowed = np.maximum(borrowed, ((exits == 0) & (tries < CONCLUSIVE_STAYS)) / (tries + 1))
+        trapped = _trapped(seen, cells, np.flatnonzero(seen.matched | (tries == 0)[index]))
+        borrowed = np.maximum(borrowed, (trapped & (tries < CONCLUSIVE_STAYS)) / (tries + 1))
     blended: Floats = ratios * ((1 - borrowed) * counts / np.maximum(totals, 1e-300))[index] + borrowed[index]
     return blended
+
+
+def _trapped(seen: Situations, cells: Cells, steps: Indices) -> NDArray[np.bool_]:
+    """The cells from which those steps never lead to a termination."""
+    end = cells.count
+    targets = np.where(seen.store.terminated, end, cells.index[seen.following])[steps]
+    targets, sources = np.divmod(np.unique(targets * end + cells.index[steps]), end)
+    leading_to = np.split(sources, np.searchsorted(targets, np.arange(1, end + 1)))
+    trapped, reached = np.ones(end, bool), [end]
+    while reached:
+        before = leading_to[reached.pop()]
+        reached += before[trapped[before]].tolist()
+        trapped[before] = False
+    return trapped
 
 
 def _sigmoid(logits: Floats) -> Floats:

@@ -67,17 +67,3 @@ def sample(data: Dataset, policy: Policy, *, steps: int, values: int, seed: int)
         logged=chosen.logged.take(np.arange(len(kept)), kept),
         has_final=chosen.has_final | (kept < chosen.logged.lengths),
     )
-
-
-def has_deadline(data: Dataset) -> bool:
-    """Whether episodes pile up as terminated at the longest length, so that the step number is part of the state."""
-    store = data.store
-    last = store.terminated[store.offsets[1:] - 1] & (store.lengths == store.lengths.max())
-    return bool(store.lengths.max() > 1 and last.sum() >= max(5, 0.01 * len(last)))
-
-
-def with_deadline(data: Dataset) -> Dataset:
-    """``data`` with a termination at the last step of its longest episodes."""
-    logged = data.logged
-    terminated = logged.terminated | (logged.steps == logged.lengths.max() - 1)
-    return replace(data, logged=replace(logged, terminated=terminated))

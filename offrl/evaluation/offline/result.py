@@ -38,9 +38,12 @@ class Estimate:
     def text(self) -> str:
         """A short account, verdict first."""
         number, support = self._number, self.support
+        continued = f"; {number(self.logged_value)} up to the cuts" * (
+            number(self.logged_value) != number(self.baseline)
+        )
         rows = {
             "Policy": f"{number(self.value)}  (95%: {' to '.join(map(number, self.interval))})",
-            "Log": f"{number(self.logged_value)}  ({self.episodes:,} episodes, gamma {self.gamma:g})",
+            "Log": f"{number(self.baseline)}  ({self.episodes:,} episodes, gamma {self.gamma:g}{continued})",
             "Gain": f"{number(self.gain)}  (95%: {' to '.join(map(number, self.gain_interval))})",
             "Estimators": ", ".join(f"{name.replace('_', ' ')} {number(x)}" for name, x in self.estimators.items()),
             "Support": f"{support['effective_episodes']:,.0f} effective episodes "

@@ -91,6 +91,13 @@ def test_a_few_steps_without_an_exit_do_not_make_a_trap():
     assert (found.value, found.horizon) == (pytest.approx(1), None)
 
 
+def test_two_states_that_seem_to_lead_only_to_each_other_do_not_make_a_trap():
+    circling = [(1, 0, 0), (2, 0, 0)] * 20 + [(1, 1, 1)]
+    found = estimate(taking(0, 0, 0), log(circling, *[[(0, 0, 1)]] * 99))
+
+    assert (found.value, found.horizon) == (pytest.approx(1), None)
+
+
 def test_a_log_without_probabilities_gets_a_fitted_logger_and_says_so():
     data = log([(0, 0, 1)], *[[(0, 1, 0)]] * 3, [(1, 1, 3)], [(1, 0, 0)])
     seen, cells, _ = study(taking(0, 1), data)

@@ -1,5 +1,6 @@
 """Verdicts and intervals, against MDPs whose values are known."""
 
+import itertools
 import json
 from dataclasses import replace
 from functools import cache
@@ -7,6 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+import offrl
 from benchmarks.mdps import KINDS, MDPS
 from offrl.evaluation.offline import difference, estimate, judging, quick_value
 from tests.evaluation.offline.logs import holds, log, taking, trained
@@ -164,3 +166,68 @@ def test_a_large_log_is_sampled_and_says_so(monkeypatch):
 
     assert (many.episodes, many.value, long.episodes, long.value) == pytest.approx((500, 1.5, 2, 2))
     assert all(any("1,000 of the 4,000 steps" in note for note in each.notes) for each in (many, long))
+
+
+def hazard_log(episodes, hazards, pays, *, limit=np.inf, cuts=0.0, finals=False):
+    """Each action ends the episode with its own chance, and pays only then. The logger tosses a coin."""
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(episodes):
+        for step in itertools.count(1):
+            action = rng.integers(2)
+            ended = rng.random() < hazards[action]
+            cut = not ended and (step == limit or rng.random() < cuts)
+            rows.append((action, ended * pays[action], ended, cut))
+            if ended or cut:
+                break
+    states = rng.integers(2, size=len(rows) + 1)
+    names = ("actions", "rewards", "terminals", "timeouts")
+    columns = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    return offrl.Dataset.from_arrays(
+        observations=states[:-1], next_observations=states[1:] if finals else None, **columns
+    )
+
+
+@pytest.mark.parametrize("finals", [False, True])
+@pytest.mark.parametrize("ending", [{"limit": 6}, {"cuts": 0.2}])
+def test_where_the_log_was_cut_changes_neither_the_value_nor_the_verdict(ending, finals):
+    data = hazard_log(5_000, (0.05, 0.3), (1.0, 0.6), finals=finals, **ending)
+    found = estimate(taking(0, 0, gamma=0.9), data)
+    # A step pays p and goes on with chance 1 - h, so the value is p / (1 - 0.9 (1 - h)).
+    truth, logger = 0.05 / (1 - 0.9 * 0.95), 0.115 / (1 - 0.9 * 0.825)
+    assert holds(found.interval, truth) and holds(found.gain_interval, truth - logger)
+    assert found.baseline == pytest.approx(logger, abs=0.015)
+    assert (found.verdict, found.horizon) == ("worse", None)
+    assert f"{5_000 - data.logged.terminated.sum():,} of 5,000 episodes were truncated" in found.text()
+    assert "up to the cuts" in found.text() and "random sample" not in found.text()
+
+
+def test_an_outcome_that_only_the_last_step_gives_is_a_deadline():
+    actions = np.random.default_rng(0).integers(2, size=900)
+    last = np.arange(900) % 3 == 2
+    won = last & (actions == 1)
+    data = offrl.Dataset.from_arrays(
+        observations=np.arange(900) % 2, actions=actions, rewards=won * 1.0, terminals=won, timeouts=last & ~won
+    )
+    found = estimate(taking(1, 1), data)
+    assert (found.verdict, found.horizon) == ("better", 3)
+    assert (found.value, found.baseline) == pytest.approx((1, won.sum() / 300), abs=1e-3)
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_a_logger_that_acts_on_what_pays_gives_a_crude_policy_no_gain(probabilities):
+    def draw(seed):
+        rng = np.random.default_rng(seed)
+        features = rng.standard_normal((3_000, 20), "f4")
+        chances = 1 / (1 + np.exp(-2 * features[:, 0]))
+        actions = rng.random(3_000) < chances
+        return offrl.Dataset.from_arrays(
+            observations=features,
+            actions=actions.astype(int),
+            rewards=features[:, 0] + rng.normal(0, 0.3, 3_000),  # No action changes it.
+            terminals=np.arange(3_000) % 5 == 4,
+            action_probs=np.where(actions, chances, 1 - chances) if probabilities else None,
+        )
+
+    policy = trained(draw(99), hidden=(16,), steps=100, lr=1e-3)
+    verdicts = [estimate(policy, draw(seed), distribution=False).verdict for seed in range(10)]
+    assert verdicts.count("inconclusive") >= 9
