@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 	$(BIN)/offrl eval
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
