@@ -36,8 +36,9 @@ class Calibration:
         shown = dict.fromkeys(int(level * len(self.levels)) for level in (0.1, 0.5, 0.9))
         lines = [f"Calibration, against {self.basis}. {self.means()}"]
         for index in shown:
-            share = " to ".join(dict.fromkeys(f"{side[index]:.0%}" for side in (self.below, self.at_or_below)))
-            lines.append(f"  {share} fall below the predicted {self.levels[index]:.0%} quantile")
+            below, tied = self.below[index], self.at_or_below[index] - self.below[index]
+            ties = f", and {tied:.0%} tie with it" if tied > 0.005 else ""
+            lines.append(f"  {below:.0%} fall below the predicted {self.levels[index]:.0%} quantile{ties}")
         return "\n".join(lines)
 
 

@@ -15,6 +15,7 @@ def test_shares_are_counted_below_each_quantile():
 
     assert (found.levels, found.below, found.at_or_below) == ([0.25, 0.75], [0.5, 0.75], [0.5, 0.75])
     assert (found.error, found.mean_forecast, found.mean_outcome) == (0.125, 2, 1.5)
+    assert found.text().endswith("75% fall below the predicted 75% quantile")
 
 
 def test_true_quantiles_of_a_bet_are_calibrated_though_its_returns_tie():
@@ -22,6 +23,7 @@ def test_true_quantiles_of_a_bet_are_calibrated_though_its_returns_tie():
     found = calibrate(quantiles, np.array([[0.0]] * 2 + [[1.0]] * 8), 0.4, "")
 
     assert (found.below, found.at_or_below, found.error) == ([0, 0.2, 0.2, 0.2, 0.2], [0.2, 1, 1, 1, 1], 0)
+    assert "20% fall below the predicted 50% quantile, and 80% tie with it" in found.text()
 
 
 def test_returns_are_discounted_from_each_step():
