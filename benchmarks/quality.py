@@ -33,7 +33,10 @@ from offrl.data.writing import write_dataset
 sys.path.insert(0, str(ROOT / "datasets"))
 import sepsis
 
-CONTENDERS = ("qr-dqn", "dqn", "iqn", "c51", "rem", "bc", "d3rlpy-qr-cql", "d3rlpy-bcq")
+RIVALS = ("d3rlpy-qr-cql", "d3rlpy-bcq")
+# d3rlpy's defaults suit far longer runs: its target network would not move in one of these.
+SHORT_RUN = "learning_rate=0.001 target_update_interval=100"
+CONTENDERS = ("qr-dqn", "dqn", "iqn", "c51", "rem", "bc", *RIVALS, *(f"{name} {SHORT_RUN}" for name in RIVALS))
 LOGS = ("cartpole", "cartpole-random", "sepsis", "breakout")
 EPISODES = {"CartPole-v1": 50, "MinAtar/Breakout-v1": 200}
 STEP_CAP = 2000
@@ -83,9 +86,9 @@ def score(predict: Predict, env_id: str | None) -> float:
 def trained(contender: str, data: offrl.Dataset, **options: Any) -> Iterator[tuple[Predict, float]]:
     """A policy, and the CPU seconds that training it took."""
     algo, *settings = contender.split()
+    options |= {name: ast.literal_eval(value) for name, value in (pair.split("=") for pair in settings)}
     with tempfile.TemporaryDirectory() as folder:
         if not algo.startswith("d3rlpy"):
-            options |= {name: ast.literal_eval(value) for name, value in (pair.split("=") for pair in settings)}
             began = time.process_time()
             policy = offrl.train(data, folder, algo=algo, **options)
             yield policy.predict, time.process_time() - began

@@ -1,4 +1,4 @@
-"""Train d3rlpy at its defaults, then act. ``quality.py`` runs this in d3rlpy's own environment.
+"""Train d3rlpy, then act. ``quality.py`` runs this in d3rlpy's own environment.
 
 It prints the CPU seconds of training, then answers each line of observations with their actions.
 """
@@ -29,7 +29,7 @@ def main() -> None:
         observations, *columns = (file[key][:] for key in ("observations", "actions", "rewards", "terminals"))
     shape = observations.shape[1:]
     data = d3rlpy.dataset.MDPDataset(channels_first(observations.astype("f4")), *columns)
-    settings = {"gamma": options["gamma"]}
+    settings = {key: value for key, value in options.items() if key not in ("steps", "seed", "threads", "device")}
     if len(shape) == 3:  # Its default filters are larger than a MinAtar frame.
         settings["encoder_factory"] = d3rlpy.models.PixelEncoderFactory(filters=[(16, 3, 1)], feature_size=128)
     if name == "d3rlpy-bcq":
