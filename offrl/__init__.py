@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from offrl.data.loading import load_dataset
     from offrl.evaluation.evidence import evaluate
     from offrl.policy.actor import Actor
-    from offrl.policy.export import export
     from offrl.policy.policy import Policy
-    from offrl.training.run import load_policy
+    from offrl.serving.export import export
+    from offrl.training.runs.run import load_policy
     from offrl.training.train import train
 
 __version__ = "0.1.0"
@@ -38,9 +38,9 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Policy": "policy.policy",
     "evaluate": "evaluation.evidence",
-    "export": "policy.export",
+    "export": "serving.export",
     "load_dataset": "data.loading",
-    "load_policy": "training.run",
+    "load_policy": "training.runs.run",
     "train": "training.train",
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import offrl
-from offrl.training.run import Run
+from offrl.training.runs.run import Run
 from offrl_cli.main import COMMANDS, main
 
 HOME = Path(__file__).parent / "compatibility"

@@ -9,8 +9,8 @@ from offrl_cli.options import playing_options
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
-    from offrl.evaluation.environments import Environment
-    from offrl.evaluation.rollouts import Schedule
+    from offrl.evaluation.online.environments import Environment
+    from offrl.evaluation.online.rollouts import Schedule
 
 logger = logging.getLogger("offrl")
 
@@ -35,9 +35,9 @@ def command(
     if policy is None and epsilon not in (None, 1):
         raise click.UsageError("--epsilon needs --policy. Without one, every action is random.")
     from offrl.data.writing import write_dataset
-    from offrl.evaluation.collecting import collect
+    from offrl.evaluation.online.collecting import collect
     from offrl.files import check_output
-    from offrl.training.run import Run
+    from offrl.training.runs.run import Run
 
     run = None if policy is None else Run.open(policy)
     path = check_output(out, run.files if run else ())

@@ -25,7 +25,7 @@ def command(paths: tuple[str, ...], request: "Request", risk: str | None, as_jso
     if len(paths) < 2:
         raise click.UsageError("Name two runs or more.")
     from offrl.evaluation.comparison import compare
-    from offrl.training.run import Run
+    from offrl.training.runs.run import Run
 
     comparison = compare([Run.open(path) for path in paths], request, risk)
     emit(comparison.to_json(), comparison.text(), as_json=as_json)

@@ -24,7 +24,7 @@ def command(path: str | None, request: "Request", risk: str | None, as_json: boo
     held-out episodes are used.
     """
     from offrl.evaluation.evidence import judge
-    from offrl.training.run import Run
+    from offrl.training.runs.run import Run
 
     run = Run.open(path)
     result, facts = judge(run.policy(risk=risk), request)

@@ -17,8 +17,8 @@ def command(path: str | None, out: str, risk: str | None, as_json: bool) -> None
     RUN is a run folder or its best.safetensors; by default, the newest under runs/.
     """
     from offrl.files import check_output
-    from offrl.policy.export import export
-    from offrl.training.run import Run
+    from offrl.serving.export import export
+    from offrl.training.runs.run import Run
 
     run = Run.open(path)
     result = export(run.policy(risk=risk), check_output(out, run.files))

@@ -39,8 +39,8 @@ def playing_options(function: Command) -> Command:
         given = {name: value for name in _PLAYING if (value := kwargs.pop(name)) is not None}
         if {"env", "env_factory"} <= given.keys():
             raise click.UsageError("Give either --env or --env-factory, not both.")
-        from offrl.evaluation.environments import given_environment
-        from offrl.evaluation.rollouts import Schedule
+        from offrl.evaluation.online.environments import given_environment
+        from offrl.evaluation.online.rollouts import Schedule
 
         environment = given_environment(given.pop("env", None), given.pop("env_factory", None))
         function(*args, environment=environment, schedule=Schedule(**given), **kwargs)

@@ -24,9 +24,9 @@ def command(
     RUN is a run folder or its best.safetensors; by default, the newest under runs/.
     """
     from offrl.data.sources import find_files
-    from offrl.evaluation.predicting import check_format, read_rows, write_predictions
     from offrl.files import check_output
-    from offrl.training.run import Run
+    from offrl.serving.predict import check_format, read_rows, write_predictions
+    from offrl.training.runs.run import Run
 
     run = Run.open(path)
     target = check_output(out, [*run.files, *find_files(dataset)])

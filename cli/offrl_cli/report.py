@@ -26,7 +26,7 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, as
     from offrl.errors import require
     from offrl.evaluation.report.findings import gather
     from offrl.files import check_output
-    from offrl.training.run import Run
+    from offrl.training.runs.run import Run
 
     require("matplotlib", extra="report", purpose="A report")
     from offrl.evaluation.report.page import write_report

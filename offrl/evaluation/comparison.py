@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from offrl.evaluation.environments import Environment
 from offrl.evaluation.evidence import Request, estimate_from
 from offrl.evaluation.offline import difference
 from offrl.evaluation.offline.verdict import withheld
-from offrl.evaluation.played import mean_interval, number, score, span
+from offrl.evaluation.online.environments import Environment
+from offrl.evaluation.online.played import mean_interval, number, score, span
 from offrl.policy.policy import Policy
-from offrl.training.run import Run
+from offrl.training.runs.run import Run
 
 logger = logging.getLogger(__name__)
 

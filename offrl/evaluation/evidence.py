@@ -10,14 +10,14 @@ from offrl.data.dataset import Dataset
 from offrl.data.options import ReadOptions
 from offrl.data.sources import Paths
 from offrl.errors import ConfigError
-from offrl.evaluation.environments import Env, Environment, given_environment, logged_environment
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.offline import Estimate, estimate
-from offrl.evaluation.played import Played, score
-from offrl.evaluation.rollouts import Schedule
+from offrl.evaluation.online.environments import Env, Environment, given_environment, logged_environment
+from offrl.evaluation.online.played import Played, score
+from offrl.evaluation.online.rollouts import Schedule
 from offrl.policy.policy import Policy
 from offrl.training.config import check_names
-from offrl.training.run import Run
+from offrl.training.runs.run import Run
 
 logger = logging.getLogger(__name__)
 

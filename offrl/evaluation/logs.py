@@ -18,7 +18,7 @@ from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.offline.preparing import adapt
 from offrl.policy.observations import checked, label
 from offrl.policy.policy import Policy
-from offrl.training.run import Run, RunPolicy
+from offrl.training.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
-from offrl.evaluation.environments import Environment, given_environment, logged_environment
 from offrl.evaluation.offline import quick_value
-from offrl.evaluation.rollouts import Schedule, play
+from offrl.evaluation.online.environments import Environment, given_environment, logged_environment
+from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
-from offrl.training.run import Run
+from offrl.training.runs.run import Run
 from offrl.training.train import Scorer
 
 logger = logging.getLogger(__name__)

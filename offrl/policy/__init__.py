@@ -1,1 +1,1 @@
-"""Distributions to actions: risk, the policy, its actor and its export."""
+"""Distributions to actions: risk, the rule, the policy and its actor."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from offrl.policy.observations import checked, checked_mask, leaves_of
 from offrl.policy.readout import Readout
-from offrl.replay.transitions import Seen
+from offrl.replay.transitions import PolicyInput
 from offrl.replay.views import PaddedRollingWindow
 
 
@@ -26,15 +26,15 @@ class Actor:
         """The action for one observation, in the log's own numbering. ``action_mask`` is ``[A]``."""
         return int(self._readout.action(self._observe(observation, action_mask))) + self._action_base
 
-    def _observe(self, observation: Any, action_mask: Any) -> Seen:
+    def _observe(self, observation: Any, action_mask: Any) -> PolicyInput:
         plan = self._readout.network.architecture
         given = zip(leaves_of(observation, plan.fields), plan.fields, strict=True)
         leaves = [checked(leaf, field, ()).cpu()[None] for leaf, field in given]
         mask = None if action_mask is None else checked_mask(action_mask, (plan.actions,)).cpu()[None]
         if plan.window == 1:
-            return Seen(tuple(leaves), None, mask)
+            return PolicyInput(tuple(leaves), None, mask)
         past = self._history or [leaf[:, None][:, :0] for leaf in leaves]
         pairs = zip(past, leaves, strict=True)
         self._history = [torch.cat([old[:, 1 - plan.window :], new[:, None]], 1) for old, new in pairs]
         windows = [PaddedRollingWindow.apply_last(leaf, plan.window) for leaf in self._history]
-        return Seen(tuple(window["inputs"] for window in windows), windows[0]["padding_mask"], mask)
+        return PolicyInput(tuple(window["inputs"] for window in windows), windows[0]["padding_mask"], mask)

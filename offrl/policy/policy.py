@@ -11,7 +11,7 @@ from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
 from offrl.policy.observations import by_name, checked, checked_mask, leaves_of, unpadded
 from offrl.policy.readout import Readout
-from offrl.replay.transitions import Seen
+from offrl.replay.transitions import PolicyInput
 
 CHUNK_VALUES = 2**22
 
@@ -70,9 +70,11 @@ class Policy:
     def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any) -> Any:
         if self.readout.network.head is None:
             raise ConfigError("A bc policy only clones the log and has no values. Train another algo for them.")
-        return self._answer(lambda seen: read(self.readout.features(seen)), observations, padding_mask, None)
+        return self._answer(lambda batch: read(self.readout.features(batch)), observations, padding_mask, None)
 
-    def _answer(self, read: Callable[[Seen], Tensor], observations: Any, padding_mask: Any, action_mask: Any) -> Any:
+    def _answer(
+        self, read: Callable[[PolicyInput], Tensor], observations: Any, padding_mask: Any, action_mask: Any
+    ) -> Any:
         plan = self.architecture
         given = leaves_of(by_name(observations, self.feature_names), plan.fields)
         given, padding_mask = unpadded(given, padding_mask)
@@ -90,7 +92,7 @@ class Policy:
         answers = []
         for start in range(0, max(rows, 1), size):
             masks = [None if x is None else x[start : start + size] for x in (padding, mask)]
-            answers.append(read(Seen(tuple(leaf[start : start + size] for leaf in leaves), *masks)))
+            answers.append(read(PolicyInput(tuple(leaf[start : start + size] for leaf in leaves), *masks)))
         answer = torch.cat(answers)
         return answer.to(given[0].device) if isinstance(given[0], Tensor) else answer.numpy()
 

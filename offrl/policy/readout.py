@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from offrl.models.network import Network
 from offrl.policy.rule import Rule
-from offrl.replay.transitions import Seen
+from offrl.replay.transitions import PolicyInput
 
 
 class Decision(NamedTuple):
@@ -22,20 +22,20 @@ class Readout(nn.Module):
         super().__init__()
         self.network, self.rule = network, rule
 
-    def forward(self, seen: Seen) -> Decision:
-        features = self.features(seen)
-        action = self.rule.choose(self.network, features, seen.action_mask)
+    def forward(self, given: PolicyInput) -> Decision:
+        features = self.features(given)
+        action = self.rule.choose(self.network, features, given.action_mask)
         if self.network.head is None:
             return Decision(action, None, None)
         return Decision(action, self.q_values(features), self.quantiles(features))
 
-    def features(self, seen: Seen) -> Tensor:
+    def features(self, given: PolicyInput) -> Tensor:
         """``[E, B, H]``."""
-        return self.network.encoder.forward(seen.observation, seen.padding_mask)
+        return self.network.encoder.forward(given.observation, given.padding_mask)
 
-    def action(self, seen: Seen) -> Tensor:
+    def action(self, given: PolicyInput) -> Tensor:
         """``[B]`` actions, numbered from 0."""
-        return self.rule.choose(self.network, self.features(seen), seen.action_mask)
+        return self.rule.choose(self.network, self.features(given), given.action_mask)
 
     def q_values(self, features: Tensor) -> Tensor:
         assert self.network.head is not None

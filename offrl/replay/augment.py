@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.replay.symmetries import cell_permutations
-from offrl.replay.transitions import Batch, Seen
+from offrl.replay.transitions import Batch, PolicyInput
 
 
 class Augment(nn.Module):
@@ -37,12 +37,12 @@ class Augment(nn.Module):
             after=self._move(batch.after, sources),
         )
 
-    def _move(self, seen: Seen, sources: Tensor) -> Seen:
+    def _move(self, given: PolicyInput, sources: Tensor) -> PolicyInput:
         leaves = []
-        for leaf, trailing in zip(seen.observation, self.trailing, strict=True):
+        for leaf, trailing in zip(given.observation, self.trailing, strict=True):
             if trailing is not None:
                 board = leaf.reshape(len(leaf), -1, self.cells, trailing)
                 leaf = board.gather(2, sources[:, None, : self.cells, None].expand_as(board)).view(leaf.shape)
             leaves.append(leaf)
-        mask = None if seen.action_mask is None else seen.action_mask.gather(1, sources)
-        return Seen(tuple(leaves), seen.padding_mask, mask)
+        mask = None if given.action_mask is None else given.action_mask.gather(1, sources)
+        return PolicyInput(tuple(leaves), given.padding_mask, mask)

@@ -12,7 +12,7 @@ from offrl.data.store import Store
 from offrl.replay.views import rolling_window
 
 
-class Seen(NamedTuple):
+class PolicyInput(NamedTuple):
     """What a policy sees before it acts."""
 
     observation: tuple[Tensor, ...]  # Raw leaves, [B, ...] or with a window [B, W, ...].
@@ -23,12 +23,12 @@ class Seen(NamedTuple):
 class Batch(NamedTuple):
     """``reward + discount * V(after)`` is the n-step target, without its second term where ``terminated``."""
 
-    before: Seen
+    before: PolicyInput
     action: Tensor  # [B]
     reward: Tensor  # [B], the discounted sum of up to n rewards.
     discount: Tensor  # [B], gamma to the number of rewards summed.
     terminated: Tensor  # [B]
-    after: Seen
+    after: PolicyInput
 
 
 class Transitions(nn.Module):
@@ -78,19 +78,26 @@ class Transitions(nn.Module):
         """The ``[B]`` transitions at ``index``."""
         row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
         reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
-        return Batch(self.seen(row, step), action, reward, discount, terminated > 0, self.seen(next_row, next_step))
+        return Batch(
+            self.policy_input(row, step),
+            action,
+            reward,
+            discount,
+            terminated > 0,
+            self.policy_input(next_row, next_step),
+        )
 
-    def seen(self, row: Tensor, step: Tensor) -> Seen:
+    def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""
         mask = None if self.masks is None else self.masks.index_select(0, row)
         leaves = [getattr(self, name) for name in self.leaves]
         if len(self.ages) == 1:
-            return Seen(tuple(_take(leaf, row) for leaf in leaves), None, mask)
+            return PolicyInput(tuple(_take(leaf, row) for leaf in leaves), None, mask)
         padding = self.ages > step[:, None]  # [B, W]
         rows = (row[:, None] - self.ages).clamp(min=0).flatten()
         windows = [_take(leaf, rows).unflatten(0, padding.shape) for leaf in leaves]
         padded = (x * (~padding).reshape(*padding.shape, *[1] * (x.ndim - 2)) for x in windows)
-        return Seen(tuple(padded), padding, mask)
+        return PolicyInput(tuple(padded), padding, mask)
 
 
 def _sums(rewards: Tensor, span: Tensor, gamma: float, n_step: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""Loss to weights: the config, the objective, the step, the loop and the run folder."""
+"""Loss to weights: what was asked, what was decided, the objective, the step and the loop."""

@@ -13,9 +13,9 @@ from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError, require
 from offrl.training.config import OPTIONS, Config, check_names
 from offrl.training.config_file import read_config_file
-from offrl.training.folder import check_out
-from offrl.training.resuming import resumed_config
-from offrl.training.run import RECORD, Run
+from offrl.training.runs.folder import check_out
+from offrl.training.runs.resuming import resumed_config
+from offrl.training.runs.run import RECORD, Run
 
 Location = str | os.PathLike[str]
 

@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from offrl.errors import Interrupted, RunError
 from offrl.policy.policy import Policy
-from offrl.training.checkpoint import read_checkpoint, write_checkpoint
-from offrl.training.folder import MetricsFile, write_record
 from offrl.training.learner import Learner
-from offrl.training.run import BEST, LAST, Run
+from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
+from offrl.training.runs.folder import MetricsFile, write_record
+from offrl.training.runs.run import BEST, LAST, Run
 from offrl.training.signals import deferred_stops
 
 LOG_EVERY = 200  # Updates. The host waits for the device only then.

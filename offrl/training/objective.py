@@ -8,7 +8,7 @@ from offrl.models.heads import Head, Target
 from offrl.models.heads.base import tile
 from offrl.models.network import Network
 from offrl.policy.rule import Rule, allowed
-from offrl.replay.transitions import Batch, Seen
+from offrl.replay.transitions import Batch, PolicyInput
 
 # Of the cloning loss beside a value head. More, and the shared layers serve cloning at the values' cost.
 CLONING_WEIGHT = 0.02
@@ -51,9 +51,9 @@ class Objective(nn.Module):
             picked = head.picked(features, batch.action, noise)
             terms.append(compute_reduce(head.loss(picked, self.bellman(batch, noise), noise, self.kappa), "mean"))
             if "cql" in self.names:
-                terms.append(surprise(head.means(features), batch))
+                terms.append(action_cross_entropy(head.means(features), batch))
         if cloning is not None:
-            terms.append(surprise(cloning(features), batch))
+            terms.append(action_cross_entropy(cloning(features), batch))
         stacked = torch.stack(terms)
         return (stacked * self.weights).sum(), stacked.detach()
 
@@ -68,16 +68,16 @@ class Objective(nn.Module):
         reward, discount, terminated = (tile(x, len(target)) for x in (batch.reward, batch.discount, batch.terminated))
         return Target(reward, discount, terminated, following)
 
-    def encode(self, seen: Seen, *networks: Network) -> list[Tensor]:
+    def encode(self, given: PolicyInput, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
-        inputs = self.online.encoder.prepare(seen.observation, seen.padding_mask)
+        inputs = self.online.encoder.prepare(given.observation, given.padding_mask)
         if not self.autocast:
-            return [network.encoder.encode(inputs, seen.padding_mask) for network in networks]
+            return [network.encoder.encode(inputs, given.padding_mask) for network in networks]
         with torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False):
-            return [network.encoder.encode(inputs, seen.padding_mask).float() for network in networks]
+            return [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
 
 
-def surprise(scores: Tensor, batch: Batch) -> Tensor:
+def action_cross_entropy(scores: Tensor, batch: Batch) -> Tensor:
     """Mean ``logsumexp(scores) - scores[action]`` over the allowed actions, for ``[E, B, A]`` scores.
 
     On logits this is the cloning loss, and on values the CQL penalty (Kumar et al. 2020, eq. 4).

@@ -20,16 +20,16 @@ from offrl.errors import ConfigError, RunError
 from offrl.kernels.ops import kernel_name
 from offrl.policy.policy import Policy
 from offrl.training.config import OPERATIONAL, OPTIONS, Config
-from offrl.training.data_record import DataRecord
 from offrl.training.defaults import resolve, split
-from offrl.training.folder import claim
 from offrl.training.hardware import check_fits, choose_device, threads
 from offrl.training.job import Job, Location
 from offrl.training.learner import Learner
 from offrl.training.loop import Loop
 from offrl.training.planning import plan_network
-from offrl.training.resuming import continued
-from offrl.training.run import Run
+from offrl.training.runs.data_record import DataRecord
+from offrl.training.runs.folder import claim
+from offrl.training.runs.resuming import continued
+from offrl.training.runs.run import Run
 from offrl.training.world import World, join
 
 logger = logging.getLogger(__name__)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from offrl.evaluation.calibration import calibrate, calibrate_episodes
-from offrl.evaluation.rollouts import Episode
+from offrl.evaluation.online.calibration import calibrate, calibrate_episodes
+from offrl.evaluation.online.rollouts import Episode
 
 
 def episode(rewards, quantiles, terminated=True, last_value=0.0):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import offrl
-from offrl.policy import export as exporting
+from offrl.serving import export as exporting
 from tests.evaluation.toys import constant_policy
 from tests.logs import TINY, VARIANTS, random_log
 

@@ -9,7 +9,7 @@ import offrl
 from offrl.replay import PaddedRollingWindow, apply_rotation, draws
 from offrl.replay.augment import Augment
 from offrl.replay.sampler import Sampler
-from offrl.replay.transitions import Batch, Seen, Transitions
+from offrl.replay.transitions import Batch, PolicyInput, Transitions
 from tests.logs import random_log
 
 
@@ -120,7 +120,10 @@ def test_augmenting_moves_boards_action_and_masks_together(channels_last):
     board = torch.cat([cells, -cells], 1).expand(9, 2, 3, 3)
     leaf = board.permute(0, 2, 3, 1) if channels_last else board
     mask = (torch.arange(10) % 8 == 1).expand(9, 10)  # Cell 1, and the pass.
-    before, after = Seen((leaf, torch.ones(9, 1)), None, mask), Seen((leaf + 100, torch.ones(9, 1)), None, ~mask)
+    before, after = (
+        PolicyInput((leaf, torch.ones(9, 1)), None, mask),
+        PolicyInput((leaf + 100, torch.ones(9, 1)), None, ~mask),
+    )
     batch = Batch(before, torch.tensor([1] * 8 + [9]), None, None, None, after)
 
     moved = Augment(3, 3, 10, (2 if channels_last else 1, None))(batch, torch.arange(9) + 3)

@@ -10,8 +10,8 @@ import torch
 
 import offrl
 from offrl.data.writing import write_dataset
-from offrl.training.checkpoint import read_checkpoint
-from offrl.training.run import LAST, METRICS, Run
+from offrl.training.runs.checkpoint import read_checkpoint
+from offrl.training.runs.run import LAST, METRICS, Run
 from tests.logs import random_log
 
 OPTIONS = {"algo": "iqn", "hidden": "16", "batch_size": 12, "cql_weight": 0.5, "device": "cpu", "threads": 1}

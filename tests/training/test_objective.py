@@ -9,7 +9,7 @@ from offrl.losses.regression import bellman_target
 from offrl.models.inputs import Field
 from offrl.models.network import Architecture, Network
 from offrl.policy.rule import Rule
-from offrl.replay.transitions import Batch, Seen
+from offrl.replay.transitions import Batch, PolicyInput
 from offrl.training.objective import Objective
 
 
@@ -32,7 +32,7 @@ def constant(quantiles, logits=None, **plan):
 
 def batch(*, gamma=1.0, mask=None, next_mask=None, action=0, terminated=False):
     before, after = (
-        Seen((torch.zeros(1, 1),), None, None if m is None else tensor([m]).bool()) for m in (mask, next_mask)
+        PolicyInput((torch.zeros(1, 1),), None, None if m is None else tensor([m]).bool()) for m in (mask, next_mask)
     )
     return Batch(before, tensor([action]), tensor([0.0]), tensor([gamma]), tensor([terminated]), after)
 

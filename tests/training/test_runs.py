@@ -15,9 +15,9 @@ from torch import nn
 import offrl
 from offrl.data.writing import write_dataset
 from offrl.errors import Interrupted
-from offrl.training.checkpoint import read_checkpoint
-from offrl.training.folder import claim, write_record
-from offrl.training.run import BEST, LAST, METRICS, RECORD, Run
+from offrl.training.runs.checkpoint import read_checkpoint
+from offrl.training.runs.folder import claim, write_record
+from offrl.training.runs.run import BEST, LAST, METRICS, RECORD, Run
 from offrl.training.step import Step
 from offrl_cli.main import main
 from tests.logs import TINY, VARIANTS, random_log

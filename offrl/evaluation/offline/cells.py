@@ -1,11 +1,11 @@
-"""Situations grouped into cells, in each of which the policy takes one action, and features over them."""
+"""Decision points grouped into cells, in each of which the policy takes one action, and features over them."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from offrl.evaluation.offline.situations import Indices, Matrix, Situations
+from offrl.evaluation.offline.decisions import DecisionPoints, Indices, Matrix
 
 STEPS_PER_CELL = 25  # Steps at which the log agreed with the policy.
 MOST_CELLS = 384
@@ -28,93 +28,93 @@ class Cells:
         return int(self.index.max()) + 1
 
 
-def partition(seen: Situations, rng: np.random.Generator) -> Cells:
-    """A cell for each distinct situation if they recur, and otherwise clusters of those that share an action."""
-    if seen.labels is not None:
-        return Cells(_occupied(seen.labels, seen))
-    points, acted = seen.coordinates, len(seen.following)
-    assert points is not None
+def partition(points: DecisionPoints, rng: np.random.Generator) -> Cells:
+    """A cell for each distinct decision point if they recur, and otherwise clusters of those that share an action."""
+    if points.labels is not None:
+        return Cells(_occupied(points.labels, points))
+    positions, acted = points.coordinates, len(points.following)
+    assert positions is not None
     # Where agreement is rare, cells must still be fine enough to show where it is missing.
-    evidence = max(int(seen.matched.sum()), acted // 4)
-    budget = min(evidence // STEPS_PER_CELL, 2 * math.isqrt(evidence), MOST_CELLS, FEATURE_VALUES // len(points))
+    evidence = max(int(points.matched.sum()), acted // 4)
+    budget = min(evidence // STEPS_PER_CELL, 2 * math.isqrt(evidence), MOST_CELLS, FEATURE_VALUES // len(positions))
     # Actions too rare for a cell of their own share one.
-    counts = np.bincount(seen.chosen[:acted], minlength=seen.chosen.max() + 1)
-    kinds = np.where(counts[seen.chosen] * MOST_CELLS >= acted, seen.chosen, -1)
+    counts = np.bincount(points.chosen[:acted], minlength=points.chosen.max() + 1)
+    kinds = np.where(counts[points.chosen] * MOST_CELLS >= acted, points.chosen, -1)
     groups = [rng.permutation(np.flatnonzero(kinds == kind)) for kind in np.unique(kinds)]
-    centers = [_centers(points[rows[:CHUNK_ROWS]], budget * len(rows) // len(points), rng) for rows in groups]
+    centers = [_centers(positions[rows[:CHUNK_ROWS]], budget * len(rows) // len(positions), rng) for rows in groups]
 
-    clock, trends = _clock(seen), _trends(seen, min(budget // 2, MOST_TRENDS), rng)
-    features = np.zeros((len(points), clock.shape[1] + sum(map(len, centers)) + trends.shape[1]), np.float32)
-    index, start = np.zeros(len(points), np.int64), clock.shape[1]
+    clock, trends = _clock(points), _trends(points, min(budget // 2, MOST_TRENDS), rng)
+    features = np.zeros((len(positions), clock.shape[1] + sum(map(len, centers)) + trends.shape[1]), np.float32)
+    index, start = np.zeros(len(positions), np.int64), clock.shape[1]
     features[:, :start] = clock
     for group, middles in zip(groups, centers, strict=True):
         # Normalised Gaussian bumps, as wide as the usual gap between the nearest centre and the third.
         third = min(2, len(middles) - 1)
-        width = float(np.median(np.partition(_gaps(points[group[:1024]], middles), third)[:, third])) or 1.0
+        width = float(np.median(np.partition(_gaps(positions[group[:1024]], middles), third)[:, third])) or 1.0
         for rows in np.array_split(group, len(group) // CHUNK_ROWS + 1):
-            gaps = _gaps(points[rows], middles)
+            gaps = _gaps(positions[rows], middles)
             bumps = np.exp(-np.minimum(gaps / width, 30))  # Any smaller, and products turn subnormal and slow.
             index[rows] = start + gaps.argmin(1)
             features[rows, start : start + len(middles)] = bumps / bumps.sum(1, keepdims=True)
         start += len(middles)
     features[:, start:] = trends
-    return Cells(_occupied(index, seen), features, trends.shape[1])
+    return Cells(_occupied(index, points), features, trends.shape[1])
 
 
-def _occupied(index: Indices, seen: Situations) -> Indices:
-    """Renumber the cells. A final situation in a cell where nobody acted joins the step before it."""
-    acted = len(seen.following)
+def _occupied(index: Indices, points: DecisionPoints) -> Indices:
+    """Renumber the cells. A final decision point in a cell where nobody acted joins the step before it."""
+    acted = len(points.following)
     known = np.bincount(index[:acted], minlength=index.max() + 1) > 0
-    before = index[seen.store.offsets[1:][seen.cut] - 1]
+    before = index[points.store.offsets[1:][points.cut] - 1]
     index = np.concatenate([index[:acted], np.where(known[index[acted:]], index[acted:], before)])
     renumbered: Indices = (known.cumsum() - 1)[index]
     return renumbered
 
 
-def _clock(seen: Situations) -> Matrix:
+def _clock(points: DecisionPoints) -> Matrix:
     """A constant and, if there is a deadline, bumps in time that narrow as it nears."""
-    columns, left = [np.ones(len(seen.steps))], seen.steps.max() - seen.steps
-    if seen.timed:
+    columns, left = [np.ones(len(points.steps))], points.steps.max() - points.steps
+    if points.timed:
         knots = np.unique(np.round([np.geomspace(1, left.max() + 1, 8) - 1, np.linspace(0, left.max(), 8)]))
         columns += [np.interp(left, knots, peak) for peak in np.eye(len(knots))]
     return np.stack(columns, 1, dtype=np.float32)
 
 
-def _trends(seen: Situations, count: int, rng: np.random.Generator) -> Matrix:
+def _trends(points: DecisionPoints, count: int, rng: np.random.Generator) -> Matrix:
     """Features that all cells share: half-whitened principal components, and the policy's own forecast."""
-    points = seen.coordinates
-    assert points is not None
-    some = points[rng.permutation(len(points))[:CHUNK_ROWS]]
+    positions = points.coordinates
+    assert positions is not None
+    some = positions[rng.permutation(len(positions))[:CHUNK_ROWS]]
     variances, axes = np.linalg.eigh((some.T @ some).astype(np.float64) / len(some))
     kept = np.flatnonzero(variances > 1e-5)[::-1][:count]
-    columns = [points @ (axes[:, kept] * variances[kept] ** -0.25).astype(np.float32)]
-    if seen.forecasts is not None:
-        forecast = seen.forecasts[0]
+    columns = [positions @ (axes[:, kept] * variances[kept] ** -0.25).astype(np.float32)]
+    if points.forecasts is not None:
+        forecast = points.forecasts[0]
         columns.append(((forecast - forecast.mean()) / (forecast.std() or 1))[:, None])
     return np.concatenate(columns, 1, dtype=np.float32)
 
 
-def _centers(points: Matrix, count: int, rng: np.random.Generator) -> Matrix:
-    """k-means from a k-means++ start (Arthur and Vassilvitskii 2007), on shuffled points. At least one centre."""
-    points = points[: 40 * max(count, 1)]
-    norms, picks = np.square(points).sum(1), [0]
-    nearest = np.full(len(points), np.inf)
+def _centers(positions: Matrix, count: int, rng: np.random.Generator) -> Matrix:
+    """k-means from a k-means++ start (Arthur and Vassilvitskii 2007), on shuffled positions. At least one centre."""
+    positions = positions[: 40 * max(count, 1)]
+    norms, picks = np.square(positions).sum(1), [0]
+    nearest = np.full(len(positions), np.inf)
     while len(picks) < count:
-        nearest = np.minimum(nearest, norms + norms[picks[-1]] - 2 * (points @ points[picks[-1]]))
+        nearest = np.minimum(nearest, norms + norms[picks[-1]] - 2 * (positions @ positions[picks[-1]]))
         total = np.where(nearest > 1e-5, nearest, 0).cumsum()
         if total[-1] == 0:
             break
         picks.append(int(np.searchsorted(total, rng.random() * total[-1], side="right")))
-    centers = points[picks]
+    centers = positions[picks]
     for _ in range(4):
-        members = np.eye(len(centers), dtype=np.float32)[_gaps(points, centers).argmin(1)]
+        members = np.eye(len(centers), dtype=np.float32)[_gaps(positions, centers).argmin(1)]
         members = members[:, members.any(0)]
-        centers = members.T @ points / members.sum(0)[:, None]
+        centers = members.T @ positions / members.sum(0)[:, None]
     return centers
 
 
-def _gaps(points: Matrix, centers: Matrix) -> Matrix:
+def _gaps(positions: Matrix, centers: Matrix) -> Matrix:
     """``[B, K]`` squared distances, less that to the nearest centre."""
-    gaps: Matrix = np.square(centers).sum(1) - points @ (2 * centers.T)
+    gaps: Matrix = np.square(centers).sum(1) - positions @ (2 * centers.T)
     gaps -= gaps.min(1, keepdims=True)
     return gaps

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from offrl.evaluation.offline.cells import Cells
-from offrl.evaluation.offline.situations import Floats, Situations
+from offrl.evaluation.offline.decisions import DecisionPoints, Floats
 
 LEVELS = (np.arange(100) + 0.5) / 100
 TAILS = (0.05, 0.1, 0.25)
@@ -13,30 +13,32 @@ DRAWS = 8_192
 MOST_STEPS = 4_000
 
 
-def draw_returns(seen: Situations, cells: Cells, ratios: Floats, values: Floats, rng: np.random.Generator) -> Floats:
+def draw_returns(
+    points: DecisionPoints, cells: Cells, ratios: Floats, values: Floats, rng: np.random.Generator
+) -> Floats:
     """Samples of the distributional Bellman equation's fixed point on the fitted chain.
 
     Each walk starts as an episode did, and in each cell repeats one of its logged steps, drawn by weight.
     Unlike a sweep over atoms or quantiles, this is not blurred by a projection at every step.
     """
-    store, discounts = seen.store, seen.discounts
+    store, discounts = points.store, points.discounts
     longest = int(store.lengths.max())
     # Steps at a deadline are kept apart, for the walks that reach it.
-    pools = 2 * cells.index[: len(ratios)] + (seen.timed & (store.steps == longest - 1))
+    pools = 2 * cells.index[: len(ratios)] + (points.timed & (store.steps == longest - 1))
     used = np.flatnonzero(ratios)
     used = used[np.argsort(pools[used], kind="stable")]
     ends, totals = ratios[used].cumsum(), np.bincount(pools, ratios, 2 * cells.count)
     floors = totals.cumsum() - totals
     at, walks = np.resize(rng.permutation(store.offsets[:-1]), DRAWS), np.arange(DRAWS)
     returns, weight = np.zeros(DRAWS), 1.0
-    for time in range(min(longest, MOST_STEPS) if seen.timed else MOST_STEPS):
-        last = seen.timed and time == longest - 1
+    for time in range(min(longest, MOST_STEPS) if points.timed else MOST_STEPS):
+        last = points.timed and time == longest - 1
         pool = 2 * cells.index[at] + last
         pool ^= totals[pool] == 0
         step = used[np.searchsorted(ends[:-1], floors[pool] + rng.random(len(at)) * totals[pool], side="right")]
         returns[walks] += weight * store.rewards[step]
         going = (discounts[step] > 0) & (not last)
-        at, walks, weight = seen.following[step[going]], walks[going], weight * seen.gamma
+        at, walks, weight = points.following[step[going]], walks[going], weight * points.gamma
         if not len(walks) or weight < 0.01:
             break
     returns[walks] += weight * values[at]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from offrl.evaluation.offline.cells import Cells
+from offrl.evaluation.offline.decisions import DecisionPoints, Floats
 from offrl.evaluation.offline.fitted import Fit
-from offrl.evaluation.offline.situations import Floats, Situations
 
 Z = 1.959964
 # A logger may shun an action because it is ruinous. The interval allows for that in this many cells.
@@ -55,16 +55,16 @@ def student(freedom: float) -> float:
     return 12.706 if freedom < 2 else sum(term / freedom**power for power, term in enumerate(terms))
 
 
-def uncertainty(seen: Situations, cells: Cells, fit: Fit, *, actions: int, trained_on: bool) -> Uncertain:
+def uncertainty(points: DecisionPoints, cells: Cells, fit: Fit, *, actions: int, trained_on: bool) -> Uncertain:
     """The fit's value, with all that the differences between episodes leave out."""
-    weights, errors, matched = fit.weights, fit.errors, seen.matched
+    weights, errors, matched = fit.weights, fit.errors, points.matched
     index, used = cells.index[: len(weights)], weights != 0
     # A fit absorbs part of its own noise, and all of it in a cell with one step. The pooled noise replaces that.
     noise = float(np.square(errors[used]).sum() / max((1 - fit.leverages[used]).sum(), 1))
     # A cell's whole error is bounded by the chance of reaching it, however long the policy then stays.
-    stays = np.bincount(index, weights * seen.discounts * (cells.index[seen.following] == index))
+    stays = np.bincount(index, weights * points.discounts * (cells.index[points.following] == index))
     entries = np.bincount(index, weights) - stays
-    spread = max(float(np.ptp(fit.values[: len(errors)] + errors)), float(np.ptp(seen.returns())))
+    spread = max(float(np.ptp(fit.values[: len(errors)] + errors)), float(np.ptp(points.returns())))
     squares = np.square(weights)
     # Rare outcomes may be missing from the log, so one step in all is allowed the largest surprise seen.
     unseen = noise * fit.leverages + squares / squares.sum() * np.square(errors).max()
@@ -85,10 +85,10 @@ def uncertainty(seen: Situations, cells: Cells, fit: Fit, *, actions: int, train
     return Uncertain(fit.influence, variance, bias + trained_on * optimism, bias)
 
 
-def possible(seen: Situations) -> tuple[float, float]:
+def possible(points: DecisionPoints) -> tuple[float, float]:
     """The least and the most that any sequence of the logged rewards can return."""
-    store, gamma = seen.store, seen.gamma
-    longest = int(store.lengths.max()) * (1 if seen.timed else 10)
+    store, gamma = points.store, points.gamma
+    longest = int(store.lengths.max()) * (1 if points.timed else 10)
     steps = 1 / (1 - gamma) if gamma < 1 else longest
 
     def most(rewards: Floats) -> float:

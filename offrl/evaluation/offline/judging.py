@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from offrl.data.dataset import Dataset
 from offrl.errors import DatasetError
 from offrl.evaluation.offline.cells import Cells, partition
+from offrl.evaluation.offline.decisions import DecisionPoints, Floats, observe
 from offrl.evaluation.offline.distribution import draw_returns, summarise, tilt
 from offrl.evaluation.offline.endings import cut_evenly, has_deadline, with_deadline
 from offrl.evaluation.offline.fitted import Fit, fit
@@ -15,7 +16,6 @@ from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, possible, un
 from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
 from offrl.evaluation.offline.preparing import adapt, sample
 from offrl.evaluation.offline.result import Estimate
-from offrl.evaluation.offline.situations import Floats, Situations, observe
 from offrl.evaluation.offline.verdict import FEWEST_EPISODES, caveats, decide, lacks_support
 from offrl.evaluation.offline.weighting import effective_size, importance_sampling, reconcile
 from offrl.policy.policy import Policy
@@ -27,7 +27,7 @@ SLIGHT_TAILS = 0.01
 
 
 class Study(NamedTuple):
-    seen: Situations
+    points: DecisionPoints
     cells: Cells
     ratios: Floats  # The importance ratios,
     blended: Floats  # and those that the fit used.
@@ -55,22 +55,22 @@ def estimate(
     data = _judged(policy, data, episodes)
     rng = np.random.default_rng(seed)
     some = sample(data, policy, steps=FULL[0], values=FULL[1], seed=seed)
-    seen, cells, ratios, blended, fitted, log, limited = _study(policy, some, rng)
+    points, cells, ratios, blended, fitted, log, limited = _study(policy, some, rng)
 
-    evidence = uncertainty(seen, cells, fitted, actions=policy.num_actions, trained_on=trained_on)
-    evidence, corrected = reconcile(seen, fitting_ratios(seen, cells, ratios, cap=1e12), fitted, evidence)
-    returns = seen.returns((log or fitted).values)
+    evidence = uncertainty(points, cells, fitted, actions=policy.num_actions, trained_on=trained_on)
+    evidence, corrected = reconcile(points, fitting_ratios(points, cells, ratios, cap=1e12), fitted, evidence)
+    returns = points.returns((log or fitted).values)
     baseline = Uncertain(returns if log is None else log.influence)
-    sampled = importance_sampling(seen, ratios, fitted)
-    support = {"effective_sample_size": sampled.effective_sample_size, **_support(policy, seen, cells, fitted)}
+    sampled = importance_sampling(points, ratios, fitted)
+    support = {"effective_sample_size": sampled.effective_sample_size, **_support(policy, points, cells, fitted)}
 
-    value, evidence, (low, high) = _bounded(evidence, possible(seen), support)
+    value, evidence, (low, high) = _bounded(evidence, possible(points), support)
     reach = min(baseline.margin, high - low)
     gain = _within((evidence - baseline).interval(), low - baseline.mean - reach, high - baseline.mean + reach)
     verdict, reason = decide(gain, len(returns), support)
     spread = None
     if distribution:
-        draws = draw_returns(seen, cells, blended, fitted.values, rng)
+        draws = draw_returns(points, cells, blended, fitted.values, rng)
         spread = summarise(draws, tilt(draws, value), returns)
     return Estimate(
         verdict=verdict,
@@ -82,7 +82,7 @@ def estimate(
         gain=value - baseline.mean,
         gain_interval=gain,
         gamma=float(policy.gamma),
-        horizon=int(seen.store.lengths.max()) if seen.timed else None,
+        horizon=int(points.store.lengths.max()) if points.timed else None,
         episodes=len(returns),
         estimators={
             "fitted_q": fitted.value,
@@ -92,13 +92,13 @@ def estimate(
         },
         support=support,
         distribution=spread,
-        diagnostics=_diagnostics(seen),
+        diagnostics=_diagnostics(points),
         notes=caveats(
-            seen,
+            points,
             some,
             of=len(data),
             trained_on=trained_on,
-            unmasked=policy.uses_masks and seen.store.action_masks is None,
+            unmasked=policy.uses_masks and points.store.action_masks is None,
             limited=limited,
             corrected=corrected,
             baseline=baseline.mean,
@@ -119,7 +119,7 @@ def quick_value(policy: Policy, data: Dataset, episodes: ArrayLike | None = None
     """The fitted value alone, on a fixed sample of the episodes: cheap and steady enough to rank checkpoints."""
     some = sample(_judged(policy, data, episodes), policy, steps=QUICK[0], values=QUICK[1], seed=0)
     study = _study(policy, some, np.random.default_rng(0))
-    return float(np.clip(study.policy.value, *possible(study.seen)))
+    return float(np.clip(study.policy.value, *possible(study.points)))
 
 
 def _judged(policy: Policy, data: Dataset, episodes: ArrayLike | None) -> Dataset:
@@ -133,41 +133,43 @@ def _study(policy: Policy, data: Dataset, rng: np.random.Generator) -> Study:
     for limited in (False, True):
         timed = limited or has_deadline(data)
         store = cut_evenly(with_deadline(data) if timed else data).store
-        seen = observe(policy, store, timed=timed)
-        if not limited and _leaves_the_table(seen):
+        points = observe(policy, store, timed=timed)
+        if not limited and _leaves_the_table(points):
             continue
-        cells = partition(seen, rng)
-        ratios = importance_ratios(seen, cells)
-        blended = fitting_ratios(seen, cells, ratios)
-        fitted = fit(seen, cells, blended)
+        cells = partition(points, rng)
+        ratios = importance_ratios(points, cells)
+        blended = fitting_ratios(points, cells, ratios)
+        fitted = fit(points, cells, blended)
         if limited and not fitted:  # Too few steps show the deadline. The log stands in throughout, unsupported.
             blended = np.ones(len(ratios))
-            fitted = fit(seen, cells, blended)
-        tails = (seen.gamma ** store.lengths[seen.cut].astype(np.float64)).sum() > SLIGHT_TAILS * len(store.lengths)
-        log = fit(seen, cells, np.ones(len(ratios))) if fitted and tails else None
+            fitted = fit(points, cells, blended)
+        tails = (points.gamma ** store.lengths[points.cut].astype(np.float64)).sum() > SLIGHT_TAILS * len(store.lengths)
+        log = fit(points, cells, np.ones(len(ratios))) if fitted and tails else None
         if fitted and (log or not tails):
-            return Study(seen, cells, ratios, blended, fitted, log, limited)
+            return Study(points, cells, ratios, blended, fitted, log, limited)
     raise DatasetError("The policy's return does not settle on this log. Train with a --gamma below 1.")
 
 
-def _leaves_the_table(seen: Situations) -> bool:
+def _leaves_the_table(points: DecisionPoints) -> bool:
     """Whether most episodes are cut off where nobody ever acted, as when the observation holds a clock."""
-    if seen.labels is None:
+    if points.labels is None:
         return False
-    acted = len(seen.following)
-    return bool(2 * np.isin(seen.labels[acted:], seen.labels[:acted], invert=True).sum() > len(seen.store.lengths))
+    acted = len(points.following)
+    return bool(
+        2 * np.isin(points.labels[acted:], points.labels[:acted], invert=True).sum() > len(points.store.lengths)
+    )
 
 
-def _support(policy: Policy, seen: Situations, cells: Cells, fitted: Fit) -> dict[str, Any]:
-    visits, chosen = np.abs(fitted.weights), seen.chosen[: len(fitted.weights)]
-    never = ~np.isin(chosen, seen.store.actions) & (visits > 0)
+def _support(policy: Policy, points: DecisionPoints, cells: Cells, fitted: Fit) -> dict[str, Any]:
+    visits, chosen = np.abs(fitted.weights), points.chosen[: len(fitted.weights)]
+    never = ~np.isin(chosen, points.store.actions) & (visits > 0)
     return {
-        "effective_episodes": effective_size(seen.per_episode(visits)),
-        "unsupported_share": float(visits[~seen.matched].sum() / visits.sum()),
-        "unsupported_steps": float(visits[~seen.matched].sum()),
+        "effective_episodes": effective_size(points.per_episode(visits)),
+        "unsupported_share": float(visits[~points.matched].sum() / visits.sum()),
+        "unsupported_steps": float(visits[~points.matched].sum()),
         "never_logged_actions": (np.unique(chosen[never]) + policy.action_base).tolist(),
         "never_logged_steps": float(visits[never].sum()),
-        "logging_policy": "fitted" if seen.store.action_probs is None else "logged",
+        "logging_policy": "fitted" if points.store.action_probs is None else "logged",
         "method": fitted.method,
         "cells": cells.count,
     }
@@ -186,15 +188,15 @@ def _bounded(
     return value, Uncertain(terms, evidence.variance, below, above), (low - slack, high + slack)
 
 
-def _diagnostics(seen: Situations) -> dict[str, float | None]:
+def _diagnostics(points: DecisionPoints) -> dict[str, float | None]:
     """The policy's view of itself, which is no evidence of its value. The loss is the mean squared error."""
     loss = start = None
-    if seen.forecasts is not None:
-        own, logged = seen.forecasts
-        targets = seen.store.rewards + seen.discounts * own[seen.following]
+    if points.forecasts is not None:
+        own, logged = points.forecasts
+        targets = points.store.rewards + points.discounts * own[points.following]
         loss = float(np.square(targets - logged[: len(targets)]).mean())
-        start = float(own[seen.store.offsets[:-1]].mean())
-    return {"bellman_loss": loss, "agreement": float(seen.matched.mean()), "start_value": start}
+        start = float(own[points.store.offsets[:-1]].mean())
+    return {"bellman_loss": loss, "agreement": float(points.matched.mean()), "start_value": start}
 
 
 def _within(interval: tuple[float, float], low: float, high: float) -> tuple[float, float]:

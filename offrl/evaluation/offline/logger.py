@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.evaluation.offline.cells import Cells
-from offrl.evaluation.offline.situations import Floats, Indices, Situations
+from offrl.evaluation.offline.decisions import DecisionPoints, Floats, Indices
 
 FITTED_ROWS = 50_000
 # A cell where the log agreed with the policy n times takes this to the power n from all its logged steps.
@@ -14,16 +14,16 @@ CONCLUSIVE_STAYS = 50
 CAP = 3.0
 
 
-def importance_ratios(seen: Situations, cells: Cells) -> Floats:
+def importance_ratios(points: DecisionPoints, cells: Cells) -> Floats:
     """``[N]``: one over the logger's probability where it agreed with the policy, and 0 elsewhere."""
-    logged = seen.store.action_probs
-    chances = fitted_chances(seen, cells) if logged is None else logged.astype(np.float64)
-    return seen.matched / np.maximum(chances, 1e-12)
+    logged = points.store.action_probs
+    chances = fitted_chances(points, cells) if logged is None else logged.astype(np.float64)
+    return points.matched / np.maximum(chances, 1e-12)
 
 
-def fitted_chances(seen: Situations, cells: Cells) -> Floats:
+def fitted_chances(points: DecisionPoints, cells: Cells) -> Floats:
     """``[N]`` chances of the policy's action: its share in the cell, tilted by logistic regression on the trends."""
-    matched = seen.matched
+    matched = points.matched
     index = cells.index[: len(matched)]
     counts, matches = np.bincount(index), np.bincount(index, matched)
     chances: Floats = (matches / counts)[index]
@@ -45,26 +45,26 @@ def fitted_chances(seen: Situations, cells: Cells) -> Floats:
     return chances
 
 
-def fitting_ratios(seen: Situations, cells: Cells, ratios: Floats, *, cap: float = CAP) -> Floats:
+def fitting_ratios(points: DecisionPoints, cells: Cells, ratios: Floats, *, cap: float = CAP) -> Floats:
     """The ``[N]`` ratios with a mean of 1 in each cell. Where agreement is rare, the log's other actions stand in."""
     index = cells.index[: len(ratios)]
-    counts, tries = np.bincount(index), np.bincount(index, seen.matched)
+    counts, tries = np.bincount(index), np.bincount(index, points.matched)
     ratios = np.minimum(ratios, cap * (counts / np.maximum(tries, 1))[index])
     # An unbroken stay counts once. Otherwise one long stay would make a cell look as if it could never be left.
-    again = np.roll(seen.matched, 1) & (np.roll(index, 1) == index) & (seen.store.steps > 0)
-    matches, totals = np.bincount(index, seen.matched & ~again), np.bincount(index, ratios)
+    again = np.roll(points.matched, 1) & (np.roll(index, 1) == index) & (points.store.steps > 0)
+    matches, totals = np.bincount(index, points.matched & ~again), np.bincount(index, ratios)
     borrowed = np.where(matches < 16, BORROWING**matches, 0)
-    if seen.gamma == 1:  # Nothing else ends a stay, and a few steps without an exit do not show that there is none.
-        trapped = _trapped(seen, cells, np.flatnonzero(seen.matched | (tries == 0)[index]))
+    if points.gamma == 1:  # Nothing else ends a stay, and a few steps without an exit do not show that there is none.
+        trapped = _trapped(points, cells, np.flatnonzero(points.matched | (tries == 0)[index]))
         borrowed = np.maximum(borrowed, (trapped & (tries < CONCLUSIVE_STAYS)) / (tries + 1))
     blended: Floats = ratios * ((1 - borrowed) * counts / np.maximum(totals, 1e-300))[index] + borrowed[index]
     return blended
 
 
-def _trapped(seen: Situations, cells: Cells, steps: Indices) -> NDArray[np.bool_]:
+def _trapped(points: DecisionPoints, cells: Cells, steps: Indices) -> NDArray[np.bool_]:
     """The cells from which those steps never lead to a termination."""
     end = cells.count
-    targets = np.where(seen.store.terminated, end, cells.index[seen.following])[steps]
+    targets = np.where(points.store.terminated, end, cells.index[points.following])[steps]
     targets, sources = np.divmod(np.unique(targets * end + cells.index[steps]), end)
     leading_to = np.split(sources, np.searchsorted(targets, np.arange(1, end + 1)))
     trapped, reached = np.ones(end, bool), [end]

@@ -3,8 +3,8 @@
 from typing import Any
 
 from offrl.data.dataset import Dataset
+from offrl.evaluation.offline.decisions import DecisionPoints
 from offrl.evaluation.offline.result import Verdict
-from offrl.evaluation.offline.situations import Situations
 
 FEWEST_EPISODES = 10
 MOST_UNSUPPORTED = 0.15  # The share of the policy's steps.
@@ -58,7 +58,7 @@ def _thin(support: dict[str, Any]) -> str:
 
 
 def caveats(
-    seen: Situations,
+    points: DecisionPoints,
     judged: Dataset,
     *,
     of: int,
@@ -69,7 +69,7 @@ def caveats(
     baseline: float,
 ) -> list[str]:
     """What a reader must know to trust the figures. ``of`` is the number of steps that were offered."""
-    store, truncated = seen.store, judged.num_episodes - judged.logged.terminated.sum()
+    store, truncated = points.store, judged.num_episodes - judged.logged.terminated.sum()
     notes = {
         "The policy was trained on these episodes, which flatters it, so the interval reaches further down. "
         "Fresh or held-out episodes are better evidence.": trained_on,
@@ -77,11 +77,11 @@ def caveats(
         "The policy was trained with action masks and this log has none, so every action counts as allowed.": unmasked,
         f"{truncated:,} of {judged.num_episodes:,} episodes were truncated, so the logged return is not "
         "comparable with the policy's value. The gain is measured from the log's value with those episodes "
-        f"continued, {baseline:.4g}.": len(seen.cut) > 0,
+        f"continued, {baseline:.4g}.": len(points.cut) > 0,
         "The return does not settle without a time limit, or the log cannot show that it does, so values are "
         f"truncated at {store.lengths.max():,} steps, the length of the longest episode.": limited,
         f"Episodes terminate at {store.lengths.max():,} steps and none is longer, so that is taken as the task's "
-        "deadline.": seen.timed and not limited,
+        "deadline.": points.timed and not limited,
         "The estimators disagree: importance weights show a bias in the fitted values. The value is corrected "
         "for it, and the interval is wider.": corrected,
         f"The estimates use a random sample of {len(judged):,} of the {of:,} steps.": len(judged) < of,

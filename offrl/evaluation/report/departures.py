@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.evaluation.calibration import Calibration, calibrate
 from offrl.evaluation.logs import batches
+from offrl.evaluation.online.calibration import Calibration, calibrate
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
 from offrl.training.config import DISTRIBUTIONAL

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 from offrl.data.summary import summarise
 from offrl.errors import OffrlError
-from offrl.evaluation.calibration import Calibration
-from offrl.evaluation.environments import Environment
 from offrl.evaluation.evidence import Request, estimate_from
 from offrl.evaluation.logs import run_of
 from offrl.evaluation.offline.distribution import summarise as summarise_returns
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.verdict import FEWEST_EPISODES
-from offrl.evaluation.played import number, score, span
+from offrl.evaluation.online.calibration import Calibration
+from offrl.evaluation.online.environments import Environment
+from offrl.evaluation.online.played import number, score, span
 from offrl.evaluation.report.departures import Departures, study
 from offrl.policy.policy import Policy
-from offrl.training.run import Run
+from offrl.training.runs.run import Run
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from offrl import __version__
 from offrl.evaluation.logs import file_names
-from offrl.evaluation.played import number, span
+from offrl.evaluation.online.played import number, span
 from offrl.evaluation.report import plots
 from offrl.evaluation.report.findings import Findings
 from offrl.files import atomic_path

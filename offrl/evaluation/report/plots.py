@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from offrl.evaluation.calibration import Calibration
+from offrl.evaluation.online.calibration import Calibration
 from offrl.evaluation.report.departures import Departures
 
 POLICY, LOG, INK, FAINT = "#2563c9", "#d08a2e", "#4a5568", "#e6e9ef"

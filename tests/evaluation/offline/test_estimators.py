@@ -6,10 +6,10 @@ import pytest
 import offrl
 from offrl.evaluation.offline import estimate, fitted
 from offrl.evaluation.offline.cells import Cells, partition
+from offrl.evaluation.offline.decisions import observe
 from offrl.evaluation.offline.distribution import cvar, tilt
 from offrl.evaluation.offline.intervals import Uncertain, possible, student
 from offrl.evaluation.offline.logger import fitted_chances, fitting_ratios, importance_ratios
-from offrl.evaluation.offline.situations import observe
 from tests.evaluation.offline.logs import holds, log, taking, trained
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import offrl
 from offrl.evaluation.offline import estimate
-from offrl.evaluation.offline.situations import observe
+from offrl.evaluation.offline.decisions import observe
 from tests.evaluation.offline.logs import log, taking, trained
 
 STEPS, LENGTH = 120, 4

@@ -72,7 +72,7 @@ def _predictions(policy: Policy, data: Dataset, logged_actions: bool) -> Iterato
     names = None if policy.action_names is None else np.array(policy.action_names, object)
     with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
         for batch in batches(policy, order):
-            decision, index = policy.readout(transitions.seen(rows[batch], steps[batch])), batch.numpy()
+            decision, index = policy.readout(transitions.policy_input(rows[batch], steps[batch])), batch.numpy()
             action = decision.action.numpy()
             columns = {
                 "row": data.file_rows[index],

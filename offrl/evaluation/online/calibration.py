@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.evaluation.rollouts import Episode
+from offrl.evaluation.online.rollouts import Episode
 
 TIE = 0.05  # Of the spread of the logged returns. A return this near a quantile may count on either side.
 TAIL = 0.01  # The most weight that the unseen part of a truncated episode may have in a return.

@@ -12,8 +12,8 @@ from offrl.data.dataset import Dataset
 from offrl.data.limits import MAX_STATES
 from offrl.data.store import Key
 from offrl.errors import ConfigError
-from offrl.evaluation.environments import Environment
-from offrl.evaluation.rollouts import Schedule, play
+from offrl.evaluation.online.environments import Environment
+from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
 
 logger = logging.getLogger(__name__)

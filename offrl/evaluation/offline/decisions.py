@@ -1,4 +1,4 @@
-"""The served policy, run over every situation in a log."""
+"""The served policy, run over every decision point in a log."""
 
 import math
 from dataclasses import dataclass
@@ -13,30 +13,30 @@ from offrl.data.store import Store
 from offrl.errors import DatasetError
 from offrl.policy.observations import label
 from offrl.policy.policy import Policy
-from offrl.replay.transitions import Seen, Transitions
+from offrl.replay.transitions import PolicyInput, Transitions
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Matrix = NDArray[np.float32]
 
 CHUNK_VALUES = 2**21
-# Situations are looked up in a table if at most this share of them is seen only once.
+# Decision points are looked up in a table if at most this share of them is seen only once.
 SINGLETONS = 0.05
 # The most coordinates that are taken from the observation, and the most from the policy's last hidden layer.
 WIDTH = 128
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Situations:
-    """``M`` situations: the store's ``N`` transitions, then the final observation of each episode that was cut off."""
+class DecisionPoints:
+    """``M`` points: the store's ``N`` transitions, then the final observation of each episode that was cut off."""
 
     store: Store
     gamma: float
     timed: bool  # Whether the step number is part of the state.
     steps: Indices  # [M]
-    following: Indices  # [N], the situation that each transition leads to; any, after a termination.
+    following: Indices  # [N], the decision point that each transition leads to; any, after a termination.
     chosen: Indices  # [M], the policy's action.
-    labels: Indices | None  # [M], equal for equal situations, if they recur enough for a table.
+    labels: Indices | None  # [M], equal for equal decision points, if they recur enough for a table.
     coordinates: Matrix | None  # [M, D], otherwise.
     forecasts: Floats | None  # [2, M], the policy's own values of its action and of the logged one.
 
@@ -53,7 +53,7 @@ class Situations:
 
     @property
     def cut(self) -> Indices:
-        """The episodes that were cut off, in the order of their final situations."""
+        """The episodes that were cut off, in the order of their final decision points."""
         return np.flatnonzero(~self.store.terminated[self.store.offsets[1:] - 1])
 
     def per_episode(self, terms: Floats) -> Floats:
@@ -70,8 +70,8 @@ class Situations:
 
 
 @torch.no_grad()
-def observe(policy: Policy, store: Store, *, timed: bool) -> Situations:
-    """Ask the policy for its action in every situation, a chunk at a time."""
+def observe(policy: Policy, store: Store, *, timed: bool) -> DecisionPoints:
+    """Ask the policy for its action in every decision point, a chunk at a time."""
     count, last = len(store.actions), store.offsets[1:] - 1
     cut = last[~store.terminated[last]]
     rows, steps = (np.concatenate([column, column[cut] + 1]) for column in (store.rows, store.steps))
@@ -93,13 +93,13 @@ def observe(policy: Policy, store: Store, *, timed: bool) -> Situations:
     for start in range(0, len(rows), size):
         part = slice(start, start + size)
         row, step, logged = columns[:, part]
-        seen = transitions.seen(row, step)
-        features = readout.features(seen)
-        chosen[part] = readout.rule.choose(readout.network, features, seen.action_mask)
+        given = transitions.policy_input(row, step)
+        features = readout.features(given)
+        chosen[part] = readout.rule.choose(readout.network, features, given.action_mask)
         if plan.head is not None:
             forecasts[part] = readout.q_values(features).gather(1, torch.stack([chosen[part], logged], 1))
         if not tabular:
-            raw, hidden = _scaled(policy, seen), _narrow(features[0])
+            raw, hidden = _scaled(policy, given), _narrow(features[0])
             if not start:
                 coordinates, border = torch.empty(len(rows), raw.shape[1] + hidden.shape[1]), raw.shape[1]
             coordinates[part] = torch.cat([raw, hidden], 1)
@@ -107,7 +107,7 @@ def observe(policy: Policy, store: Store, *, timed: bool) -> Situations:
     for block in () if tabular else coordinates.tensor_split([border], 1):
         block -= block.mean(0)
         block /= float(torch.linalg.vector_norm(block, dim=1).square().mean().sqrt()) or 1.0
-    return Situations(
+    return DecisionPoints(
         store=store,
         gamma=policy.gamma,
         timed=timed,
@@ -157,13 +157,13 @@ def _pair(first: Indices, second: Indices) -> Indices:
     return np.unique(first * (second.max() + 1) + second, return_inverse=True)[1]
 
 
-def _scaled(policy: Policy, seen: Seen) -> Tensor:
+def _scaled(policy: Policy, given: PolicyInput) -> Tensor:
     """``[B, D]``: the parts that are not images, standardised, with each older step counting half."""
-    parts = [torch.zeros(len(seen.observation[0]), 0)]
+    parts = [torch.zeros(len(given.observation[0]), 0)]
     encoder, ages = policy.readout.network.encoder, torch.arange(policy.window - 1, -1, -1)
-    for field, scaler, leaf in zip(encoder.fields, encoder.scalers, seen.observation, strict=True):
+    for field, scaler, leaf in zip(encoder.fields, encoder.scalers, given.observation, strict=True):
         if (field.states or math.prod(field.shape)) <= (WIDTH if field.grid_axis is not None else 8 * WIDTH):
-            scaled = scaler(leaf if policy.window > 1 else leaf[:, None], seen.padding_mask)
+            scaled = scaler(leaf if policy.window > 1 else leaf[:, None], given.padding_mask)
             if field.states is not None:
                 scaled = torch.nn.functional.one_hot(scaled, field.states) * field.states**0.5
             parts.append((scaled.reshape(len(leaf), policy.window, -1) * 0.5 ** ages[:, None]).flatten(1))

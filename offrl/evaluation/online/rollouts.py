@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from offrl.errors import ConfigError, DatasetError
-from offrl.evaluation.environments import Env, Environment, blaming, check_actions
+from offrl.evaluation.online.environments import Env, Environment, blaming, check_actions
 from offrl.policy.observations import checked, checked_mask, leaves_of
 from offrl.policy.policy import Policy
-from offrl.replay.transitions import Seen
+from offrl.replay.transitions import PolicyInput
 
 logger = logging.getLogger(__name__)
 
@@ -176,10 +176,10 @@ def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
     if any(game.mask is not None for game in games):
         free = np.ones(policy.num_actions, np.bool_)
         mask = torch.from_numpy(np.stack([free if game.mask is None else game.mask for game in games]))
-    seen = Seen(tuple(leaves), padding, mask)
+    given = PolicyInput(tuple(leaves), padding, mask)
     if not forecasts:
-        return policy.readout.action(seen).tolist()
-    action, _, quantiles = policy.readout(seen)
+        return policy.readout.action(given).tolist()
+    action, _, quantiles = policy.readout(given)
     taken = quantiles[torch.arange(len(games)), action].numpy()
     for game, row, value in zip(games, taken, taken.mean(1).tolist(), strict=True):
         game.episode.last_value = value

@@ -17,10 +17,10 @@ from offrl.errors import ConfigError, DatasetError, RunError
 from offrl.models.network import Architecture, Network
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
-from offrl.training.checkpoint import read_checkpoint
 from offrl.training.config import Config
-from offrl.training.data_record import DataRecord
 from offrl.training.planning import plan_rule
+from offrl.training.runs.checkpoint import read_checkpoint
+from offrl.training.runs.data_record import DataRecord
 
 FORMAT = 1
 RUNS = Path("runs")

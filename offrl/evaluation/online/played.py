@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offrl.evaluation.calibration import Calibration, calibrate_episodes
-from offrl.evaluation.environments import Environment
 from offrl.evaluation.offline.intervals import student
-from offrl.evaluation.rollouts import Schedule, play
+from offrl.evaluation.online.calibration import Calibration, calibrate_episodes
+from offrl.evaluation.online.environments import Environment
+from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
 from offrl.training.config import DISTRIBUTIONAL
 

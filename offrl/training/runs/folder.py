@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from offrl.errors import RunError, require
 from offrl.files import atomic_path
-from offrl.training.run import METRICS, RECORD, RUNS, Run
+from offrl.training.runs.run import METRICS, RECORD, RUNS, Run
 
 LOCK = ".lock"
 

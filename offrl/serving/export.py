@@ -16,7 +16,7 @@ from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
 from offrl.policy.observations import label
 from offrl.policy.policy import Policy
-from offrl.replay.transitions import Seen
+from offrl.replay.transitions import PolicyInput
 
 CHECKED_BATCHES = (1, 7, 120)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
@@ -35,16 +35,16 @@ class Served(nn.Module):
         self.inputs = [*map(label, self.fields), *self.masks]
         self.outputs = ["action", "quantiles"] if policy.architecture.head else ["action"]
 
-    def seen(self, inputs: Sequence[Tensor]) -> Seen:
+    def policy_input(self, inputs: Sequence[Tensor]) -> PolicyInput:
         masks = dict(zip(self.masks, inputs[len(self.fields) :], strict=True))
-        return Seen(tuple(inputs[: len(self.fields)]), masks.get("padding_mask"), masks.get("action_mask"))
+        return PolicyInput(tuple(inputs[: len(self.fields)]), masks.get("padding_mask"), masks.get("action_mask"))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        seen = self.seen(inputs)
+        given = self.policy_input(inputs)
         faults = torch.zeros(inputs[0].shape[0], dtype=torch.bool)
-        if seen.action_mask is not None:
-            faults = ~seen.action_mask.any(1)
-        for field, leaf in zip(self.fields, seen.observation, strict=True):
+        if given.action_mask is not None:
+            faults = ~given.action_mask.any(1)
+        for field, leaf in zip(self.fields, given.observation, strict=True):
             if field.states is not None:
                 faults = faults | ((leaf < 0) | (leaf >= field.states)).unsqueeze(1).flatten(1).any(1)
             elif leaf.is_floating_point():
@@ -53,7 +53,7 @@ class Served(nn.Module):
         # ONNX has no assertion, but an index out of range is an error. A runtime that lets that pass
         # still answers with a number that is no action.
         base = torch.full((1,), self.action_base).index_select(0, faults.long())
-        action, _, quantiles = self.readout(seen)
+        action, _, quantiles = self.readout(given)
         action = torch.where(faults, min(self.action_base, 0) - 1, action + base)
         return (action,) if quantiles is None else (action, quantiles)
 
@@ -161,16 +161,16 @@ def _sample(policy: Policy, rows: int, generator: torch.Generator) -> tuple[Tens
 
 def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]) -> float:
     """The largest error of the quantiles. Rounding may choose the other of two actions that tie."""
-    readout, plan, seen = policy.readout, policy.architecture, served.seen(inputs)
-    expected, (action, *quantiles) = readout(seen), run(inputs)
-    scores = readout.rule.scores(readout.network, readout.features(seen), seen.action_mask)
+    readout, plan, given = policy.readout, policy.architecture, served.policy_input(inputs)
+    expected, (action, *quantiles) = readout(given), run(inputs)
+    scores = readout.rule.scores(readout.network, readout.features(given), given.action_mask)
     chosen = (action - policy.action_base)[:, None]
     # Rounding can also move a C51 quantile to the next atom.
     atom = (plan.support[1] - plan.support[0]) / (plan.outputs - 1) if plan.head == "c51" else 0.0
     slack = TOLERANCE + atom / max(readout.rule.level * plan.outputs, 1) * (readout.rule.level < 1)
     right = (scores.gather(1, chosen) - scores.gather(1, expected.action[:, None])).abs() <= slack
-    if seen.action_mask is not None:
-        right &= seen.action_mask.gather(1, chosen)
+    if given.action_mask is not None:
+        right &= given.action_mask.gather(1, chosen)
     errors, close = torch.zeros(1), True
     if quantiles:
         errors = (quantiles[0] - expected.quantiles).abs()

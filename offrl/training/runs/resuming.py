@@ -7,8 +7,8 @@ from typing import Any
 from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.training.config import OPERATIONAL, Config, flag
-from offrl.training.data_record import reading_of
-from offrl.training.run import Run
+from offrl.training.runs.data_record import reading_of
+from offrl.training.runs.run import Run
 
 
 def resumed_config(run: Run, options: Mapping[str, Any]) -> Config:

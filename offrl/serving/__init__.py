@@ -1,0 +1,1 @@
+"""A trained run at work: scoring a file, and exporting."""
