@@ -1,5 +1,6 @@
-"""What the first release promised. The files in ``compatibility`` are never written again, only added to."""
+"""What the releases promised. The files in ``compatibility`` are never written again, only added to."""
 
+import ast
 import inspect
 import json
 import shutil
@@ -7,13 +8,31 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import offrl
-from offrl.training.runs.run import Run
-from offrl_cli.main import COMMANDS, main
+from offrl_cli.main import main
+from tests.compatibility import pin
 
 HOME = Path(__file__).parent / "compatibility"
 OBSERVATIONS = np.array([[1, 0.5], [2, 1.5], [3, 0.5], [4, 2.5], [5, 1.5]])
+FORMATS = sorted(HOME.glob("format_*"))
+RUNS = sorted(HOME.glob("format_*/runs/*"))
+TABLE_RUNS = [run for run in RUNS if (run.parents[1] / "logs" / f"{run.name}.csv").exists()]
+# Its members shared one embedding, so a release in which each has its own learns something else from there.
+SHARED_EMBEDDING = HOME / "format_1/runs/many_states_ensemble"
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def label(path):
+    return f"{path.parents[1].name}-{path.stem}"
+
+
+def logged_steps(run):
+    return [json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def signature(function):
@@ -32,14 +51,87 @@ def surface():
             for member, method in inspect.getmembers(value, inspect.isroutine) if inspect.isclass(value) else ():
                 if not member.startswith("_") and (getattr(method, "__module__", None) or "").startswith("offrl"):
                     yield f"{label}.{member}{signature(method)}"
-    for name in COMMANDS:
+    for name in main.list_commands(None):
         for parameter in main.get_command(None, name).params:
             flags = [flag for flag in (*parameter.opts, *parameter.secondary_opts) if flag.startswith("-")]
             yield f"offrl {name} {'/'.join(flags) or parameter.human_readable_name}"
 
 
-def test_the_public_names_signatures_and_flags_are_as_listed():
-    assert sorted(surface()) == sorted((HOME / "surface.txt").read_text().splitlines())
+def by_name(lines):
+    """From each name or flag to its parameters, which are None if the line has no signature."""
+    named = {}
+    for line in lines:
+        name, bracket, rest = line.partition("(")
+        for spelling in [name] if " " not in name else spellings(name):
+            named[spelling] = ast.parse(f"def _({rest}: ...").body[0].args if bracket else None
+    return named
+
+
+def spellings(line):
+    program, command, flags = line.split(" ", 2)
+    return [f"{program} {command} {flag}" for flag in flags.split("/")]
+
+
+def parameters(arguments):
+    """From each parameter's name to its position, whether it can be named in a call, and its default."""
+    ordered = [*arguments.posonlyargs, *arguments.args]
+    defaults = [None] * (len(ordered) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
+    found = {
+        parameter.arg: (
+            position if parameter in ordered else None,
+            parameter not in arguments.posonlyargs,
+            default and ast.unparse(default),
+        )
+        for position, (parameter, default) in enumerate(zip(ordered + arguments.kwonlyargs, defaults, strict=True))
+    }
+    stars = {"*": arguments.vararg, "**": arguments.kwarg}
+    return found | {star: (None, False, "nothing") for star, parameter in stars.items() if parameter}
+
+
+def breaks(promised, present):
+    """The listed names that are gone, or that no longer take every call that they took."""
+    promised, present = [entry for line in promised for entry in by_name([line]).items()], by_name(present)
+
+    def kept(old, new):
+        if old is None or new is None:
+            return old is None
+        old, new = parameters(old), parameters(new)
+        return old.items() <= new.items() and all(new[name][2] is not None for name in new.keys() - old.keys())
+
+    return [name for name, old in promised if name not in present or not kept(old, present[name])]
+
+
+def test_every_listed_name_signature_and_flag_still_works():
+    assert breaks((HOME / "surface.txt").read_text().splitlines(), surface()) == []
+
+
+def test_every_public_name_and_flag_is_listed():
+    listed = by_name((HOME / "surface.txt").read_text().splitlines())
+    assert [line for line in surface() if not by_name([line]).keys() <= listed.keys()] == [], "Add to surface.txt."
+
+
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        ("f(a, b=1, *, c=2)", False),
+        ("f(a, b=1, d=0, *, e=None, c=2, **more)", False),
+        ("g(a, b=1, *, c=2)", True),
+        ("f(x, b=1, *, c=2)", True),
+        ("f(a, /, b=1, *, c=2)", True),
+        ("f(a, b=3, *, c=2)", True),
+        ("f(a, d=0, b=1, *, c=2)", True),
+        ("f(a, *, b=1, c=2)", True),
+        ("f(a, b=1, *, c=2, d)", True),
+        ("f(a, b=1)", True),
+    ],
+)
+def test_a_signature_may_only_gain_parameters_with_defaults(now, broken):
+    assert breaks(["f(a, b=1, *, c=2)"], [now]) == ["f"] * broken
+
+
+def test_a_flag_may_gain_a_spelling_and_may_not_lose_one():
+    assert breaks(["offrl train --out"], ["offrl train -o/--out"]) == []
+    assert breaks(["offrl train --compile/--no-compile"], ["offrl train --compile"]) == ["offrl train --no-compile"]
 
 
 def test_a_converted_dataset_reads_as_it_was_written():
@@ -62,5 +154,79 @@ def test_a_stored_run_resumes(tmp_path):
     folder = shutil.copytree(HOME / "run", tmp_path / "run")
     before = offrl.load_policy(folder).quantiles(OBSERVATIONS)
     after = offrl.train(HOME / "converted.h5", folder, resume=True, steps=41).quantiles(OBSERVATIONS)
-    assert [row["step"] for row in Run.open(folder).metrics()] == [40, 41]
+    assert logged_steps(folder) == [40, 41]
     assert 0 < np.abs(after - before).max() < 0.1  # One small update, from the stored weights.
+
+
+@pytest.fixture
+def copied(run, tmp_path, monkeypatch):
+    """A copy of the pinned run, with its log where the run remembers it, and what was pinned of it."""
+    pinned = read(run / "answers.json")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run.parents[1] / "logs", "logs")
+    return shutil.copytree(run, Path("runs", run.name)), Path(pinned["log"]), pinned
+
+
+def assert_answers(run, log, expected, tolerance):
+    found = pin.answers(offrl.load_policy(run), log, values="q_values" in expected)
+    for name, answer in expected.items():
+        np.testing.assert_allclose(found[name], answer, rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("run", RUNS, ids=label)
+def test_a_pinned_run_gives_the_same_answers(copied):
+    run, log, pinned = copied
+    assert_answers(run, log, pinned["stopped"], 1e-5)
+
+
+@pytest.mark.parametrize("run", [run for run in RUNS if run != SHARED_EMBEDDING], ids=label)
+def test_an_interrupted_run_finds_its_log_and_learns_what_its_release_did_without_the_interruption(copied):
+    run, log, pinned = copied
+    assert pin.command(f"train --resume --out {run}")["steps"] == logged_steps(run)[-1] == pin.STEPS
+    assert_answers(run, log, pinned["finished"], 1e-4)
+
+
+@pytest.mark.parametrize("run", [SHARED_EMBEDDING], ids=label)
+def test_an_ensemble_that_shared_an_embedding_resumes(copied):
+    run, log, pinned = copied
+    found = pin.answers(offrl.train(out=run, resume=True), log, values=True)["quantiles"]
+    stopped, finished = (np.array(pinned[moment]["quantiles"]) for moment in ("stopped", "finished"))
+    assert logged_steps(run)[-1] == pin.STEPS
+    assert np.linalg.norm(found - finished) < np.linalg.norm(stopped - finished)
+
+
+@pytest.mark.parametrize("run", TABLE_RUNS, ids=label)
+def test_a_run_from_a_table_knows_its_log_and_its_held_out_episodes(copied):
+    run, log, pinned = copied
+    assert pin.held_out_estimate(run, log) == pytest.approx(pinned["held_out"], rel=1e-4)
+
+
+@pytest.mark.parametrize("run", TABLE_RUNS, ids=label)
+def test_a_run_from_a_table_predicts_the_same_columns(copied):
+    run, log, pinned = copied
+    found = pin.predicted_columns(run, log)
+    for name, cells in pinned["predicted"].items():
+        if name.startswith(("value", "q_", "quantile_")):
+            np.testing.assert_allclose(np.array(found[name], float), np.array(cells, float), atol=1e-5, err_msg=name)
+        else:
+            assert found[name] == cells, name
+
+
+@pytest.mark.parametrize("path", sorted(HOME.glob("format_*/converted/*.h5")), ids=label)
+def test_a_pinned_dataset_holds_the_same_transitions(path):
+    found = pin.contents(path)
+    for name, expected in read(path.with_suffix(".json")).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("home", "line", "keys"),
+    [
+        pytest.param(home, line, keys, id=f"{home.name}-{line}")
+        for home in FORMATS
+        for line, keys in read(home / "keys.json").items()
+    ],
+)
+def test_a_command_still_prints_every_key(home, line, keys, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(home, tmp_path / "pins"))
+    assert set(keys) - pin.keys_of(pin.command(line)) == set()

@@ -1,0 +1,243 @@
+"""Pins what a release writes and answers, for ``tests/test_compatibility.py`` to hold later releases to.
+
+With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N``. The folder must be new.
+
+Each run is stopped partway, so that one folder pins both its answers and what it goes on to learn. The functions
+that ask the questions use only the public interface, and the tests ask through them too.
+"""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import chdir, suppress
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import h5py
+import numpy as np
+from click.testing import CliRunner
+
+import offrl
+from offrl_cli.main import main
+
+ROWS, LENGTH = 120, 4  # Of a log, and of its episodes.
+ASKED = 6  # The first rows of a log, which span two episodes.
+STOPPED, STEPS = 20, 26
+TRAINING = {"hidden": (6,), "batch_size": 8, "lr": 0.05, "holdout": 0.3, "compile": False, "device": "cpu"}
+
+# For each run: its log, the reading options and the training options.
+ROLES = {"episode": "who", "time": "day", "observation": "dose,age", "action": "choice", "reward": "gain"}
+RUNS = {
+    "qr_dqn": ("vector.h5", {}, {"quantiles": 3}),
+    "dqn": ("vector.h5", {}, {"algo": "dqn", "cql_weight": 0.5, "layer_norm": False, "dueling": False}),
+    "iqn": ("vector.h5", {}, {"algo": "iqn", "quantiles": 3, "risk": "cvar:0.5"}),
+    "c51": ("vector.h5", {}, {"algo": "c51", "quantiles": 5}),
+    "rem": ("vector.h5", {}, {"algo": "rem", "quantiles": 3}),
+    "bc": ("vector.h5", {}, {"algo": "bc"}),
+    "window": ("vector.h5", {}, {"quantiles": 3, "window": 3, "n_step": 2}),
+    "gru": ("vector.h5", {}, {"quantiles": 3, "window": 3, "encoder": "gru"}),
+    "ensemble": ("vector.h5", {}, {"quantiles": 3, "ensemble": 2, "pessimism": 0.5}),
+    "image": ("image.h5", {}, {"quantiles": 3, "hidden": (3,)}),
+    "dict": ("dict.h5", {}, {"quantiles": 3}),
+    "few_states": ("few_states.h5", {}, {"quantiles": 3}),
+    "many_states": ("many_states.h5", {}, {"quantiles": 3}),
+    "many_states_ensemble": ("many_states.h5", {}, {"quantiles": 3, "ensemble": 2}),
+    "masked": ("masked.h5", {}, {"quantiles": 3}),
+    "named": ("named.h5", {}, {"quantiles": 3}),
+    "from_one": ("from_one.h5", {"action_base": 1}, {"quantiles": 3}),
+    "spaced_actions": ("spaced_actions.csv", {}, {"quantiles": 2}),
+    "text_feature": ("text_feature.csv", {"field": {"observation": "age,plan,dose"}}, {"quantiles": 3}),
+    "interleaved": ("interleaved.csv", {"field": {**ROLES, "terminated": "left"}}, {"quantiles": 3}),
+    "outlier": ("outlier.csv", {}, {"quantiles": 3}),
+}
+CONVERTED = ("dict.h5", "masked.h5", "many_states.h5", "next_observations.h5")
+PLAYED = "--env CartPole-v1 --episodes 2"
+COMMANDS = (
+    "inspect logs/vector.h5",
+    "train --dataset logs/vector.h5 --out new --steps 2 --hidden 4 --eval-every 2 --eval-env CartPole-v1",
+    f"eval runs/qr_dqn {PLAYED}",
+    "eval runs/qr_dqn --held-out",
+    f"compare runs/qr_dqn runs/c51 {PLAYED}",
+    "compare runs/qr_dqn runs/c51 --held-out",
+    f"report runs/qr_dqn --out report.html {PLAYED}",
+    "predict runs/qr_dqn --dataset logs/vector.h5 --out answers.h5",
+    "export runs/masked --out masked.pt2",
+    "convert logs/vector.h5 converted.h5",
+    f"collect --out collected.h5 {PLAYED}",
+)
+
+
+def command(line):
+    """What ``offrl LINE --json`` prints."""
+    result = CliRunner().invoke(main, [*line.split(), "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def keys_of(value, path=""):
+    """The path of every key, however deeply nested."""
+    if isinstance(value, dict):
+        return {key for name, inner in value.items() for key in (path + name, *keys_of(inner, f"{path}{name}."))}
+    return {key for inner in value for key in keys_of(inner, path)} if isinstance(value, list) else set()
+
+
+def each(function, observations):
+    return (
+        {k: function(x) for k, x in observations.items()} if isinstance(observations, dict) else function(observations)
+    )
+
+
+def first_rows(policy, log):
+    """The first observations and masks as the file holds them, read without offrl."""
+    if log.suffix == ".csv":
+        rows = list(csv.DictReader(log.read_text().splitlines()))[:ASKED]
+        return np.array([[float(row[name]) for name in policy.feature_names] for row in rows]), None
+    with h5py.File(log) as file:
+        stored = file["observations"]
+        observations = each(lambda x: x[:ASKED], dict(stored) if isinstance(stored, h5py.Group) else stored)
+        return observations, file["action_masks"][:ASKED] if "action_masks" in file else None
+
+
+def answers(policy, log, *, values):
+    """What ``policy`` says about the first rows of ``log``, in a batch and step by step."""
+    observations, masks = first_rows(policy, log)
+    actor, acted = policy.actor(), []
+    for row in range(ASKED):
+        if row % LENGTH == 0:
+            actor.reset()
+        acted.append(actor.act(each(lambda x, row=row: x[row], observations), None if masks is None else masks[row]))
+    padding = None
+    if policy.window > 1:
+        rows, back = np.arange(ASKED)[:, None], np.arange(policy.window)[::-1]
+        padding = back > rows % LENGTH
+        observations = np.where(padding[..., None], 0, observations[rows - back])
+    said = {"actions": policy.predict(observations, masks, padding_mask=padding), "actor": acted}
+    if values:
+        said["q_values"] = policy.q_values(observations, padding_mask=padding)
+        said["quantiles"] = policy.quantiles(observations, padding_mask=padding)
+    return {name: np.asarray(answer).tolist() for name, answer in said.items()}
+
+
+def predicted_columns(run, log):
+    command(f"predict {run} --dataset {log} --out predicted.csv")
+    rows = list(csv.DictReader(Path("predicted.csv").read_text().splitlines()))[:ASKED]
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def held_out_estimate(run, log):
+    found = command(f"eval {run} --dataset {log} --held-out")
+    return {name: found[name] for name in ("value", "logged_value", "episodes", "trained_on")}
+
+
+def contents(path):
+    data = offrl.load_dataset(path)
+    rows = data.transitions()[: 4 * LENGTH].flatten_keys("/")  # The third episode was cut off.
+    counts = {"transitions": len(data), "episodes": data.num_episodes, "num_actions": data.num_actions}
+    return counts | {key: column.tolist() for key, column in sorted(rows.items())}
+
+
+def write_logs(folder):
+    random, rows = np.random.default_rng(0), np.arange(ROWS)
+    vector = random.normal(size=(ROWS, 4)).round(2)
+    actions = random.integers(3, size=ROWS)
+    rewards = (vector[rows, actions] + random.normal(0, 0.3, ROWS)).round(2)
+    ends = rows % LENGTH == LENGTH - 1
+    cut = ends & (rows // LENGTH % 5 == 2)
+    flat = {"observations": vector.astype("f4"), "actions": actions.astype("i1"), "rewards": rewards.astype("f4")}
+    flat |= {"terminals": ends & ~cut, "timeouts": cut}
+    states = random.integers(5, size=ROWS).astype("i2")
+    files = {
+        "vector": {
+            "actions": actions.astype("i1") % 2,
+            "action_probs": np.where(actions % 2, 1 / 3, 2 / 3).astype("f4"),
+        },
+        "image": {"observations": random.integers(256, size=(ROWS, 5, 5, 1), dtype="u1")},
+        "dict": {"observations": {"position": vector[:, :2].astype("f4"), "room": states}},
+        "few_states": {"observations": states},
+        "many_states": {"observations": states * 17},  # Up to 68, with gaps.
+        "masked": {"action_masks": (random.random((ROWS, 3)) < 0.5) | (actions[:, None] == np.arange(3))},
+        "named": {"actions": np.array([b"wait", b"Call", b"mail"])[actions]},
+        "from_one": {"actions": actions.astype("i1") + 1},
+        "next_observations": {"next_observations": np.where(ends[:, None], 9, np.roll(vector, -1, 0)).astype("f4")},
+    }
+    for name, changes in files.items():
+        with h5py.File(folder / f"{name}.h5", "w") as file:
+            for field, value in (flat | changes).items():
+                for key, array in value.items() if isinstance(value, dict) else [("", value)]:
+                    file[f"{field}/{key}".rstrip("/")] = array
+
+    age, dose = (50 + 10 * vector[:, 0]).round(1), vector[:, 1]
+    steps = {"action": actions, "reward": rewards, "terminated": ends.astype(int)}
+    by_day = np.argsort(rows % LENGTH, kind="stable")
+    visits = {"who": [f"p{row // LENGTH}" for row in rows], "day": rows % LENGTH * 7, "age": age, "dose": dose}
+    visits |= {"choice": np.array(["wait", "call", "mail"])[actions], "gain": rewards, "left": ends.astype(int)}
+    tables = {
+        "spaced_actions": {"obs_age": age, "obs_dose": dose, **steps, "action": np.array([0, 10, 25])[actions]},
+        "text_feature": {"age": age, "plan": np.array(["free", "plus"])[states % 2], "dose": dose, **steps},
+        "interleaved": {name: np.array(column)[by_day] for name, column in visits.items()},
+        "outlier": {"obs_age": age, "obs_dose": np.where(rows % 40 == 1, 1e9, dose), **steps},
+    }
+    for name, columns in tables.items():
+        with (folder / f"{name}.csv").open("w") as file:
+            csv.writer(file, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def train_until_stopped(data, out, options):
+    """Press Ctrl-C as the first checkpoint lands."""
+
+    def move(source, target, move=os.replace):
+        move(source, target)
+        if Path(target).name == "checkpoint.safetensors" and not pressed:
+            pressed.append(True)
+            signal.raise_signal(signal.SIGINT)
+
+    pressed = []
+    with patch("os.replace", move), suppress(KeyboardInterrupt):
+        offrl.train(data, out, **options)
+
+
+def pin_run(name, home):
+    log, reading, options = RUNS[name]
+    log, run = Path("logs", log), Path("runs", name)
+    # A run remembers where its log was, and this keeps the place relative.
+    data = replace(offrl.load_dataset(log, **reading), sources=(str(log),))
+    options = {**TRAINING, "steps": STEPS, "checkpoint_every": STOPPED, **options}
+    train_until_stopped(data, run, options)
+    shutil.copytree(run, home / run, ignore=shutil.ignore_patterns(".*", "*.lock"))
+    values = options.get("algo") != "bc"
+    pinned = {"log": str(log), "stopped": answers(offrl.load_policy(run), log, values=values)}
+    pinned["finished"] = answers(offrl.train(data, Path("whole", name), **options), log, values=values)
+    if log.suffix == ".csv":
+        pinned["predicted"] = predicted_columns(run, log)
+        pinned["held_out"] = held_out_estimate(run, log)
+    save(home / run / "answers.json", pinned)
+
+
+def save(path, value):
+    value = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.7g}"))
+    lines = [f" {json.dumps(name)}: {json.dumps(inner)}" for name, inner in value.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def pin(home):
+    home.mkdir()
+    for name in ("logs", "converted"):
+        (home / name).mkdir()
+    write_logs(home / "logs")
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        shutil.copytree(home / "logs", "logs")
+        for name in RUNS:
+            pin_run(name, home)
+        for name in CONVERTED:
+            command(f"convert logs/{name} {name}")
+            save(home / "converted" / f"{Path(name).stem}.json", contents(shutil.copy(name, home / "converted")))
+        save(home / "keys.json", {line: sorted(keys_of(command(line))) for line in COMMANDS})
+
+
+if __name__ == "__main__":
+    pin(Path(sys.argv[1]).resolve())
