@@ -1,10 +1,11 @@
-"""What the benchmarks share: the rivals' environment, fair timing, and the record of a result."""
+"""What the benchmarks share: the rivals' environment, the last release, fair timing, and the record of a result."""
 
 import json
 import os
 import platform
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 RIVALS = ("d3rlpy==2.8.1", "sb3-contrib==2.9.2")
+RELEASE = "b32f2c4"  # The commit of the last release.
 
 
 def rival_python() -> Path:
@@ -27,6 +29,25 @@ def rival_python() -> Path:
             subprocess.run([python, "-m", "pip", "install", "-qc", ROOT / "constraints.txt", *packages], check=True)
         ready.touch()
     return python
+
+
+def release_tree() -> Path:
+    """The last release's source, unpacked from git on first use."""
+    folder = ROOT / "build" / f"release-{RELEASE}"
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", RELEASE, "offrl", "cli"], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            sys.exit(f"Timing the last release needs a clone that holds commit {RELEASE}. Try: git fetch --unshallow")
+        folder.parent.mkdir(exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=folder.parent))
+        subprocess.run(["tar", "-xC", scratch], input=archive.stdout, check=True)
+        scratch.rename(folder)
+    return folder
+
+
+def importing_from(tree: Path) -> dict[str, str]:
+    """The environment of a subprocess that imports offrl from ``tree``, whatever is installed or in its folder."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(tree), str(tree / "cli")]), "PYTHONSAFEPATH": "1"}
 
 
 def machine() -> dict[str, Any]:

@@ -1,17 +1,19 @@
-"""Time from a file to a validated dataset, beside d3rlpy 2.8.1, and how time and memory grow with the rows.
+"""Time and memory from a file to a validated dataset, beside the last release and d3rlpy 2.8.1.
 
 Each measurement is a fresh process with its imports done and the file in the page cache.
 """
 
+import argparse
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
-from harness import RESULTS, record, rival_python, table
+from harness import RELEASE, RESULTS, ROOT, importing_from, record, release_tree, rival_python, table
 
 FEATURES, EPISODE_STEPS = 4, 50
 
@@ -54,33 +56,54 @@ def write_flat(path: Path, rows: int) -> Path:
     return path
 
 
-def measure(python: Path | str, script: str, path: Path, rows: int, rounds: int) -> dict[str, float]:
-    """The round with the median CPU time, once every round has given the right count."""
-    runs = [subprocess.run([python, "-c", script, path], check=True, capture_output=True) for _ in range(rounds)]
-    results = sorted((json.loads(run.stdout.splitlines()[-1]) for run in runs), key=lambda r: r["cpu_seconds"])
-    assert all(result["transitions"] == rows - rows // (2 * EPISODE_STEPS) for result in results), results
-    return {name: round(value, 3) for name, value in results[rounds // 2].items()}
+class Reader(NamedTuple):
+    python: Path | str
+    script: str
+    environment: dict[str, str] | None = None
+
+    def read(self, path: Path) -> dict[str, float]:
+        command = [self.python, "-c", self.script, path]
+        done = subprocess.run(command, env=self.environment, check=True, capture_output=True)
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+def measure(readers: dict[str, Reader], path: Path, rows: int, rounds: int) -> dict[str, dict[str, float]]:
+    """Each reader's round with the median CPU time. They take turns, and every round must give the right count."""
+    turns = [{name: reader.read(path) for name, reader in readers.items()} for _ in range(rounds)]
+    medians = {}
+    for name in readers:
+        results = sorted((turn[name] for turn in turns), key=lambda result: result["cpu_seconds"])
+        assert all(result["transitions"] == rows - rows // (2 * EPISODE_STEPS) for result in results), results
+        medians[name] = {key: round(value, 3) for key, value in results[rounds // 2].items()}
+    return medians
 
 
 def main() -> None:
-    rival, million, results = rival_python(), 10**6, {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-rivals", action="store_true", help="Leave out d3rlpy, and the file that it writes.")
+    parser.add_argument("--rounds", type=int, default=5, help="Of each flat file.")
+    options = parser.parse_args()
+    trees = {"offrl": ROOT, "release": release_tree()}
+    ours = {name: Reader(sys.executable, OFFRL, importing_from(tree)) for name, tree in trees.items()}
+    rival, million, results = None if options.no_rivals else rival_python(), 10**6, {}
     with tempfile.TemporaryDirectory() as folder:
         for millions in (1, 3, 10):
             flat = write_flat(Path(folder, f"{millions}.h5"), millions * million)
-            results[f"flat, {millions}M rows"] = {"offrl": measure(sys.executable, OFFRL, flat, millions * million, 5)}
-        flat, dump = Path(folder, "1.h5"), Path(folder, "dump.h5")
-        results["flat, 1M rows"]["d3rlpy"] = measure(rival, RIVAL_FLAT, flat, million, 3)
-        subprocess.run([rival, "-c", WRITE_DUMP, flat, dump], check=True, capture_output=True)
-        results["d3rlpy dump, 1M rows"] = {
-            "offrl": measure(sys.executable, OFFRL, dump, million, 1),
-            "d3rlpy": measure(rival, RIVAL_DUMP, dump, million, 1),
-        }
-    rows = [
-        [case, reader, result["cpu_seconds"], result["wall_seconds"], round(result["added_mib"])]
-        for case, readers in results.items()
-        for reader, result in readers.items()
-    ]
-    record(RESULTS / "loading.json", results, table(["File", "Reader", "CPU, s", "Wall, s", "Added memory, MiB"], rows))
+            readers = ours | ({"d3rlpy": Reader(rival, RIVAL_FLAT)} if rival and millions == 1 else {})
+            results[f"flat, {millions}M rows"] = measure(readers, flat, millions * million, options.rounds)
+        if rival:
+            dump = Path(folder, "dump.h5")
+            subprocess.run([rival, "-c", WRITE_DUMP, Path(folder, "1.h5"), dump], check=True, capture_output=True)
+            results["d3rlpy dump, 1M rows"] = measure(ours | {"d3rlpy": Reader(rival, RIVAL_DUMP)}, dump, million, 1)
+    header = ["File", "Reader", "CPU, s", "Over the release's", "Wall, s", "Added memory, MiB"]
+    rows = []
+    for case, readers in results.items():
+        for reader, result in readers.items():
+            cpu, wall, memory = result["cpu_seconds"], result["wall_seconds"], round(result["added_mib"])
+            rows.append([case, reader, cpu, f"{cpu / readers['release']['cpu_seconds']:.2f}", wall, memory])
+    # A run without d3rlpy must not replace the only record of its times.
+    path = RESULTS / ("loading.json" if rival else "loading_release.json")
+    record(path, {"release": RELEASE, **results}, table(header, rows))
 
 
 if __name__ == "__main__":
