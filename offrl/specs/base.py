@@ -29,6 +29,11 @@ class TensorSpec:
     """
 
     _noun: ClassVar[str] = "values"  # What `_valid` has one entry for.
+    _classes: ClassVar[dict[str, type["TensorSpec"]]] = {}  # By name, for `from_json`.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        TensorSpec._classes.setdefault(cls.__name__, cls)
 
     def __init__(self, shape: Shape, device: Device, dtype: DType, *, whole: bool) -> None:
         self.shape = as_shape(shape)
@@ -107,9 +112,15 @@ class TensorSpec:
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "TensorSpec":
         """The spec that ``to_json`` described, on the CPU."""
-        from offrl.specs.composite import spec_from_json  # Its table of classes is built on this one.
+        try:
+            arguments = dict(data)
+            return TensorSpec._classes[arguments.pop("type")]._from_arguments(arguments)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"not the JSON of a spec: {data!r:.200}") from error
 
-        return spec_from_json(data)
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls(**arguments)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorSpec) and self.to_json() == other.to_json()

@@ -1,4 +1,4 @@
-"""A nested mapping of specs, and the reading of any spec from JSON."""
+"""A nested mapping of specs."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, Self
@@ -8,27 +8,8 @@ from tensordict import TensorDict, is_tensor_collection
 
 from offrl.specs.base import Locate, SpecError, TensorSpec
 from offrl.specs.convert import Device, Shape, as_shape
-from offrl.specs.one_hot import MultOneHotDiscreteTensorSpec, OneHotDiscreteTensorSpec
-from offrl.specs.ranges import (
-    BinaryDiscreteTensorSpec,
-    BoundedTensorSpec,
-    DiscreteTensorSpec,
-    UnboundedContinuousTensorSpec,
-)
 
 NestedKey = str | tuple[str, ...]
-
-LEAF_CLASSES = {
-    leaf.__name__: leaf
-    for leaf in (
-        BinaryDiscreteTensorSpec,
-        BoundedTensorSpec,
-        DiscreteTensorSpec,
-        MultOneHotDiscreteTensorSpec,
-        OneHotDiscreteTensorSpec,
-        UnboundedContinuousTensorSpec,
-    )
-}
 
 
 class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
@@ -135,6 +116,10 @@ class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
     def to_json(self) -> dict[str, Any]:
         return {"type": "CompositeSpec", "specs": {key: spec.to_json() for key, spec in self._specs.items()}}
 
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls({key: TensorSpec.from_json(inner) for key, inner in arguments["specs"].items()})
+
     def _fields(self, value: Any, name: str = "") -> Iterator[tuple[str, TensorSpec, Any, str]]:
         """Each key with its spec, its part of ``value`` and its name in messages."""
         if not isinstance(value, Mapping) and not is_tensor_collection(value):
@@ -151,18 +136,6 @@ class CompositeSpec(TensorSpec, MutableMapping[NestedKey, Any]):
             return TensorDict(fields, batch_size=source.batch_size)
         leading = {fields[key].shape[: fields[key].ndim - len(spec.shape)] for key, spec in self._specs.items()}
         return TensorDict(fields, batch_size=leading.pop() if len(leading) == 1 else ())
-
-
-def spec_from_json(data: Mapping[str, Any]) -> TensorSpec:
-    try:
-        arguments = dict(data)
-        name = arguments.pop("type")
-        if name == "CompositeSpec":
-            return CompositeSpec({key: spec_from_json(inner) for key, inner in arguments["specs"].items()})
-        spec: TensorSpec = LEAF_CLASSES[name](**arguments)
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"not the JSON of a spec: {data!r:.200}") from error
-    return spec
 
 
 def _path(key: NestedKey) -> tuple[str, ...]:
