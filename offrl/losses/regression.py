@@ -35,11 +35,20 @@ def compute_quantile_huber_loss(y: Tensor, target: Tensor, taus: Tensor, *, kapp
     Returns:
         ``[B]`` losses, summed over ``N`` and averaged over ``M``.
     """
+    if y.ndim == target.ndim == 3 and y.shape[1] > 1 and y.shape[2] == target.shape[1] == 1:
+        raise ValueError(
+            f"y must have shape [B, 1, N] and target [B, M, 1], got {list(y.shape)} and {list(target.shape)}. "
+            "Swap their last two axes: pass y.mT and target.mT, with taus as [B or 1, 1, N]."
+        )
     expect("y", y, "[B, 1, N]", (None, 1, None))
     rows, _, width = y.shape
     expect("target", target, "[B, M, 1]", (rows, None, 1))
     expect("taus", taus, "[B or 1, 1, N]", (rows, 1, width), (1, 1, width))
-    return _quantile_huber(y.squeeze(1), target.squeeze(2), taus.squeeze(1), kappa)
+    if not kappa >= 0:
+        raise ValueError(f"kappa must not be negative, got {kappa}")
+    if not target.shape[1]:
+        raise ValueError("target must hold at least one sample per row, got none")
+    return quantile_huber(y.squeeze(1), target.squeeze(2), taus.squeeze(1), kappa)
 
 
 def compute_quantile_loss(
@@ -70,7 +79,8 @@ def compute_quantile_loss(
     rows, width = quantiles.shape
     expect("taus", taus, "[B or 1, N]", (rows, width), (1, width))
     expect("target", target, "[B, M]", (rows, None))
-    return _quantile_huber(quantiles, bellman_target(rewards, target, terminals, gamma), taus, kappa)
+    samples = bellman_target(rewards, target, terminals, gamma)
+    return compute_quantile_huber_loss(quantiles.unsqueeze(1), samples.unsqueeze(2), taus.unsqueeze(1), kappa=kappa)
 
 
 def compute_reduce(value: Tensor, reduction_type: str) -> Tensor:
@@ -96,11 +106,3 @@ def bellman_target(rewards: Tensor, target: Tensor, terminals: Tensor, gamma: fl
     # Selected, since zero times an infinite target is NaN.
     future = future.masked_fill(terminals if terminals.dtype == torch.bool else terminals == 1, 0)
     return (column("rewards", rewards, rows) + future).detach()
-
-
-def _quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Tensor:
-    if not kappa >= 0:
-        raise ValueError(f"kappa must not be negative, got {kappa}")
-    if not targets.shape[1]:
-        raise ValueError("target must hold at least one sample per row, got none")
-    return quantile_huber(quantiles, targets, taus, kappa)

@@ -1,9 +1,8 @@
 """Random board symmetries for a batch whose actions are the board's cells."""
 
-import torch
 from torch import Tensor, nn
 
-from offrl.replay.symmetries import cell_permutations
+from offrl.replay.symmetries import move_cells, symmetry_sources
 from offrl.replay.transitions import Batch, PolicyInput
 
 
@@ -22,8 +21,7 @@ class Augment(nn.Module):
     def __init__(self, height: int, width: int, actions: int, trailing: tuple[int | None, ...]) -> None:
         super().__init__()
         self.cells, self.trailing = height * width, trailing
-        cells = cell_permutations(height, width)
-        sources = torch.cat([cells, torch.arange(self.cells, actions).expand(len(cells), -1)], 1)
+        sources = symmetry_sources(height, width, actions)
         self.register_buffer("sources", sources)
         self.register_buffer("places", sources.argsort(1))
 
@@ -38,11 +36,7 @@ class Augment(nn.Module):
         )
 
     def _move(self, given: PolicyInput, sources: Tensor) -> PolicyInput:
-        leaves = []
-        for leaf, trailing in zip(given.observation, self.trailing, strict=True):
-            if trailing is not None:
-                board = leaf.reshape(len(leaf), -1, self.cells, trailing)
-                leaf = board.gather(2, sources[:, None, : self.cells, None].expand_as(board)).view(leaf.shape)
-            leaves.append(leaf)
+        pairs = zip(given.observation, self.trailing, strict=True)
+        leaves = [leaf if after is None else move_cells(leaf, sources, self.cells, after) for leaf, after in pairs]
         mask = None if given.action_mask is None else given.action_mask.gather(1, sources)
         return PolicyInput(tuple(leaves), given.padding_mask, mask)

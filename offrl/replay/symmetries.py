@@ -34,28 +34,30 @@ def apply_random_transformation(
 ) -> tuple[Tensor, Tensor, Value]:
     """Give each row one of the 8 symmetries of a square board, or the 4 of any other. ``value`` is kept."""
     _check(state, policy)
-    permutations = cell_permutations(*state.shape[-2:]).to(state.device)
+    choices = symmetry_sources(state.shape[2], state.shape[3], policy.shape[1]).to(state.device)
     device = generator.device if generator else state.device
-    drawn = torch.randint(len(permutations), (len(state),), generator=generator, device=device)
-    cells = permutations[drawn.to(state.device)]  # [B, H * W]
-
-    def move(board: Tensor) -> Tensor:
-        return board.flatten(-2).gather(-1, cells[:, None].expand(-1, board.shape[1], -1)).view(board.shape)
-
-    return *_transform(state, policy, move), value
+    drawn = torch.randint(len(choices), (len(state),), generator=generator, device=device)
+    sources = choices[drawn.to(state.device)]
+    return move_cells(state, sources, state.shape[2] * state.shape[3]), policy.gather(1, sources), value
 
 
-def cell_permutations(height: int, width: int) -> Tensor:
-    """``[S, H * W]``: ``board.flatten(-2)[..., permutations[s]]`` is the board under symmetry ``s``.
+def symmetry_sources(height: int, width: int, actions: int) -> Tensor:
+    """``[S, A]``: under each symmetry, the old place of what each cell, and any pass, now holds.
 
-    ``S`` is 8, or 4 if the board is not square, and row 0 is the identity. A row names the cell that each
-    new cell comes *from*, so an action on cell ``a`` moves to ``permutations.argsort(-1)[s, a]``.
+    ``S`` is 8, or 4 if the board is not square, and row 0 is the identity.
     """
-    cells = torch.arange(height * width).view(height, width)
-    boards = torch.stack([cells, cells.flip(1), cells.flip(0), cells.flip(0, 1)])
+    found = [(torch.zeros(1, 1, height, width), torch.arange(actions)[None])]
+    found += [apply_horizontal_flip(*pair) for pair in found]
+    found += [apply_vertical_flip(*pair) for pair in found]
     if height == width:
-        boards = torch.cat([boards, boards.transpose(1, 2)])
-    return boards.flatten(1)
+        found += [apply_vertical_flip(*apply_rotation(*pair, 90)) for pair in found]
+    return torch.cat([places for _, places in found])
+
+
+def move_cells(boards: Tensor, sources: Tensor, cells: int, trailing: int = 1) -> Tensor:
+    """Move ``[B, ...]`` boards by their ``[B, A]`` sources. ``trailing`` values follow each cell in memory."""
+    planes = torch.unflatten(boards.flatten(1), 1, (-1, cells, trailing))
+    return planes.gather(2, sources[:, None, :cells, None].expand_as(planes)).view(boards.shape)
 
 
 def _check(state: Tensor, policy: Tensor) -> None:

@@ -1,7 +1,8 @@
 """Transitions by index, with windows and n-step returns that stay inside their episode."""
 
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from offrl.data.store import Store
-from offrl.replay.views import rolling_window
+from offrl.replay.views import WIDE_UNSIGNED, ViewRequirement, rolling_window
 
 
 class PolicyInput(NamedTuple):
@@ -18,6 +19,12 @@ class PolicyInput(NamedTuple):
     observation: tuple[Tensor, ...]  # Raw leaves, [B, ...] or with a window [B, W, ...].
     padding_mask: Tensor | None  # [B, W], true before the episode's start.
     action_mask: Tensor | None  # [B, A], true where allowed.
+
+    @classmethod
+    def at(cls, leaves: Iterable[Tensor], rows: Tensor, steps: Tensor, window: int, mask: Tensor | None) -> Self:
+        """The windows that end at ``[B]`` ``rows`` of the leaves, each at that one of its episode's ``steps``."""
+        windows, paddings = zip(*(ViewRequirement(window - 1).apply_at(x, rows, steps) for x in leaves), strict=True)
+        return cls(tuple(x.double() if x.dtype in WIDE_UNSIGNED else x for x in windows), paddings[0], mask)
 
 
 class Batch(NamedTuple):
@@ -36,7 +43,6 @@ class Transitions(nn.Module):
 
     links: Tensor  # [N, 5]: row, step, next row, next step and action. One gather fetches all five.
     returns: Tensor  # [N, 3]: reward, discount and terminated.
-    ages: Tensor  # [W], from W - 1 down to 0.
     masks: Tensor | None
 
     def __init__(
@@ -63,7 +69,7 @@ class Transitions(nn.Module):
         returns = np.stack([rewards, discount, terminated], 1, dtype=np.float32)
         self.register_buffer("links", torch.from_numpy(links))
         self.register_buffer("returns", torch.from_numpy(returns))
-        self.register_buffer("ages", torch.arange(window - 1, -1, -1))
+        self.window = window
         masks = store.action_masks
         # A row that allows nothing tells us nothing, and the choice there must still be an action.
         self.register_buffer("masks", None if masks is None else _share(masks | ~masks.any(1, keepdims=True)))
@@ -90,14 +96,7 @@ class Transitions(nn.Module):
     def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""
         mask = None if self.masks is None else self.masks.index_select(0, row)
-        leaves = [getattr(self, name) for name in self.leaves]
-        if len(self.ages) == 1:
-            return PolicyInput(tuple(_take(leaf, row) for leaf in leaves), None, mask)
-        padding = self.ages > step[:, None]  # [B, W]
-        rows = (row[:, None] - self.ages).clamp(min=0).flatten()
-        windows = [_take(leaf, rows).unflatten(0, padding.shape) for leaf in leaves]
-        padded = (x * (~padding).reshape(*padding.shape, *[1] * (x.ndim - 2)) for x in windows)
-        return PolicyInput(tuple(padded), padding, mask)
+        return PolicyInput.at((getattr(self, name) for name in self.leaves), row, step, self.window, mask)
 
 
 def _sums(rewards: Tensor, span: Tensor, gamma: float, n_step: int) -> Tensor:
@@ -114,11 +113,3 @@ def _share(array: NDArray[Any]) -> Tensor:
     with warnings.catch_warnings():  # A memory-mapped column is read-only, and is only read.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
-
-
-def _take(leaf: Tensor, rows: Tensor) -> Tensor:
-    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}.get(leaf.dtype)
-    if signed is None:
-        return leaf.index_select(0, rows)
-    # torch can do little with wide unsigned types besides converting them.
-    return leaf.view(signed).index_select(0, rows).view(leaf.dtype).double()

@@ -13,6 +13,9 @@ from torch import Tensor
 
 Steps: TypeAlias = Tensor | TensorDict
 
+# torch can do little with these types besides converting them, so their bits are moved as signed ones.
+WIDE_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def rolling_window(x: Steps, size: int, *, step: int = 1) -> Steps:
     """``[B, (T - size) // step + 1, size, ...]`` windows that share memory with ``x``."""
@@ -31,13 +34,13 @@ def rolling_window(x: Steps, size: int, *, step: int = 1) -> Steps:
 def pad_last_sequence(x: Steps, size: int) -> TensorDict:
     """``[B, size, ...]``: the last ``size`` steps, padded if ``T < size``."""
     last = RollingWindow.apply_last(x, size)
-    return _pad(last, size - last.shape[1])
+    return _padded_to(last, size)
 
 
 def pad_whole_sequence(x: Steps, size: int) -> TensorDict:
     """``[B, size - 1 + T, ...]``: enough padding that a window of ``size`` ends at every step."""
     _check(x, size)
-    return _pad(x, size - 1)
+    return _padded_to(x, x.shape[1] + size - 1)
 
 
 @runtime_checkable
@@ -127,6 +130,17 @@ class ViewRequirement:
         _check(batch[key], 1)
         return batch[key][:, -1]
 
+    def apply_at(self, x: Tensor, rows: Tensor, steps: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Chosen rows of the padded training view, without making the others, and their padding mask.
+
+        ``x`` is ``[R, ...]`` sequences end to end. Each window ends at one of the ``[B]`` ``rows``, which is
+        that one of the ``steps`` of its sequence. At ``shift=0`` there is no mask.
+        """
+        if not self.shift and x.dtype not in WIDE_UNSIGNED:
+            return x.index_select(0, rows), None
+        inputs, padding = _windows_at(x, rows, steps, self.shift + 1)
+        return (inputs, padding) if self.shift else (inputs.squeeze(1), None)
+
     @property
     def drop_size(self) -> int:
         """How many steps at the start of each sequence have no row in ``apply_all``."""
@@ -140,13 +154,24 @@ def _check(x: Steps, size: int) -> None:
         raise ValueError(f"size must be at least 1, got {size}")
 
 
-def _pad(x: Steps, padding: int) -> TensorDict:
+def _windows_at(x: Tensor, rows: Tensor, steps: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Every padded window is made here: ``[B, size, ...]`` inputs and their mask. See ``apply_at``."""
+    if x.dtype in WIDE_UNSIGNED:
+        inputs, padding = _windows_at(x.view(WIDE_UNSIGNED[x.dtype]), rows, steps, size)
+        return inputs.view(x.dtype), padding
+    ages = torch.arange(size - 1, -1, -1, device=rows.device)
+    padding = ages > steps[:, None]
+    inputs = x.index_select(0, (rows[:, None] - ages).clamp(min=0).flatten()).unflatten(0, padding.shape)
+    return inputs.masked_fill_(padding.view(*padding.shape, *[1] * (x.ndim - 1)), 0), padding
+
+
+def _padded_to(x: Steps, size: int) -> TensorDict:
     batch, length, *rest = x.shape
     if isinstance(x, Tensor):
-        fields = {
-            "inputs": torch.cat([x.new_zeros(batch, padding, *rest), x], dim=1),
-            "padding_mask": (torch.arange(padding + length, device=x.device) < padding).repeat(batch, 1),
-        }
+        lengths = torch.full((batch,), length, device=x.device)
+        steps = x.flatten(0, 1) if length else x.new_zeros(1, *rest)  # Padding too is read from a row.
+        inputs, padding = _windows_at(steps, lengths.cumsum(0) - 1, lengths - 1, size)
+        fields = {"inputs": inputs, "padding_mask": padding}
     else:
-        fields = {key: _pad(leaf, padding) for key, leaf in x.items()}
-    return TensorDict(fields, [batch, padding + length], device=x.device)
+        fields = {key: _padded_to(leaf, size) for key, leaf in x.items()}
+    return TensorDict(fields, [batch, size], device=x.device)

@@ -133,3 +133,11 @@ def test_projection_shares_mass_by_distance_and_keeps_it_on_the_support():
     # On the atoms 0, 1, 2: -4 goes to 0; 0.25 goes three quarters to 0 and one to 1; 2 stays.
     projected = project(tensor([[-4.0, 0.25, 2.0]]), tensor([[0.1, 0.4, 0.5]]), 0.0, 2.0)
     assert_close(projected, tensor([[0.4, 0.1, 0.5]]))
+
+
+def test_transposed_shapes_are_refused_with_a_remedy_that_works():
+    y, target = torch.tensor([[[0.0], [2.0]]]), torch.tensor([[[3.0, 3.0, 3.0]]])  # [B, N, 1] and [B, 1, M]
+    taus = torch.tensor([[[0.25, 0.75]]])
+    with pytest.raises(ValueError, match=r"pass y\.mT and target\.mT"):
+        compute_quantile_huber_loss(y, target, taus)
+    assert compute_quantile_huber_loss(y.mT, target.mT, taus).tolist() == [0.25 * 2.5 + 0.75 * 0.5]

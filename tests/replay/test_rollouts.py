@@ -2,7 +2,10 @@ import pytest
 import torch
 from tensordict import TensorDict
 
+import offrl
 from offrl.replay import iterate_minibatches, transition_view
+from offrl.replay.sampler import Sampler
+from offrl.replay.transitions import Transitions
 
 
 def make_rollout():
@@ -87,3 +90,30 @@ def test_bad_arguments_are_refused_at_the_call():
         iterate_minibatches(TensorDict({"row": torch.zeros(4)}), 2)
     with pytest.raises(ValueError, match=r"\[envs, T \+ 1\], got \[3\]"):
         transition_view(make_rollout()[0])
+
+
+def test_the_trainers_transitions_are_the_transition_view_and_its_draws_are_the_minibatches_rows():
+    envs, length = 3, 4
+    seen = torch.arange(envs * (length + 1.0)).view(envs, -1)
+    rollout = TensorDict({"value": seen, "reward": seen * 2, "action": seen.long() % 3}, seen.shape)
+    view = transition_view(rollout, flatten=True)
+    data = offrl.Dataset.from_arrays(
+        observations=view["value"][:, None].numpy(),
+        next_observations=view["next_value"][:, None].numpy(),
+        actions=view["action"].numpy(),
+        rewards=view["reward"].numpy(),
+        terminals=torch.zeros(len(view)).bool().numpy(),
+        timeouts=(torch.arange(len(view)) % length == length - 1).numpy(),
+    )
+
+    def of_trainer(batch):
+        columns = batch.before.observation[0][:, 0], batch.action, batch.reward, batch.after.observation[0][:, 0]
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def of_blocks(rows):
+        return list(zip(*(rows[key].tolist() for key in ("value", "action", "reward", "next_value")), strict=True))
+
+    transitions = Transitions(data.store)
+    assert of_trainer(transitions(torch.arange(len(view)))) == of_blocks(view)
+    drawn, _ = Sampler(transitions, batch_size=5, seed=0)(torch.arange(40))
+    assert set(of_trainer(drawn)) == {row for batch in iterate_minibatches(view, 5) for row in of_blocks(batch)}

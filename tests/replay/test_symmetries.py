@@ -10,7 +10,7 @@ from offrl.replay import (
     apply_rotation,
     apply_vertical_flip,
 )
-from offrl.replay.symmetries import cell_permutations
+from offrl.replay.symmetries import symmetry_sources
 
 
 def numbered(height, width, rows=1):
@@ -70,13 +70,13 @@ def test_permutations_are_the_four_turns_and_their_mirrors():
     board = torch.arange(9).view(3, 3)
     expected = [side.rot90(turns).flatten().tolist() for side in (board, board.flip(1)) for turns in range(4)]
 
-    assert sorted(cell_permutations(3, 3).tolist()) == sorted(expected)
-    assert cell_permutations(3, 3)[0].tolist() == list(range(9))
+    assert sorted(symmetry_sources(3, 3, 9).tolist()) == sorted(expected)
+    assert symmetry_sources(3, 3, 9)[0].tolist() == list(range(9))
 
 
 def test_permutations_of_an_oblong_board_keep_its_shape():
     expected = [[0, 1, 2, 3, 4, 5], [2, 1, 0, 5, 4, 3], [3, 4, 5, 0, 1, 2], [5, 4, 3, 2, 1, 0]]
-    assert cell_permutations(2, 3).tolist() == expected
+    assert symmetry_sources(2, 3, 6).tolist() == expected
 
 
 def test_bad_arguments_are_named():

@@ -143,3 +143,16 @@ def test_without_a_shift_there_is_no_window_axis(method):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16, torch.bool])
+def test_chosen_windows_stop_at_the_start_of_their_own_sequence(dtype):
+    x = torch.tensor([1, 2, 3, 7, 8]).to(dtype)  # Two sequences: 1, 2, 3 and 7, 8.
+    rows, steps = torch.tensor([4, 0, 2]), torch.tensor([1, 0, 2])
+    inputs, padding = ViewRequirement(shift=2).apply_at(x, rows, steps)
+    assert (
+        inputs.dtype == dtype and inputs.tolist() == torch.tensor([[0, 7, 8], [0, 0, 1], [1, 2, 3]]).to(dtype).tolist()
+    )
+    assert padding.tolist() == [[True, False, False], [True, True, False], [False, False, False]]
+    inputs, padding = ViewRequirement().apply_at(x, rows, steps)
+    assert inputs.tolist() == torch.tensor([8, 1, 3]).to(dtype).tolist() and padding is None
