@@ -12,10 +12,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Inner-loop iterations below which waking a second thread costs more than it saves.
 PARALLEL_WORK = 200_000
+# With NUMBA_DISABLE_JIT the loops would be Python's, thousands of times slower than plain torch.
+ENABLED = not numba.config.DISABLE_JIT
 
 
 def jit(function: Function, *, parallel: bool = False) -> Function:
     """Compile for this processor on first use. Sums may be reordered, so that they vectorise."""
+    if not ENABLED:
+        return function
     compiled = numba.njit(function, fastmath=True, error_model="numpy", nogil=True, parallel=parallel)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         compiled.enable_caching()

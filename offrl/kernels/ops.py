@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from offrl.kernels import cpu_adam, cpu_loss, cpu_picked, reference
+from offrl.kernels import cpu_adam, cpu_loss, cpu_picked, jit, reference
 
 logger = logging.getLogger(__name__)
 
-FUSED_DTYPES = {"cpu": (torch.float32,), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
+FUSED_DTYPES = {"cpu": (torch.float32,) if jit.ENABLED else (), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 
 
 def kernel_name(device: torch.device) -> str:
     """What runs float32 work on ``device``: ``numba``, ``triton`` or ``reference``."""
-    if device.type == "cpu":
+    if device.type == "cpu" and jit.ENABLED:
         return "numba"
     return "triton" if device.type == "cuda" and _triton() else "reference"
 
@@ -45,7 +45,7 @@ def picked_linear(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
 
 def adam_for(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, reference.Adam], None]:
     """The fastest form of ``reference.adam`` on ``device``."""
-    kernels: Any = cpu_adam if device.type == "cpu" else device.type == "cuda" and _triton()
+    kernels: Any = cpu_adam if kernel_name(device) == "numba" else device.type == "cuda" and _triton()
     return kernels.adam if kernels else reference.adam
 
 

@@ -11,9 +11,10 @@ from offrl.errors import ConfigError
 
 ALGOS = ("qr-dqn", "dqn", "iqn", "c51", "rem", "bc")
 DISTRIBUTIONAL = ("qr-dqn", "iqn", "c51")
+LARGEST = 1e30  # Training is in float32, which ends at 3e38.
 
 
-def option(default: Any, kind: Any, text: str, low: float = 0, high: float = math.inf) -> Any:
+def option(default: Any, kind: Any, text: str, low: float = 0, high: float = LARGEST) -> Any:
     """``kind`` is a type or a tuple of choices. A default of None is chosen from the data."""
     return field(default=default, metadata={"kind": kind, "help": text, "low": low, "high": high})
 
@@ -26,7 +27,7 @@ class Config:
     steps: int | None = option(None, int, "Updates in all.", 1, 10**10)
     batch_size: int | None = option(None, int, "Transitions an update, over all processes.", 1, 2**20)
     lr: float = option(1e-3, float, "Adam's first rate. It falls linearly to 0.", 1e-12)
-    hidden: tuple[int, ...] | None = option(None, tuple, "Hidden layer sizes, such as 256,256.", 1, 2**20)
+    hidden: tuple[int, ...] | None = option(None, tuple, "Hidden layer sizes, such as 256,256.", 1, 2**16)
     quantiles: int | None = option(None, int, "Quantiles, C51 atoms or REM heads.", 1, 4096)
     kappa: float | None = option(None, float, "Huber threshold, relative to the spread of returns.")
     gamma: float = option(0.99, float, "Discount.", 0, 1)
@@ -154,10 +155,10 @@ def _checked(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
             raise refuse(f"1 to 64 sizes from {low} to {high:,}, such as 256,256")
         return tuple(map(int, sizes))
     noun = "a whole number" if kind is int else "a number"
-    wanted = f"{noun} of at least {low}" if high == math.inf else f"{noun} from {low} to {high:,}"
+    wanted = f"{noun} from {low} to {high:,}"
     number: Any = value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= number <= high:
         raise refuse(wanted)
-    if number == math.inf or (kind is int and number != int(number)):
+    if kind is int and number != int(number):
         raise refuse(wanted)
     return kind(number)

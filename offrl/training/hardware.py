@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -21,7 +22,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (number.isdecimal() or name == "cuda"):
         raise ConfigError(f"--device must be auto, cpu, cuda or cuda:N, got {name!r}.")
-    index, present = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    local = os.environ.get("LOCAL_RANK", "")
+    index, present = int(number or (local if local.isdecimal() else 0)), torch.cuda.device_count()
     if index >= present:
         reason = f"CUDA sees {present} device(s)" if torch.version.cuda else "this torch is built without CUDA"
         raise ConfigError(f"--device cuda:{index} is not there: {reason}. Use --device cpu or auto.")
@@ -41,7 +43,14 @@ def threads(count: int | None) -> Iterator[None]:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62
+    if not hasattr(os, "sysconf"):
+        return 2**62
+    import resource  # Like sysconf, it is not on Windows.
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with suppress(OSError, ValueError):  # Outside a container the file is missing, or says "max".
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)
 
 
 def check_fits(plan: Architecture, batch_size: int, device: torch.device) -> None:

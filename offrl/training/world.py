@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
+from offrl.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class World:
@@ -43,10 +45,26 @@ class World:
         return self.highest(value) == -self.highest(-value)
 
 
+def _launched() -> bool:
+    """Whether this is one of several processes. A scheduler may set some of torchrun's variables and not all."""
+    size, rank = (os.environ.get(name, "").strip() for name in ("WORLD_SIZE", "RANK"))
+    if size in ("", "0", "1"):
+        return False
+    faults = [f"{name} is not set" for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+    if not faults and not (size.isdecimal() and rank.isdecimal() and int(rank) < int(size)):
+        faults = [f"RANK is {rank}, where both must be whole numbers and RANK the smaller"]
+    if faults:
+        raise ConfigError(
+            f"WORLD_SIZE is {size}, but {' and '.join(faults)}. "
+            "Start several processes with torchrun, or unset WORLD_SIZE to train in one."
+        )
+    return True
+
+
 @contextmanager
 def join(device: torch.device) -> Iterator[World]:
     """Meet the other processes, if torchrun started any."""
-    starts = not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    starts = not distributed.is_initialized() and _launched()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if starts:

@@ -197,7 +197,7 @@ def test_a_loss_that_is_not_finite_stops_with_advice(tmp_path):
     [
         ({"device": "cuda:63"}, "--device cpu"),
         ({"device": "tpu"}, "auto, cpu, cuda"),
-        ({"hidden": (10**6, 10**6)}, "GB of memory.*--hidden"),
+        ({"hidden": (2**16,) * 8}, "GB of memory.*--hidden"),
         ({"eval_every": 5}, "needs score"),
         ({"augment": True}, "--augment"),
         ({"encoder": nn.Linear(7, 7)}, r"encoder fails on .*\[3\]"),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offrl.kernels.ops import picked_linear
+from offrl.kernels.ops import kernel_name, picked_linear
 from offrl.losses import pick_quantile_value_by_action
 from offrl.models.layers import uniform
 
@@ -95,7 +95,7 @@ class ActionLinear(nn.Module):
     def picked(self, features: Tensor, action: Tensor) -> Tensor:
         """``[E * B, N]`` outputs of the ``[B]`` actions."""
         members, actions, outputs, _ = self.weight.shape
-        if features.device.type != "cpu" or not picking_pays(features.shape[1], actions, outputs):
+        if kernel_name(features.device) != "numba" or not picking_pays(features.shape[1], actions, outputs):
             return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
         index = member_rows(action, members, actions)
         picked = picked_linear(features.flatten(0, 1), self.weight.flatten(0, 1), index)

@@ -1,0 +1,45 @@
+"""Variables and limits that a scheduler, a container or a debugger sets."""
+
+import os
+import resource
+import subprocess
+import sys
+
+import pytest
+
+import offrl
+from tests.logs import TINY, learner, random_log
+
+MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        ({"WORLD_SIZE": "2", **MEETING}, "RANK is not set"),
+        ({"WORLD_SIZE": "2", "RANK": "0"}, "MASTER_ADDR is not set and MASTER_PORT is not set"),
+        ({"WORLD_SIZE": "2", "RANK": "2", **MEETING}, "RANK is 2"),
+        ({"WORLD_SIZE": "two", "RANK": "0", **MEETING}, "whole numbers"),
+    ],
+)
+def test_half_of_torchruns_variables_get_a_message(tmp_path, monkeypatch, variables, named):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(offrl.ConfigError, match=f"{named}.*unset WORLD_SIZE"):
+        offrl.train(random_log(), tmp_path, steps=1, **TINY)
+
+
+def test_a_limit_on_the_processs_memory_counts_as_the_memory_that_there_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (10**8, 10**8))
+    with pytest.raises(offrl.ConfigError, match=r"has 0\.1 GB"):
+        offrl.train(random_log(), tmp_path, steps=1, hidden=(2048, 2048), device="cpu")
+
+
+def test_with_numbas_compiler_off_plain_torch_trains():
+    code = "from tests.logs import *; s = learner(random_log(actions=16), quantiles=64).step(); s(); s()"
+    code += "; print(*s.totals.tolist())"
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    output = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    step = learner(random_log(actions=16), quantiles=64).step()
+    step(), step()
+    assert list(map(float, output.stdout.split())) == pytest.approx(step.totals.tolist(), rel=1e-4)
