@@ -1,7 +1,7 @@
 """A validated log of decisions."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,14 +17,15 @@ from offrl.data.episodes import Episodes, cut_episodes
 from offrl.data.layouts.arrays import read_arrays
 from offrl.data.merging import check_agreement, count_states, join, merge_actions, merge_steps
 from offrl.data.options import ReadOptions
-from offrl.data.store import Key, Store, spread
+from offrl.data.store import Store, spread
 from offrl.data.values import Flags, Indices
-from offrl.errors import DatasetError
+from offrl.errors import DatasetError, listing
+from offrl.schema import Actions, Feature, Key, Leaf, Schema, Stored, align
 
 if TYPE_CHECKING:  # torch takes longer to import than most files take to read.
     from tensordict import TensorDict
 
-    from offrl.specs import CompositeSpec, TensorSpec
+    from offrl.specs import CompositeSpec
 
 _HASHED_BYTES = 2**25
 
@@ -39,14 +40,10 @@ class Dataset:
     logged: Store  # Every logged step, even a last one that lacks the next observation that it needs.
     has_final: Flags  # For each logged episode, whether the row after its last step is its final observation.
     file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
-    num_actions: int
-    num_states: Mapping[Key, int]  # Of the leaves that are integer states.
-    feature_names: tuple[str, ...]  # Where the observation is a vector of named columns.
+    schema: Schema
     layout: str
     warnings: list[str]
     env_id: str | None
-    action_base: int
-    action_names: tuple[str, ...] | None
     sources: tuple[str, ...]
     options: ReadOptions
 
@@ -111,36 +108,26 @@ class Dataset:
             return self.logged
         return self.logged.take(self.episode_numbers, self._usable[self.episode_numbers])
 
-    @cached_property
-    def leaf_specs(self) -> "dict[Key, TensorSpec]":
-        """The spec of each array in an observation."""
-        import torch
+    @property
+    def num_actions(self) -> int:
+        return self.schema.actions.count
 
-        from offrl.specs import BoundedTensorSpec, DiscreteTensorSpec, UnboundedContinuousTensorSpec
+    @property
+    def action_base(self) -> int:
+        return self.schema.actions.base
 
-        specs: dict[Key, TensorSpec] = {}
-        for key, leaf in self.logged.observations.items():
-            shape, dtype = leaf.shape[1:], getattr(torch, leaf.dtype.name)
-            if key in self.num_states:
-                specs[key] = DiscreteTensorSpec(self.num_states[key])
-            elif dtype in (torch.bool, torch.uint8):
-                specs[key] = BoundedTensorSpec(0, 1 if dtype == torch.bool else 255, shape, dtype=dtype)
-            else:
-                specs[key] = UnboundedContinuousTensorSpec(shape, dtype=dtype)
-        return specs
+    @property
+    def action_names(self) -> tuple[str, ...] | None:
+        return self.schema.actions.names
 
-    @cached_property
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return self.schema.feature_names
+
+    @property
     def spec(self) -> "CompositeSpec":
         """What ``transitions()`` holds under ``observation``, ``action`` and ``reward``."""
-        import torch
-
-        from offrl.specs import CompositeSpec, DiscreteTensorSpec, UnboundedContinuousTensorSpec
-
-        return CompositeSpec(
-            {("observation", *key): spec for key, spec in self.leaf_specs.items()},
-            action=DiscreteTensorSpec(self.num_actions),
-            reward=UnboundedContinuousTensorSpec(dtype=torch.float32),
-        )
+        return self.schema.spec
 
     def transitions(self) -> "TensorDict":
         """A copy of every transition, unscaled and in file order. Observations are held twice.
@@ -206,6 +193,27 @@ class Dataset:
         return digest.hexdigest()
 
 
+def aligned(data: Dataset, schema: Schema, *, renamed: bool = False) -> Dataset:
+    """``data`` with the schema's leaves, features and numbers for the actions, or an error that says what differs."""
+    logged, found, observations = data.logged, {leaf.key: leaf for leaf in data.schema.leaves}, {}
+    for leaf in schema.leaves:
+        if leaf.key not in found:
+            raise DatasetError(
+                f"The policy takes {leaf.label}, but the log has {listing(other.label for other in found.values())}. "
+                "Give a log with the fields that it was trained on."
+            )
+        observations[leaf.key] = align(leaf, Stored(found[leaf.key], logged.observations[leaf.key], renamed))
+    actions = data.schema.actions
+    numbers = schema.actions.numbers_of(actions)
+    if data.schema.masked and numbers.tolist() != list(range(schema.actions.count)):
+        raise DatasetError(
+            f"The policy has {schema.actions.count} actions, but the log has {actions.count}, or has them in another "
+            f"order. Its masks must be over the policy's actions: {listing(schema.actions.titles)}."
+        )
+    logged = replace(logged, observations=observations, actions=numbers[logged.actions])
+    return replace(data, logged=logged, schema=replace(schema, masked=data.schema.masked))
+
+
 def assemble(parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOptions, cache: Cache) -> Dataset:
     """The dataset of one part for each source, or of one part with no source."""
     warnings = list(parts[0].log.warnings)
@@ -218,18 +226,24 @@ def assemble(parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOp
     env_ids = list(dict.fromkeys(part.log.env_id for part in parts if part.log.env_id))
     if len(env_ids) > 1:
         warnings.append(f"The files name different environments ({', '.join(env_ids)}), so none is used.")
+    states, features = count_states(parts, logged), tuple(Feature(name=n) for n in parts[0].log.feature_names)
+    leaves = tuple(
+        Leaf(key=key, shape=x.shape[1:], dtype=x.dtype.name, states=states.get(key), features=features * (not index))
+        for index, (key, x) in enumerate(logged.observations.items())
+    )
+    schema = Schema(
+        leaves=leaves,
+        actions=Actions(count=actions.count or 0, base=actions.base, names=actions.names),
+        masked=logged.action_masks is not None,
+    )
     data = Dataset(
         logged=logged,
         has_final=join([part.has_final for part in parts]),
         file_rows=join([part.file_rows for part in parts]),
-        num_actions=actions.count or 0,
-        num_states=count_states(parts, logged),
-        feature_names=parts[0].log.feature_names,
+        schema=schema,
         layout="+".join(dict.fromkeys(part.log.layout for part in parts)),
         warnings=warnings,
         env_id=env_ids[0] if len(env_ids) == 1 else None,
-        action_base=actions.base,
-        action_names=actions.names,
         sources=tuple(map(str, sources)),
         options=options,
     )

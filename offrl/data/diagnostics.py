@@ -8,8 +8,9 @@ from offrl.data.boundaries import Boundaries, tells_time_limits
 from offrl.data.columns import Array, Column
 from offrl.data.log import Fields, Log
 from offrl.data.options import ReadOptions
-from offrl.data.roles import TERMINATION_ROLES, listing
+from offrl.data.roles import TERMINATION_ROLES
 from offrl.data.values import Indices, Places
+from offrl.errors import listing
 
 
 def doubts_about_ends(

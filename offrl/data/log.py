@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.data.columns import Column
-from offrl.data.store import Key
+from offrl.schema import Key
 
 Fields = dict[Key, Column]
 """Each key is a role, followed for observations by the path to a leaf."""

@@ -11,9 +11,10 @@ from offrl.data.columns import Array, Column, concatenate
 from offrl.data.episodes import Episodes
 from offrl.data.limits import MAX_ACTIONS, MAX_STATES
 from offrl.data.roles import natural, plain
-from offrl.data.store import Key, Store
+from offrl.data.store import Store
 from offrl.data.values import Places
 from offrl.errors import DatasetError
+from offrl.schema import Key
 
 
 def join(arrays: Sequence[Array]) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from offrl.errors import DatasetError
+from offrl.errors import DatasetError, listing
 
 _OBSERVATIONS = "observation obs observ ob | state | pixel image img frame screen | feature | s o"
 
@@ -178,10 +178,3 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
 def _stem(name: str) -> str:
     """What the names of an observation and of its next observation have in common."""
     return re.sub("next|new|prime|tp1", "", plain(name)).rstrip("s")
-
-
-def listing(items: Iterable[object], limit: int = 20) -> str:
-    """The first few items, with commas."""
-    words = [str(item) for item in items]
-    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
-    return (", ".join(words[:limit]) or "none") + more

@@ -12,8 +12,8 @@ from offrl.data.limits import MAX_ROW_BYTES, MAX_ROWS
 from offrl.data.log import Log
 from offrl.data.options import ReadOptions
 from offrl.data.ordering import group_by_episode
-from offrl.data.roles import TERMINATION_ROLES, MissingFieldError, listing
-from offrl.errors import DatasetError
+from offrl.data.roles import TERMINATION_ROLES, MissingFieldError
+from offrl.errors import DatasetError, listing
 
 _BOUNDARY_ROLES = {*TERMINATION_ROLES, "truncated", "first", "episode", "step", "next_observation"}
 

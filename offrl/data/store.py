@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Key = tuple[str, ...]
-"""The path to one leaf of an observation. A plain array has the single leaf ``()``."""
+from offrl.schema import Key
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -27,12 +27,8 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "transitions": len(data),
         "left_out": len(logged.actions) - len(data),
         "observations": {
-            "/".join(("observation", *key)): {
-                "shape": list(leaf.shape[1:]),
-                "dtype": leaf.dtype.name,
-                "states": data.num_states.get(key),
-            }
-            for key, leaf in store.observations.items()
+            leaf.label: {"shape": list(leaf.shape), "dtype": leaf.dtype, "states": leaf.states}
+            for leaf in data.schema.leaves
         },
         "feature_names": list(data.feature_names),
         "num_actions": data.num_actions,

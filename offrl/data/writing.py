@@ -42,13 +42,14 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
     observed = {"/".join(("observations", *key)): leaf for key, leaf in logged.observations.items()}
     if logged.action_masks is not None:
         observed["action_masks"] = logged.action_masks
+    states = [(leaf.key, leaf.states) for leaf in data.schema.leaves if leaf.states]
     attributes = {
         "offrl_format": FORMAT_VERSION,
         "num_actions": data.num_actions,
         "env_id": data.env_id,
         "original_action_base": data.action_base or None,
         "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
-        "num_states": json.dumps(list(data.num_states.items())) if data.num_states else None,
+        "num_states": json.dumps(states) if states else None,
     }
     with _creating(path, attributes, data.sources) as file:
         for name, column in columns.items():

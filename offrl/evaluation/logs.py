@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 from offrl.data.dataset import Dataset
 from offrl.data.loading import load_dataset
 from offrl.data.sources import Paths
-from offrl.errors import ConfigError, DatasetError
-from offrl.evaluation.offline.preparing import adapt
-from offrl.policy.observations import checked, label
+from offrl.errors import ConfigError
 from offrl.policy.policy import Policy
 from offrl.training.runs.run import Run, RunPolicy
 
@@ -62,7 +60,8 @@ def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> D
         if reading:
             raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
         return source
-    options: dict[str, Any] = ({"action_base": 1} if run.data.action_base == 1 else {}) | run.data.reading_with(reading)
+    from_one = run.architecture.schema.actions.base == 1
+    options: dict[str, Any] = ({"action_base": 1} if from_one else {}) | run.data.reading_with(reading)
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         logger.info("Reading as in training, with %s.", ", ".join(f"{name}={v}" for name, v in remembered.items()))
     data = load_dataset(source, **options)
@@ -72,33 +71,19 @@ def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> D
 
 
 def align(data: Dataset, policy: Policy) -> Dataset:
-    """``data`` with the policy's observation parts and its numbers for the actions, or an error."""
-    data = run_of(policy).data.matched(data)
-    names, known = data.action_names, policy.action_names
-    if names is not None:
-        if known is None:
-            raise DatasetError("The log names its actions, and the policy's log numbered them. Number them alike.")
-        spelling = {name.casefold(): name for name in known}
-        names = tuple(spelling.get(name.casefold(), name) for name in names)
-        if names != known and data.logged.action_masks is not None:
-            raise DatasetError(f"The log's masks must be over the policy's actions in order: {', '.join(known)}.")
-    # Once it is known where each log starts counting, their actions are matched in order.
-    base = data.action_base if data.options.action_base is None else policy.action_base
-    data = adapt(replace(data, action_names=names, action_base=base), policy)
-    fields = policy.architecture.fields
-    for field, leaf in zip(fields, data.logged.observations.values(), strict=True):
-        if field.states is not None:
-            checked(leaf, field, ("B",))
-        elif field.grid_axis is not None and (leaf.dtype == np.uint8) != (field.dtype == "uint8"):
-            logger.warning("%s is %s, and was %s in training: check its scale.", label(field), leaf.dtype, field.dtype)
-    states = {field.key: field.states for field in fields if field.states is not None}
-    return replace(data, num_states=states, action_names=known)
+    """``data`` as the policy's run has it, with a warning if its images may be on another scale."""
+    data = run_of(policy).aligned(data)
+    for leaf, rows in zip(policy.schema.leaves, data.logged.observations.values(), strict=True):
+        if leaf.grid_axis is not None and (rows.dtype == np.uint8) != (leaf.dtype == "uint8"):
+            logger.warning("%s is %s, and was %s in training: check its scale.", leaf.label, rows.dtype, leaf.dtype)
+    return data
 
 
 def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool) -> list[Logged]:
     """The same episodes for each run: all, or with ``held_out`` those that none trained on, if there are enough."""
     runs = [run_of(policy) for policy in policies]
-    owned = [run.data.matched(data).fingerprint() == run.data.fingerprint for run in runs]
+    logs = [align(data, policy) for policy in policies]
+    owned = [log.fingerprint() == run.data.fingerprint for run, log in zip(runs, logs, strict=True)]
     owners = list(compress(runs, owned))
     episodes = None
     if held_out:
@@ -111,7 +96,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
         elif all(each):
             logger.warning("The runs share only %d held-out episodes; one --seed and --holdout share all.", len(shared))
     chosen = []
-    for run, policy, same in zip(runs, policies, owned, strict=True):
+    for run, log, same in zip(runs, logs, owned, strict=True):
         # A file that was trained on, now beside others, changed or read another way.
         related = not same and not set(run.data.sources).isdisjoint(data.sources)
         if related:
@@ -120,9 +105,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
             remedy = "--held-out uses only the others" if run.data.held_out else "--holdout in training keeps some out"
             advice = "Give a fresh log as --dataset" if held_out and run.data.held_out else remedy
             logger.warning("%s was trained on these episodes, which can flatter it. %s.", run.name, advice)
-        chosen.append(
-            Logged(data=align(data, policy), episodes=episodes, trained_on=related or (same and episodes is None))
-        )
+        chosen.append(Logged(data=log, episodes=episodes, trained_on=related or (same and episodes is None)))
     return chosen
 
 

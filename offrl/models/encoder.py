@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offrl.models.inputs import Field, Scaler, stem
+from offrl.models.inputs import Scaler, stem
 from offrl.models.layers import GRU, Dense
+from offrl.schema import Leaf
 
 
 class Encoder(nn.Module):
@@ -19,7 +20,7 @@ class Encoder(nn.Module):
 
     def __init__(
         self,
-        fields: Sequence[Field],
+        fields: Sequence[Leaf],
         *,
         hidden: Sequence[int],
         window: int = 1,

@@ -1,40 +1,19 @@
 """Each leaf of a raw observation to features: its scaling, and the layers that fit its kind."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from offrl.schema import Leaf
+
 EMBEDDING = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Field:
-    """One leaf of an observation, as the log has it."""
-
-    key: tuple[str, ...]  # Empty for a plain array.
-    shape: tuple[int, ...]
-    dtype: str  # As NumPy and torch both name it, such as "float32".
-    states: int | None = None  # For an integer state: how many there are.
-    grid_axis: int | None = None  # For an image: the axis of its height. Its width is the next.
-
-    @property
-    def grid(self) -> tuple[int, int, int, int]:
-        """An image's shape as channels before, height, width and channels after."""
-        axis = self.grid_axis or 0
-        return (
-            math.prod(self.shape[:axis]),
-            self.shape[axis],
-            self.shape[axis + 1],
-            math.prod(self.shape[axis + 2 :]),
-        )
-
-    @property
-    def statistics_shape(self) -> tuple[int, ...]:
-        """One mean and spread per feature, or per channel of an image."""
-        spatial = () if self.grid_axis is None else (self.grid_axis, self.grid_axis + 1)
-        return tuple(1 if axis in spatial else size for axis, size in enumerate(self.shape))
+def grid(field: Leaf) -> tuple[int, int, int, int]:
+    """An image's shape as channels before, height, width and channels after."""
+    axis, shape = field.grid_axis or 0, field.shape
+    return math.prod(shape[:axis]), shape[axis], shape[axis + 1], math.prod(shape[axis + 2 :])
 
 
 class Scaler(nn.Module):
@@ -43,13 +22,16 @@ class Scaler(nn.Module):
     mean: Tensor
     gain: Tensor
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: Leaf) -> None:
         super().__init__()
         self.is_state = field.states is not None
         # Float32 would lose a small signal on a large offset, such as a timestamp's.
         wide = field.dtype in ("float64", "int64", "uint64") and not self.is_state
-        self.register_buffer("mean", torch.zeros(field.statistics_shape, dtype=torch.float64 if wide else None))
-        self.register_buffer("gain", torch.ones(field.statistics_shape))
+        # One mean and spread per feature, or per channel of an image.
+        spatial = () if field.grid_axis is None else (field.grid_axis, field.grid_axis + 1)
+        shape = [1 if axis in spatial else size for axis, size in enumerate(field.shape)]
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64 if wide else None))
+        self.register_buffer("gain", torch.ones(shape))
 
     def forward(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
         x = x.long() if self.is_state else (x.to(self.mean.dtype) - self.mean).float() * self.gain
@@ -61,7 +43,7 @@ class Scaler(nn.Module):
 class Flat(nn.Module):
     """``[B, W, ...]`` to ``[1, B, size]``."""
 
-    def __init__(self, field: Field, frames: int) -> None:
+    def __init__(self, field: Leaf, frames: int) -> None:
         super().__init__()
         self.size = frames * math.prod(field.shape)
 
@@ -95,9 +77,9 @@ class Embedding(nn.Module):
 class Convolution(nn.Module):
     """``[B, W, ...]`` images, their frames stacked as channels, to ``[E, B, size]``."""
 
-    def __init__(self, field: Field, frames: int, members: int) -> None:
+    def __init__(self, field: Leaf, frames: int, members: int) -> None:
         super().__init__()
-        self.grid, self.members = field.grid, members
+        self.grid, self.members = grid(field), members
         before, height, width, after = self.grid
         self.layers = nn.ModuleList()
         channels, groups = frames * before * after, 1  # The members share the first layer's input.
@@ -119,11 +101,11 @@ class Convolution(nn.Module):
         return torch.unflatten(x, 1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
 
 
-def stem(field: Field, frames: int, members: int) -> Flat | Embedding | Convolution:
+def stem(field: Leaf, frames: int, members: int) -> Flat | Embedding | Convolution:
     """The first layers for ``frames`` stacked steps of ``field``: ``arrange``, then the module itself."""
     if field.states is not None:
         return Embedding(field.states, frames)
-    if field.grid_axis is not None and min(field.grid[1:3]) >= 5:
+    if field.grid_axis is not None and min(grid(field)[1:3]) >= 5:
         return Convolution(field, frames, members)
     return Flat(field, frames)
 

@@ -7,16 +7,15 @@ from torch import nn
 
 from offrl.models.encoder import Encoder
 from offrl.models.heads import HEADS, HeadSize
-from offrl.models.inputs import Field
 from offrl.models.layers import Linear
+from offrl.schema import Leaf, Schema, frozen
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """All that is needed to build a network again. It is made of JSON values."""
 
-    fields: tuple[Field, ...]
-    actions: int
+    schema: Schema
     hidden: tuple[int, ...]
     head: str | None  # A key of HEADS.
     outputs: int = 1  # Quantiles, atoms or mixture components.
@@ -34,10 +33,15 @@ class Architecture:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Architecture":
-        def tuples(record: dict[str, Any]) -> dict[str, Any]:
-            return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
+        return cls(**frozen(values) | {"schema": Schema.from_json(values["schema"])})
 
-        return cls(**tuples(values | {"fields": [Field(**tuples(field)) for field in values["fields"]]}))
+    @property
+    def fields(self) -> tuple[Leaf, ...]:
+        return self.schema.leaves
+
+    @property
+    def actions(self) -> int:
+        return self.schema.actions.count
 
 
 class Network(nn.Module):

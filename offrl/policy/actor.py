@@ -29,8 +29,8 @@ class Actor:
     def _observe(self, observation: Any, action_mask: Any) -> PolicyInput:
         plan = self._readout.network.architecture
         given = zip(leaves_of(observation, plan.fields), plan.fields, strict=True)
-        leaves = [checked(leaf, field, ()).cpu()[None] for leaf, field in given]
-        mask = None if action_mask is None else checked_mask(action_mask, (plan.actions,)).cpu()[None]
+        leaves = [checked(leaf, field, ())[None] for leaf, field in given]
+        mask = None if action_mask is None else checked_mask(action_mask, (plan.actions,))[None]
         if plan.window == 1:
             return PolicyInput(tuple(leaves), None, mask)
         past = self._history or [leaf[:, None][:, :0] for leaf in leaves]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
-from offrl.policy.observations import by_name, checked, checked_mask, leaves_of, unpadded
+from offrl.policy.observations import checked, checked_mask, leaves_of, unpadded
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 
@@ -34,22 +34,13 @@ class Policy:
         uses_masks: Whether it was trained with action masks.
     """
 
-    def __init__(
-        self,
-        readout: Readout,
-        *,
-        gamma: float,
-        uses_masks: bool = False,
-        action_base: int = 0,
-        action_names: tuple[str, ...] | None = None,
-        feature_names: tuple[str, ...] = (),
-    ) -> None:
-        self.readout = readout.eval().requires_grad_(False)
+    def __init__(self, readout: Readout, *, gamma: float) -> None:
+        self.readout, self.gamma = readout.eval().requires_grad_(False), gamma
         self.architecture = readout.network.architecture
-        self.num_actions, self.window = self.architecture.actions, self.architecture.window
-        self.gamma, self.uses_masks = gamma, uses_masks
-        self.action_base, self.action_names = action_base, action_names
-        self.feature_names = feature_names
+        self.schema = schema = self.architecture.schema
+        self.num_actions, self.window, self.uses_masks = schema.actions.count, self.architecture.window, schema.masked
+        self.action_base, self.action_names = schema.actions.base, schema.actions.names
+        self.feature_names = schema.feature_names
 
     def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
@@ -76,16 +67,16 @@ class Policy:
         self, read: Callable[[PolicyInput], Tensor], observations: Any, padding_mask: Any, action_mask: Any
     ) -> Any:
         plan = self.architecture
-        given = leaves_of(by_name(observations, self.feature_names), plan.fields)
+        given = leaves_of(observations, plan.fields)
         given, padding_mask = unpadded(given, padding_mask)
         leading: tuple[str | int, ...] = ("B",) if self.window == 1 else ("B", self.window)
         advice = "For one observation at a time, use policy.actor()."
-        leaves = [checked(leaf, field, leading, advice).cpu() for leaf, field in zip(given, plan.fields, strict=True)]
+        leaves = [checked(leaf, field, leading, advice) for leaf, field in zip(given, plan.fields, strict=True)]
         rows = len(leaves[0])
         if any(len(leaf) != rows for leaf in leaves):
             raise DatasetError(f"The observation's parts have {[len(leaf) for leaf in leaves]} rows.")
         padding = self._padding(padding_mask, rows)
-        mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions)).cpu()
+        mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions))
         # In chunks, so that a whole log can be passed at once.
         inputs = self.window * sum(math.prod(field.shape) for field in plan.fields)
         size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
-from offrl.policy.observations import label
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput
 
@@ -32,7 +31,7 @@ class Served(nn.Module):
         super().__init__()
         self.readout, self.fields, self.action_base = policy.readout, policy.architecture.fields, policy.action_base
         self.masks = ["padding_mask"] * (policy.window > 1) + ["action_mask"] * policy.uses_masks
-        self.inputs = [*map(label, self.fields), *self.masks]
+        self.inputs = [*(field.label for field in self.fields), *self.masks]
         self.outputs = ["action", "quantiles"] if policy.architecture.head else ["action"]
 
     def policy_input(self, inputs: Sequence[Tensor]) -> PolicyInput:

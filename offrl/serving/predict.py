@@ -48,7 +48,7 @@ def read_rows(policy: Policy, paths: Paths, reading: Mapping[str, Any]) -> tuple
             "their column with --field episode=NAME.",
             policy.window,
         )
-    return align(replace(data, action_base=policy.action_base), policy), False
+    return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy), False
 
 
 def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actions: bool) -> None:
@@ -95,7 +95,7 @@ def _predictions(policy: Policy, data: Dataset, logged_actions: bool) -> Iterato
 
 def _write_table(path: Path, predictions: Iterable[Columns], policy: Policy) -> None:
     """A table has a column for each action's value, and the quantiles of the chosen action alone."""
-    labels = policy.action_names or range(policy.action_base, policy.action_base + policy.num_actions)
+    labels = policy.schema.actions.titles
     with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         for number, columns in enumerate(predictions):

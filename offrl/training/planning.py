@@ -1,16 +1,17 @@
 """From a log and a config to the network and the sampler that fit them."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from offrl.data.dataset import Dataset
-from offrl.data.store import Key
 from offrl.errors import ConfigError
-from offrl.models.inputs import Field
 from offrl.models.network import Architecture
 from offrl.policy.rule import Rule
 from offrl.replay.augment import Augment
-from offrl.specs import DiscreteTensorSpec
+from offrl.schema import Leaf
 from offrl.training.config import Config, risk_level
 from offrl.training.scales import return_scale
 
@@ -19,8 +20,7 @@ def plan_network(config: Config, data: Dataset) -> Architecture:
     """``config`` must be resolved."""
     assert config.hidden is not None
     return Architecture(
-        fields=plan_fields(data, config.channels),
-        actions=data.num_actions,
+        schema=replace(data.schema, leaves=plan_fields(data, config.channels)),
         hidden=config.hidden,
         head=None if config.algo == "bc" else config.algo,
         outputs=config.quantiles or 1,
@@ -39,15 +39,14 @@ def plan_rule(config: Config) -> Rule:
     return Rule(level=level, pessimism=config.pessimism, behavior_weight=config.behavior_weight or 0.0)
 
 
-def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Field, ...]:
-    def plan(key: Key) -> Field:
-        leaf, spec = data.store.observations[key], data.leaf_specs[key]
-        shape = tuple(leaf.shape[1:])
-        states = int(spec.n) if isinstance(spec, DiscreteTensorSpec) else None
-        axis = None if states else grid_axis(shape, leaf.dtype.kind == "f", channels)
-        return Field(key=key, shape=shape, dtype=leaf.dtype.name, states=states, grid_axis=axis)
+def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:
+    def plan(leaf: Leaf) -> Leaf:
+        if leaf.states is None:
+            return replace(leaf, grid_axis=grid_axis(leaf.shape, leaf.dtype.startswith("float"), channels))
+        seen = np.unique(data.store.observations[leaf.key])
+        return replace(leaf, seen_states=tuple(seen.tolist()) if 2 * len(seen) < leaf.states else None)
 
-    return tuple(map(plan, data.store.observations))
+    return tuple(map(plan, data.schema.leaves))
 
 
 def grid_axis(shape: tuple[int, ...], floats: bool, channels: str | None) -> int | None:
@@ -88,7 +87,7 @@ def plan_augment(config: Config, plan: Architecture) -> Augment | None:
     return Augment(height, width, plan.actions, tuple(board[2] if board else None for board in found))
 
 
-def _board(field: Field, actions: int, channels: str | None) -> tuple[int, int, int] | None:
+def _board(field: Leaf, actions: int, channels: str | None) -> tuple[int, int, int] | None:
     """Height, width and the number of values that follow each cell."""
     shape, counts = field.shape, (actions, actions - 1)
     if len(shape) == 1:

@@ -130,8 +130,7 @@ def _prepare(job: Job, scorer: Scorer | None, world: World) -> tuple[Run, Datase
     for warning in data.warnings if world.leads else ():
         logger.warning("%s", warning)
     if job.previous:
-        data = job.previous.data.matched(data)
-        run = continued(job.previous, job.config, data)
+        run, data = continued(job.previous, job.config, data)
     else:
         run = replace(_plan(job.config, data, world), score_flags=scorer.flags if scorer else [])
     _check_world(run, world)

@@ -48,7 +48,7 @@ def test_a_log_of_states_declares_them_all_and_its_policy_can_play(tmp_path, env
     run("collect", "--env", env, "--out", tmp_path / "log.h5", "--episodes", 3)
     run("train", "--dataset", tmp_path / "log.h5", "--out", tmp_path / "run", "--steps", 1, "--hidden", 8)
 
-    assert list(offrl.load_dataset(tmp_path / "log.h5").num_states.values()) == states
+    assert [leaf.states for leaf in offrl.load_dataset(tmp_path / "log.h5").schema.leaves if leaf.states] == states
     assert facts("eval", tmp_path / "run", "--episodes", 20)["environment"] == env
 
 

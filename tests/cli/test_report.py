@@ -55,7 +55,7 @@ def test_an_environment_gives_a_verdict_even_once_the_log_is_gone(bets, tmp_path
 
 def test_text_from_files_stays_text(tmp_path):
     names = ("<script>1</script>", r"$\frac{$ & 待つ")
-    data = replace(bandit([0, 1] * 20, [0.0, 1.0] * 20), action_names=names, env_id="<iframe>")
+    data = replace(bandit(list(names) * 20, [0.0, 1.0] * 20), env_id="<iframe>")
     write_dataset(data, tmp_path / "<marquee>.h5")
     offrl.train(tmp_path / "<marquee>.h5", tmp_path / "<video>", algo="bc", steps=1, **TINY)
     _, page = report(tmp_path, tmp_path / "<video>")

@@ -47,3 +47,7 @@ def assert_same(found, expected):
     for name in ("spec", "num_episodes", "env_id", "action_base", "action_names"):
         assert getattr(found, name) == getattr(expected, name), name
     assert found.fingerprint() == expected.fingerprint()
+
+
+def leaf_specs(data):
+    return {leaf.key: leaf.spec for leaf in data.schema.leaves}

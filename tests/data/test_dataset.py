@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from offrl import ConfigError, Dataset, DatasetError, load_dataset
 from offrl.data.writing import write_dataset
 from offrl.specs import BoundedTensorSpec, DiscreteTensorSpec, UnboundedContinuousTensorSpec
-from tests.data.logs import assert_same, flat, pairs
+from tests.data.logs import assert_same, flat, leaf_specs, pairs
 
 
 def make(**changes):
@@ -98,7 +98,7 @@ def test_tensors_dicts_and_tuples_are_accepted():
     data = make(observations={"image": images, "rest": (states, speeds)}, actions=torch.tensor([0, 1] * 3))
     nested = TensorDict({"image": images, "rest": {"0": states, "1": speeds}}, [6])
 
-    assert data.leaf_specs == {
+    assert leaf_specs(data) == {
         ("image",): BoundedTensorSpec(0, 255, (2, 2, 2), dtype=torch.uint8),
         ("rest", "0"): DiscreteTensorSpec(6),
         ("rest", "1"): UnboundedContinuousTensorSpec((1,)),

@@ -9,7 +9,7 @@ import pytest
 from offrl import DatasetError, load_dataset, train
 from offrl.data.writing import write_dataset
 from offrl.specs import DiscreteTensorSpec
-from tests.data.logs import assert_same
+from tests.data.logs import assert_same, leaf_specs
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FAULTY = Path(__file__).parent / "faulty"
@@ -40,9 +40,9 @@ def test_a_fixture_gives_its_counts_and_sums(name):
     assert reward.sum() == close(entry["reward_sum"])
     assert (action * step).sum() == entry["action_index_sum"]
     assert (reward * step).sum() == close(entry["reward_index_sum"])
-    assert {"/".join(key) for key in data.leaf_specs} == set(entry["obs"])
+    assert {"/".join(key) for key in leaf_specs(data)} == set(entry["obs"])
     pairs = 0
-    for key, spec in data.leaf_specs.items():
+    for key, spec in leaf_specs(data).items():
         leaf = entry["obs"]["/".join(key)]
         now, after = (
             batch[role, *key].double().reshape(len(data), -1).sum(1).numpy()
@@ -55,7 +55,7 @@ def test_a_fixture_gives_its_counts_and_sums(name):
     if "rtol" not in entry:
         assert pairs == close(entry["pair_sum"])
     for key, states in entry.get("discrete_obs", {}).items():
-        assert data.leaf_specs[(key,) if key else ()] == DiscreteTensorSpec(states)
+        assert leaf_specs(data)[(key,) if key else ()] == DiscreteTensorSpec(states)
     for leaf in entry.get("text_leaves", []):
         assert any(leaf in warning for warning in data.warnings)
     assert data.spec.is_in(batch)

@@ -8,7 +8,7 @@ import pytest
 
 from offrl import DatasetError, load_dataset
 from offrl.data.writing import write_dataset
-from tests.data.logs import assert_same, flat, pairs, write
+from tests.data.logs import assert_same, flat, leaf_specs, pairs, write
 
 
 def random_episodes(seed):
@@ -282,7 +282,7 @@ def test_a_pickled_tianshou_leaf_is_left_out(tmp_path):
         file["_meta/obs/note"].attrs["__data_type__"] = "pickled_ndarray"
     data = load_dataset(path)
 
-    assert list(data.leaf_specs) == [("x",)]
+    assert list(leaf_specs(data)) == [("x",)]
     assert "pickle" in data.warnings[0]
 
 
@@ -302,7 +302,7 @@ def test_every_torchrl_observation_is_kept_whatever_its_name(read):
     tree = observed | {f"next/{name}": value + 1 for name, value in observed.items()}
     data = read(tree | {"action": [0, 1, 0], "next/reward": steps, "next/done": steps == 2})
 
-    assert list(data.leaf_specs) == [("position",), ("time",)]
+    assert list(leaf_specs(data)) == [("position",), ("time",)]
 
 
 def test_a_flag_on_arrival_in_the_first_column_is_no_step(read):

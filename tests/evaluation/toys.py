@@ -9,11 +9,11 @@ import torch
 from click.testing import CliRunner
 from gymnasium import spaces
 
-from offrl.models.inputs import Field
 from offrl.models.network import Architecture, Network
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.policy.rule import Rule
+from offrl.schema import Actions, Leaf, Schema
 from offrl_cli.main import main
 
 
@@ -52,18 +52,17 @@ def endless():
     return Walk(length=None)
 
 
-def constant_policy(quantiles, *, shape=(2,), gamma=1.0, window=1, **facts):
+def constant_policy(quantiles, *, shape=(2,), gamma=1.0, window=1, action_base=0, uses_masks=False):
     """A policy with the same ``[A, N]`` quantiles everywhere."""
     table = torch.tensor(quantiles, dtype=torch.float32)
-    fields = (Field(key=(), shape=shape, dtype="float32"),)
+    leaves = (Leaf(key=(), shape=shape, dtype="float32"),)
+    schema = Schema(leaves=leaves, actions=Actions(count=len(table), base=action_base), masked=uses_masks)
     network = Network(
-        Architecture(
-            fields=fields, actions=len(table), hidden=(4,), head="qr-dqn", outputs=table.shape[1], window=window
-        )
+        Architecture(schema=schema, hidden=(4,), head="qr-dqn", outputs=table.shape[1], window=window)
     ).requires_grad_(False)
     network.head.linear.weight.zero_()
     network.head.linear.bias.copy_(table)
-    return Policy(Readout(network, Rule()), gamma=gamma, **facts)
+    return Policy(Readout(network, Rule()), gamma=gamma)
 
 
 def run(*arguments):

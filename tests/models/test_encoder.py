@@ -4,12 +4,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from offrl.models.encoder import Encoder
-from offrl.models.inputs import Field, stem
+from offrl.models.inputs import stem
 from offrl.models.layers import GRU
+from offrl.schema import Leaf
 
-VECTOR = Field(key=("speed",), shape=(3,), dtype="float32")
-STATE = Field(key=("room", "number"), shape=(), dtype="int64", states=100)
-IMAGE = Field(key=("image",), shape=(20, 21, 2), dtype="uint8", grid_axis=0)
+VECTOR = Leaf(key=("speed",), shape=(3,), dtype="float32")
+STATE = Leaf(key=("room", "number"), shape=(), dtype="int64", states=100)
+IMAGE = Leaf(key=("image",), shape=(20, 21, 2), dtype="uint8", grid_axis=0)
 
 
 def windows(rows=4, window=3):
@@ -50,7 +51,7 @@ def test_ensemble_members_share_no_layer():
 
 def test_channels_first_and_last_give_the_same_features():
     last = Encoder([IMAGE], hidden=(8,))
-    first = Encoder([Field(key=(), shape=(2, 20, 21), dtype="uint8", grid_axis=1)], hidden=(8,))
+    first = Encoder([Leaf(key=(), shape=(2, 20, 21), dtype="uint8", grid_axis=1)], hidden=(8,))
     first.load_state_dict(
         {name: x.permute(2, 0, 1) if "scalers" in name else x for name, x in last.state_dict().items()}
     )
@@ -71,7 +72,7 @@ def test_a_custom_encoder_gets_the_observations_own_nesting_and_the_padding():
 @pytest.mark.parametrize("height", [*range(5, 29), *range(47, 66), 84, 210])
 def test_every_pixel_reaches_the_features(height):
     shape = (1, height, height + 3)
-    convolution = stem(Field(key=(), shape=shape, dtype="float32", grid_axis=1), frames=1, members=1)
+    convolution = stem(Leaf(key=(), shape=shape, dtype="float32", grid_axis=1), frames=1, members=1)
     for parameter in convolution.parameters():
         nn.init.ones_(parameter)
     image = torch.ones(1, 1, *shape, requires_grad=True)

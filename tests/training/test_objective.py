@@ -6,10 +6,10 @@ from torch import tensor
 from torch.testing import assert_close
 
 from offrl.losses.regression import bellman_target
-from offrl.models.inputs import Field
 from offrl.models.network import Architecture, Network
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import Batch, PolicyInput
+from offrl.schema import Actions, Leaf, Schema
 from offrl.training.objective import Objective
 
 
@@ -17,10 +17,10 @@ def constant(quantiles, logits=None, **plan):
     """A network that gives these ``[E, A, N]`` quantiles in every state."""
     values = tensor(quantiles, dtype=torch.float32)
     members, actions, outputs = values.shape
-    field = Field(key=(), shape=(1,), dtype="float32")
-    sizes = {"actions": actions, "outputs": outputs, "members": members}
+    schema = Schema(leaves=(Leaf(key=(), shape=(1,), dtype="float32"),), actions=Actions(count=actions))
+    sizes = {"outputs": outputs, "members": members}
     network = Network(
-        Architecture(fields=(field,), hidden=(2,), head="qr-dqn", cloning=logits is not None, **sizes, **plan)
+        Architecture(schema=schema, hidden=(2,), head="qr-dqn", cloning=logits is not None, **sizes, **plan)
     )
     for parameter in network.parameters():
         parameter.data.zero_()

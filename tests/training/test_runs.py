@@ -219,9 +219,9 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, options, name
         (RECORD, lambda data: data[:50], "damaged"),
         (RECORD, lambda data: b"[]", "damaged"),
         (RECORD, lambda data: data.replace(b'"head": "qr-dqn"', b'"head": "os.system"'), "damaged"),
-        (RECORD, lambda data: data.replace(b'"actions": 4', b'"actions": 5'), "damaged"),
+        (RECORD, lambda data: data.replace(b'"count": 4', b'"count": 5'), "damaged"),
         (RECORD, lambda data: data.replace(b'"scale": ', b'"scale": 1'), "damaged"),
-        (RECORD, lambda data: data.replace(b'"format": 1', b'"format": 2'), "Upgrade offrl"),
+        (RECORD, lambda data: data.replace(b'"format": 2', b'"format": 3'), "Upgrade offrl"),
     ],
 )
 def test_a_damaged_or_newer_run_gets_a_clear_message(tmp_path, name, damage, named):

@@ -9,8 +9,8 @@ from offrl.data.layouts.flat import flat_log
 from offrl.data.limits import MAX_DEPTH
 from offrl.data.log import Fields, Log
 from offrl.data.roles import natural
-from offrl.data.store import Key
 from offrl.errors import DatasetError
+from offrl.schema import Key
 
 
 def read_arrays(**named: tuple[str, Any]) -> Log:

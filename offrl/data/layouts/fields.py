@@ -9,9 +9,9 @@ from offrl.data.columns import Column, stack
 from offrl.data.hdf5 import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import Fields, Log
-from offrl.data.roles import ESSENTIAL_ROLES, LABEL_ROLES, MissingFieldError, assign_roles, listing, natural
-from offrl.data.store import Key
-from offrl.errors import DatasetError
+from offrl.data.roles import ESSENTIAL_ROLES, LABEL_ROLES, MissingFieldError, assign_roles, natural
+from offrl.errors import DatasetError, listing
+from offrl.schema import Key
 
 _IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}
 

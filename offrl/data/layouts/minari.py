@@ -15,8 +15,8 @@ from offrl.data.layouts.grouped import episodic_log
 from offrl.data.limits import MAX_ROW_BYTES
 from offrl.data.log import Log
 from offrl.data.roles import natural
-from offrl.data.store import Key
 from offrl.errors import DatasetError, require
+from offrl.schema import Key
 
 Json = dict[str, Any]
 _SMALLEST_JPEG = 32  # Minari 0.5.4 encodes nothing narrower.

@@ -14,8 +14,8 @@ from offrl.data.layouts.robomimic import read_robomimic
 from offrl.data.layouts.searching import chosen_group, holds_log, narrowed, relative, search
 from offrl.data.layouts.tianshou import read_tianshou
 from offrl.data.log import Fields, Log
-from offrl.data.roles import ESSENTIAL_ROLES, FLAG_ROLES, assign_roles, find_roles, listing, role_of
-from offrl.errors import DatasetError
+from offrl.data.roles import ESSENTIAL_ROLES, FLAG_ROLES, assign_roles, find_roles, role_of
+from offrl.errors import DatasetError, listing
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "eval", "test"}
 

@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from offrl.data.store import Store
-from offrl.errors import DatasetError
-from offrl.policy.observations import label
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput, Transitions
 
@@ -78,7 +76,6 @@ def observe(policy: Policy, store: Store, *, timed: bool) -> DecisionPoints:
     following = np.where(store.terminated, 0, np.arange(1, count + 1))
     following[cut] = np.arange(count, len(rows))
     previous = np.concatenate([np.arange(count) - 1, cut])
-    _check_states(policy, store, rows)
     labels = _label(store, rows, steps, previous, policy.window)
     labels = _pair(labels, steps) if timed else labels
     tabular = np.mean(np.bincount(labels)[labels[:count]] == 1) <= SINGLETONS
@@ -118,17 +115,6 @@ def observe(policy: Policy, store: Store, *, timed: bool) -> DecisionPoints:
         coordinates=None if tabular else coordinates.numpy(),
         forecasts=None if plan.head is None else forecasts.T.numpy(),
     )
-
-
-def _check_states(policy: Policy, store: Store, rows: Indices) -> None:
-    for field in policy.architecture.fields:
-        if field.states is not None:
-            states = store.observations[field.key][rows]
-            if len(bad := states[(states < 0) | (states >= field.states) | (states != np.floor(states))]):
-                raise DatasetError(
-                    f"The log's {label(field)} holds {bad[0]}, but the policy knows only the states "
-                    f"0..{field.states - 1}. Train on a log that reaches the highest state."
-                )
 
 
 def _label(store: Store, rows: Indices, steps: Indices, previous: Indices, window: int) -> Indices:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offrl.data.dataset import Dataset
+from offrl.data.dataset import Dataset, aligned
 from offrl.errors import DatasetError
 from offrl.evaluation.offline.cells import Cells, partition
 from offrl.evaluation.offline.decisions import DecisionPoints, Floats, observe
@@ -14,7 +14,7 @@ from offrl.evaluation.offline.endings import cut_evenly, has_deadline, with_dead
 from offrl.evaluation.offline.fitted import Fit, fit
 from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, possible, uncertainty
 from offrl.evaluation.offline.logger import fitting_ratios, importance_ratios
-from offrl.evaluation.offline.preparing import adapt, sample
+from offrl.evaluation.offline.preparing import sample
 from offrl.evaluation.offline.result import Estimate
 from offrl.evaluation.offline.verdict import FEWEST_EPISODES, caveats, decide, lacks_support
 from offrl.evaluation.offline.weighting import effective_size, importance_sampling, reconcile
@@ -125,7 +125,7 @@ def quick_value(policy: Policy, data: Dataset, episodes: ArrayLike | None = None
 def _judged(policy: Policy, data: Dataset, episodes: ArrayLike | None) -> Dataset:
     if episodes is not None and not np.size(episodes):
         raise DatasetError("There are no episodes to judge on. Give a log with --dataset, or train with --holdout.")
-    return adapt(data if episodes is None else data.select(episodes), policy)
+    return aligned(data if episodes is None else data.select(episodes), policy.schema)
 
 
 def _study(policy: Policy, data: Dataset, rng: np.random.Generator) -> Study:

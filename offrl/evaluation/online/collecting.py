@@ -10,11 +10,11 @@ from gymnasium import spaces
 
 from offrl.data.dataset import Dataset
 from offrl.data.limits import MAX_STATES
-from offrl.data.store import Key
 from offrl.errors import ConfigError
 from offrl.evaluation.online.environments import Environment
 from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
+from offrl.schema import Key
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +49,13 @@ def collect(environment: Environment, policy: Policy | None, schedule: Schedule,
     )
     masks = [mask for episode in episodes for mask in episode.masks]  # One for each of the store's rows.
     free = np.ones(data.num_actions, np.bool_)
-    if any(mask is not None for mask in masks):
+    if masked := any(mask is not None for mask in masks):
         stacked = np.stack([free if mask is None else mask for mask in masks])
         data = replace(data, logged=replace(data.logged, action_masks=stacked))
     # The space also counts the states that were never visited.
-    counts = {key: max(count, states.get(key, 0)) for key, count in data.num_states.items()}
-    return replace(data, action_base=int(action_space.start), num_states=counts)
+    leaves = [replace(x, states=x.states and max(x.states, states.get(x.key, 0))) for x in data.schema.leaves]
+    actions = replace(data.schema.actions, base=int(action_space.start))
+    return replace(data, schema=replace(data.schema, leaves=tuple(leaves), actions=actions, masked=masked))
 
 
 def _stack(steps: Sequence[Any]) -> Any:

@@ -54,7 +54,7 @@ def study(policy: Policy, data: Dataset) -> tuple[Departures, Calibration | None
             discount = (batch.discount * ~batch.terminated)[:, None]
             targets.append(batch.reward[:, None] + discount * then.quantiles[rows, then.action])
     departures = Departures(
-        labels=list(policy.action_names or map(str, range(policy.action_base, policy.action_base + plan.actions))),
+        labels=list(policy.schema.actions.titles),
         logged=data.store.actions[order],
         chosen=torch.cat(chosen).numpy(),
         advantage=torch.cat(advantages).numpy() if advantages else None,

@@ -1,14 +1,13 @@
 """What a run remembers of its log, and how that applies to a log that is read later."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.data.features import with_features
 from offrl.data.options import ReadOptions
 
 
@@ -17,17 +16,12 @@ class DataRecord:
     sources: list[str]  # Absolute paths; none if it was given arrays.
     options: dict[str, Any]  # The reading options.
     fingerprint: str
-    spec: dict[str, Any]
     layout: str
     warnings: list[str]
     episodes: int
     transitions: int
     mean_return: float  # Undiscounted.
     env_id: str | None
-    action_base: int
-    action_names: list[str] | None
-    feature_names: list[str] = field(default_factory=list)
-    uses_masks: bool
     held_out: list[int]  # Indices into the store's episodes.
 
     @classmethod
@@ -36,17 +30,12 @@ class DataRecord:
             sources=list(data.sources),
             options=reading_of(data),
             fingerprint=data.fingerprint(),
-            spec=data.spec.to_json(),
             layout=data.layout,
             warnings=list(data.warnings),
             episodes=data.num_episodes,
             transitions=len(data),
             mean_return=float(data.returns().mean()),
             env_id=data.env_id,
-            action_base=data.action_base,
-            action_names=None if data.action_names is None else list(data.action_names),
-            feature_names=list(data.feature_names),
-            uses_masks=data.store.action_masks is not None,
             held_out=held_out.tolist(),
         )
 
@@ -57,11 +46,12 @@ class DataRecord:
             reading["field"] = {**self.options["field"], **(ReadOptions(field=given["field"]).field or {})}
         return reading
 
-    def matched(self, data: Dataset) -> Dataset:
-        """``data`` with its named features in this log's order."""
-        listed = (data.options.field or {}).get("observation")
-        renamed = listed not in (None, self.options.get("field", {}).get("observation"))
-        return with_features(data, self.feature_names, renamed=renamed)
+    def renames(self, data: Dataset) -> bool:
+        """Whether the user listed other features for ``data`` than for this log."""
+        return (data.options.field or {}).get("observation") not in (
+            None,
+            self.options.get("field", {}).get("observation"),
+        )
 
 
 def reading_of(data: Dataset) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from offrl.data.dataset import Dataset
-from offrl.errors import RunError
+from offrl.errors import DatasetError, RunError
 from offrl.training.config import OPERATIONAL, Config, flag
 from offrl.training.runs.data_record import reading_of
 from offrl.training.runs.run import Run
@@ -33,26 +33,19 @@ def resumed_config(run: Run, options: Mapping[str, Any]) -> Config:
     return new
 
 
-def continued(run: Run, config: Config, data: Dataset) -> Run:
-    """``run`` with its resumed ``config``, and with the place where its log now is."""
-    _check_same_data(run, data)
-    if not data.sources:
-        return replace(run, config=config)
-    record = replace(run.data, sources=list(data.sources), options=reading_of(data))
-    return replace(run, config=config, data=record)
-
-
-def _check_same_data(run: Run, data: Dataset) -> None:
+def continued(run: Run, config: Config, data: Dataset) -> tuple[Run, Dataset]:
+    """``run`` with its resumed ``config`` and the place where its log now is, and that log aligned with it."""
     old = run.data
     facts = {
         "transitions": (old.transitions, len(data)),
         "episodes": (old.episodes, data.num_episodes),
-        "actions": (run.architecture.actions, data.num_actions),
-        "as its first action": (old.action_base, data.action_base),
+        "as its first action": (run.architecture.schema.actions.base, data.action_base),
     }
-    changes = [
-        f"it had {before:,} {name} and now has {now:,}" for name, (before, now) in facts.items() if before != now
-    ]
+    changes = [f"it had {was:,} {name} and now has {now:,}" for name, (was, now) in facts.items() if was != now]
+    try:
+        data = run.aligned(data)
+    except DatasetError as error:
+        changes.append(str(error).partition(". ")[0])
     if not changes and data.fingerprint() != old.fingerprint:
         changes.append("the counts are the same, but its values differ")
     if changes:
@@ -60,6 +53,8 @@ def _check_same_data(run: Run, data: Dataset) -> None:
             f"Cannot resume {run.path}, because the dataset has changed: {'; '.join(changes)}. "
             "Give the log and reading options that it began with, or train under a new --out."
         )
+    record = replace(old, sources=list(data.sources), options=reading_of(data)) if data.sources else old
+    return replace(run, config=config, data=record), data
 
 
 def _show(value: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offrl.data.dataset import Dataset
+from offrl.data.dataset import Dataset, aligned
 from offrl.data.loading import load_dataset
 from offrl.errors import ConfigError, DatasetError, RunError
 from offrl.models.network import Architecture, Network
@@ -21,8 +21,8 @@ from offrl.training.config import Config
 from offrl.training.planning import plan_rule
 from offrl.training.runs.checkpoint import read_checkpoint
 from offrl.training.runs.data_record import DataRecord
+from offrl.training.runs.migrations import FORMAT, migrated
 
-FORMAT = 1
 RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
 
@@ -58,6 +58,7 @@ class Run:
                 )
             if record.pop("checksum") != _checksum(record):
                 raise ValueError("it fails its checksum")
+            record = migrated(record)
             return cls(
                 path=path,
                 config=Config.of(record["config"]),
@@ -127,12 +128,20 @@ class Run:
         except (OSError, ValueError) as error:
             raise _damaged(path, error) from error
 
+    def aligned(self, data: Dataset) -> Dataset:
+        """Another log, as this run's schema has it."""
+        schema = self.architecture.schema
+        if data.options.action_base is not None:  # Once it is known where each log starts, they are matched in order.
+            actions = replace(data.schema.actions, base=schema.actions.base)
+            data = replace(data, schema=replace(data.schema, actions=actions))
+        return aligned(data, schema, renamed=self.data.renames(data))
+
     def dataset(self) -> Dataset:
         """The whole log that it was trained on, read as it was then."""
         if not self.data.sources:
             raise RunError(f"{self.path} was trained on arrays and not on a file. Give --dataset.")
         try:
-            data = self.data.matched(load_dataset(self.data.sources, **self.data.options))
+            data = self.aligned(load_dataset(self.data.sources, **self.data.options))
         except DatasetError as error:
             raise DatasetError(
                 f"Cannot read the log of {self.path}. {error} If it has moved, give --dataset."
@@ -149,15 +158,7 @@ class RunPolicy(Policy):
     """A policy with its run, from which evaluation learns what it was trained on."""
 
     def __init__(self, readout: Readout, run: Run) -> None:
-        data = run.data
-        super().__init__(
-            readout,
-            gamma=run.config.gamma,
-            uses_masks=data.uses_masks,
-            action_base=data.action_base,
-            action_names=None if data.action_names is None else tuple(data.action_names),
-            feature_names=tuple(data.feature_names),
-        )
+        super().__init__(readout, gamma=run.config.gamma)
         self.run = run
 
 

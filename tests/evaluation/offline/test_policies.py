@@ -110,7 +110,7 @@ def test_a_log_of_another_task_is_refused(policy, changes, message):
 
 
 def test_a_state_that_the_policy_does_not_know_is_refused():
-    with pytest.raises(offrl.DatasetError, match=r"holds 2, but the policy knows only the states 0\.\.1"):
+    with pytest.raises(offrl.DatasetError, match=r"holds 2 .* not one of the states 0\.\.1"):
         estimate(taking(0, 1), log([(2, 0, 0)]))
 
 

@@ -1,0 +1,20 @@
+"""The records of earlier run formats, brought up to date when they are read."""
+
+from typing import Any
+
+FORMAT = 2
+
+
+def migrated(record: dict[str, Any]) -> dict[str, Any]:
+    return _from_format_1(record) if record["format"] == 1 else record
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    """It kept the parts of the schema in two places, beside a spec that repeated them."""
+    data, architecture = dict(record["data"]), dict(record["architecture"])
+    leaves = [leaf | {"features": []} for leaf in architecture.pop("fields")]
+    leaves[0]["features"] = [{"name": name} for name in data.pop("feature_names", [])]
+    actions = {"count": architecture.pop("actions"), "base": data.pop("action_base"), "names": data.pop("action_names")}
+    architecture["schema"] = {"leaves": leaves, "actions": actions, "masked": data.pop("uses_masks")}
+    del data["spec"]
+    return record | {"data": data, "architecture": architecture}
