@@ -20,7 +20,7 @@ from workloads import WORKLOADS, Workload
 
 import offrl
 from offrl.training.config import Config
-from offrl.training.defaults import resolve
+from offrl.training.defaults import decide
 from offrl.training.hardware import choose_device
 from offrl.training.learner import Learner
 from offrl.training.planning import plan_network
@@ -50,11 +50,11 @@ def make_step(workload: Workload, data: offrl.Dataset, world: World, capture: bo
         "n_step": 1,
         "lr": 1e-4,
     }
-    config = Config(steps=10**6, batch_size=workload.batch, **shape, **like_d3rlpy, **{"compile": False, **options})
-    config = resolve(config, data, world)
+    fixed = {"steps": 10**6, "batch_size": workload.batch, "compile": False, **shape, **like_d3rlpy}
+    plan = decide(Config.of(fixed | options), data, world)
     torch.manual_seed(0)
-    step = Learner(config, plan_network(config, data), data.store, world).step(capture=capture)
-    if (step.compiled, step.captured) != (config.compile, capture and world.device.type == "cuda"):
+    step = Learner(plan, plan_network(plan, data), data.store, world).step(capture=capture)
+    if (step.compiled, step.captured) != (plan.compile, capture and world.device.type == "cuda"):
         raise SystemExit("The step fell back to a slower form, so it would be timed under the wrong name.")
     return step
 

@@ -5,7 +5,7 @@ import torch
 
 import offrl
 from offrl.training.config import Config
-from offrl.training.defaults import resolve
+from offrl.training.defaults import decide
 from offrl.training.learner import Learner
 from offrl.training.planning import plan_network
 from offrl.training.world import World
@@ -40,9 +40,9 @@ def learner(data, device="cpu", encoder=None, **options):
     world = World(torch.device(device))
     if encoder is not None:
         options["encoder"] = encoder if isinstance(encoder, str) else "custom"
-    config = resolve(Config(**{**TINY, "steps": 100, "compile": False, **options}), data, world)
+    plan = decide(Config.of({**TINY, "steps": 100, "compile": False, **options}), data, world)
     torch.manual_seed(0)
-    return Learner(config, plan_network(config, data), data.store, world, None if isinstance(encoder, str) else encoder)
+    return Learner(plan, plan_network(plan, data), data.store, world, None if isinstance(encoder, str) else encoder)
 
 
 # Between them, every head, encoder and option that changes what the step computes.

@@ -1,6 +1,5 @@
 import re
 import shutil
-from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import offrl
 from offrl.training import defaults
 from offrl.training import train as training
 from offrl.training.config import Config, flag
+from offrl.training.plan import OPTIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,7 +19,9 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks and name != "guide.md"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "resolve", lambda config, *rest: defaults.resolve(replace(config, steps=30), *rest))
+    monkeypatch.setattr(
+        training, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)
+    )
     shutil.copytree(ROOT / "datasets", "datasets")
     offrl.train("datasets/cartpole.h5", "runs/cartpole")
     names = {}
@@ -37,4 +39,4 @@ def test_links_lead_to_files(page):
 
 def test_every_training_option_is_documented():
     text = (ROOT / "docs/training.md").read_text("utf-8")
-    assert [entry.name for entry in fields(Config) if f"`{flag(entry.name)}" not in text] == []
+    assert [name for name in OPTIONS if f"`{flag(name)}" not in text] == []

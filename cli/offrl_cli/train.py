@@ -1,19 +1,20 @@
 """``offrl train``."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import MISSING
 from typing import Any
 
 import click
 
-from offrl.training.config import Config, flag
+from offrl.training.config import flag
+from offrl.training.plan import OPTIONS
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
 
 def training_options(function: Callable[..., None]) -> Callable[..., None]:
-    """A flag for each field of the config. One that is not given stays None, for a file or a run to fill."""
-    for entry in reversed(fields(Config)):
+    """A flag for each option. One that is not given stays None, for a file or a run to fill."""
+    for entry in reversed(OPTIONS.values()):
         kind, name, text = entry.metadata["kind"], flag(entry.name), entry.metadata["help"]
         settings: dict[str, Any] = {"type": kind}
         if kind is bool:
@@ -22,7 +23,7 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
             settings = {"metavar": "SIZES"}
         elif isinstance(kind, tuple):
             settings = {"metavar": "|".join(choice for choice in kind if choice != "custom")}
-        if entry.default is not None:
+        if entry.default is not MISSING:
             text += f"  [default: {str(entry.default).lower()}]"
         function = click.option(name, entry.name, default=None, help=text, **settings)(function)
     return function
@@ -63,14 +64,14 @@ def command(
     if not outcome.leads:
         return
     run = outcome.run
-    result: dict[str, Any] = {"run": str(run.path), "steps": run.config.steps}
+    result: dict[str, Any] = {"run": str(run.path), "steps": run.plan.steps}
     for name in ("seconds", "updates_per_second", "device", "kernel", "compiled", "captured"):
         result[name] = getattr(outcome, name)
     summary = (
-        f"Trained {run.config.algo} for {outcome.updates:,} updates in {outcome.seconds:.1f} s "
+        f"Trained {run.plan.algo} for {outcome.updates:,} updates in {outcome.seconds:.1f} s "
         f"({outcome.updates_per_second:,.0f} a second, {outcome.device}, {outcome.kernel} kernels)."
         if outcome.updates
-        else f"All {run.config.steps:,} updates were already made."
+        else f"All {run.plan.steps:,} updates were already made."
     )
     if scored := [row for row in run.metrics() if "score" in row]:
         best = max(reversed(scored), key=lambda row: row["score"])

@@ -27,13 +27,15 @@ class Encoder(nn.Module):
         members: int = 1,
         layer_norm: bool = False,
         recurrent: bool = False,
+        shared_embedding: bool = False,
         custom: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.fields, self.size = tuple(fields), hidden[-1]
         self.scalers = nn.ModuleList(Scaler(field) for field in fields)
         self.custom = custom
-        stems = [] if custom is not None else [stem(f, 1 if recurrent else window, members) for f in fields]
+        frames = 1 if recurrent else window
+        stems = [] if custom is not None else [stem(field, frames, members, shared_embedding) for field in fields]
         self.stems: Any = nn.ModuleList(stems)
         self.sees_padding = window > 1 and not recurrent
         inputs = sum(module.size for module in stems) + window * self.sees_padding

@@ -55,23 +55,30 @@ class Flat(nn.Module):
 
 
 class Embedding(nn.Module):
-    """``[B, W]`` state numbers to ``[1, B, size]``. Few states are one-hot, and many are learnt vectors."""
+    """``[B, W]`` state numbers to ``[E or 1, B, size]``. Few states are one-hot, and many are learnt vectors."""
 
-    table: Tensor
+    table: Tensor  # Each member's rows, end to end.
+    rows: Tensor | None  # Each state's row, if most states have none of their own.
 
-    def __init__(self, states: int, frames: int) -> None:
+    def __init__(self, field: Leaf, frames: int, members: int) -> None:
         super().__init__()
-        if states <= EMBEDDING:
-            self.register_buffer("table", torch.eye(states) * states**0.5, persistent=False)
+        self.count, rows = field.states or 0, None
+        if seen := field.seen_states:  # Those that never occurred share the last row.
+            rows = torch.full((self.count,), len(seen), dtype=torch.int32)
+            rows[list(seen)], self.count = torch.arange(len(seen), dtype=torch.int32), len(seen) + 1
+        self.register_buffer("rows", rows, persistent=False)
+        if self.count <= EMBEDDING:
+            self.register_buffer("table", torch.eye(self.count) * self.count**0.5, persistent=False)
         else:
-            self.table = nn.Parameter(torch.randn(states, EMBEDDING))
+            self.table = nn.Parameter(torch.randn(members * self.count, EMBEDDING))
         self.size = frames * self.table.shape[1]
 
     def arrange(self, x: Tensor) -> Tensor:
-        return x.flatten()
+        return x.flatten() if self.rows is None else self.rows.index_select(0, x.flatten()).long()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.table.index_select(0, x).reshape(1, -1, self.size)
+        tables = torch.unflatten(self.table, 0, (-1, self.count))
+        return tables.index_select(1, x).reshape(tables.shape[0], -1, self.size)
 
 
 class Convolution(nn.Module):
@@ -101,10 +108,10 @@ class Convolution(nn.Module):
         return torch.unflatten(x, 1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
 
 
-def stem(field: Leaf, frames: int, members: int) -> Flat | Embedding | Convolution:
+def stem(field: Leaf, frames: int, members: int, shared_embedding: bool = False) -> Flat | Embedding | Convolution:
     """The first layers for ``frames`` stacked steps of ``field``: ``arrange``, then the module itself."""
     if field.states is not None:
-        return Embedding(field.states, frames)
+        return Embedding(field, frames, 1 if shared_embedding else members)
     if field.grid_axis is not None and min(grid(field)[1:3]) >= 5:
         return Convolution(field, frames, members)
     return Flat(field, frames)

@@ -25,6 +25,7 @@ class Architecture:
     layer_norm: bool = False
     dueling: bool = False
     encoder: str = "stack"  # Or "gru", or "custom".
+    shared_embedding: bool = False  # Whether the members have one table of integer states, as in run format 1.
     # A return in the rewards' own units is `center + scale * value`.
     center: float = 0.0
     scale: float = 1.0
@@ -55,6 +56,7 @@ class Network(nn.Module):
             members=plan.members,
             layer_norm=plan.layer_norm,
             recurrent=plan.encoder == "gru",
+            shared_embedding=plan.shared_embedding,
             custom=custom,
         )
         size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support, plan.dueling)

@@ -1,5 +1,6 @@
 """Acting step by step."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 from offrl.policy.observations import checked, checked_mask, leaves_of
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
-from offrl.replay.views import PaddedRollingWindow
 
 
 class Actor:
@@ -16,25 +16,21 @@ class Actor:
 
     def __init__(self, readout: Readout, action_base: int) -> None:
         self._readout, self._action_base = readout, action_base
-        self._history: list[Tensor] = []  # For each leaf, [1, T, ...] with T at most the window.
+        self._history: deque[list[Tensor]] = deque(maxlen=readout.network.architecture.window)
 
     def reset(self) -> None:
         """Forget the episode. Call this before each new one."""
-        self._history = []
+        self._history.clear()
 
     def act(self, observation: Any, action_mask: Any = None) -> int:
         """The action for one observation, in the log's own numbering. ``action_mask`` is ``[A]``."""
         return int(self._readout.action(self._observe(observation, action_mask))) + self._action_base
 
     def _observe(self, observation: Any, action_mask: Any) -> PolicyInput:
-        plan = self._readout.network.architecture
-        given = zip(leaves_of(observation, plan.fields), plan.fields, strict=True)
-        leaves = [checked(leaf, field, ())[None] for leaf, field in given]
-        mask = None if action_mask is None else checked_mask(action_mask, (plan.actions,))[None]
-        if plan.window == 1:
-            return PolicyInput(tuple(leaves), None, mask)
-        past = self._history or [leaf[:, None][:, :0] for leaf in leaves]
-        pairs = zip(past, leaves, strict=True)
-        self._history = [torch.cat([old[:, 1 - plan.window :], new[:, None]], 1) for old, new in pairs]
-        windows = [PaddedRollingWindow.apply_last(leaf, plan.window) for leaf in self._history]
-        return PolicyInput(tuple(window["inputs"] for window in windows), windows[0]["padding_mask"], mask)
+        architecture = self._readout.network.architecture
+        given = zip(leaves_of(observation, architecture.fields), architecture.fields, strict=True)
+        leaves = [checked(leaf, field, ()) for leaf, field in given]
+        mask = None if action_mask is None else checked_mask(action_mask, (architecture.actions,))[None]
+        self._history.append(leaves)
+        last = torch.tensor([len(self._history) - 1])
+        return PolicyInput.at(map(torch.stack, zip(*self._history, strict=True)), last, last, architecture.window, mask)

@@ -5,17 +5,17 @@ import re
 import tomllib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from offrl.errors import ConfigError
-from offrl.training.config import Config, check_names
+from offrl.training.config import check_names
+from offrl.training.plan import OPTIONS
 
 logger = logging.getLogger(__name__)
 
 _UNQUOTED = {"resume", "num_actions", "max_episode_steps", "action_base"}
-_UNQUOTED |= {entry.name for entry in fields(Config) if entry.metadata["kind"] in (int, float, bool)}
+_UNQUOTED |= {name for name, entry in OPTIONS.items() if entry.metadata["kind"] in (int, float, bool)}
 
 
 def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:

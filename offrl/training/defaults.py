@@ -1,6 +1,5 @@
 """The options that are left open, chosen from the data's shape and size. See docs/training.md."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,9 @@ from numpy.typing import NDArray
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
 from offrl.training.config import Config
+from offrl.training.plan import UNUSED, Plan
 from offrl.training.planning import plan_fields
+from offrl.training.presets import PRESETS
 from offrl.training.world import World
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
@@ -18,27 +19,22 @@ HOLDOUT_EPISODES = 100
 COMPILE_STEPS = {"cpu": 15_000, "cuda": 200_000}
 
 
-def resolve(config: Config, data: Dataset, world: World) -> Config:
-    """``config`` with a value for all that decides what is learnt."""
-    algo = config.algo
-    steps = config.steps or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
-    images = any(field.grid_axis is not None for field in plan_fields(data, config.channels))
+def decide(config: Config, data: Dataset, world: World) -> Plan:
+    preset = PRESETS[config["algo"]]
+    steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
+    images = any(field.grid_axis is not None for field in plan_fields(data, config["channels"]))
     batch_size = 128 if images or len(data) < 50_000 else 256
     chosen: dict[str, Any] = {
         "steps": steps,
         "batch_size": -(-batch_size // world.size) * world.size,
         "hidden": (128, 128),
-        "polyak": polyak(steps, config.gamma, config.n_step, int(data.store.lengths.max())),
+        "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
         "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES else 0.0,
-        "compile": config.encoder != "custom" and steps >= COMPILE_STEPS[world.device.type],
-    }
-    if algo != "bc":
+        "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[world.device.type],
         # With more actions, more of them are rare, and each already pays a higher price.
-        chosen["behavior_weight"] = float(f"{0.2 / data.num_actions**0.5:.2g}")
-        chosen["quantiles"] = {"dqn": 1, "c51": 51, "rem": 16}.get(algo, 32)
-        # A quantile is true only with a small threshold, and a mean only with a large one.
-        chosen["kappa"] = {"dqn": 10.0, "rem": 10.0, "c51": None}.get(algo, 0.02)
-    return replace(config, **{name: value for name, value in chosen.items() if getattr(config, name) is None})
+        "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
+    }
+    return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
 
 
 def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:

@@ -31,7 +31,7 @@ def choose_device(name: str) -> torch.device:
 
 
 @contextmanager
-def threads(count: int | None) -> Iterator[None]:
+def threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or min(before, MOST_THREADS))
     try:
@@ -53,13 +53,13 @@ def free_bytes(device: torch.device) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def check_fits(plan: Architecture, batch_size: int, device: torch.device) -> None:
+def check_fits(architecture: Architecture, batch_size: int, device: torch.device) -> None:
     """Refuse a network whose weights or batch cannot fit, before any of it is allocated."""
     with torch.device("meta"):
-        network = Network(plan)
+        network = Network(architecture)
     parameters = sum(parameter.numel() for parameter in network.parameters())
-    inputs = plan.window * sum(torch.Size(field.shape).numel() for field in plan.fields)
-    row = inputs + plan.members * (sum(plan.hidden) + plan.outputs + plan.actions)
+    inputs = architecture.window * sum(torch.Size(field.shape).numel() for field in architecture.fields)
+    row = inputs + architecture.members * (sum(architecture.hidden) + architecture.outputs + architecture.actions)
     # Weights, target, two moments, the gradient twice, and the copy that is saved.
     need, free = 4 * (10 * parameters + 4 * batch_size * row), free_bytes(device)
     if need > free:

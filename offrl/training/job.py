@@ -11,10 +11,11 @@ from offrl.data.dataset import Dataset
 from offrl.data.loading import load_dataset
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError, require
-from offrl.training.config import OPTIONS, Config, check_names
+from offrl.training.config import Config, check_names
 from offrl.training.config_file import read_config_file
+from offrl.training.plan import OPTIONS
 from offrl.training.runs.folder import check_out
-from offrl.training.runs.resuming import resumed_config
+from offrl.training.runs.resuming import resumed
 from offrl.training.runs.run import RECORD, Run
 
 Location = str | os.PathLike[str]
@@ -30,7 +31,7 @@ class Job:
     reading: dict[str, Any]
     out: Path | None
     encoder: nn.Module | None  # A custom one.
-    previous: Run | None  # The run that is continued.
+    previous: Run | None  # The run that is continued, with any new settings.
 
     @classmethod
     def of(cls, given: dict[str, Any], config_file: Location | None) -> "Job":
@@ -48,11 +49,11 @@ class Job:
             check_out(path, resume=bool(resume))
         elif resume:
             raise ConfigError("--resume needs --out, the folder of the run to continue.")
-        previous = Run.open(path) if path is not None and (path / RECORD).exists() else None
-        config = resumed_config(previous, options) if previous else Config.of(options)
-        if config.encoder == "custom" and encoder is None:
+        previous = resumed(Run.open(path), options) if path is not None and (path / RECORD).exists() else None
+        config = previous.config if previous else Config.of(options)
+        if config["encoder"] == "custom" and encoder is None:
             raise ConfigError("A custom encoder is Python code: pass it as offrl.train(..., encoder=YourEncoder()).")
-        if config.tensorboard:
+        if config["tensorboard"]:
             require("tensorboard", extra="tensorboard", purpose="--tensorboard")
         return cls(config=config, source=source, reading=reading, out=path, encoder=encoder, previous=previous)
 

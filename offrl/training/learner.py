@@ -10,9 +10,9 @@ from offrl.kernels.reference import Adam
 from offrl.models.network import Architecture, Network
 from offrl.replay.sampler import Sampler
 from offrl.replay.transitions import Transitions
-from offrl.training.config import Config
 from offrl.training.hardware import free_bytes
 from offrl.training.objective import Objective
+from offrl.training.plan import Plan
 from offrl.training.planning import plan_augment, plan_rule
 from offrl.training.scales import fit_scalers
 from offrl.training.step import Step
@@ -24,19 +24,18 @@ RESIDENT_SHARE = 0.6
 
 
 class Learner:
-    """Draws its first weights from torch's global generator. ``config`` must be resolved."""
+    """Draws its first weights from torch's global generator."""
 
     def __init__(
-        self, config: Config, plan: Architecture, store: Store, world: World, encoder: nn.Module | None = None
+        self, plan: Plan, architecture: Architecture, store: Store, world: World, encoder: nn.Module | None = None
     ) -> None:
-        assert config.batch_size is not None
-        self.config, self.world = config, world
+        self.plan, self.world = plan, world
         try:
-            online = Network(plan, copy.deepcopy(encoder)).train()
+            online = Network(architecture, copy.deepcopy(encoder)).train()
         except (RuntimeError, TypeError, ValueError) as error:
             if encoder is None:
                 raise
-            shapes = ", ".join(str(list(field.shape)) for field in plan.fields)
+            shapes = ", ".join(str(list(field.shape)) for field in architecture.fields)
             raise ConfigError(f"The encoder fails on a batch of observations of shape {shapes}: {error}") from error
         fit_scalers(online.encoder, store)
         target = copy.deepcopy(online.to(world.device))
@@ -44,32 +43,31 @@ class Learner:
         self.objective = Objective(
             online,
             target,
-            plan_rule(config),
-            kappa=config.kappa or 0.0,
-            cql_weight=config.cql_weight,
-            bfloat16=config.precision == "bfloat16",
+            plan_rule(plan),
+            kappa=plan.kappa,
+            cql_weight=plan.cql_weight,
+            bfloat16=plan.precision == "bfloat16",
         )
         self.sampler = Sampler(
             Transitions(
                 store,
-                gamma=config.gamma,
-                n_step=config.n_step,
-                window=config.window,
-                center=plan.center,
-                scale=plan.scale,
+                gamma=plan.gamma,
+                n_step=plan.n_step,
+                window=plan.window,
+                center=architecture.center,
+                scale=architecture.scale,
             ),
-            batch_size=config.batch_size,
-            seed=config.seed,
+            batch_size=plan.batch_size,
+            seed=plan.seed,
             noise=online.head.draws if online.head else 0,
-            augment=plan_augment(config, plan),
+            augment=plan_augment(plan, architecture),
             rank=world.rank,
             ranks=world.size,
         )
 
     def step(self, *, capture: bool = True) -> Step:
         """Prepare the update. Load any saved state first."""
-        config, world = self.config, self.world
-        assert config.steps is not None and config.polyak is not None
+        plan, world = self.plan, self.world
         size = sum(column.nbytes for column in self.sampler.buffers())
         if world.device.type == "cuda" and size < RESIDENT_SHARE * free_bytes(world.device):
             self.sampler.to(world.device)
@@ -77,8 +75,8 @@ class Learner:
             self.objective,
             self.weights,
             self.sampler,
-            Adam(config.lr, config.steps, config.polyak, config.weight_decay),
-            compile=bool(config.compile),
+            Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay),
+            compile=plan.compile,
             capture=capture,
             share=world.average if world.size > 1 else None,
         )

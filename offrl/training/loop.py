@@ -38,28 +38,27 @@ class Loop:
         self.logged, self.elapsed, self.best = 0, 0.0, -math.inf
         self._restore()
         self.done = int(learner.weights.count)
-        self.compiled, self.captured = bool(run.config.compile), False
+        self.compiled, self.captured = run.plan.compile, False
 
     def finish(self) -> None:
-        config, leads = self.run.config, self.world.leads
-        assert config.steps is not None
-        if self.done >= config.steps:
+        plan, leads = self.run.plan, self.world.leads
+        if self.done >= plan.steps:
             return
         step = self.learner.step()
         self.totals = step.totals.copy_(self.totals)
         self.compiled, self.captured = step.compiled, step.captured
         if leads:
-            failed = self.run.compile_failed or bool(config.compile and not step.compiled)
-            write_record(replace(self.run, config=replace(config, compile=step.compiled), compile_failed=failed))
+            failed = self.run.compile_failed or (plan.compile and not step.compiled)
+            write_record(replace(self.run, plan=replace(plan, compile=step.compiled), compile_failed=failed))
         with (
             deferred_stops() as request,
             closing(MetricsFile(self.run, self.done)) if leads else nullcontext() as metrics,
-            tqdm(total=config.steps, initial=self.done, unit=" updates", disable=None if leads else True) as bar,
+            tqdm(total=plan.steps, initial=self.done, unit=" updates", disable=None if leads else True) as bar,
         ):
             saved = time.monotonic()
-            while self.done < config.steps:
-                periods = [n for n in (LOG_EVERY, config.checkpoint_every, config.eval_every) if n]
-                pause = min(config.steps, *((self.done // n + 1) * n for n in periods))
+            while self.done < plan.steps:
+                periods = [n for n in (LOG_EVERY, plan.checkpoint_every, plan.eval_every) if n]
+                pause = min(plan.steps, *((self.done // n + 1) * n for n in periods))
                 start, began = self.done, time.perf_counter()
                 # Several processes must stop at the same update, so they stop only at a pause.
                 while self.done < pause and not (request.signal and self.world.size == 1):
@@ -69,7 +68,7 @@ class Loop:
                 self._spent(self.done - start, time.perf_counter() - began)
                 self._check(all(map(math.isfinite, totals)))
                 bar.update(self.done - start)
-                if self.done > self.logged and (self._due(LOG_EVERY) or self._due(config.eval_every)):
+                if self.done > self.logged and (self._due(LOG_EVERY) or self._due(plan.eval_every)):
                     means = [total / (self.done - self.logged) for total in totals]
                     row = dict(zip(self.learner.objective.names, means, strict=True))
                     self.logged = self.done
@@ -79,25 +78,25 @@ class Loop:
                         metrics.append({"step": self.done, "seconds": round(self.elapsed, 3), **row})
                         bar.set_postfix(row, refresh=False)
                 signal = self.world.highest(request.signal)
-                late = not config.checkpoint_every and time.monotonic() - saved > SAVE_SECONDS
-                if metrics and (signal or late or self._due(config.checkpoint_every or config.steps)):
+                late = not plan.checkpoint_every and time.monotonic() - saved > SAVE_SECONDS
+                if metrics and (signal or late or self._due(plan.checkpoint_every or plan.steps)):
                     metrics.sync()
                     self._save()
                     saved = time.monotonic()
-                if signal and self.done < config.steps:
+                if signal and self.done < plan.steps:
                     self.world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
                     raise Interrupted(self._advice() if leads else "", signal)
 
     def _advice(self) -> str:
         run = self.run
-        if run.score_flags is None or not run.data.sources or run.config.encoder == "custom":
+        if run.score_flags is None or not run.data.sources or run.plan.encoder == "custom":
             how = f"call offrl.train again with out={str(run.path)!r} and resume=True"
         else:
             how = shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
-        return f"Stopped and saved at update {self.done:,} of {run.config.steps:,}. To go on: {how}"
+        return f"Stopped and saved at update {self.done:,} of {run.plan.steps:,}. To go on: {how}"
 
-    def _due(self, period: int | None) -> bool:
-        return period is not None and (self.done % period == 0 or self.done == self.run.config.steps)
+    def _due(self, period: int) -> bool:
+        return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)
 
     def _spent(self, updates: int, seconds: float) -> None:
         self.updates += updates
@@ -108,12 +107,12 @@ class Loop:
         if not finite:
             raise RunError(
                 f"The loss stopped being finite by update {self.done:,}; any earlier checkpoint is kept. "
-                f"Train again with a lower --lr than {self.run.config.lr:g}, or a lower --gamma, and look "
+                f"Train again with a lower --lr than {self.run.plan.lr:g}, or a lower --gamma, and look "
                 "for extreme values with `offrl inspect`."
             )
 
     def _scored(self) -> dict[str, float]:
-        if self.score is None or not self._due(self.run.config.eval_every):
+        if self.score is None or not self._due(self.run.plan.eval_every):
             return {}
         network = self.learner.snapshot()
         with torch.random.fork_rng([]):

@@ -1,4 +1,4 @@
-"""From a log and a config to the network and the sampler that fit them."""
+"""From a log and a plan to the network and the sampler that fit them."""
 
 import math
 from dataclasses import replace
@@ -12,41 +12,40 @@ from offrl.models.network import Architecture
 from offrl.policy.rule import Rule
 from offrl.replay.augment import Augment
 from offrl.schema import Leaf
-from offrl.training.config import Config, risk_level
+from offrl.training.config import risk_level
+from offrl.training.plan import Plan
 from offrl.training.scales import return_scale
 
 
-def plan_network(config: Config, data: Dataset) -> Architecture:
-    """``config`` must be resolved."""
-    assert config.hidden is not None
+def plan_network(plan: Plan, data: Dataset) -> Architecture:
     return Architecture(
-        schema=replace(data.schema, leaves=plan_fields(data, config.channels)),
-        hidden=config.hidden,
-        head=None if config.algo == "bc" else config.algo,
-        outputs=config.quantiles or 1,
-        cloning=config.algo == "bc" or bool(config.behavior_weight),
-        window=config.window,
-        members=config.ensemble,
-        layer_norm=config.layer_norm,
-        dueling=config.dueling,
-        encoder=config.encoder,
-        **return_scale(data.store, config.gamma)._asdict(),
+        schema=replace(data.schema, leaves=plan_fields(data, plan.channels)),
+        hidden=plan.hidden,
+        head=None if plan.algo == "bc" else plan.algo,
+        outputs=plan.quantiles,
+        cloning=plan.algo == "bc" or bool(plan.behavior_weight),
+        window=plan.window,
+        members=plan.ensemble,
+        layer_norm=plan.layer_norm,
+        dueling=plan.dueling,
+        encoder=plan.encoder,
+        **return_scale(data.store, plan.gamma)._asdict(),
     )
 
 
-def plan_rule(config: Config) -> Rule:
-    level = risk_level(config.risk, config.algo)
-    return Rule(level=level, pessimism=config.pessimism, behavior_weight=config.behavior_weight or 0.0)
+def plan_rule(plan: Plan) -> Rule:
+    level = risk_level(plan.risk, plan.algo)
+    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight)
 
 
 def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:
-    def plan(leaf: Leaf) -> Leaf:
+    def fitted(leaf: Leaf) -> Leaf:
         if leaf.states is None:
             return replace(leaf, grid_axis=grid_axis(leaf.shape, leaf.dtype.startswith("float"), channels))
         seen = np.unique(data.store.observations[leaf.key])
         return replace(leaf, seen_states=tuple(seen.tolist()) if 2 * len(seen) < leaf.states else None)
 
-    return tuple(map(plan, data.schema.leaves))
+    return tuple(map(fitted, data.schema.leaves))
 
 
 def grid_axis(shape: tuple[int, ...], floats: bool, channels: str | None) -> int | None:
@@ -56,7 +55,7 @@ def grid_axis(shape: tuple[int, ...], floats: bool, channels: str | None) -> int
     if len(shape) == 2:
         # A narrow table of floats is rows of unlike features, each of which needs its own scale.
         return None if floats and shape[0] != shape[1] and min(shape) < 20 else 0
-    if channels is not None:
+    if channels:
         return len(shape) - (2 if channels == "first" else 3)
     # A square pair of axes, else the pair with the longest short side. A tie goes to channels first.
     pairs = [(a == b > 1, min(a, b), axis) for axis, (a, b) in enumerate(pairwise(shape))]
@@ -64,27 +63,27 @@ def grid_axis(shape: tuple[int, ...], floats: bool, channels: str | None) -> int
     return axis if side > 1 else None
 
 
-def plan_augment(config: Config, plan: Architecture) -> Augment | None:
+def plan_augment(plan: Plan, architecture: Architecture) -> Augment | None:
     """Find the board: the pair of axes, or the one flat square, that has a cell for each action."""
-    if not config.augment:
+    if not plan.augment:
         return None
-    found = [_board(field, plan.actions, config.channels) for field in plan.fields]
+    found = [_board(field, architecture.actions, plan.channels) for field in architecture.fields]
     sizes = {board[:2] for board in found if board}
     if len(sizes) != 1:
-        shapes = ", ".join(str(list(field.shape)) for field in plan.fields)
+        shapes = ", ".join(str(list(field.shape)) for field in architecture.fields)
         raise ConfigError(
             f"--augment needs one board with a cell for each action (and at most one pass), but there are "
-            f"{plan.actions} actions and the observation is {shapes}. If the log never plays the last "
+            f"{architecture.actions} actions and the observation is {shapes}. If the log never plays the last "
             "cells, give --num-actions; otherwise leave --augment out."
         )
     height, width = sizes.pop()
-    for field, board in zip(plan.fields, found, strict=True):
+    for field, board in zip(architecture.fields, found, strict=True):
         if board is None and math.prod(field.shape) >= height * width:
             raise ConfigError(
                 f"--augment cannot tell how {'/'.join(field.key)} {list(field.shape)} moves with the board. "
                 f"Store it as {height}x{width} planes, or leave --augment out."
             )
-    return Augment(height, width, plan.actions, tuple(board[2] if board else None for board in found))
+    return Augment(height, width, architecture.actions, tuple(board[2] if board else None for board in found))
 
 
 def _board(field: Leaf, actions: int, channels: str | None) -> tuple[int, int, int] | None:
@@ -94,7 +93,7 @@ def _board(field: Leaf, actions: int, channels: str | None) -> tuple[int, int, i
         side = math.isqrt(shape[0])
         return (side, side, 1) if side > 1 and side * side == shape[0] in counts else None
     axes = [axis for axis in range(len(shape) - 1) if shape[axis] * shape[axis + 1] in counts]
-    if len(axes) > 1 and channels is None:
+    if len(axes) > 1 and not channels:
         raise ConfigError(
             f"--augment cannot tell which axes of the {list(shape)} observation are the board. "
             "Give --channels first or --channels last."

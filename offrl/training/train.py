@@ -19,12 +19,13 @@ from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError, RunError
 from offrl.kernels.ops import kernel_name
 from offrl.policy.policy import Policy
-from offrl.training.config import OPERATIONAL, OPTIONS, Config
-from offrl.training.defaults import resolve, split
+from offrl.training.config import Config
+from offrl.training.defaults import decide, split
 from offrl.training.hardware import check_fits, choose_device, threads
 from offrl.training.job import Job, Location
 from offrl.training.learner import Learner
 from offrl.training.loop import Loop
+from offrl.training.plan import OPERATIONAL, OPTIONS
 from offrl.training.planning import plan_network
 from offrl.training.runs.data_record import DataRecord
 from offrl.training.runs.folder import claim
@@ -88,10 +89,10 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
     began = time.perf_counter()
     job = Job.of(given, config_file)
     scorer = _needed(scorer, job)
-    device = choose_device(job.config.device)
+    device = choose_device(job.config["device"])
     with (
         join(device) as world,
-        threads(job.config.threads),
+        threads(job.config["threads"]),
         torch.random.fork_rng([device] * (device.type == "cuda")),
     ):
         run, data = _prepare(job, scorer, world)
@@ -117,7 +118,7 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
 
 def _needed(scorer: Scorer | None, job: Job) -> Scorer | None:
     """``scorer`` if anything is left to score."""
-    if not job.config.eval_every or (job.previous and job.previous.saved_steps() >= (job.config.steps or 0)):
+    if not job.config["eval_every"] or (job.previous and job.previous.saved_steps() >= job.previous.plan.steps):
         return None
     if scorer is None:
         raise ConfigError("eval_every needs score, a function that rates a policy.")
@@ -130,40 +131,41 @@ def _prepare(job: Job, scorer: Scorer | None, world: World) -> tuple[Run, Datase
     for warning in data.warnings if world.leads else ():
         logger.warning("%s", warning)
     if job.previous:
-        run, data = continued(job.previous, job.config, data)
+        run, data = continued(job.previous, data)
     else:
-        run = replace(_plan(job.config, data, world), score_flags=scorer.flags if scorer else [])
+        run = replace(_new_run(job.config, data, world), score_flags=scorer.flags if scorer else [])
     _check_world(run, world)
     return run, data
 
 
 def _learner(run: Run, data: Dataset, world: World, encoder: nn.Module | None) -> Learner:
     if encoder is None:
-        check_fits(run.architecture, (run.config.batch_size or 0) // world.size, world.device)
-    torch.manual_seed(run.config.seed)
+        check_fits(run.architecture, run.plan.batch_size // world.size, world.device)
+    torch.manual_seed(run.plan.seed)
     trained_on = sorted(set(range(len(data.store.first_rows))).difference(run.data.held_out))
-    return Learner(run.config, run.architecture, data.select(trained_on).store, world, encoder)
+    return Learner(run.plan, run.architecture, data.select(trained_on).store, world, encoder)
 
 
-def _plan(config: Config, data: Dataset, world: World) -> Run:
-    config = resolve(config, data, world)
-    trained_on, held_out = split(len(data.store.first_rows), config.holdout or 0.0, config.seed)
+def _new_run(config: Config, data: Dataset, world: World) -> Run:
+    plan = decide(config, data, world)
+    trained_on, held_out = split(len(data.store.first_rows), plan.holdout, plan.seed)
     versions = {name: version(name) for name in ("torch", "numpy", "numba")}
     return Run(
         path=Path(),
         config=config,
-        architecture=plan_network(config, data.select(trained_on)),
+        plan=plan,
+        architecture=plan_network(plan, data.select(trained_on)),
         data=DataRecord.of(data, held_out),
         versions={"offrl": __version__, "python": platform.python_version(), **versions},
     )
 
 
 def _check_world(run: Run, world: World) -> None:
-    if (run.config.batch_size or 0) % world.size:
+    if run.plan.batch_size % world.size:
         raise ConfigError(
-            f"--batch-size {run.config.batch_size} is shared among {world.size} processes, "
+            f"--batch-size {run.plan.batch_size} is shared among {world.size} processes, "
             "so it must be a multiple of that."
         )
-    settings = [getattr(run.config, name) for name in OPTIONS if name not in OPERATIONAL]
+    settings = [getattr(run.plan, name) for name in OPTIONS if name not in OPERATIONAL]
     if not world.agree(zlib.crc32(repr((run.data.fingerprint, settings)).encode())):
         raise RunError("The processes have different data or settings. Give each the same log, options and run folder.")

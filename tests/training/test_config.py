@@ -1,10 +1,9 @@
-from dataclasses import asdict
-
 import pytest
 
 from offrl import ConfigError
-from offrl.training.config import OPTIONS, Config
+from offrl.training.config import Config
 from offrl.training.config_file import read_config_file
+from offrl.training.plan import OPTIONS
 
 
 @pytest.mark.parametrize(
@@ -15,7 +14,7 @@ from offrl.training.config_file import read_config_file
         ({"steps": 1.5}, "--steps must be a whole number"),
         ({"steps": True}, "--steps"),
         ({"lr": float("nan")}, "--lr"),
-        ({"lr": None}, "--lr"),
+        ({"lr": "fast"}, "--lr"),
         ({"gamma": 1.01}, "--gamma must be a number from 0 to 1"),
         ({"hidden": "64,x"}, "--hidden"),
         ({"hidden": 1_000_000}, "--hidden must be .* to 65,536"),
@@ -41,8 +40,11 @@ def test_a_bad_option_is_named_with_its_remedy(options, named):
 
 
 def test_spellings_of_one_setting_give_one_config():
-    typed = Config(algo="QR_DQN", hidden="64, 32", steps=1e4, risk="CVaR: .250", gamma=1)
-    assert typed == Config(hidden=[64, 32], steps=10_000, risk="cvar:0.25", gamma=1.0) == Config.of(asdict(typed))
+    typed = Config.of(
+        {"algo": "QR_DQN", "hidden": "64, 32", "steps": 1e4, "risk": "CVaR: .250", "gamma": 1, "lr": None}
+    )
+    assert typed.given == {"algo": "qr-dqn", "hidden": (64, 32), "steps": 10_000, "risk": "cvar:0.25", "gamma": 1.0}
+    assert Config.of(typed.given) == typed
 
 
 @pytest.mark.parametrize(

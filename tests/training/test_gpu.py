@@ -104,9 +104,7 @@ def test_an_all_reduce_is_captured_with_the_step(tmp_path):
     torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
     try:
         shared = learner(random_log(), "cuda")
-        settings = reference.Adam(
-            shared.config.lr, shared.config.steps, shared.config.polyak, shared.config.weight_decay
-        )
+        settings = reference.Adam(shared.plan.lr, shared.plan.steps, shared.plan.polyak, shared.plan.weight_decay)
         parts = shared.objective, shared.weights, shared.sampler.cuda(), settings
         step = learner_module.Step(*parts, share=World(torch.device("cuda")).average)
         assert step.captured

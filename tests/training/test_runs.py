@@ -85,7 +85,7 @@ def test_a_run_is_never_overwritten_and_the_newest_is_found(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     train(None, seed=1), train(None, seed=2)
     newest = Run.open()
-    assert newest.config.seed == 2 and len(list(tmp_path.glob("runs/*"))) == 2
+    assert newest.plan.seed == 2 and len(list(tmp_path.glob("runs/*"))) == 2
     with pytest.raises(offrl.RunError, match="--resume"):
         train(newest.path)
     with pytest.raises(offrl.RunError, match="not an empty folder"):
@@ -102,7 +102,7 @@ def test_flags_override_a_config_file(tmp_path, log_file):
     (config := tmp_path / "a.toml").write_text(f"dataset = '{log_file}'\nsteps = 3\nseed = 4\nnum-actions = 6\n")
     CliRunner().invoke(main, ["train", "--config", str(config), "--out", str(tmp_path / "a"), "--seed", "5"])
     run = Run.open(tmp_path / "a")
-    assert (run.config.steps, run.config.seed, run.architecture.actions) == (3, 5, 6)
+    assert (run.plan.steps, run.plan.seed, run.architecture.actions) == (3, 5, 6)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -162,7 +162,7 @@ def test_a_finished_run_is_left_alone_and_more_steps_extend_it(tmp_path):
     assert (tmp_path / LAST).stat().st_mtime_ns == written
     train(tmp_path, resume=True, steps=210)
     run = Run.open(tmp_path)
-    assert run.config.steps == 210 and [row["step"] for row in run.metrics()] == [20, 200, 210]
+    assert run.plan.steps == 210 and [row["step"] for row in run.metrics()] == [20, 200, 210]
 
 
 @pytest.mark.parametrize(
@@ -296,4 +296,44 @@ def test_a_run_that_could_not_be_compiled_resumes_with_the_same_options(tmp_path
     for steps in 20, 21, 22:
         train(tmp_path, compile=True, resume=True, steps=steps)
     run = Run.open(tmp_path)
-    assert (run.saved_steps(), run.config.compile) == (22, False)
+    assert (run.saved_steps(), run.plan.compile) == (22, False)
+
+
+def test_a_run_stores_what_was_asked_apart_from_what_was_decided(tmp_path):
+    offrl.train(random_log(), tmp_path, algo="c51", steps=2, lr=1e-3)
+    run = Run.open(tmp_path)
+    assert run.config.given == {"algo": "c51", "steps": 2, "lr": 1e-3}
+    assert (run.plan.quantiles, run.plan.hidden, run.plan.gamma) == (51, (128, 128), 0.99)
+    assert None not in json.loads((tmp_path / RECORD).read_text())["config"].values()
+
+
+@pytest.mark.parametrize("line", [b"oops", b"\xff\xfe", b"[]", b"{}", b'{"step": "4", "seconds": 1, "bellman": 1}'])
+def test_a_bad_line_of_metrics_is_a_warning(tmp_path, caplog, line):
+    train(tmp_path)
+    (tmp_path / METRICS).write_bytes(line + b"\n" + (tmp_path / METRICS).read_bytes())
+    assert [row["step"] for row in Run.open(tmp_path).metrics()] == [20]
+    assert "1 damaged line(s) left out, from line 1" in caplog.text
+    train(tmp_path, resume=True, steps=21)
+    assert [json.loads(row)["step"] for row in (tmp_path / METRICS).read_text().splitlines()] == [20, 21]
+
+
+def of_states(states):
+    rows = np.arange(len(states))
+    return offrl.Dataset.from_arrays(observations=states, actions=rows % 2, rewards=rows % 3, terminals=rows % 10 == 9)
+
+
+def test_the_members_of_an_ensemble_have_their_own_embeddings(tmp_path):
+    encoder = train(tmp_path, of_states(np.arange(200) % 100), ensemble=2).readout.network.encoder
+    features = encoder([torch.arange(100)], None)
+    table = encoder.stems[0].table
+    table[: len(table) // 2] += 1
+    changed = encoder([torch.arange(100)], None)
+    assert not torch.equal(changed[0], features[0]) and torch.equal(changed[1], features[1])
+
+
+@pytest.mark.parametrize("kinds", [5, 100])
+def test_a_run_is_as_large_as_the_states_that_occur_and_answers_for_the_others(tmp_path, kinds):
+    train(tmp_path, of_states(np.r_[999_999, np.arange(199) % kinds]))
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 300_000
+    values = offrl.load_policy(tmp_path).q_values(np.array([0, 999_999, 500, 501]))
+    assert np.isfinite(values).all() and len(np.unique(values, axis=0)) == 3 and (values[2] == values[3]).all()

@@ -12,7 +12,7 @@ from offrl.evaluation.online.calibration import Calibration, calibrate_episodes
 from offrl.evaluation.online.environments import Environment
 from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
-from offrl.training.config import DISTRIBUTIONAL
+from offrl.training.presets import DISTRIBUTIONAL
 
 logger = logging.getLogger(__name__)
 

@@ -163,20 +163,17 @@ class _Game:
 
 @torch.inference_mode()
 def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
-    window, leaves = policy.window, []
+    leaves, mask = [], None
     for index, leaf_field in enumerate(policy.architecture.fields):
         frames = np.stack([step[index] for game in games for step in game.history])
         if frames.shape[1:] != leaf_field.shape:
             checked(frames[0], leaf_field, ())  # Names the shapes without our batch axis.
         leaves.append(checked(frames, leaf_field, ("B",)))
-    padding = mask = None
-    if window > 1:
-        padding = torch.arange(window) < torch.tensor([[window - len(game.history)] for game in games])
-        leaves = [x.new_zeros(*padding.shape, *x.shape[1:]).index_put_((~padding,), x) for x in leaves]
     if any(game.mask is not None for game in games):
         free = np.ones(policy.num_actions, np.bool_)
         mask = torch.from_numpy(np.stack([free if game.mask is None else game.mask for game in games]))
-    given = PolicyInput(tuple(leaves), padding, mask)
+    lengths = torch.tensor([len(game.history) for game in games])
+    given = PolicyInput.at(leaves, lengths.cumsum(0) - 1, lengths - 1, policy.window, mask)
     if not forecasts:
         return policy.readout.action(given).tolist()
     action, _, quantiles = policy.readout(given)

@@ -11,7 +11,7 @@ from offrl.evaluation.logs import batches
 from offrl.evaluation.online.calibration import Calibration, calibrate
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
-from offrl.training.config import DISTRIBUTIONAL
+from offrl.training.presets import DISTRIBUTIONAL
 
 STEPS = 10_000
 

@@ -13,7 +13,8 @@ from offrl.evaluation.online.played import number, span
 from offrl.evaluation.report import plots
 from offrl.evaluation.report.findings import Findings
 from offrl.files import atomic_path
-from offrl.training.config import DISTRIBUTIONAL
+from offrl.training.plan import UNUSED
+from offrl.training.presets import DISTRIBUTIONAL
 
 HEADLINES = {"better": "Better than the log", "worse": "Worse than the log", "inconclusive": "Inconclusive"}
 CURVES = {"score": "Score", "bellman": "Bellman loss", "cloning": "Cloning loss", "cql": "CQL penalty"}
@@ -33,7 +34,7 @@ def write_report(found: Findings, path: Path) -> None:
     )
     main = tag(
         "main",
-        tag("header", tag("b", found.run.name), f" · {found.run.config.algo} · acts on {found.risk}"),
+        tag("header", tag("b", found.run.name), f" · {found.run.plan.algo} · acts on {found.risk}"),
         *(part(found) for part in (_verdict, _data, _learning, _returns, _calibration, _departures, _config)),
         tag("footer", f"Written by offrl {__version__}."),
     )
@@ -120,7 +121,7 @@ def _returns(found: Findings) -> Element:
 
 
 def _calibration(found: Findings) -> Element:
-    result, algo = found.calibration, found.run.config.algo
+    result, algo = found.calibration, found.run.plan.algo
     if result is None:
         reason = "Truncation hides the real returns" if algo in DISTRIBUTIONAL else f"{algo} learns no distribution"
         return _section("Calibration", f"{reason}, so there is nothing to check.")
@@ -150,7 +151,8 @@ def _departures(found: Findings) -> Element:
 def _config(found: Findings) -> Element:
     run = found.run
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    return _section("Configuration", f"Trained with {versions}.", _facts(asdict(run.config) | run.data.options))
+    used = {name: value for name, value in asdict(run.plan).items() if value or name not in UNUSED}
+    return _section("Configuration", f"Trained with {versions}.", _facts(used | run.data.options))
 
 
 def _rounding(found: Findings) -> Callable[[float], str]:

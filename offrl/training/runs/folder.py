@@ -61,7 +61,7 @@ class MetricsFile:
         with atomic_path(self.path) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in kept), "utf-8")
         self.board = None
-        if run.config.tensorboard:
+        if run.plan.tensorboard:
             board = require("torch.utils.tensorboard", extra="tensorboard", purpose="--tensorboard")
             self.board = board.SummaryWriter(run.path / "tensorboard", purge_step=step + 1)
 

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from offrl.training.plan import UNUSED
+from offrl.training.presets import PRESETS
+
 FORMAT = 2
 
 
@@ -17,4 +20,8 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     actions = {"count": architecture.pop("actions"), "base": data.pop("action_base"), "names": data.pop("action_names")}
     architecture["schema"] = {"leaves": leaves, "actions": actions, "masked": data.pop("uses_masks")}
     del data["spec"]
-    return record | {"data": data, "architecture": architecture}
+    architecture["shared_embedding"] = True
+    # It did not tell what was asked from what was decided, and had nulls for the options not in use.
+    asked = {name: value for name, value in record["config"].items() if value is not None}
+    plan = {**UNUSED, **PRESETS[asked["algo"]].fixed, **asked}
+    return record | {"asked": asked, "config": plan, "data": data, "architecture": architecture}

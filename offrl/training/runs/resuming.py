@@ -1,40 +1,39 @@
 """What may and may not change when a run is continued."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from offrl.data.dataset import Dataset
 from offrl.errors import DatasetError, RunError
-from offrl.training.config import OPERATIONAL, Config, flag
+from offrl.training.config import Config, flag
+from offrl.training.plan import OPERATIONAL
 from offrl.training.runs.data_record import reading_of
 from offrl.training.runs.run import Run
 
 
-def resumed_config(run: Run, options: Mapping[str, Any]) -> Config:
-    """The run's own settings. Of those given again, only ``steps`` and the operational ones may differ."""
-    old = run.config
-    if run.compile_failed and options.get("compile"):  # The command that began the run must also continue it.
-        options = {**options, "compile": False}
-    new = replace(old, **options)
-    free = (*OPERATIONAL, "steps")
+def resumed(run: Run, options: Mapping[str, Any]) -> Run:
+    """The run keeps its own settings. Of those given again, only ``steps`` and the operational ones may differ."""
+    config, old = Config.of({**run.config.given, **options}), run.plan
+    # The command that began the run must also continue it, even if what it asked for failed.
+    again = {name: config[name] for name in options if not (name == "compile" and run.compile_failed)}
     changes = [
         f"{flag(name)} was {_show(getattr(old, name))} and is now {_show(value)}"
-        for name, value in asdict(new).items()
-        if name not in free and value != getattr(old, name)
+        for name, value in again.items()
+        if name not in (*OPERATIONAL, "steps") and value != getattr(old, name)
     ]
-    if (new.steps or 0) < (old.steps or 0):
-        changes.append(f"--steps was {old.steps} and is now {new.steps}, but a run can only be extended")
+    if again.get("steps", old.steps) < old.steps:
+        changes.append(f"--steps was {old.steps} and is now {again['steps']}, but a run can only be extended")
     if changes:
         raise RunError(
             f"Cannot resume {run.path} with other settings: {'; '.join(changes)}. "
             "Leave them out to keep the run's own, or train under a new --out."
         )
-    return new
+    return replace(run, config=config, plan=replace(old, **again))
 
 
-def continued(run: Run, config: Config, data: Dataset) -> tuple[Run, Dataset]:
-    """``run`` with its resumed ``config`` and the place where its log now is, and that log aligned with it."""
+def continued(run: Run, data: Dataset) -> tuple[Run, Dataset]:
+    """``run`` with the place where its log now is, and that log aligned with it."""
     old = run.data
     facts = {
         "transitions": (old.transitions, len(data)),
@@ -54,8 +53,8 @@ def continued(run: Run, config: Config, data: Dataset) -> tuple[Run, Dataset]:
             "Give the log and reading options that it began with, or train under a new --out."
         )
     record = replace(old, sources=list(data.sources), options=reading_of(data)) if data.sources else old
-    return replace(run, config=config, data=record), data
+    return replace(run, data=record), data
 
 
 def _show(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else "not set" if value is None else str(value)
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value) or "not set"

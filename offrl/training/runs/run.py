@@ -2,6 +2,8 @@
 
 import copy
 import json
+import logging
+import math
 import os
 import zlib
 from dataclasses import asdict, dataclass, field, replace
@@ -17,11 +19,15 @@ from offrl.errors import ConfigError, DatasetError, RunError
 from offrl.models.network import Architecture, Network
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
+from offrl.schema import frozen
 from offrl.training.config import Config
+from offrl.training.plan import Plan
 from offrl.training.planning import plan_rule
 from offrl.training.runs.checkpoint import read_checkpoint
 from offrl.training.runs.data_record import DataRecord
 from offrl.training.runs.migrations import FORMAT, migrated
+
+logger = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
@@ -32,13 +38,14 @@ class Run:
     """A run's record, and the way to its weights, metrics and data."""
 
     path: Path
-    config: Config  # Resolved.
+    config: Config
+    plan: Plan
     architecture: Architecture
     data: DataRecord
     versions: dict[str, str]
     # The flags that chose where eval_every scores, or None for a Python function. Never imported from here.
     score_flags: list[str] | None = field(default_factory=list)
-    compile_failed: bool = False  # If so, `config.compile` is false although it was asked for.
+    compile_failed: bool = False  # If so, `plan.compile` is false although it was asked for.
     checkpoint: str = LAST
 
     @classmethod
@@ -61,7 +68,8 @@ class Run:
             record = migrated(record)
             return cls(
                 path=path,
-                config=Config.of(record["config"]),
+                config=Config.of(record["asked"]),
+                plan=Plan(**frozen(record["config"])),
                 architecture=Architecture.from_json(record["architecture"]),
                 data=DataRecord(**record["data"]),
                 versions=dict(record["versions"]),
@@ -83,8 +91,9 @@ class Run:
         return [*(self.path / name for name in (RECORD, METRICS, LAST, BEST)), *map(Path, self.data.sources)]
 
     def to_json(self) -> dict[str, Any]:
-        parts = {name: asdict(getattr(self, name)) for name in ("config", "architecture", "data")}
-        record = {"format": FORMAT, "versions": self.versions, **parts}
+        parts = {name: asdict(getattr(self, name)) for name in ("architecture", "data")}
+        settings = {"asked": self.config.given, "config": asdict(self.plan)}  # Format 1 had the plan under this key.
+        record = {"format": FORMAT, "versions": self.versions, **settings, **parts}
         record |= {"score_flags": self.score_flags, "compile_failed": self.compile_failed}
         return {**record, "checksum": _checksum(record)}
 
@@ -96,12 +105,12 @@ class Run:
         if not (self.path / self.checkpoint).is_file():
             advice = "Train with --eval-every." if self.checkpoint == BEST else "Train it further, with --resume."
             raise RunError(f"{self.path} has no {self.checkpoint} yet. {advice}")
-        if self.config.encoder == "custom" and encoder is None:
+        if self.plan.encoder == "custom" and encoder is None:
             raise RunError(
                 f"{self.path} was trained with a custom encoder, whose code a run never holds. "
                 "Load it in Python: offrl.load_policy(run, encoder=YourEncoder())."
             )
-        if self.config.encoder != "custom" and encoder is not None:
+        if self.plan.encoder != "custom" and encoder is not None:
             raise ConfigError(f"{self.path} was trained without a custom encoder. Leave encoder out.")
         weights, _ = read_checkpoint(self.path / self.checkpoint, "online.")
         try:
@@ -116,17 +125,20 @@ class Run:
 
     def serve(self, network: Network, *, risk: str | None = None) -> Policy:
         """``network`` as this run's policy."""
-        config = self.config if risk is None else replace(self.config, risk=risk)
-        return RunPolicy(Readout(network, plan_rule(config)), self)
+        plan = self.plan if risk is None else replace(self.plan, risk=risk)
+        return RunPolicy(Readout(network, plan_rule(plan)), self)
 
     def metrics(self) -> list[dict[str, float]]:
         """One row per logged stretch: ``step``, ``seconds``, the mean of each loss term, and any ``score``."""
         path = self.path / METRICS
         try:
             # What follows the last line's end is empty, or a row that was cut short.
-            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-        except (OSError, ValueError) as error:
+            rows = list(map(_metrics_row, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []
+        except OSError as error:
             raise _damaged(path, error) from error
+        if {} in rows:
+            logger.warning("%s: %d damaged line(s) left out, from line %d.", path, rows.count({}), rows.index({}) + 1)
+        return [row for row in rows if row]
 
     def aligned(self, data: Dataset) -> Dataset:
         """Another log, as this run's schema has it."""
@@ -158,7 +170,7 @@ class RunPolicy(Policy):
     """A policy with its run, from which evaluation learns what it was trained on."""
 
     def __init__(self, readout: Readout, run: Run) -> None:
-        super().__init__(readout, gamma=run.config.gamma)
+        super().__init__(readout, gamma=run.plan.gamma)
         self.run = run
 
 
@@ -170,6 +182,15 @@ def load_policy(run: str | os.PathLike[str], risk: str | None = None, *, encoder
         encoder: A new instance of the custom encoder, if it was trained with one.
     """
     return Run.open(run).policy(risk=risk, encoder=encoder)
+
+
+def _metrics_row(line: bytes) -> dict[str, float]:
+    """Empty if the line is damaged."""
+    try:
+        row = json.loads(line)
+        return row if {"step", "seconds"} < row.keys() and all(map(math.isfinite, row.values())) else {}
+    except (ValueError, TypeError, AttributeError):
+        return {}
 
 
 def _checksum(record: dict[str, Any]) -> int:
