@@ -4,16 +4,13 @@ from typing import Any
 
 import numpy as np
 from numba import prange
-from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.kernels.jit import jit, run, threaded
+from offrl.kernels.jit import ZERO, Floats, jit, run, threaded
 from offrl.kernels.reference import Adam
 
-Floats = NDArray[np.float32]
-
 # The moments of an idle unit decay into subnormal numbers, on which processors are many times slower.
-ZERO, TINY = np.float32(0), np.float32(1e-30)
+TINY = np.float32(1e-30)
 
 
 def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Adam) -> None:

@@ -5,15 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 from numba import prange
-from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.kernels.jit import jit, run, threaded
+from offrl.kernels.jit import ZERO, Floats, jit, run, threaded
 
-Floats = NDArray[np.float32]
-
-# A Python float would widen the loops to float64, and halve their speed.
-ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
+HALF, ONE = np.float32(0.5), np.float32(1)
 LANES = 8
 
 

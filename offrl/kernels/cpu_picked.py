@@ -12,12 +12,9 @@ from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.kernels.jit import jit, run, threaded
+from offrl.kernels.jit import ZERO, Floats, jit, run, threaded
 
-Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
-
-ZERO = np.float32(0)
 
 
 def forward(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:

@@ -6,10 +6,14 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Floats = NDArray[np.float32]
 
+ZERO = np.float32(0)  # A Python float would widen the loops to float64, and halve their speed.
 # Inner-loop iterations below which waking a second thread costs more than it saves.
 PARALLEL_WORK = 200_000
 # With NUMBA_DISABLE_JIT the loops would be Python's, thousands of times slower than plain torch.
@@ -33,11 +37,9 @@ def threaded(function: Function) -> Function:
 
 def run(share: Callable[..., None], all_shares: Callable[..., None], work: int, *arguments: Any) -> None:
     """Do ``work`` as one ``share(part, parts, *arguments)``, or as several on as many threads."""
-    parts = shares(work)
-    if parts == 1:
-        share(0, 1, *arguments)
-    else:
-        all_shares(parts, *arguments)
+    if (parts := shares(work)) == 1:
+        return share(0, 1, *arguments)
+    return all_shares(parts, *arguments)
 
 
 def shares(work: int) -> int:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from offrl.models.network import Network
-from offrl.policy.risk import cvar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,3 +49,14 @@ def _average(members: Tensor) -> Tensor:
 def allowed(scores: Tensor, action_mask: Tensor | None) -> Tensor:
     """``[..., B, A]`` with forbidden actions at the lowest finite number, which cannot give NaN."""
     return scores if action_mask is None else torch.where(action_mask, scores, torch.finfo(scores.dtype).min)
+
+
+def cvar(quantiles: Tensor, level: float) -> Tensor:
+    """The mean of the lowest ``level`` of ``[..., N]`` equally likely, ascending values.
+
+    The quantile that straddles the level counts for the part of it that lies below.
+    """
+    count = quantiles.shape[-1]
+    share = level * count
+    weights = (share - torch.arange(float(count), device=quantiles.device)).clamp(0, 1) / share
+    return (quantiles * weights).sum(-1)

@@ -84,14 +84,8 @@ class Transitions(nn.Module):
         """The ``[B]`` transitions at ``index``."""
         row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
         reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
-        return Batch(
-            self.policy_input(row, step),
-            action,
-            reward,
-            discount,
-            terminated > 0,
-            self.policy_input(next_row, next_step),
-        )
+        before, after = self.policy_input(row, step), self.policy_input(next_row, next_step)
+        return Batch(before, action, reward, discount, terminated > 0, after)
 
     def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""

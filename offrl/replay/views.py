@@ -33,14 +33,20 @@ def rolling_window(x: Steps, size: int, *, step: int = 1) -> Steps:
 
 def pad_last_sequence(x: Steps, size: int) -> TensorDict:
     """``[B, size, ...]``: the last ``size`` steps, padded if ``T < size``."""
-    last = RollingWindow.apply_last(x, size)
-    return _padded_to(last, size)
+    _check(x, size)
+    batch, length, *rest = x.shape
+    if isinstance(x, Tensor):
+        lengths = torch.full((batch,), length, device=x.device)
+        steps = x.flatten(0, 1) if length else x.new_zeros(1, *rest)  # Padding too is read from a row.
+        inputs, padding = _windows_at(steps, lengths.cumsum(0) - 1, lengths - 1, size)
+        return TensorDict({"inputs": inputs, "padding_mask": padding}, [batch, size], device=x.device)
+    return TensorDict({key: pad_last_sequence(leaf, size) for key, leaf in x.items()}, [batch, size], device=x.device)
 
 
 def pad_whole_sequence(x: Steps, size: int) -> TensorDict:
     """``[B, size - 1 + T, ...]``: enough padding that a window of ``size`` ends at every step."""
     _check(x, size)
-    return _padded_to(x, x.shape[1] + size - 1)
+    return pad_last_sequence(x, size + x.shape[1])[:, 1:].contiguous()
 
 
 @runtime_checkable
@@ -163,15 +169,3 @@ def _windows_at(x: Tensor, rows: Tensor, steps: Tensor, size: int) -> tuple[Tens
     padding = ages > steps[:, None]
     inputs = x.index_select(0, (rows[:, None] - ages).clamp(min=0).flatten()).unflatten(0, padding.shape)
     return inputs.masked_fill_(padding.view(*padding.shape, *[1] * (x.ndim - 1)), 0), padding
-
-
-def _padded_to(x: Steps, size: int) -> TensorDict:
-    batch, length, *rest = x.shape
-    if isinstance(x, Tensor):
-        lengths = torch.full((batch,), length, device=x.device)
-        steps = x.flatten(0, 1) if length else x.new_zeros(1, *rest)  # Padding too is read from a row.
-        inputs, padding = _windows_at(steps, lengths.cumsum(0) - 1, lengths - 1, size)
-        fields = {"inputs": inputs, "padding_mask": padding}
-    else:
-        fields = {key: _padded_to(leaf, size) for key, leaf in x.items()}
-    return TensorDict(fields, [batch, size], device=x.device)

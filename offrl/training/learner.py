@@ -48,15 +48,9 @@ class Learner:
             cql_weight=plan.cql_weight,
             bfloat16=plan.precision == "bfloat16",
         )
+        units = {"center": architecture.center, "scale": architecture.scale}
         self.sampler = Sampler(
-            Transitions(
-                store,
-                gamma=plan.gamma,
-                n_step=plan.n_step,
-                window=plan.window,
-                center=architecture.center,
-                scale=architecture.scale,
-            ),
+            Transitions(store, gamma=plan.gamma, n_step=plan.n_step, window=plan.window, **units),
             batch_size=plan.batch_size,
             seed=plan.seed,
             noise=online.head.draws if online.head else 0,
@@ -89,10 +83,4 @@ class Learner:
         """Views of all that an update reads and changes, by name."""
         online = self.objective.online.state_dict(prefix="online.")
         _, target, first, second = self.weights.state
-        return {
-            **online,
-            "target": target,
-            "adam.first": first,
-            "adam.second": second,
-            "count": self.weights.count,
-        }
+        return {**online, "target": target, "adam.first": first, "adam.second": second, "count": self.weights.count}

@@ -33,7 +33,7 @@ class Loop:
     def __init__(self, run: Run, learner: Learner, score: Callable[[Policy], float] | None) -> None:
         self.run, self.learner, self.score, self.world = run, learner, score, learner.world
         self.updates, self.seconds = 0, 0.0
-        # The terms' sums since the last row, that row's step, the seconds until now, and the best score.
+        # The terms' sums since the last row, that row's step, the seconds before this call, and the best score.
         self.totals = torch.zeros(len(learner.objective.names), device=self.world.device)
         self.logged, self.elapsed, self.best = 0, 0.0, -math.inf
         self._restore()
@@ -65,7 +65,8 @@ class Loop:
                     step()
                     self.done += 1
                 totals = self.totals.tolist()
-                self._spent(self.done - start, time.perf_counter() - began)
+                self.updates += self.done - start
+                self.seconds += time.perf_counter() - began
                 self._check(all(map(math.isfinite, totals)))
                 bar.update(self.done - start)
                 if self.done > self.logged and (self._due(LOG_EVERY) or self._due(plan.eval_every)):
@@ -75,7 +76,7 @@ class Loop:
                     self.totals.zero_()
                     if metrics:
                         row |= self._scored()
-                        metrics.append({"step": self.done, "seconds": round(self.elapsed, 3), **row})
+                        metrics.append({"step": self.done, "seconds": round(self.elapsed + self.seconds, 3), **row})
                         bar.set_postfix(row, refresh=False)
                 signal = self.world.highest(request.signal)
                 late = not plan.checkpoint_every and time.monotonic() - saved > SAVE_SECONDS
@@ -98,11 +99,6 @@ class Loop:
     def _due(self, period: int) -> bool:
         return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)
 
-    def _spent(self, updates: int, seconds: float) -> None:
-        self.updates += updates
-        self.seconds += seconds
-        self.elapsed += seconds
-
     def _check(self, finite: bool) -> None:
         if not finite:
             raise RunError(
@@ -121,11 +117,8 @@ class Loop:
             raise RunError(f"The score at update {self.done:,} is {score}; it must be a finite number.")
         if score >= self.best:  # A tie goes to the weights that were trained for longer.
             self.best = score
-            write_checkpoint(
-                self.run.path / BEST,
-                network.state_dict(prefix="online."),
-                {"step": self.done, "score": score},
-            )
+            facts = {"step": self.done, "score": score}
+            write_checkpoint(self.run.path / BEST, network.state_dict(prefix="online."), facts)
         return {"score": score}
 
     def _save(self) -> None:
@@ -134,7 +127,7 @@ class Loop:
         # Only a custom encoder draws from torch's generator, as dropout does.
         random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
         tensors = {**self.learner.state(), "totals": self.totals, f"random.{device.type}": random}
-        facts = {"step": self.done, "logged": self.logged, "seconds": self.elapsed}
+        facts = {"step": self.done, "logged": self.logged, "seconds": self.elapsed + self.seconds}
         write_checkpoint(self.run.path / LAST, tensors, facts)
 
     def _restore(self) -> None:

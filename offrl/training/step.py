@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +26,8 @@ class Gradient(nn.Module):
         super().__init__()
         self.objective, self.sampler = objective, sampler
 
-    def forward(self, *arguments: Any) -> Tensor:
-        return self.of(trainable(self.objective.online), *arguments)
-
-    def of(self, parameters: list[nn.Parameter], *arguments: Any) -> Tensor:
+    def forward(self, *arguments: Any, parameters: list[nn.Parameter] | None = None) -> Tensor:
+        parameters = parameters or trainable(self.objective.online)  # Given, it saves the search.
         with torch.enable_grad():
             loss, terms = self.objective.forward(*(self.sampler(*arguments) if self.sampler else arguments))
             return flatten([*torch.autograd.grad(loss, parameters, materialize_grads=True), terms])
@@ -63,7 +62,7 @@ class Step:
         self.compiled = self.captured = False
         self._adam = adam_for(device)
         self._module = Gradient(objective, sampler if sampler.keys.is_cuda else None)
-        self._gradient: Callable[..., Tensor] = lambda *arguments: self._module.of(weights.parameters, *arguments)
+        self._gradient: Callable[..., Tensor] = partial(self._module.forward, parameters=weights.parameters)
         self._update: Callable[..., None] = self._apply
         self._feed: Iterator[tuple[Any, ...]]
         if self._module.sampler:

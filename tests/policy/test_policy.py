@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDict
 
 import offrl
-from offrl.policy.risk import cvar
+from offrl.policy.rule import cvar
 from offrl.replay import PaddedRollingWindow
 from offrl.replay.transitions import Transitions
 from tests.logs import TINY, VARIANTS, random_log

@@ -32,25 +32,29 @@ class Target(NamedTuple):
 
 
 class Head(nn.Module, ABC):
-    """Takes ``[E, B, H]`` features. ``noise`` is ``[draws]`` uniform numbers, fresh for each batch."""
+    """Takes ``[E, B, H]`` features. ``noise`` is ``[draws]`` uniform numbers, fresh for each batch.
+
+    Unless a head says otherwise, the outputs of its ``linear`` layer are themselves returns.
+    """
 
     draws = 0
+    linear: "ActionLinear"
 
     @abstractmethod
     def __init__(self, size: HeadSize) -> None:
         super().__init__()
 
-    @abstractmethod
     def quantiles(self, features: Tensor) -> Tensor:
         """``[E, B, A, N]`` quantiles at levels ``(i + 0.5) / N``. They may cross."""
+        return self.linear.forward(features)
 
-    @abstractmethod
     def means(self, features: Tensor) -> Tensor:
         """``[E, B, A]`` expected returns."""
+        return self.linear.mean(features)
 
-    @abstractmethod
     def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
         """``[E * B, N]``: the return of each row's action, in the form that ``loss`` takes."""
+        return self.linear.picked(features, action)
 
     @abstractmethod
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
@@ -126,8 +130,6 @@ def tile(rows: Tensor, members: int) -> Tensor:
 
 def member_rows(action: Tensor, members: int, actions: int) -> Tensor:
     """``[B]`` actions as ``[E * B]`` indices into an axis of ``E * A``."""
-    if members == 1:
-        return action
     return (action + actions * torch.arange(members, device=action.device)[:, None]).flatten()
 
 

@@ -32,9 +32,6 @@ class CategoricalHead(Head):
     def means(self, features: Tensor) -> Tensor:
         return (self.linear.forward(features).softmax(3) * self.atoms).sum(3)
 
-    def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
-        return self.linear.picked(features, action)
-
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
         values = bellman_target(target.reward, self.atoms.expand_as(picked), target.terminated, target.discount)
         probabilities = project(values, target.following.softmax(1), *self.support)

@@ -25,15 +25,6 @@ class QuantileHead(Head):
         self.linear = ActionLinear(size)
         self.register_buffer("taus", midpoints(size.outputs)[None], persistent=False)
 
-    def quantiles(self, features: Tensor) -> Tensor:
-        return self.linear.forward(features)
-
-    def means(self, features: Tensor) -> Tensor:
-        return self.linear.mean(features)
-
-    def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
-        return self.linear.picked(features, action)
-
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
         return quantile_loss(picked, target, self.taus, kappa)
 
@@ -47,12 +38,6 @@ class MeanHead(Head):
 
     def quantiles(self, features: Tensor) -> Tensor:
         return self.means(features).unsqueeze(3)
-
-    def means(self, features: Tensor) -> Tensor:
-        return self.linear.mean(features)
-
-    def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
-        return self.linear.picked(features, action)
 
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
         value = bellman_target(target.reward, target.following, target.terminated, target.discount)
