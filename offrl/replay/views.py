@@ -168,4 +168,6 @@ def _windows_at(x: Tensor, rows: Tensor, steps: Tensor, size: int) -> tuple[Tens
     ages = torch.arange(size - 1, -1, -1, device=rows.device)
     padding = ages > steps[:, None]
     inputs = x.index_select(0, (rows[:, None] - ages).clamp(min=0).flatten()).unflatten(0, padding.shape)
-    return inputs.masked_fill_(padding.view(*padding.shape, *[1] * (x.ndim - 1)), 0), padding
+    padded = padding.view(*padding.shape, *[1] * (x.ndim - 1))
+    # A product is much faster on images, but zero times an infinite float is NaN.
+    return inputs.masked_fill_(padded, 0) if x.is_floating_point() else inputs.mul_(~padded), padding
