@@ -180,10 +180,16 @@ def column_names(value: Any) -> list[str]:
     return names if all(isinstance(name, str) for name in names) else []
 
 
+def plain(name: str) -> str:
+    """The name without case, separators, a unit in brackets, or a suffix such as ``_t`` or ``_buf``."""
+    letters = re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
+    return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
+
+
 def feature_order(found: Sequence[str], wanted: Sequence[str], *, renamed: bool = False) -> list[int]:
     """Where each of ``wanted`` is in ``found``. If they were ``renamed``, new names count by their place."""
     # From strict to loose: as written, in any spelling, and in any group.
-    spellings: tuple[Callable[[str], str], ...] = (str, _letters, lambda name: _letters(name.rpartition("/")[2]))
+    spellings: tuple[Callable[[str], str], ...] = (str, plain, lambda name: plain(name.rpartition("/")[2]))
     for spell in spellings:
         have, need = list(map(spell, found)), list(map(spell, wanted))
         counts, places = Counter(have), {name: place for place, name in enumerate(have)}
@@ -210,10 +216,6 @@ def _by_name(leaf: Leaf, value: Any) -> Array:
     if wanted and (found := column_names(value)):
         return np.stack([as_array(value[found[place]]) for place in feature_order(found, wanted)], axis=-1)
     return as_array(value)
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
 
 
 def _refusal(leaf: Leaf, array: Array, bad: Array, rule: str) -> DatasetError:

@@ -23,7 +23,7 @@ def command(
 
     RUN is a run folder or its best.safetensors; by default, the newest under runs/.
     """
-    from offrl.data.sources import find_files
+    from offrl.data.loading import find_files
     from offrl.files import check_output
     from offrl.serving.predict import check_format, read_rows, write_predictions
     from offrl.training.runs.run import Run

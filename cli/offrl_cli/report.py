@@ -22,7 +22,7 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, as
 
     RUN and the evidence are chosen as by `offrl eval`.
     """
-    from offrl.data.sources import find_files
+    from offrl.data.loading import find_files
     from offrl.errors import require
     from offrl.evaluation.report.findings import gather
     from offrl.files import check_output

@@ -1,1 +1,1 @@
-"""File to episodes: layouts, validation, the store, and writing."""
+"""File to dataset, in stages: ``hdf5`` or ``tables``, then ``layouts``, ``episodes`` and ``infer``."""

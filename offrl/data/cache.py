@@ -4,16 +4,16 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from offrl.data.columns import Array, Column
+from offrl.data.columns import MEMORY_BYTES, Column
 from offrl.errors import DatasetError, OffrlError
 from offrl.files import atomic_path
+from offrl.schema import Array
 
-MEMORY_BYTES = 2**29  # Observations above this in all are mapped, however much memory is free.
 _VERSION = 1
 
 logger = logging.getLogger(__name__)
@@ -28,19 +28,15 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
+@dataclass(frozen=True)
 class Cache:
-    """The arrays unpacked from some files, read with some options. With no files, all stays in memory."""
+    """The arrays unpacked from some files, read with some options."""
 
-    def __init__(self, files: Iterable[Path] = (), options: object = None) -> None:
-        self.files, self.options = list(files), options
+    files: list[Path]
+    options: object
 
-    def is_large(self, columns: Iterable[Column]) -> bool:
-        return bool(self.files) and sum(column.nbytes for column in columns) > MEMORY_BYTES
-
-    def array(self, label: object, column: Column, *, large: bool) -> Array:
-        """The column as an array. Its rows are read, and so checked, unless the cache already has them."""
-        if not large:
-            return _load(column)
+    def mapped(self, label: object, column: Column) -> Array:
+        """The column as an array on disk. Its rows are read, and so checked, unless the cache already has them."""
         if column.location and column.location[1] % column.dtype.itemsize == 0:
             if column.dtype.kind == "f":  # Only floats can hold what no spec allows.
                 for _ in column.blocks():
@@ -70,16 +66,6 @@ class Cache:
             raise
         except OffrlError as error:
             raise DatasetError(f"{error} Set OFFRL_CACHE to unpack large datasets somewhere else.") from error
-
-
-def _load(column: Column) -> Array:
-    spans = list(column.spans())
-    if len(spans) <= 1:
-        return np.ascontiguousarray(column.read())
-    array = np.empty(column.shape, column.dtype)
-    for start, stop in spans:
-        array[start:stop] = column.read(start, stop)
-    return array
 
 
 def _map(path: Path, offset: int, column: Column) -> Array:

@@ -2,19 +2,20 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from offrl.errors import DatasetError
+from offrl.errors import DatasetError, listing
+from offrl.schema import Array, Feature, Leaf, Stored, align, plain
 
-Array = NDArray[Any]
 BLOCK_BYTES = 2**25
+MEMORY_BYTES = 2**29  # Observations above this in all are mapped, however much memory is free.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,7 +27,7 @@ class Column:
     dtype: np.dtype[Any]
     pick: Callable[[tuple[slice, ...]], Array]  # Reads one slice of each leading axis.
     location: tuple[Path, int] | None = None  # The file and offset of its raw bytes, if they are in one piece.
-    features: tuple[str, ...] = ()  # The names of the columns that it was stacked from.
+    features: tuple[Feature, ...] = ()  # The columns that it was stacked from.
 
     @staticmethod
     def of(name: str, array: Array) -> "Column":
@@ -57,6 +58,15 @@ class Column:
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """Those rows, or all. The result may be a view, and must not be written to."""
         return self.pick((slice(start, stop),) if self.shape else ())
+
+    def load(self) -> Array:
+        """All its rows, in C order, without holding more than one block beside them."""
+        if len(spans := list(self.spans())) <= 1:
+            return np.ascontiguousarray(self.read())
+        array = np.empty(self.shape, self.dtype)
+        for start, stop in spans:
+            array[start:stop] = self.read(start, stop)
+        return array
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """The starts and stops of blocks that are small enough to hold."""
@@ -107,8 +117,12 @@ class Column:
         return replace(column, location=self.location)
 
 
+def is_large(columns: Iterable[Column]) -> bool:
+    return sum(column.nbytes for column in columns) > MEMORY_BYTES
+
+
 def concatenate(columns: Sequence[Column]) -> Column:
-    """One column after another, in a type that holds them all."""
+    """One column after another, in a type that holds them all, and with named features in the first one's order."""
     first = columns[0]
     if len(columns) == 1:
         return first
@@ -118,6 +132,7 @@ def concatenate(columns: Sequence[Column]) -> Column:
                 f"{column.name} ({column.dtype}, shape {column.shape}) does not fit {first.name} "
                 f"({first.dtype}, shape {first.shape}). A field must have one shape and kind throughout."
             )
+    columns = [matched(column, first) for column in columns] if first.features else columns
     edges = [0, *accumulate(map(len, columns))]
     dtype = np.result_type(*{column.dtype for column in columns}) if first.is_numeric else np.dtype(object)
 
@@ -126,7 +141,21 @@ def concatenate(columns: Sequence[Column]) -> Column:
         pieces = [columns[i].read(max(0, start - edges[i]), min(stop, edges[i + 1]) - edges[i]) for i in touched]
         return np.concatenate(pieces, dtype=dtype)
 
-    return Column.by_rows(first.name, (edges[-1], *first.shape[1:]), dtype, read)
+    return replace(Column.by_rows(first.name, (edges[-1], *first.shape[1:]), dtype, read), features=first.features)
+
+
+def matched(column: Column, first: Column) -> Column:
+    """``column`` with its named features in the order of those of ``first``."""
+    wanted, found = (Leaf(key=(), shape=x.shape[1:], dtype=x.dtype.name, features=x.features) for x in (first, column))
+    names = [[feature.name.rpartition("/")[2] for feature in leaf.features] for leaf in (wanted, found)]
+    if not names[1] or names[0] == names[1]:
+        return column
+    if sorted(map(plain, names[0])) != sorted(map(plain, names[1])):
+        raise DatasetError(
+            f"One part of the log has the features {listing(names[0])}, and another has {listing(names[1])}. "
+            "Only logs of the same task can be read as one dataset."
+        )
+    return column.map(lambda rows: align(wanted, Stored(found, rows)), wanted.shape, column.dtype)
 
 
 def stack(name: str, columns: Sequence[Column]) -> Column:
@@ -137,7 +166,7 @@ def stack(name: str, columns: Sequence[Column]) -> Column:
         return np.stack([column.read(start, stop) for column in columns], axis=-1, dtype=dtype)
 
     stacked = Column.by_rows(name, (*columns[0].shape, len(columns)), dtype, read)
-    return replace(stacked, features=tuple(column.name for column in columns))
+    return replace(stacked, features=tuple(Feature(name=column.name) for column in columns))
 
 
 def as_text(value: Any) -> str:

@@ -1,26 +1,21 @@
 """A validated log of decisions."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from offrl.data.cache import Cache
-from offrl.data.columns import Array
-from offrl.data.diagnostics import doubts_about_actions, doubts_about_leaf
-from offrl.data.episodes import Episodes, cut_episodes
+from offrl.data.episodes.steps import cut_episodes
+from offrl.data.infer.assembly import Contents, assemble
 from offrl.data.layouts.arrays import read_arrays
-from offrl.data.merging import check_agreement, count_states, join, merge_actions, merge_steps
+from offrl.data.log import Indices
 from offrl.data.options import ReadOptions
 from offrl.data.store import Store, spread
-from offrl.data.values import Flags, Indices
 from offrl.errors import DatasetError, listing
-from offrl.schema import Actions, Feature, Key, Leaf, Schema, Stored, align
+from offrl.schema import Array, Key, Schema, Stored, align
 
 if TYPE_CHECKING:  # torch takes longer to import than most files take to read.
     from tensordict import TensorDict
@@ -31,19 +26,12 @@ _HASHED_BYTES = 2**25
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Dataset:
+class Dataset(Contents):
     """Episodes of observations, discrete actions and rewards. Its length is the number of transitions.
 
     Make one with ``offrl.load_dataset`` or ``Dataset.from_arrays``.
     """
 
-    logged: Store  # Every logged step, even a last one that lacks the next observation that it needs.
-    has_final: Flags  # For each logged episode, whether the row after its last step is its final observation.
-    file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
-    schema: Schema
-    layout: str
-    warnings: list[str]
-    env_id: str | None
     sources: tuple[str, ...]
     options: ReadOptions
 
@@ -64,8 +52,8 @@ class Dataset:
     ) -> "Dataset":
         """A dataset from arrays, tensors or lists with one row a step, as in a flat file.
 
-        Observations may be a dict or a tuple of arrays. They are not copied if they need no conversion.
-        ``options`` are the reading options, such as ``num_actions``.
+        Observations may be a data frame, or a dict or tuple of arrays. They are not copied if they need no
+        conversion. ``options`` are the reading options, such as ``num_actions``.
         """
         log = read_arrays(
             observation=("observations", observations),
@@ -77,8 +65,9 @@ class Dataset:
             action_prob=("action_probs", action_probs),
             action_mask=("action_masks", action_masks),
         )
-        log.env_id, reading = env_id, ReadOptions(**options)
-        return assemble([cut_episodes(log, reading, Cache())], (), reading, Cache())
+        reading = ReadOptions(**options)
+        contents = assemble(cut_episodes(replace(log, env_id=env_id), reading, None), None)
+        return cls(**vars(contents), sources=(), options=reading)
 
     def __len__(self) -> int:
         return int(self._usable.sum())
@@ -212,51 +201,3 @@ def aligned(data: Dataset, schema: Schema, *, renamed: bool = False) -> Dataset:
         )
     logged = replace(logged, observations=observations, actions=numbers[logged.actions])
     return replace(data, logged=logged, schema=replace(schema, masked=data.schema.masked))
-
-
-def assemble(parts: Sequence[Episodes], sources: Sequence[Path], options: ReadOptions, cache: Cache) -> Dataset:
-    """The dataset of one part for each source, or of one part with no source."""
-    warnings = list(parts[0].log.warnings)
-    if len(parts) > 1:
-        check_agreement(parts, [str(source) for source in sources])
-        named = zip(sources, parts, strict=True)
-        warnings = [f"{source.name}: {warning}" for source, part in named for warning in part.log.warnings]
-    actions = merge_actions(parts)
-    logged = merge_steps(parts, actions, cache, warnings)
-    env_ids = list(dict.fromkeys(part.log.env_id for part in parts if part.log.env_id))
-    if len(env_ids) > 1:
-        warnings.append(f"The files name different environments ({', '.join(env_ids)}), so none is used.")
-    states, features = count_states(parts, logged), tuple(Feature(name=n) for n in parts[0].log.feature_names)
-    leaves = tuple(
-        Leaf(key=key, shape=x.shape[1:], dtype=x.dtype.name, states=states.get(key), features=features * (not index))
-        for index, (key, x) in enumerate(logged.observations.items())
-    )
-    schema = Schema(
-        leaves=leaves,
-        actions=Actions(count=actions.count or 0, base=actions.base, names=actions.names),
-        masked=logged.action_masks is not None,
-    )
-    data = Dataset(
-        logged=logged,
-        has_final=join([part.has_final for part in parts]),
-        file_rows=join([part.file_rows for part in parts]),
-        schema=schema,
-        layout="+".join(dict.fromkeys(part.log.layout for part in parts)),
-        warnings=warnings,
-        env_id=env_ids[0] if len(env_ids) == 1 else None,
-        sources=tuple(map(str, sources)),
-        options=options,
-    )
-    if not len(data):
-        raise DatasetError(
-            "There are no usable transitions: every episode is one step that neither terminates nor has a "
-            "next observation. Add next_observations, or flag those steps in terminals."
-        )
-    base_known = options.action_base is not None or parts[0].log.action_base is not None
-    counts = np.bincount(data.store.actions, minlength=data.num_actions)
-    warnings += doubts_about_actions(counts, actions.base, base_known)
-    for key, leaf in logged.observations.items():
-        warnings += doubts_about_leaf(parts[0].observations[key].name, leaf)
-    if not data.store.rewards.any():
-        warnings.append("Every usable reward is 0, so no policy is better than another.")
-    return data

@@ -1,6 +1,8 @@
-"""Reading files of any known layout as one dataset."""
+"""From what the user named to a dataset: find the files, and take each through the stages."""
 
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,16 +10,23 @@ from pathlib import Path
 import numpy as np
 
 from offrl.data.cache import Cache
-from offrl.data.dataset import Dataset, assemble
-from offrl.data.episodes import cut_episodes
-from offrl.data.hdf5 import open_root
+from offrl.data.dataset import Dataset
+from offrl.data.episodes.steps import cut_episodes
+from offrl.data.hdf5.files import HDF5_ERRORS, Files
+from offrl.data.hdf5.groups import open_root
+from offrl.data.infer.assembly import assemble
+from offrl.data.infer.merging import merge
 from offrl.data.layouts.bare import read_observations
 from offrl.data.layouts.recognition import read_log
-from offrl.data.layouts.table import read_table
-from offrl.data.opening import HDF5_ERRORS, Files
 from offrl.data.options import ReadOptions
-from offrl.data.sources import Paths, find_files, is_table
+from offrl.data.roles import natural
+from offrl.data.tables.table import read_table
 from offrl.errors import DatasetError, OffrlError
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".jld2")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
 def load_dataset(
@@ -70,15 +79,69 @@ def _load(path: Paths, options: ReadOptions, *, bare: bool) -> Dataset:
                     log = read_table(files.note(source), field, bare=bare)
                 else:
                     log = (read_observations if bare else read_log)(open_root(files, source, source.parent), field)
-                part = cut_episodes(log, options, Cache(files.touched, (options, source)))
+                part = cut_episodes(log, options, Cache(list(files.touched), (options, source)))
             if bare:  # So that no row needs a next observation.
-                part.terminated[np.cumsum(part.lengths) - 1] = True
+                part = replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
             if len(sources) > 1:  # Observations are read later, all together.
-                for key, leaf in part.observations.items():
-                    part.observations[key] = replace(leaf, pick=_blaming([source])(leaf.pick))
+                blamed = {key: replace(x, pick=_blaming([source])(x.pick)) for key, x in part.observations.items()}
+                part = replace(part, observations=blamed)
             parts.append(part)
         with _blaming(sources):
-            return assemble(parts, sources, options, Cache(files.touched, options))
+            episodes = merge(parts, sources) if len(parts) > 1 else parts[0]
+            contents = assemble(episodes, Cache(list(files.touched), options))
+    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=options)
+
+
+def is_table(path: Path) -> bool:
+    return path.name.lower().endswith(TABLE_SUFFIXES)
+
+
+def find_files(paths: Paths) -> list[Path]:
+    """Files, the shards in folders, and the files of Minari folders and local Minari ids."""
+    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not named:
+        raise DatasetError("No dataset was given. Name a file or a folder.")
+    try:
+        files = [file for path in named for file in _expand(os.fspath(path))]
+    except OSError as error:
+        raise DatasetError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    seen: dict[Path, int] = {}
+    for index, file in enumerate(files):
+        if seen.setdefault(file.resolve(), index) != index:
+            raise DatasetError(f"{file} is given twice, which would count its episodes twice. Name it once.")
+    return files
+
+
+def _expand(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if not path.exists() and re.fullmatch(r"[\w./-]+-v\d+", name):
+        root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+        if not (path := root / name).exists():
+            raise DatasetError(
+                f"{name} does not exist, as a path or as a Minari dataset under {root}. "
+                f"Check the name, or fetch it with: minari download {name}"
+            )
+    if not path.exists():
+        raise DatasetError(f"{name} does not exist. Check the path.")
+    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise DatasetError(f"{name} is not a regular file. Save the data to one first.")
+    for folder in (path / "data", path):
+        if (folder / "main_data.hdf5").is_file():
+            return [folder / "main_data.hdf5"]
+    if (path / "data" / "metadata.json").is_file():
+        raise DatasetError(
+            f"{name} is a Minari dataset with no main_data.hdf5. If its data_format is arrow or parquet, "
+            'create it again with data_format="hdf5".'
+        )
+    entries = [entry for entry in path.iterdir() if entry.name[0] not in "._" and not entry.is_dir()]
+    tables = tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".txt")
+    for suffixes in (HDF5_SUFFIXES, tables):
+        if shards := [entry for entry in entries if entry.name.lower().endswith(suffixes)]:
+            return sorted(shards, key=lambda shard: natural(shard.name))
+    raise DatasetError(f"The folder {name} holds no HDF5, CSV or Parquet files. Name the folder that does.")
 
 
 @contextmanager

@@ -1,38 +1,56 @@
-"""What a layout makes of a file: fields by role, row by row, not yet checked or cut into episodes."""
+"""What a layout makes of a file, and the checked reading of its fields.
 
-from dataclasses import dataclass, field
+Two extremes prove most fields clean. Only a faulty one goes to its spec, which counts and locates the faults.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.data.columns import Column
-from offrl.schema import Key
+from offrl.data.columns import Column, as_text
+from offrl.data.limits import MAX_MAGNITUDE
+from offrl.errors import DatasetError
+from offrl.schema import Array, Feature, Key
 
+Flags = NDArray[np.bool_]
+Indices = NDArray[np.int64]
 Fields = dict[Key, Column]
 """Each key is a role, followed for observations by the path to a leaf."""
 
+CONTINUOUS = "offrl learns discrete actions: bin continuous ones into a few numbered choices first."
+SEVERAL_PARTS = (
+    "An action with several parts is not one discrete action: combine the parts into one number, "
+    "for example with numpy.ravel_multi_index."
+)
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null")
+_ROW = re.compile(r"(?<=, at )row (\d+(?:,\d{3})*)")
 
-@dataclass(kw_only=True, eq=False)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Log:
-    """Steps in runs. A run is an episode's group, an environment's column or a whole flat file."""
+    """Unchecked fields in runs. A run is an episode's group, an environment's column or a whole flat file."""
 
     layout: str
     fields: Fields
-    runs: NDArray[np.int64] | None = None  # The rows in each run, if there are several.
+    runs: Indices | None = None  # The rows in each run, if there are several.
     episodic: bool = False  # Runs are episodes, so it is no surprise if one ends without a flag.
     trailing: bool = False  # Observations and masks have one more row at the end of each run.
     padded: bool = False  # The last row of each run holds an observation and no step.
     arrival: bool = False  # Unless the user says otherwise, rewards and flags lie one row after their action.
     settled: bool = False  # The layout leaves no doubt about resets and the alignment of rewards.
-    file_rows: NDArray[np.int64] | None = None  # Where each row was in the file, if rows have moved.
+    file_rows: Indices | None = None  # Where each row was in the file, if rows have moved.
     num_actions: int | None = None
     action_base: int | None = None  # The number that the first action has in the field.
     renumbered_from: int | None = None  # The number that it had in the file that this one was converted from.
     action_names: tuple[str, ...] | None = None
-    feature_names: tuple[str, ...] = ()  # Where the observation is a vector of named columns.
-    num_states: dict[Key, int] = field(default_factory=dict)
+    features: tuple[Feature, ...] = ()  # Where the observation is a vector of named columns.
+    num_states: Mapping[Key, int] = field(default_factory=dict)
     env_id: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.fields["action",])
@@ -41,17 +59,94 @@ class Log:
     def roles(self) -> set[str]:
         return {key[0] for key in self.fields}
 
+    def warned(self, warning: str) -> "Log":
+        return replace(self, warnings=(*self.warnings, warning))
+
     def leaves(self, role: str) -> Fields:
         return {key[1:]: column for key, column in self.fields.items() if key[0] == role}
 
-    def run_ends(self) -> NDArray[np.bool_]:
+    def run_ends(self) -> Flags:
         """True on the last row of each run."""
         ends = np.zeros(len(self), np.bool_)
         ends[-1 if self.runs is None else np.cumsum(self.runs) - 1] = True
         return ends
 
-    def observation_rows(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    def observation_rows(self, rows: Indices) -> Indices:
         """Where the observations of those rows are."""
         if self.trailing and self.runs is not None:
             return rows + np.searchsorted(np.cumsum(self.runs), rows, side="right")
         return rows
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Says where a row is, in the file and among the episodes."""
+
+    file_rows: Indices | None = None
+    first_rows: Indices | None = None
+
+    def describe(self, row: int) -> str:
+        place = f"row {row if self.file_rows is None else self.file_rows[row]:,}"
+        if self.first_rows is None:
+            return place
+        episode = int(np.searchsorted(self.first_rows, row, side="right")) - 1
+        return f"{place} (episode {episode:,}, step {row - self.first_rows[episode]:,})"
+
+    def refuse(self, column: Column, remedy: str, low: float, high: float, *, whole: bool = False) -> NoReturn:
+        """Raise the spec's account of the values that are not from ``low`` to ``high``."""
+        import torch  # Reading a clean file does not wait for it.
+
+        from offrl.specs import BoundedTensorSpec, TensorSpec, UnboundedContinuousTensorSpec
+        from offrl.specs.base import SpecError, check_chunks
+
+        specs: list[TensorSpec] = [
+            UnboundedContinuousTensorSpec(column.shape[1:], dtype=torch.float64),
+            BoundedTensorSpec(low, high, column.shape[1:], dtype=torch.int64 if whole else torch.float64),
+        ]
+        try:
+            for spec in specs:
+                check_chunks(spec, column.blocks(), column.name)
+        except SpecError as error:
+            # The spec counts rows in the order of the episodes, which need not be the file's.
+            account = _ROW.sub(lambda row: self.describe(int(row[1].replace(",", ""))), str(error))
+            raise DatasetError(f"{account}. {remedy}") from None
+        raise DatasetError(f"{column.name}: some values are outside {low}..{high}. {remedy}")
+
+    def check(self, name: str, values: Array, remedy: str, low: float, high: float, *, whole: bool = False) -> None:
+        fractions = whole and values.dtype.kind == "f" and (values != np.floor(values)).any()
+        if fractions or not within(values, low, high):
+            self.refuse(Column.of(name, values), remedy, low, high, whole=whole)
+
+
+def within(values: Array, low: float = -MAX_MAGNITUDE, high: float = MAX_MAGNITUDE) -> bool:
+    """Whether all lie between the bounds, which NaN does not."""
+    return not values.size or low <= float(values.min()) <= float(values.max()) <= high
+
+
+def numbers(column: Column) -> Array:
+    if not column.is_numeric:
+        example = as_text(column.read(0, 1).ravel()[:1])[:40]
+        raise DatasetError(
+            f"{column.name} must hold numbers, but holds text or other objects, such as {example!r} at row 0. "
+            "Store it as numbers, or choose another field with --field."
+        )
+    return column.read()
+
+
+def scalars(column: Column) -> Array:
+    """One number a row."""
+    if any(size != 1 for size in column.shape[1:]):
+        raise DatasetError(
+            f"{column.name} must hold one number for each step, but its shape is {column.shape}. "
+            "Reduce it to one, or choose another field with --field."
+        )
+    return numbers(column).reshape(-1)
+
+
+def flags(column: Column, places: Places, unused: Flags | None = None) -> Flags:
+    values = scalars(column)
+    if values.dtype.kind == "b":
+        return values.view(np.uint8).astype(np.bool_)
+    values = values if unused is None else np.where(unused & ~np.isin(values, (0, 1)), 0, values)
+    places.check(column.name, values, "A flag must be 0 or 1, and never missing.", 0, 1, whole=True)
+    return values.astype(np.bool_)

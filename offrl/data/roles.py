@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from offrl.errors import DatasetError, listing
+from offrl.schema import plain
 
 _OBSERVATIONS = "observation obs observ ob | state | pixel image img frame screen | feature | s o"
 
@@ -73,12 +74,6 @@ FLAG_ROLES = ("terminated", "truncated", "done")
 LABEL_ROLES = ("episode", "env", "step", "time")
 TERMINATION_ROLES = ("terminated", "done", "not_done")
 OBSERVED = ("observation", "next_observation", "action_mask", "next_action_mask")
-
-
-def plain(name: str) -> str:
-    """The name without case, separators, a unit in brackets, or a suffix such as ``_t`` or ``_buf``."""
-    letters = re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
-    return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
 
 
 def role_of(name: str) -> str | None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.columns import Array
 from offrl.data.dataset import Dataset
+from offrl.schema import Array
 
 _BINS = 10
 

@@ -11,12 +11,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from offrl.data.columns import BLOCK_BYTES, Array
+from offrl.data.columns import BLOCK_BYTES
 from offrl.data.dataset import Dataset
-from offrl.data.layouts.flat import FORMAT_VERSION
-from offrl.data.sources import is_table
+from offrl.data.layouts.converted import FORMAT_VERSION
+from offrl.data.loading import is_table
 from offrl.errors import OffrlError
 from offrl.files import atomic_path
+from offrl.schema import Array
 
 _CHUNK_BYTES = 2**19
 

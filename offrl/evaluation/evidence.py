@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from offrl.data.dataset import Dataset
+from offrl.data.loading import Paths
 from offrl.data.options import ReadOptions
-from offrl.data.sources import Paths
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.offline import Estimate, estimate

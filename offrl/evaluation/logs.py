@@ -12,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.data.loading import load_dataset
-from offrl.data.sources import Paths
+from offrl.data.loading import Paths, load_dataset
 from offrl.errors import ConfigError
 from offrl.policy.policy import Policy
 from offrl.training.runs.run import Run, RunPolicy

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from offrl.data.dataset import Dataset
-from offrl.data.loading import load_observations
+from offrl.data.loading import HDF5_SUFFIXES, Paths, load_observations
 from offrl.data.options import ReadOptions
 from offrl.data.roles import MissingFieldError
-from offrl.data.sources import HDF5_SUFFIXES, Paths
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import align, batches, read_log, run_of

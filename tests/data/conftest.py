@@ -1,7 +1,7 @@
 import pytest
 
 from offrl import load_dataset
-from offrl.data import cache, columns
+from offrl.data import columns
 from tests.data.logs import write
 
 
@@ -16,8 +16,8 @@ def read(tmp_path):
 @pytest.fixture
 def little_memory(tmp_path, monkeypatch):
     """Treat every file as larger than memory, and read it in many blocks. Gives the cache's folder."""
-    monkeypatch.setattr(cache, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(columns, "MEMORY_BYTES", 0)
     monkeypatch.setattr(columns, "BLOCK_BYTES", 40)
-    monkeypatch.setattr("offrl.data.hdf5._SMALL_BYTES", 0)
+    monkeypatch.setattr("offrl.data.hdf5.groups._SMALL_BYTES", 0)
     monkeypatch.setenv("OFFRL_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"

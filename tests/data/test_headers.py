@@ -2,8 +2,8 @@ import h5py
 import numpy as np
 import pytest
 
-from offrl.data.hdf5 import Group, open_root
-from offrl.data.opening import Files
+from offrl.data.hdf5.files import Files
+from offrl.data.hdf5.groups import Group, open_root
 
 DTYPES = ["<f4", ">f4", "f2", "f8", "i1", "u1", ">i8", "<i8", "?"]
 

@@ -174,9 +174,11 @@ def test_numbered_features_go_by_their_numbers(table):
     assert table("obs_10,Obs_2,action,reward,done\n1,2,0,1,1\n").feature_names == ("Obs_2", "obs_10")
 
 
-def test_shards_with_other_features_are_refused(table, tmp_path):
-    table(CLEAN, "a.csv")
-    table(CLEAN.replace("obs_dose,obs_age", "obs_age,obs_dose"), "b.csv")
+def test_shards_are_matched_by_name_and_refused_if_their_features_differ(table, tmp_path):
+    table("obs_a,obs_b,action,reward,done\n1,2,0,1,1\n", "a.csv")
+    table("obs_b,obs_a,action,reward,done\n4,3,1,1,1\n", "b.csv")
+    assert load_dataset(tmp_path).transitions()["observation"].tolist() == [[1, 2], [3, 4]]
 
-    with pytest.raises(DatasetError, match="features and their order"):
+    table("obs_b,obs_c,action,reward,done\n4,3,1,1,1\n", "b.csv")
+    with pytest.raises(DatasetError, match="features obs_a, obs_b, and another has obs_b, obs_c"):
         load_dataset(tmp_path)

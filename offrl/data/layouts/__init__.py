@@ -1,1 +1,1 @@
-"""One small adapter for each way of laying out a log."""
+"""The second stage: groups and columns as a ``Log``, with one small reader for each writer."""

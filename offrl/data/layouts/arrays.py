@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.columns import Column
-from offrl.data.layouts.flat import flat_log
+from offrl.data.columns import Column, matched, stack
+from offrl.data.layouts.recognition import arrays_log
 from offrl.data.limits import MAX_DEPTH
 from offrl.data.log import Fields, Log
 from offrl.data.roles import natural
 from offrl.errors import DatasetError
-from offrl.schema import Key
+from offrl.schema import Key, as_array, column_names
 
 
 def read_arrays(**named: tuple[str, Any]) -> Log:
@@ -19,7 +19,10 @@ def read_arrays(**named: tuple[str, Any]) -> Log:
     for role, (name, value) in named.items():
         if value is not None:
             fields |= _leaves((role,), name, value)
-    return flat_log("arrays", fields, oriented=True)
+    first, following = fields.get(("observation",)), fields.get(("next_observation",))
+    if first is not None and following is not None and {*first.features} == {*following.features}:
+        fields["next_observation",] = matched(following, first)
+    return arrays_log("arrays", fields, oriented=True)
 
 
 def _leaves(key: Key, name: str, value: Any) -> Fields:
@@ -32,10 +35,10 @@ def _leaves(key: Key, name: str, value: Any) -> Fields:
         return {
             path: leaf for part, inner in parts for path, leaf in _leaves((*key, part), f"{name}/{part}", inner).items()
         }
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value  # NumPy has no bfloat16.
-    try:
-        return {key: Column.of(name, np.asarray(value))}
-    except ValueError as error:
-        raise DatasetError(f"{name} is not an array: its rows must all have the same shape.") from error
+    if key[0].endswith("observation") and not hasattr(value, "to_frame") and column_names(value):
+        columns = [Column.of(part, as_array(value[part])) for part in column_names(value)]
+        if all(column.is_numeric and len(column.shape) == 1 for column in columns):
+            return {key: stack(name, columns)}
+    if (array := as_array(value)).dtype == object and not array.shape:
+        raise DatasetError(f"{name} is not an array: its rows must all have the same shape.")
+    return {key: Column.of(name, array)}

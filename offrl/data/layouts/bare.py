@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from offrl.data.columns import Column
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import find_fields, gather, require_fields, upright
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import find_fields, gather, require_fields, upright
 from offrl.data.layouts.grouped import episodic_log
-from offrl.data.layouts.searching import search
-from offrl.data.log import Fields, Log
+from offrl.data.layouts.recognition import search
+from offrl.data.log import Fields, Log, numbers
 from offrl.data.roles import find_roles, match_names
-from offrl.data.values import numbers
 
 _UNUSED = ("action", "reward", "action_prob", "action_log_prob", "next_observation", "next_action_mask", "length")
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from offrl.data.actions import CONTINUOUS
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import find_fields, require_fields
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import find_fields, require_fields
 from offrl.data.layouts.grouped import episodic_log, numbered_episodes, padded_episodes
-from offrl.data.log import Fields, Log
+from offrl.data.log import CONTINUOUS, Fields, Log
 from offrl.errors import DatasetError
 
 

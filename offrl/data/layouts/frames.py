@@ -7,10 +7,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from offrl.data.cache import MEMORY_BYTES
-from offrl.data.columns import Column, as_text
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import pickled
+from offrl.data.columns import Column, as_text, is_large
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import pickled
 from offrl.errors import DatasetError
 
 LAYOUTS = {"frame": "pandas_fixed", "frame_table": "pandas_table"}
@@ -37,7 +36,7 @@ def record_columns(records: Column) -> dict[str, Column]:
 
 def _held(column: Column) -> Column:
     """In memory if it fits, since each of its columns would otherwise read all of it."""
-    return Column.of(column.name, column.read()) if column.nbytes <= MEMORY_BYTES else column
+    return column if is_large([column]) else Column.of(column.name, column.read())
 
 
 def _split(names: list[str], block: Column) -> Iterator[tuple[str, Column]]:

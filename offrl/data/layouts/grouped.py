@@ -7,11 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.data.columns import Column, concatenate
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import leaves, require_fields
-from offrl.data.log import Fields, Log
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import leaves, require_fields
+from offrl.data.log import Fields, Indices, Log
 from offrl.data.roles import FLAG_ROLES, LABEL_ROLES, assign_roles, find_roles, natural
-from offrl.data.values import Indices
 from offrl.errors import DatasetError
 
 _NUMBERED = re.compile(r"(.*?[^\W\d_])[_-]?([0-9]{1,18})(?:_([0-9]{1,18}))?")
@@ -31,28 +30,29 @@ def episodic_log(layout: str, episodes: Sequence[Fields], *, settled: bool = Fal
         raise DatasetError("There are no transitions: no episode has a step.")
     runs = np.array([len(fields["action",]) for fields in episodes])
     trailing = any(len(column) == runs[0] + 1 for key, column in episodes[0].items() if key[0] == "observation")
+    joined: Fields = {}
     log = Log(layout=layout, fields={}, runs=runs, episodic=True, trailing=trailing, settled=settled)
     for key in dict.fromkeys(key for fields in episodes for key in fields):
         columns = [fields.get(key) for fields in episodes]
         present = [column for column in columns if column is not None]
         if key[0] in FLAG_ROLES:
-            log.fields[key] = _flags(present[0].name, columns, runs)
+            joined[key] = _flags(present[0].name, columns, runs)
         elif key[0] in (*LABEL_ROLES, "length"):
             # A group may hold several episodes, which a column of its own tells apart.
             if key[0] == "episode" and [len(column) for column in present] == runs.tolist():
-                log.fields[key] = _joined(present, runs)
+                joined[key] = _joined(present, runs)
         elif len(present) < len(episodes):
             lacking = episodes[columns.index(None)]["action",].name
             problem = f"{present[0].name} has no counterpart beside {lacking}"
             if key[0] in ("observation", "action_mask", "not_done"):
                 raise DatasetError(f"{problem}. Every episode needs the same fields.")
-            log.warnings.append(f"{problem}, so that field is not used.")
+            log = log.warned(f"{problem}, so that field is not used.")
         elif not present[0].is_numeric and key[0].endswith("observation"):
-            log.fields[key] = present[0]  # It is left out, so its rows do not matter.
+            joined[key] = present[0]  # It is left out, so its rows do not matter.
         else:
             longer = key[0] == "observation" or (key[0] == "action_mask" and len(present[0]) > runs[0])
-            log.fields[key] = _joined(present, runs + (trailing and longer))
-    return log
+            joined[key] = _joined(present, runs + (trailing and longer))
+    return replace(log, fields=joined)
 
 
 def _joined(columns: Sequence[Column], lengths: Indices) -> Column:

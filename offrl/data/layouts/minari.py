@@ -3,20 +3,20 @@
 import io
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from offrl.data.actions import CONTINUOUS, SEVERAL_PARTS
-from offrl.data.columns import Array, Column
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import find_fields
+from offrl.data.columns import Column
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import find_fields
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.limits import MAX_ROW_BYTES
-from offrl.data.log import Log
+from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Log
 from offrl.data.roles import natural
 from offrl.errors import DatasetError, require
-from offrl.schema import Key
+from offrl.schema import Array, Key
 
 Json = dict[str, Any]
 _SMALLEST_JPEG = 32  # Minari 0.5.4 encodes nothing narrower.
@@ -37,19 +37,16 @@ def read_minari(root: Group, field: Mapping[str, str]) -> Log:
             if key[0] == "observation" and _is_jpeg(column, space := spaces.get(key[1:], {})):
                 fields[key] = _decoded(column, space)
     log = episodic_log("minari", episodes, settled=True)
-    log.env_id = metadata["env_spec"].get("id") and str(metadata["env_spec"]["id"])
+    if (declared := metadata.get("total_episodes", len(names))) != len(names):
+        log = log.warned(f"The metadata counts {declared} episodes, but {len(names):,} are stored.")
     if actions:
-        log.num_actions, log.action_base = int(actions["n"]), int(actions.get("start", 0))
-    log.num_states = {
+        log = replace(log, num_actions=int(actions["n"]), action_base=int(actions.get("start", 0)))
+    states = {
         key: int(space["n"] + space.get("start", 0))
         for key, space in spaces.items()
         if space.get("type") == "Discrete" and space.get("start", 0) >= 0
     }
-    if metadata.get("total_episodes", len(names)) != len(names):
-        log.warnings.append(
-            f"The metadata counts {metadata['total_episodes']} episodes, but {len(names):,} are stored."
-        )
-    return log
+    return replace(log, num_states=states, env_id=metadata["env_spec"].get("id") and str(metadata["env_spec"]["id"]))
 
 
 def _metadata(root: Group) -> Json:

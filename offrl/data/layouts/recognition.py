@@ -1,21 +1,34 @@
-"""Telling which layout a file has."""
+"""Telling which layout a file has, and where in it the log lies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from offrl.data.columns import Column
-from offrl.data.hdf5 import Group
+from offrl.data.hdf5.groups import Group
 from offrl.data.layouts import d3rlpy, frames, grouped, torchrl
-from offrl.data.layouts.fields import find_fields, gather, read_attributes, require_fields, upright
-from offrl.data.layouts.flat import flat_log, orient, orient_episodes, read_converted
+from offrl.data.layouts.converted import read_converted
+from offrl.data.layouts.flat import (
+    find_fields,
+    flat_log,
+    gather,
+    is_rollout,
+    orient,
+    orient_episodes,
+    read_attributes,
+    require_fields,
+    upright,
+)
 from offrl.data.layouts.minari import read_minari
 from offrl.data.layouts.robomimic import read_robomimic
-from offrl.data.layouts.searching import chosen_group, holds_log, narrowed, relative, search
+from offrl.data.layouts.rollout import rollout_log
 from offrl.data.layouts.tianshou import read_tianshou
 from offrl.data.log import Fields, Log
-from offrl.data.roles import ESSENTIAL_ROLES, FLAG_ROLES, assign_roles, find_roles, role_of
+from offrl.data.roles import ESSENTIAL_ROLES, FLAG_ROLES, assign_roles, find_roles, match_names, natural, role_of
 from offrl.errors import DatasetError, listing
+
+Holder = tuple[Group, dict[str, Column] | None]
+"""A group that holds a log, and the log's columns if it is a table."""
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "eval", "test"}
 
@@ -40,9 +53,19 @@ def read_log(root: Group, field: Mapping[str, str]) -> Log:
     if {"_len", "is_full"} <= names and _first_group(root, "traj_"):
         return torchrl.read_checkpoint(root, field)
     keras = names & {"model_weights", "optimizer_weights", "layers"} or root.text("layer_names")
-    if keras and not holds_log(root.names, field):
+    if keras and not _holds_log(root.names, field):
         raise DatasetError("It holds the weights of a Keras model, not a log of decisions.")
     return _read_by_names(root, field)
+
+
+def arrays_log(layout: str, fields: Fields, *, oriented: bool = False) -> Log:
+    """Arrays with a row for each step, or a line for each environment. ``oriented`` promises that time is first."""
+    require_fields(fields, [column.name for column in fields.values()])
+    return (
+        rollout_log(fields)
+        if is_rollout(fields)
+        else flat_log(layout, fields if oriented else orient(fields), oriented)
+    )
 
 
 def _first_group(group: Group, prefix: str) -> Group | None:
@@ -51,15 +74,15 @@ def _first_group(group: Group, prefix: str) -> Group | None:
 
 
 def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
-    if chosen := chosen_group(root, field):
+    if chosen := _chosen_group(root, field):
         return read_attributes(_read_holder(*chosen, field), chosen[0])
-    root, field = narrowed(root, field)
-    holders, passed = search(root, lambda names: holds_log(names, field) or grouped.is_numbered(names))
+    root, field = _narrowed(root, field)
+    holders, passed = search(root, lambda names: _holds_log(names, field) or grouped.is_numbered(names))
     if not holders:
         # The root's own names explain what is missing, unless the user has pointed into its groups.
         fields = find_fields(root, field)
         require_fields(fields, passed or root.names)
-        return read_attributes(flat_log("flat", fields), root)
+        return read_attributes(arrays_log("flat", fields), root)
     if len(holders) == 1:
         return read_attributes(_read_holder(*holders[0], field), holders[0][0])
     places = [group.name for group, _ in holders]
@@ -74,16 +97,16 @@ def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
     log = grouped.episodic_log("episodes", episodes)
     parents = {place.rpartition("/")[0] for place in places}
     if others := [name for name in passed if name[-2:-1].isdecimal() and name[:-1].rpartition("/")[0] in parents]:
-        log.warnings.append(f"Left out, because they hold no actions and rewards: the groups {listing(others)}.")
+        log = log.warned(f"Left out, because they hold no actions and rewards: the groups {listing(others)}.")
     return read_attributes(log, holders[0][0])
 
 
 def _read_holder(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Log:
     if table is not None:
-        fields = gather(list(table), table.__getitem__, relative(field, group))
+        fields = gather(list(table), table.__getitem__, _relative(field, group))
         require_fields(fields, table)
         layout = frames.LAYOUTS.get(group.text("pandas_type") or "", "records")
-        return flat_log(layout, fields, oriented=True)
+        return arrays_log(layout, fields, oriented=True)
     if "next" in group and isinstance(following := group["next"], Group) and "reward" in following:
         return torchrl.read_ted(group, field)
     usual = find_roles(tuple(group.names))
@@ -94,7 +117,7 @@ def _read_holder(group: Group, table: dict[str, Column] | None, field: Mapping[s
     fields = _episode(group, None, field) if group.name else _fields(group, field)
     if any(not column.shape for key, column in fields.items() if key[0] in FLAG_ROLES):
         return grouped.episodic_log("episodes", [orient(fields)])
-    return flat_log("flat", fields)
+    return arrays_log("flat", fields)
 
 
 def _fields(group: Group, field: Mapping[str, str]) -> Fields:
@@ -114,3 +137,74 @@ def _episode(group: Group, table: dict[str, Column] | None, field: Mapping[str, 
                 if flag.is_numeric and flag.read().max(initial=0) <= 1:  # `finished` may also be a date.
                     fields[role,] = flag
     return fields
+
+
+def _holds_log(names: list[str], field: Mapping[str, str]) -> bool:
+    usual = find_roles(tuple(names))
+    found = [bool(match_names(names, field[role])) if role in field else role in usual for role in ESSENTIAL_ROLES]
+    return sum(found) >= 2 or ("next" in names and found[1])
+
+
+def _chosen_group(root: Group, field: Mapping[str, str]) -> Holder | None:
+    """The group that a path in ``--field`` points into."""
+    for wanted in field.values():
+        parent, _, _ = wanted.partition(",")[0].rpartition("/")
+        if parent and isinstance(group := root.find(parent), Group):
+            inner = _relative(field, group)
+            if group.text("pandas_type") in frames.LAYOUTS:
+                return group, frames.frame_columns(group)
+            if _holds_log(group.names, inner):
+                return group, None
+    return None
+
+
+def _narrowed(root: Group, field: Mapping[str, str]) -> tuple[Group, Mapping[str, str]]:
+    """A path such as ``train/*/rewards`` chooses the episodes in one group."""
+    for wanted in field.values():
+        parent, star, _ = wanted.partition("/*/")
+        if star and isinstance(group := root.find(parent), Group):
+            return group, {role: name.replace(parent + star, "") for role, name in field.items()}
+    return root, field
+
+
+def _relative(field: Mapping[str, str], group: Group) -> dict[str, str]:
+    """``field``, with paths into the group reduced to names."""
+    prefix = f"{group.name}/"
+    return {
+        role: ",".join(part.lstrip("/").removeprefix(prefix) for part in name.split(",")) if prefix in name else name
+        for role, name in field.items()
+    }
+
+
+def search(root: Group, wanted: Callable[[list[str]], bool]) -> tuple[list[Holder], list[str]]:
+    """The outermost groups and tables whose names are ``wanted``, and what was passed on the way to them."""
+    seen: set[Group] = set()
+    passed: list[str] = []
+
+    def visit(group: Group) -> Iterator[Holder]:
+        if group in seen:
+            return
+        seen.add(group)
+        if wanted(group.names):
+            yield group, None
+            return
+        tables = [frames.frame_columns(group)] if group.text("pandas_type") in frames.LAYOUTS else []
+        for name in [] if tables else sorted(group.names, key=natural):
+            if name.startswith("#"):  # MATLAB's own.
+                continue
+            if group.is_group(name):
+                inner = group.group(name)
+                if not (found := list(visit(inner))):
+                    passed.append(f"{inner.name}/")
+                yield from found
+            elif group.is_records(name):
+                tables.append(frames.record_columns(group.column(name)))
+            else:
+                passed.append(f"{group.name}/{name}".lstrip("/"))
+        for table in tables:
+            if wanted(list(table)):
+                yield group, table
+            else:
+                passed.extend(table)
+
+    return list(visit(root)), passed

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
-from offrl.data import values
 from offrl.data.columns import Column
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import gather
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import gather
 from offrl.data.layouts.grouped import episodic_log
-from offrl.data.log import Log
+from offrl.data.log import Log, Places, flags
 from offrl.data.roles import natural
 
 
@@ -22,18 +22,18 @@ def read_robomimic(data: Group, field: Mapping[str, str]) -> Log:
         episodes.append(gather(names, demo.__getitem__, field, demo))
     log = episodic_log("robomimic", episodes, settled=True)
     if (dones := log.fields.get(("done",))) is not None:
-        flags, last = values.flags(dones, values.Places()), log.run_ends()
-        log.fields["done",] = Column.of(dones.name, flags & last)
-        if (flags & ~last).any():
-            log.warnings.append(
-                f"dones is set on {(flags & ~last).sum():,} steps before their demo's last. "
+        done, last = flags(dones, Places()), log.run_ends()
+        log = replace(log, fields=log.fields | {("done",): Column.of(dones.name, done & last)})
+        if (done & ~last).any():
+            log = log.warned(
+                f"dones is set on {(done & ~last).sum():,} steps before their demo's last. "
                 "Each demo is one episode, so only its last step can terminate."
             )
-        if flags[last].all() and ("terminated",) not in log.fields and ("truncated",) not in log.fields:
-            log.warnings.append(
+        if done[last].all() and ("terminated",) not in log.fields and ("truncated",) not in log.fields:
+            log = log.warned(
                 "dones is set at the end of every demo, and is read as a termination. If it marks time limits "
                 "too, give --max-episode-steps."
             )
     with suppress(ValueError, KeyError, TypeError):  # The environment's name is only a convenience.
-        log.env_id = str(json.loads(data.text("env_args") or "")["env_name"])
+        log = replace(log, env_id=str(json.loads(data.text("env_args") or "")["env_name"]))
     return log

@@ -1,26 +1,11 @@
 """``[envs, time, ...]`` arrays, as saved from vector environments."""
 
-import math
-
 import numpy as np
 
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
-from offrl.data.log import Fields, Log
+from offrl.data.log import Fields, Indices, Log, numbers
 from offrl.data.roles import FLAG_ROLES, LABEL_ROLES
-from offrl.data.values import Indices, numbers
 from offrl.errors import DatasetError
-
-
-def is_rollout(fields: Fields) -> bool:
-    rewards, actions = fields["reward",].shape, fields["action",].shape
-    if len(rewards) < 2 or rewards[1] == 1 or math.prod(rewards[2:]) != 1 or len(actions) < 2:
-        return False
-    leaves = [column.shape for key, column in fields.items() if key[0] == "observation"]
-    if rewards[0] == 1 and all(len(shape) == 2 and shape[1] == rewards[1] for shape in leaves):
-        return False  # Row vectors.
-    return all(
-        len(shape) > 1 and abs(shape[0] - rewards[0]) + abs(shape[1] - rewards[1]) <= 1 for shape in (actions, *leaves)
-    )
 
 
 def rollout_log(fields: Fields) -> Log:
@@ -37,24 +22,21 @@ def rollout_log(fields: Fields) -> Log:
     fields = {key: column for key, column in fields.items() if key[0] not in LABEL_ROLES}
     envs, steps = fields["action",].shape[:2]
     trailing = leaf.shape[not time_major] == steps + 1
-    log = Log(
-        layout="rollout",
-        fields=flatten(fields, envs, steps, trailing=trailing),
-        runs=np.full(envs, steps),
-        trailing=trailing,
-    )
+    lines = flatten(fields, envs, steps, trailing=trailing)
     ended = np.zeros((envs, steps), np.bool_)
     for role in FLAG_ROLES:
         if (role,) in fields and fields[role,].is_numeric:
             ended |= fields[role,].read().reshape(envs, steps, -1)[..., 0] == 1
-    log.episodic = bool(ended[:, -1].all() and not ended[:, :-1].any())  # Each line is one whole episode.
-    log.padded = not (trailing or log.episodic or log.leaves("next_observation"))
-    if envs > steps and not (trailing or log.episodic):
-        log.warnings.append(
-            f"The arrays are read as {envs:,} environments of {steps:,} steps. "
-            "If time is their first axis, swap the first two axes."
-        )
-    return log
+    episodic = bool(ended[:, -1].all() and not ended[:, :-1].any())  # Each line is one whole episode.
+    padded = not (trailing or episodic or any(key[0] == "next_observation" for key in fields))
+    runs = np.full(envs, steps)
+    log = Log(layout="rollout", fields=lines, runs=runs, trailing=trailing, episodic=episodic, padded=padded)
+    if envs <= steps or trailing or episodic:
+        return log
+    return log.warned(
+        f"The arrays are read as {envs:,} environments of {steps:,} steps. "
+        "If time is their first axis, swap the first two axes."
+    )
 
 
 def _steps_run_down(fields: Fields) -> bool:

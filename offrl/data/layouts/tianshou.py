@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from offrl.data.columns import Column, concatenate
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import find_fields, pickled, require_fields
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import find_fields, pickled, require_fields
 from offrl.data.log import Log
 from offrl.data.store import spread
 from offrl.errors import DatasetError
@@ -48,7 +48,7 @@ def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
         settled=True,
     )
     if (frames := root.integer("stack_num") or 1) > 1:
-        log.warnings.append(f"The buffer stacked {frames} frames when sampling. To do the same: --window {frames}.")
+        log = log.warned(f"The buffer stacked {frames} frames when sampling. To do the same: --window {frames}.")
     return log
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from offrl.data.columns import Column
-from offrl.data.hdf5 import Group
-from offrl.data.layouts.fields import gather, require_fields
+from offrl.data.hdf5.groups import Group
+from offrl.data.layouts.flat import gather, require_fields
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
 from offrl.data.layouts.rollout import flatten
 from offrl.data.log import Fields, Log

@@ -1,6 +1,7 @@
-"""Opening HDF5 files, and saying what a file is when it is not one."""
+"""Opening HDF5 files, and refusing one that is no such file, leads elsewhere or lacks what it declares."""
 
 import errno
+import math
 import mmap
 import os
 import struct
@@ -9,7 +10,9 @@ from typing import Any, Self
 
 import h5py
 
-from offrl.data.headers import Shortcut
+from offrl.data.columns import as_text
+from offrl.data.hdf5.headers import Shortcut
+from offrl.data.limits import FREE_BYTES, MAX_EXPANSION
 from offrl.errors import DatasetError
 
 HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -146,3 +149,35 @@ def inside_folder(name: str, origin: Path, folder: Path, label: str, *, moved: b
     if not path.is_file():
         raise DatasetError(f"{label} refers to {name}, which is missing. Put it back beside {origin.name}.")
     return path
+
+
+def check_storage(files: Files, handle: Any, settings: Any, label: str, size: int) -> None:
+    """A file of a few kilobytes can declare terabytes, in one array or in many."""
+    stored = written = handle.get_storage_size()
+    if settings.get_layout() == h5py.h5d.CHUNKED:
+        written = handle.get_num_chunks() * math.prod(settings.get_chunk()) * handle.dtype.itemsize
+    if size > 2 * written or size > stored * MAX_EXPANSION:
+        files.unbacked_bytes += size
+    if files.unbacked_bytes > FREE_BYTES:
+        raise DatasetError(
+            f"{label} declares shape {handle.shape}, or {size:,} bytes, but only {stored:,} bytes are stored. "
+            "If it was allocated in advance, resize it to the rows that were written."
+        )
+
+
+def require_filters(settings: Any, label: str) -> None:
+    for index in range(settings.get_nfilters()):
+        number, _, _, name = settings.get_filter(index)
+        if not h5py.h5z.filter_avail(number):
+            import hdf5plugin  # noqa: F401  # Registers Blosc, Zstandard and others.
+
+            if not h5py.h5z.filter_avail(number):
+                raise DatasetError(
+                    f"{label} is compressed with filter {number} ({as_text(name)}), which is not installed. "
+                    "Write it again with gzip, Blosc or Zstandard."
+                )
+
+
+def is_raw(handle: Any) -> bool:
+    """Whether NumPy can use the stored bytes as they are."""
+    return bool(handle.get_type() == h5py.h5t.py_create(handle.dtype, logical=True))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.actions import MISSING_WORDS
-from offrl.data.columns import Array
+from offrl.data.log import MISSING_WORDS
 from offrl.data.roles import FLAG_ROLES
 from offrl.errors import DatasetError
+from offrl.schema import Array
 
 _MAY_BE_TEXT = ("action", "step", "time")
 _WORDS = {

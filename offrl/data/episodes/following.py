@@ -1,25 +1,27 @@
 """A stored column of next observations, reduced to the rows that the observations do not repeat."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from offrl.data.boundaries import Boundaries
 from offrl.data.cache import Cache
-from offrl.data.columns import Array, Column
+from offrl.data.columns import Column, is_large
+from offrl.data.episodes.boundaries import Boundaries
 from offrl.data.limits import MAX_MAGNITUDE
-from offrl.data.log import Fields, Log
-from offrl.data.values import Flags, Indices, Places, flags, within
+from offrl.data.log import Fields, Indices, Log, Places, flags, within
 from offrl.errors import DatasetError
+from offrl.schema import Array
 
 SAME, DIFFERENT, MISSING = 0, 1, 2
 
 
-def use_next_observations(log: Log, bounds: Boundaries, leaves: Fields, cache: Cache) -> tuple[Flags, Flags, Indices]:
-    """The ends, the steps whose outcome is known, and the rows whose next observation must be inserted."""
-    following = log.leaves("next_observation")
-    if not following:
-        return bounds.ends, bounds.followed, np.empty(0, np.int64)
+def with_next_observations(
+    log: Log, bounds: Boundaries, leaves: Fields, cache: Cache | None
+) -> tuple[Boundaries, Indices]:
+    """The boundaries that next observations show, and the rows whose next observation must be inserted."""
+    following, warnings = log.leaves("next_observation"), bounds.warnings
     comparison = _compare(leaves, following)
-    outcome = cache.array("comparison", comparison, large=cache.is_large(leaves.values()))
+    outcome = cache.mapped("comparison", comparison) if cache and is_large(leaves.values()) else comparison.load()
     missing, inside = outcome == MISSING, bounds.steps & ~bounds.ends
     if (missing & inside).any():
         row = int((missing & inside).argmax())
@@ -39,13 +41,13 @@ def use_next_observations(log: Log, bounds: Boundaries, leaves: Fields, cache: C
             if count > inside.sum() / 2
             else "Each is read as a time limit."
         )
-        log.warnings.append(
+        warnings += (
             f"In {count:,} rows with no end flag, the next observation is not the next row's observation; the "
-            f"first is {Places(log.file_rows).describe(int(jumps.argmax()))}. {advice}"
+            f"first is {Places(log.file_rows).describe(int(jumps.argmax()))}. {advice}",
         )
     ends = bounds.ends | jumps
     wanted = ends & (jumps | ~bounds.followed) & ~missing
-    return ends, bounds.followed | wanted, np.flatnonzero(wanted)
+    return replace(bounds, ends=ends, followed=bounds.followed | wanted, warnings=warnings), np.flatnonzero(wanted)
 
 
 def _compare(leaves: Fields, following: Fields) -> Column:

@@ -1,51 +1,48 @@
 """Rows that a column assigns to episodes, brought into order."""
 
 import math
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
 
-from offrl.data import values
 from offrl.data.cache import Cache
-from offrl.data.columns import Array, Column, as_text
-from offrl.data.log import Log
+from offrl.data.columns import Column, as_text, is_large
+from offrl.data.log import Flags, Indices, Log, Places, flags, scalars
 from offrl.data.roles import FLAG_ROLES, natural
-from offrl.data.values import Flags, Indices, Places
 from offrl.errors import DatasetError
+from offrl.schema import Key
 
 
-def group_by_episode(log: Log, cache: Cache) -> None:
-    """Bring each episode's rows together, in the order of their steps, and episodes in the file's order."""
-    label = _labels(log)
-    log.episodic = "episode" in log.roles
+def in_order(log: Log, cache: Cache | None) -> Log:
+    """Each episode's rows together, in the order of their steps, and episodes in the file's order."""
+    warnings: list[str] = []
+    label, log = _labels(log, warnings), replace(log, episodic="episode" in log.roles)
     order = np.argsort(label, kind="stable")
     clock = log.fields.get(("step",), log.fields.get(("time",)))
-    breaks = np.diff(label[order]) != 0
+    breaks, restarts = np.diff(label[order]) != 0, False
     clock = clock if clock is not None and math.prod(clock.shape[1:]) == 1 else None
     if clock is not None and log.episodic:
-        order = _by_clock(log, clock, label, order, breaks)
+        order = _by_clock(log, clock, label, order, breaks, warnings)
     if clock is not None and clock.is_numeric and ("step",) in log.fields:
-        breaks = _step_breaks(log, clock, order, breaks)
+        breaks, restarts = _step_breaks(log, clock, order, breaks, warnings)
     elif clock is None and (np.diff(order) != 1).any():
         if _each_stretch_ends(log, label):  # Numbers that were used again, as in logs joined end to end.
             order, breaks = np.arange(len(log)), np.diff(label) != 0
         elif log.episodic:
-            log.warnings.append(
+            warnings.append(
                 f"Rows that share a value of {log.fields['episode',].name} are not adjacent. They are read as "
                 "one episode, in the file's order. Name a column to order them by with --field step=NAME."
             )
-    if breaks.any():
-        log.runs = np.diff(np.flatnonzero(np.append(breaks, True)), prepend=-1)
-    if (np.diff(order) != 1).any():
-        log.file_rows = order
-        large = cache.is_large(log.fields.values())
-        log.fields = {
-            key: _take(cache.array(("unordered", key), column, large=large and column.is_numeric), column, order)
-            for key, column in log.fields.items()
-        }
+    runs = np.diff(np.flatnonzero(np.append(breaks, True)), prepend=-1) if breaks.any() else log.runs
+    log = replace(log, runs=runs, episodic=log.episodic or restarts, warnings=(*log.warnings, *warnings))
+    if (np.diff(order) == 1).all():
+        return log
+    cache = cache if is_large(log.fields.values()) else None
+    return replace(log, file_rows=order, fields={key: _take(key, x, order, cache) for key, x in log.fields.items()})
 
 
-def _labels(log: Log) -> Indices:
+def _labels(log: Log, warnings: list[str]) -> Indices:
     """For each row, the first row with the same run, environment and episode."""
     ends = log.run_ends()
     label: Indices = np.cumsum(ends) - ends
@@ -55,14 +52,14 @@ def _labels(log: Log) -> Indices:
         label = firsts[inverse]
         spellings = set() if column.is_numeric else {as_text(cell) for cell in column.read().ravel()[firsts]}
         if len({spelling.casefold() for spelling in spellings}) < len(spellings):
-            log.warnings.append(
+            warnings.append(
                 f"Some values of {column.name} differ only in letter case, and are read as different episodes. "
                 "If they are the same, spell them alike."
             )
     return label
 
 
-def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags) -> Indices:
+def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags, warnings: list[str]) -> Indices:
     """The order within each episode."""
     times = _ranks(clock)
     by_time, flagged = np.lexsort((times, label)), _flagged(log)
@@ -80,32 +77,31 @@ def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: F
             f"{clock.name} is text that does not rise along each episode, so the order of the steps is in doubt. "
             "Use numbers, or dates as 2024-01-31, or keep the file's order with --field step= --field time=."
         )
-    log.warnings.append(f"The rows of each episode were put in the order of {clock.name}.")
+    warnings.append(f"The rows of each episode were put in the order of {clock.name}.")
     return by_time
 
 
-def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags) -> Flags:
-    """Where the step's number starts again, or skips."""
-    numbers = values.scalars(clock).astype(np.float64)[order]
+def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags, warnings: list[str]) -> tuple[Flags, bool]:
+    """Where the step's number starts again or skips, and whether it ever starts again."""
+    numbers = scalars(clock).astype(np.float64)[order]
     change = np.diff(numbers)
     inside = ~breaks & ~_flagged(log)[order][:-1]
     back = ~breaks & (change <= 0) & (change % 1 == 0) & (numbers[1:] > numbers.min())
     if not log.episodic and back.any():
-        log.warnings.append(
+        warnings.append(
             f"{clock.name} repeats or falls without starting again, first after row {order[back.argmax()]:,}. If "
             "episodes are interleaved, name their column with --field episode=NAME. If not, give --field step=."
         )
     if np.count_nonzero(change[inside] == 1) * 2 < np.count_nonzero(change[inside] != 0):
-        return breaks  # It does not count steps.
+        return breaks, False  # It does not count steps.
     if log.episodic and (twice := ~breaks & (change == 0) & (inside | (numbers[1:] > numbers.min()))).any():
         _refuse_repeat(clock, int(order[twice.argmax() + 1]))
     if (gaps := inside & (change > 1)).any():
-        log.warnings.append(
+        warnings.append(
             f"{clock.name} skips ahead in {gaps.sum():,} places, first after row {order[gaps.argmax()]:,}. "
             "Steps seem to be missing, so episodes are cut there. If none is, give --field step=."
         )
-    log.episodic |= bool((change < 0).any())
-    return breaks | gaps | (change < 0)
+    return breaks | gaps | (change < 0), bool((change < 0).any())
 
 
 def _refuse_repeat(clock: Column, row: int) -> NoReturn:
@@ -119,7 +115,7 @@ def _flagged(log: Log) -> Flags:
     flagged = np.zeros(len(log), np.bool_)
     for role in FLAG_ROLES:
         if (role,) in log.fields:
-            flagged |= values.flags(log.fields[role,], Places())
+            flagged |= flags(log.fields[role,], Places())
     return flagged
 
 
@@ -129,7 +125,7 @@ def _each_stretch_ends(log: Log, label: Indices) -> bool:
 
 def _ranks(column: Column) -> Indices:
     """Each row's place among the column's distinct values."""
-    cells = values.scalars(column) if column.is_numeric or column.shape[1:] else column.read()
+    cells = scalars(column) if column.is_numeric or column.shape[1:] else column.read()
     cells = cells.astype(str) if cells.dtype.kind == "O" else cells
     if (missing := cells == "" if cells.dtype.kind == "U" else cells != cells).any():
         raise DatasetError(f"{column.name} is missing at row {missing.argmax():,}. Fill it in on every row.")
@@ -139,5 +135,6 @@ def _ranks(column: Column) -> Indices:
     return ranks
 
 
-def _take(array: Array, column: Column, order: Indices) -> Column:
+def _take(key: Key, column: Column, order: Indices, cache: Cache | None) -> Column:
+    array = cache.mapped(("unordered", key), column) if cache and column.is_numeric else column.load()
     return Column.by_rows(column.name, column.shape, column.dtype, lambda start, stop: array[order[start:stop]])

@@ -11,10 +11,10 @@ import numpy as np
 
 from offrl.data.columns import Column
 from offrl.data.layouts.bare import bare_roles, with_stand_ins
-from offrl.data.layouts.cells import Cells
-from offrl.data.layouts.fields import gather, require_fields
+from offrl.data.layouts.flat import gather, require_fields
 from offrl.data.log import Log
 from offrl.data.roles import assign_roles, find_roles, match_names
+from offrl.data.tables.cells import Cells
 from offrl.errors import DatasetError, require
 
 _HEADER_ROWS = 100  # How far down the header may be.
@@ -64,7 +64,7 @@ def read_table(path: Path, field: Mapping[str, str], *, bare: bool = False) -> L
     log = Log(layout="parquet" if parquet else "csv", fields=fields, episodic=bare)
     owners = [name for name in columns if name not in roles and _OWNER.search(name)]
     if owners and "episode" not in log.roles and "episode" not in field:
-        log.warnings.append(
+        return log.warned(
             "No column is taken to name the episodes, so each row is read as leading to the next. "
             f"If {owners[0]} names them, give --field episode={owners[0]}. If none does, give --field episode=."
         )

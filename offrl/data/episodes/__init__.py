@@ -1,0 +1,1 @@
+"""The third stage: a ``Log`` as ordered, bounded and checked ``Episodes``."""

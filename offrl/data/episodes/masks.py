@@ -1,0 +1,50 @@
+"""Which actions were allowed at each observation."""
+
+import numpy as np
+
+from offrl.data.columns import Column
+from offrl.data.log import Flags, Indices, Log, Places, numbers
+from offrl.data.options import ReadOptions
+from offrl.data.roles import role_of
+from offrl.errors import DatasetError
+
+
+def read_masks(log: Log, actions: Indices, base: int, count: int | None, steps: Flags, places: Places) -> Flags:
+    """The masks, which must allow every logged action."""
+    column = log.fields["action_mask",]
+    masks = _as_flags(column, count, Places() if log.trailing else places)
+    if (forbidden := steps & ~masks[log.observation_rows(np.arange(len(log))), actions]).any():
+        row = int(forbidden.argmax())
+        raise DatasetError(
+            f"{column.name} forbids the logged action in {forbidden.sum():,} rows; the first is action "
+            f"{actions[row] + base}, at {places.describe(row)}. A mask must be true where an "
+            "action is allowed: correct it, or leave it out with --field action_mask=."
+        )
+    return masks
+
+
+def with_final_masks(log: Log, masks: Flags, inserted: Indices, places: Places) -> Flags:
+    """One mask for each row of observations, including the final ones that are inserted after those rows."""
+    if len(inserted):
+        following = log.fields.get(("next_action_mask",))
+        finals = True if following is None else _as_flags(following, masks.shape[1], places)[inserted]
+        masks = np.insert(masks, inserted + 1, finals, axis=0)
+    return masks | ~masks.any(axis=1, keepdims=True)  # Only a final observation can have no action left.
+
+
+def may_be_advice(column: Column, options: ReadOptions) -> bool:
+    """A mask among the infos or in an observation may be mere advice, as in Taxi, or about something else."""
+    parent = column.name.rpartition("/")[0].rpartition("/")[2]
+    named = "action_mask" in (options.field or {})
+    return not named and (parent in ("info", "infos") or role_of(parent) == "observation")
+
+
+def _as_flags(column: Column, count: int | None, places: Places) -> Flags:
+    if column.shape[1:] != (count,):
+        raise DatasetError(
+            f"{column.name} has shape {column.shape}, but needs one column for each of the {count} actions. "
+            "Check --num-actions, or leave the masks out with --field action_mask=."
+        )
+    values = numbers(column)
+    places.check(column.name, values, "A mask is 1 where an action is allowed, else 0.", 0, 1, whole=True)
+    return values.astype(np.bool_)

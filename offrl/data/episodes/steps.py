@@ -1,0 +1,272 @@
+"""One file's log as episodes, with each step's values checked and put in the store's types."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.data.cache import Cache
+from offrl.data.columns import Column
+from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
+from offrl.data.episodes.following import insert_rows, with_next_observations
+from offrl.data.episodes.masks import may_be_advice, read_masks, with_final_masks
+from offrl.data.episodes.names import numbered
+from offrl.data.episodes.ordering import in_order
+from offrl.data.limits import MAX_ACTIONS, MAX_MAGNITUDE
+from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Flags, Indices, Log, Places, numbers, scalars, within
+from offrl.data.options import ReadOptions
+from offrl.errors import DatasetError
+from offrl.schema import Array, Key
+
+_SAMPLE_BYTES = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Taken:
+    """The action that each step took, numbered from 0, and what the file says about the choices."""
+
+    values: Indices
+    count: int | None  # Unless only the largest action hints at it.
+    base: int | None  # Unless nothing says where the numbers start.
+    names: tuple[str, ...] | None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Episodes:
+    """``S`` steps in ``E`` episodes over ``R`` rows of observations, which have not been read yet."""
+
+    observations: Fields  # [R, ...]
+    action_masks: Flags | None  # [R, A]
+    actions: Taken  # [S]
+    rewards: NDArray[np.float32]  # [S]
+    action_probs: NDArray[np.float32] | None  # [S]
+    terminated: Flags  # [S]
+    file_rows: Indices  # [S]
+    lengths: Indices  # [E]
+    first_rows: Indices  # [E]
+    has_final: Flags  # [E], whether the observation after the last step is there.
+    num_states: Mapping[Key, int]  # Where the file declares them.
+    layout: str
+    env_id: str | None
+    warnings: tuple[str, ...]
+
+
+def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episodes:
+    """Without a ``cache``, everything stays in memory."""
+    log = checked_rows(log, options)
+    if not log.trailing and ("episode" in log.roles or (log.runs is None and log.roles & {"env", "step"})):
+        log = in_order(log, cache)
+    flagged = bounds = find_boundaries(log, options)
+    if not (steps := bounds.steps).any():
+        raise DatasetError("There are no transitions: no row holds a whole step.")
+
+    def observed_places() -> Places:
+        return Places(None if log.trailing else log.file_rows, log.observation_rows(_starts(flagged)))
+
+    leaves = {key: _observations(leaf, observed_places) for key, leaf in log.leaves("observation").items()}
+    inserted, following = np.empty(0, np.int64), log.leaves("next_observation")
+    if following:
+        bounds, inserted = with_next_observations(log, bounds, leaves, cache)
+    starts, lasts = _starts(bounds), np.flatnonzero(bounds.ends)
+    places = Places(log.file_rows, starts)
+    actions, masks = _actions_and_masks(log, options, steps, places)
+    probabilities = _probabilities(log, actions.values, steps, places)
+    rewards = scalars(log.fields["reward",])
+    doubts = _doubts_about_rewards(log, options, flagged, rewards, starts)
+    if not steps.all():
+        rewards = np.where(np.roll(steps, 1) if bounds.arrival else steps, rewards, 0)
+    remedy = "Correct or rescale those rewards, or remove their episodes."
+    places.check(log.fields["reward",].name, rewards, remedy, -MAX_MAGNITUDE, MAX_MAGNITUDE)
+    doubts += doubts_about_ends(log, options, bounds, starts, lasts, places) + _doubts_about_parts(leaves)
+    if len(inserted):
+        leaves = {key: insert_rows(leaf, following[key], inserted) for key, leaf in leaves.items()}
+    first = next(iter(leaves))
+    keep = slice(None) if steps.all() else steps
+    return Episodes(
+        observations=leaves | {first: replace(leaves[first], features=log.features)},
+        action_masks=None if masks is None else with_final_masks(log, masks, inserted, places),
+        actions=replace(actions, values=actions.values[keep]),
+        rewards=(np.roll(rewards, -1) if bounds.arrival else rewards)[keep].astype(np.float32),
+        action_probs=None if probabilities is None else probabilities[keep],
+        terminated=bounds.terminated[keep],
+        file_rows=(np.arange(len(log)) if log.file_rows is None else log.file_rows)[keep],
+        lengths=lasts - starts + 1,
+        first_rows=log.observation_rows(starts) + np.searchsorted(inserted, starts),
+        has_final=bounds.followed[lasts],
+        num_states=log.num_states,
+        layout=log.layout,
+        env_id=log.env_id,
+        warnings=(*log.warnings, *bounds.warnings, *actions.warnings, *doubts),
+    )
+
+
+def _starts(bounds: Boundaries) -> Indices:
+    return np.flatnonzero(bounds.steps & np.roll(bounds.ends | ~bounds.steps, 1))
+
+
+def _actions_and_masks(log: Log, options: ReadOptions, steps: Flags, places: Places) -> tuple[Taken, Flags | None]:
+    declared = options.num_actions or log.num_actions
+    if (column := log.fields.get(("action_mask",))) is None:
+        return _actions(log, options, declared, steps, places), None
+    try:
+        taken = _actions(log, options, declared or column.shape[-1], steps, places)
+        return taken, read_masks(log, taken.values, taken.base or 0, taken.count, steps, places)
+    except DatasetError:
+        if not may_be_advice(column, options):
+            raise
+    taken = _actions(log, options, declared, steps, places)
+    warning = f"{column.name} does not fit the logged actions, so it is not used as a mask."
+    return replace(taken, warnings=(warning, *taken.warnings)), None
+
+
+def _actions(log: Log, options: ReadOptions, count: int | None, steps: Flags, places: Places) -> Taken:
+    """One action a row. Rows that are not ``steps`` may hold anything."""
+    column, warnings = log.fields["action",], list[str]()
+    shape = tuple(size for size in column.shape[1:] if size != 1)
+    base = options.action_base if log.action_base is None else log.action_base
+    stored_base, base, names = base or 0, log.renumbered_from or base, log.action_names
+    if column.dtype.kind in "OSU" and not shape:
+        values, names = numbered(column, steps, places, warnings)
+        if names:
+            base, stored_base, count = 0, 0, max(count or 0, len(names))
+    elif shape:
+        values, stored_base = _one_hot(column, shape, steps, places), 0
+        count = options.num_actions or shape[0]
+    else:
+        values = scalars(column)
+    if count is not None and not 1 <= count <= MAX_ACTIONS:
+        raise DatasetError(f"{column.name}: {count:,} actions are declared, and the limit is {MAX_ACTIONS:,}.")
+    if not steps.all():
+        values = np.where(steps, values, np.int64(stored_base))
+    if values.dtype.kind == "f" and (fractions := np.isfinite(values) & (values != np.floor(values))).any():
+        row = int(fractions.argmax())
+        raise DatasetError(
+            f"{column.name} look continuous: {fractions.sum():,} of {len(values):,} are not whole numbers; "
+            f"the first is {values[row]!s}, at {places.describe(row)}. {CONTINUOUS}"
+        )
+    remedy = f"Actions must be numbered from {stored_base}. Correct those rows, or see --action-base"
+    remedy += " and --num-actions." if count else f". The limit is {MAX_ACTIONS:,} actions."
+    places.check(column.name, values, remedy, stored_base, stored_base + (count or MAX_ACTIONS) - 1, whole=True)
+    return Taken(values.astype(np.int64) - stored_base, count, base, names, tuple(warnings))
+
+
+def _one_hot(column: Column, shape: tuple[int, ...], steps: Flags, places: Places) -> Array:
+    numbers(column.rows(0, 1))
+    chosen = np.empty(len(column), np.int64)
+    for start, stop in column.spans():
+        block = column.read(start, stop).reshape(stop - start, -1)
+        valid = ((block == 1).sum(axis=1) == 1) & (np.count_nonzero(block, axis=1) == 1) & (len(shape) == 1)
+        if (faulty := steps[start:stop] & ~valid).any():
+            row = int(faulty.argmax())
+            raise DatasetError(
+                f"{column.name} has shape {column.shape} and is not one-hot: {places.describe(start + row)} "
+                f"holds {np.array2string(block[row], threshold=12)}. {SEVERAL_PARTS} {CONTINUOUS}"
+            )
+        chosen[start:stop] = block.argmax(axis=1)
+    return chosen
+
+
+def _probabilities(log: Log, actions: Indices, steps: Flags, places: Places) -> NDArray[np.float32] | None:
+    """The logging policy's probability of each logged action, from that or from its whole distribution."""
+    role = next((role for role in ("action_prob", "action_log_prob") if (role,) in log.fields), None)
+    if role is None:
+        return None
+    column = log.fields[role,]
+    if len(column.shape) == 2 and column.shape[1] > max(1, actions.max()):
+        values = numbers(column)[np.arange(len(column)), actions]
+    else:
+        values = scalars(column)
+    logarithm = role == "action_log_prob"
+    values = np.where(steps, values.astype(np.float64), 0 if logarithm else 1)
+    values[np.abs(values - (not logarithm)) < 1e-6] = not logarithm  # Rounding can lift a softmax above 1.
+    remedy = (
+        "A logged action's probability is above 0 and at most 1. "
+        f"Correct the field, or leave it out with --field {role}=."
+    )
+    places.check(column.name, values, remedy, *((-80, 0) if logarithm else (1e-35, 1)))
+    return np.asarray(np.exp(values) if logarithm else values, np.float32)
+
+
+def _stored_dtype(column: Column) -> np.dtype[Any]:
+    """The type in which observations are kept: one that torch computes with, and no wider than it needs."""
+    kind, size = column.dtype.kind, column.dtype.itemsize
+    if kind == "f":
+        return np.dtype(np.float64 if size > 4 and _needs_double(column) else np.float32)
+    if kind != "b" and len(column.shape) == 1:
+        return np.dtype(np.int64)
+    return np.dtype(f"i{min(8, 2 * size)}") if kind == "u" and size > 1 else column.dtype.newbyteorder("=")
+
+
+def _needs_double(column: Column) -> bool:
+    """Whether float32 would blur a feature, as it does a timestamp, judging by rows from the start, middle and end."""
+    count = max(2, _SAMPLE_BYTES * len(column) // column.nbytes)
+    for start in {0, max(0, len(column) - count) // 2, max(0, len(column) - count)}:
+        rows = column.read(start, min(start + count, len(column)))
+        with np.errstate(all="ignore"):  # The values have not been checked yet.
+            error = np.abs(rows - rows.astype(np.float32)).max(axis=0)
+            step = np.abs(np.diff(rows, axis=0)).sum(axis=0) / len(rows)
+            moves = step > 1e-14 * np.abs(rows).max(axis=0)  # By more than float64's own rounding.
+        if np.any((error >= 1) | (moves & (error > step / 1000))):
+            return True
+    return False
+
+
+def _observations(column: Column, places: Callable[[], Places]) -> Column:
+    """The column in its stored type, checking each block as it is read."""
+    dtype = _stored_dtype(column)
+    risky = column.dtype.kind == "f" or column.dtype.str[1:] == "u8"
+
+    def convert(block: Array) -> Array:
+        if risky and not within(block):
+            remedy = "Fill in or rescale those values, or remove their episodes."
+            places().refuse(column, remedy, -MAX_MAGNITUDE, MAX_MAGNITUDE)
+        return block.astype(dtype, copy=False)
+
+    checked = column.map(convert, column.shape[1:], dtype)
+    return replace(checked, location=column.location if dtype == column.dtype else None)
+
+
+def _doubts_about_rewards(
+    log: Log, options: ReadOptions, bounds: Boundaries, rewards: Array, starts: Indices
+) -> list[str]:
+    if bounds.arrival:
+        if count := np.count_nonzero(np.nan_to_num(rewards[starts])):
+            return [
+                f"Each reward is read from the row after its action, but {count:,} episodes have a reward in "
+                "their first row, which is lost. If rewards lie beside their actions, give --reward-alignment step."
+            ]
+    elif options.autoreset == "next_step" and not log.settled:
+        if count := np.count_nonzero(np.nan_to_num(rewards[~bounds.steps & ~(log.run_ends() & log.padded)])):
+            return [
+                f"--autoreset next_step skips the row after each end flag, but {count:,} of those rows have a "
+                "reward. Is it same_step?"
+            ]
+    elif not (log.settled or options.reward_alignment):
+        firsts = starts[1:][~bounds.ends[starts[1:]]]
+        seconds = firsts[~bounds.ends[firsts + 1]] + 1
+        if len(seconds) >= 5 and not rewards[firsts].any() and np.mean(rewards[seconds] != 0) > 0.8:
+            return [
+                "The reward after every end flag is 0, unlike the others. If that row holds the final "
+                "observation, give --autoreset next_step. If each reward lies one row after its action, give "
+                "--reward-alignment arrival. Otherwise give --reward-alignment step."
+            ]
+    return []
+
+
+def _doubts_about_parts(leaves: Fields) -> list[str]:
+    """A pair such as ``obs0`` and ``obs1``, of which one is really the next observation."""
+    if len(leaves) != 2 or len({leaf.shape for leaf in leaves.values()}) != 1:
+        return []
+    for first, second in permutations(leaves.values()):
+        now, after = (leaf.read(0, min(100, len(leaf))).reshape(min(100, len(leaf)), -1) for leaf in (first, second))
+        leads = (after[:-1] == now[1:]).all(axis=1) & (after[:-1] != now[:-1]).any(axis=1)
+        if leads.sum() > max(3, 0.6 * len(leads)):
+            return [
+                f"{second.name} holds the next row of {first.name}, yet both are read as observed. If it is the "
+                "next observation, name the two with --field observation=NAME --field next_observation=NAME."
+            ]
+    return []

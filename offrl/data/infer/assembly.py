@@ -1,0 +1,111 @@
+"""Episodes as a store, with the schema that describes it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.data.cache import Cache
+from offrl.data.columns import Column, is_large
+from offrl.data.episodes.steps import Episodes
+from offrl.data.limits import MAX_STATES
+from offrl.data.log import Flags, Indices, Places
+from offrl.data.store import Store
+from offrl.errors import DatasetError, listing
+from offrl.schema import Actions, Array, Key, Leaf, Schema
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Contents:
+    """All that was read from a log."""
+
+    logged: Store  # Every logged step, even a last one that lacks the next observation that it needs.
+    has_final: Flags  # For each logged episode, whether the row after its last step is its final observation.
+    file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
+    schema: Schema
+    layout: str
+    env_id: str | None
+    warnings: list[str]
+
+
+def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
+    """Read the observations, into memory or, if they are large, through the ``cache``."""
+    columns, taken = episodes.observations, episodes.actions
+    cache = cache if is_large(columns.values()) else None
+    store = Store(
+        observations={key: cache.mapped(key, leaf) if cache else leaf.load() for key, leaf in columns.items()},
+        action_masks=episodes.action_masks,
+        actions=taken.values,
+        rewards=episodes.rewards,
+        terminated=episodes.terminated,
+        action_probs=episodes.action_probs,
+        offsets=np.concatenate([[0], np.cumsum(episodes.lengths)]),
+        first_rows=episodes.first_rows,
+    )
+    count = taken.count or int(taken.values.max()) + 1
+    names = taken.names and (*taken.names, *(f"action {index}" for index in range(len(taken.names), count)))[:count]
+    schema = Schema(
+        leaves=tuple(_leaf(key, column, store, episodes.num_states.get(key, 0)) for key, column in columns.items()),
+        actions=Actions(count=count, base=taken.base or 0, names=names),
+        masked=store.action_masks is not None,
+    )
+    lasts = store.offsets[1:] - 1
+    lost = lasts[~(episodes.has_final | store.terminated[lasts])]
+    if len(lost) == len(store.actions):
+        raise DatasetError(
+            "There are no usable transitions: every episode is one step that neither terminates nor has a "
+            "next observation. Add next_observations, or flag those steps in terminals."
+        )
+    counts = np.bincount(store.actions, minlength=count) - np.bincount(store.actions[lost], minlength=count)
+    warnings = [*episodes.warnings, *_doubts_about_actions(counts, taken.base)]
+    for key, leaf in store.observations.items():
+        warnings += _doubts_about_leaf(columns[key].name, leaf)
+    if np.count_nonzero(store.rewards) == np.count_nonzero(store.rewards[lost]):
+        warnings.append("Every usable reward is 0, so no policy is better than another.")
+    return Contents(
+        logged=store,
+        has_final=episodes.has_final,
+        file_rows=episodes.file_rows,
+        schema=schema,
+        layout=episodes.layout,
+        env_id=episodes.env_id,
+        warnings=warnings,
+    )
+
+
+def _leaf(key: Key, column: Column, store: Store, declared: int) -> Leaf:
+    """One small integer that is never negative is the number of a state."""
+    rows, states = store.observations[key], None
+    if rows.ndim == 1 and rows.dtype.kind == "i":
+        if 0 < declared <= MAX_STATES:
+            remedy = f"The file declares {declared:,} states: correct that, or the values."
+            Places(None, store.first_rows).check(column.name, rows, remedy, 0, declared - 1, whole=True)
+            states = declared
+        elif rows.min() >= 0 and rows.max() < MAX_STATES:
+            states = int(rows.max()) + 1
+    return Leaf(key=key, shape=rows.shape[1:], dtype=rows.dtype.name, states=states, features=column.features)
+
+
+def _doubts_about_actions(counts: Indices, base: int | None) -> list[str]:
+    unseen = np.flatnonzero(counts == 0)
+    if not len(unseen):
+        return ["There is only one action. If there are others, give --num-actions."] * (len(counts) == 1)
+    hint = " If actions are numbered from 1, give --action-base 1." if unseen[0] == 0 and base is None else ""
+    return [
+        f"{len(unseen):,} of the {len(counts):,} actions never occur in the log, so nothing can be learnt "
+        f"about them: action {listing(unseen + (base or 0))}.{hint}"
+    ]
+
+
+def _doubts_about_leaf(name: str, leaf: Array) -> list[str]:
+    """Constant features. In an image, a border that never changes is normal."""
+    if leaf.ndim > 2:
+        return []
+    constant = np.ones(leaf[0].size, np.bool_)
+    first, step = leaf[:1].reshape(1, -1), max(1, 2**16 // len(constant))
+    for start in range(0, len(leaf), step):
+        rows = leaf[start : start + step].reshape(-1, len(constant))
+        constant[constant] = (rows[:, constant] == first[:, constant]).all(axis=0)
+        if not constant.any():
+            return []
+    where = "" if constant.all() else f" in column {listing(np.flatnonzero(constant))}"
+    return [f"{name} is constant{where}, which tells a policy nothing."]

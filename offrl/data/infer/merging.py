@@ -1,0 +1,96 @@
+"""The episodes of several files, as those of one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from offrl.data.columns import Column, concatenate
+from offrl.data.episodes.steps import Episodes, Taken
+from offrl.data.limits import MAX_ACTIONS
+from offrl.data.roles import natural
+from offrl.errors import DatasetError
+from offrl.schema import Actions
+
+
+def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
+    _check_agreement(parts, sources)
+    actions, sizes = _merge_actions(parts), [len(next(iter(part.observations.values()))) for part in parts]
+    warnings = [f"{path.name}: {text}" for path, part in zip(sources, parts, strict=True) for text in part.warnings]
+    probabilities = [part.action_probs for part in parts if part.action_probs is not None]
+    if 0 < len(probabilities) < len(parts):
+        warnings.append("Only some of the files have action_probs, so they are not used.")
+    env_ids = list(dict.fromkeys(part.env_id for part in parts if part.env_id))
+    if len(env_ids) > 1:
+        warnings.append(f"The files name different environments ({', '.join(env_ids)}), so none is used.")
+    masks = None
+    if any(part.action_masks is not None for part in parts):
+        free = [np.ones((size, actions.count or 0), np.bool_) for size in sizes]
+        masks = np.concatenate(
+            [x if p.action_masks is None else p.action_masks for p, x in zip(parts, free, strict=True)]
+        )
+    plain = ("rewards", "terminated", "file_rows", "lengths", "has_final")
+    shifts = np.cumsum([0, *sizes[:-1]])
+    return Episodes(
+        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in plain},
+        observations={key: concatenate([part.observations[key] for part in parts]) for key in parts[0].observations},
+        action_masks=masks,
+        actions=actions,
+        action_probs=np.concatenate(probabilities) if len(probabilities) == len(parts) else None,
+        first_rows=np.concatenate([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
+        num_states={key: max(part.num_states.get(key, 0) for part in parts) for key in parts[0].observations},
+        layout="+".join(dict.fromkeys(part.layout for part in parts)),
+        env_id=env_ids[0] if len(env_ids) == 1 else None,
+        warnings=tuple(warnings),
+    )
+
+
+def _check_agreement(parts: Sequence[Episodes], names: Sequence[Path]) -> None:
+    """Refuse files that do not describe the same task."""
+    facts = [_facts(part) for part in parts]
+    for subject in facts[0]:
+        stated = [(name, fact[subject]) for name, fact in zip(names, facts, strict=True) if fact[subject] is not None]
+        for name, value in stated:
+            if value != stated[0][1]:
+                raise DatasetError(
+                    f"The files do not agree on the {subject}: {stated[0][0]} has {stated[0][1]}, and {name} has "
+                    f"{value}. Only logs of the same task can be read as one dataset."
+                )
+
+
+def _facts(part: Episodes) -> dict[str, object]:
+    """What files must have in common. ``None`` agrees with anything."""
+    leaves = sorted(part.observations.items())
+    return {
+        "observations": ", ".join(f"{'/'.join(key)} {_kind(leaf)} {leaf.shape[1:]}".strip() for key, leaf in leaves),
+        "number of actions": None if part.actions.names else part.actions.count,
+        "first action": part.actions.base or 0,
+        "kind of actions": "names" if part.actions.names else "numbers",
+    }
+
+
+def _kind(leaf: Column) -> str:
+    """An integer may be a state, and bytes may be pixels. In a vector, the type changes nothing."""
+    if len(leaf.shape) == 2:
+        return "numbers"
+    return "floats" if leaf.dtype.kind == "f" else leaf.dtype.name
+
+
+def _merge_actions(parts: Sequence[Episodes]) -> Taken:
+    each = [part.actions for part in parts]
+    count, names, values = max(taken.count or 0 for taken in each), each[0].names, [taken.values for taken in each]
+    if len({taken.names for taken in each}) > 1:
+        spelling = {name.casefold(): name for taken in each[::-1] for name in taken.names or ()}
+        names = tuple(spelling[name] for name in sorted(spelling, key=natural))
+        if len(names) > MAX_ACTIONS or any(part.action_masks is not None for part in parts):
+            raise DatasetError("The files name different actions. Convert them with the same names in each.")
+        count, merged = max(count, len(names)), Actions(count=len(names), names=names)
+        values = [merged.numbers_of(replace(merged, names=taken.names))[taken.values] for taken in each]
+    joined = np.concatenate(values)
+    if count and joined.max() >= count:
+        raise DatasetError(
+            f"One file declares {count} actions, and another holds action {joined.max() + (each[0].base or 0)}. "
+            "Only logs of the same task can be read as one dataset."
+        )
+    return Taken(joined, count or None, each[0].base, names)

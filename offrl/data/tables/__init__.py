@@ -1,0 +1,1 @@
+"""The first two stages for a table: a CSV or Parquet file as a ``Log``."""
