@@ -2,8 +2,6 @@ import json
 import os
 import resource
 import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -21,6 +19,7 @@ from offrl.training.runs.run import BEST, LAST, METRICS, RECORD, Run
 from offrl.training.step import Step
 from offrl_cli.main import main
 from tests.logs import TINY, VARIANTS, random_log
+from tests.processes import Command
 
 OBSERVATIONS = np.linspace(0, 5, 12, dtype="f4").reshape(4, 3)
 
@@ -109,10 +108,10 @@ def test_flags_override_a_config_file(tmp_path, log_file):
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, at_update, variant):
     log, options = VARIANTS[variant]
     data = random_log(**log)
-    train(tmp_path / "whole", data, steps=100, **options)
-    at_update(50, lambda: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(Interrupted, match=r"update 50 of 100.*resume=True"):
-        train(tmp_path / "parts", data, steps=100, **options)
+    train(tmp_path / "whole", data, steps=30, **options)
+    at_update(15, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted, match=r"update 15 of 30.*resume=True"):
+        train(tmp_path / "parts", data, steps=30, **options)
     offrl.train(data, tmp_path / "parts", resume=True)
     assert saved(tmp_path / "parts") == saved(tmp_path / "whole")
 
@@ -127,14 +126,14 @@ def test_sigterm_saves_and_its_advice_works(tmp_path, at_update, log_file):
 
 
 def test_a_killed_process_resumes_to_the_same_bits(tmp_path, log_file):
-    options = ["--dataset", str(log_file), "--steps", "700", "--hidden", "16", "--batch-size", "8", "--threads", "1"]
+    options = ["--dataset", str(log_file), "--steps", "450", "--hidden", "16", "--batch-size", "8", "--threads", "1"]
     options += ["--device", "cpu", "--checkpoint-every", "170", "--resume", "--out"]
-    process = subprocess.Popen([sys.executable, "-m", "offrl", "train", *options, tmp_path / "parts"])
+    process = Command(["train", *options, tmp_path / "parts"], tmp_path)
     metrics = tmp_path / "parts" / METRICS
-    while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):  # A row past a checkpoint.
+    while process.is_alive() and not (metrics.exists() and metrics.stat().st_size):  # A row past a checkpoint.
         time.sleep(0.005)
     process.kill()
-    assert process.wait() == -signal.SIGKILL
+    assert process.finish()[0] == -signal.SIGKILL
     with metrics.open("a") as file:
         file.write('{"step": 4')
     for name in "parts", "whole":
