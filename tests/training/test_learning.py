@@ -10,6 +10,8 @@ import offrl
 from tests.logs import bandit
 
 SMALL = {"hidden": (64,), "batch_size": 128, "holdout": 0, "device": "cpu", "compile": False}
+# At a higher rate, and with a target that follows sooner, these problems need far fewer updates.
+QUICK = {**SMALL, "lr": 0.01, "polyak": 0.2}
 ONE_STATE = np.zeros((1, 1), "f4")
 
 
@@ -34,7 +36,8 @@ def distance_to_binomial(quantiles, flips):
     [("qr-dqn", 0.001, 0.2), ("qr-dqn", 1, 0.2), ("qr-dqn", 1000, 0.2), ("iqn", 1000, 0.3), ("c51", 0.001, 0.3)],
 )
 def test_quantiles_of_coin_flips_are_the_binomials(tmp_path, algo, scale, tolerance):
-    policy = offrl.train(coin_chain(8, scale), tmp_path, algo=algo, gamma=1, steps=2500, **SMALL)
+    pace = {**SMALL, "steps": 2500} if scale == 1 else {**QUICK, "steps": 500}  # One case keeps the default rates.
+    policy = offrl.train(coin_chain(8, scale), tmp_path, algo=algo, gamma=1, **pace)
     quantiles = policy.quantiles(np.arange(8))[:, 0] / scale
     assert distance_to_binomial(quantiles[0], 8) < tolerance
     assert distance_to_binomial(quantiles[4], 4) < tolerance
@@ -44,7 +47,7 @@ def test_quantiles_of_coin_flips_are_the_binomials(tmp_path, algo, scale, tolera
 def test_a_bet_has_its_true_mean_and_worst_quarter_and_risk_refuses_it(tmp_path, scale):
     rows = np.arange(2000)
     data = bandit(rows % 2, scale * np.where(rows % 2, 0.75, rows % 10 > 0))
-    policy = offrl.train(data, tmp_path, quantiles=100, steps=1500, **SMALL)
+    policy = offrl.train(data, tmp_path, quantiles=100, steps=400, **QUICK)
     bet = policy.quantiles(ONE_STATE)[0, 0] / scale
     assert (bet.mean(), bet[:25].mean()) == pytest.approx((0.8, 0.2), abs=0.03)
     assert policy.predict(ONE_STATE) == 0 and offrl.load_policy(tmp_path, risk="cvar:0.25").predict(ONE_STATE) == 1
@@ -73,7 +76,7 @@ def test_each_head_reaches_the_values_of_value_iteration(tmp_path, algo):
         terminals=following == 3,
         timeouts=following < 3,
     )
-    policy = offrl.train(data, tmp_path, algo=algo, gamma=0.8, behavior_weight=0, steps=2000, **SMALL)
+    policy = offrl.train(data, tmp_path, algo=algo, gamma=0.8, behavior_weight=0, steps=500, **QUICK)
     np.testing.assert_allclose(policy.q_values(np.eye(4)[:3]), values[:3], atol=0.1)
     assert policy.predict(np.eye(4)[:3]).tolist() == values[:3].argmax(1).tolist()
 
@@ -82,13 +85,15 @@ def test_cloning_takes_the_logs_likeliest_action(tmp_path):
     state = np.arange(300) % 3
     actions = np.where(np.arange(300) % 5 < 3, 2 - state, state * 0 + 3)
     data = offrl.Dataset.from_arrays(observations=state, actions=actions, rewards=actions == 3, terminals=state == 2)
-    assert offrl.train(data, tmp_path, algo="bc", steps=300, **SMALL).predict(np.arange(3)).tolist() == [2, 1, 0]
+    assert offrl.train(data, tmp_path, algo="bc", steps=100, **QUICK).predict(np.arange(3)).tolist() == [2, 1, 0]
 
 
-@pytest.mark.parametrize("options", [{}, {"behavior_weight": 0, "cql_weight": 1.0}])
-def test_both_regularisers_refuse_an_action_that_was_lucky_once(tmp_path, options):
+@pytest.mark.parametrize(
+    ("options", "action"), [({}, 0), ({"behavior_weight": 0, "cql_weight": 1.0}, 0), ({"behavior_weight": 0}, 1)]
+)
+def test_only_a_regulariser_refuses_an_action_that_was_lucky_once(tmp_path, options, action):
     data = bandit(np.arange(1000) == 0, np.where(np.arange(1000) == 0, 0.55, np.arange(1000) % 2))
-    assert offrl.train(data, tmp_path / "a", algo="dqn", steps=1000, **options, **SMALL).predict(ONE_STATE) == 0
+    assert offrl.train(data, tmp_path / "a", algo="dqn", steps=300, **options, **QUICK).predict(ONE_STATE) == action
 
 
 @pytest.mark.parametrize("algo", ["qr-dqn", "dqn"])
@@ -97,7 +102,7 @@ def test_a_time_limit_is_not_the_end(tmp_path, algo):
     data = offrl.Dataset.from_arrays(
         observations=np.ones((100, 1), "f4"), actions=np.zeros(100, int), rewards=np.ones(100), **flags
     )
-    policy = offrl.train(data, tmp_path, algo=algo, gamma=0.9, steps=500, **SMALL)
+    policy = offrl.train(data, tmp_path, algo=algo, gamma=0.9, steps=200, **QUICK)
     assert policy.q_values(np.ones((1, 1))).item() == pytest.approx(10, abs=0.05)
 
 
@@ -111,7 +116,7 @@ def test_a_forbidden_action_does_not_raise_the_value_before_it(tmp_path):
         "action_masks": np.stack([np.ones(300), np.stack([0 * kind, 1 - kind], 1).ravel()], 1),
     }
     data = offrl.Dataset.from_arrays(**columns, terminals=np.arange(300) % 2)
-    policy = offrl.train(data, tmp_path, gamma=0.9, steps=1500, **SMALL)
+    policy = offrl.train(data, tmp_path, gamma=0.9, steps=400, **QUICK)
     assert policy.q_values(np.arange(2))[:, 0] == pytest.approx([90, 0.9], abs=1)
 
 
@@ -128,7 +133,7 @@ def test_a_cue_from_three_steps_earlier_needs_a_window(tmp_path, options, solved
     data = offrl.Dataset.from_arrays(
         observations=observations, actions=actions.ravel(), rewards=rewards.ravel(), terminals=np.arange(800) % 4 == 3
     )
-    actor, last = offrl.train(data, tmp_path, steps=300, **options, **SMALL).actor(), []
+    actor, last = offrl.train(data, tmp_path, steps=100, **options, **QUICK).actor(), []
     for cue in 0, 1:
         actor.reset()
         last.append([actor.act(observation) for observation in episode(cue)][-1])
