@@ -34,8 +34,27 @@ def load(path):
     return lambda inputs: session.run(None, inputs)
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, "nested window"])
-def test_an_export_gives_the_policys_answers_at_any_batch_size(tmp_path, name):
+def assert_bad_input_is_an_error(exported, inputs):
+    for name, array in inputs.items():
+        # ONNX itself would count a state of -1 from the end.
+        faults = {"f": [np.nan, np.inf], "i": [-1] * (array.dtype == np.int64)}.get(array.dtype.kind, [])
+        for fault in [False] if name == "action_mask" else faults:
+            spoilt = array.copy()
+            spoilt[-1 if name == "action_mask" else (-1,) * array.ndim] = fault
+            with pytest.raises(Exception, match="NaN, infinite or an unknown state, or a mask allows no action"):
+                exported(inputs | {name: spoilt})
+
+
+def assert_the_graph_says_what_it_serves(path, options):
+    session = onnxruntime.InferenceSession(path)
+    level = float(options.get("risk", "cvar:1").removeprefix("cvar:"))
+    assert {value.shape[0] for value in session.get_inputs()} == {"batch"}
+    assert json.loads(session.get_modelmeta().custom_metadata_map["offrl"])["cvar_level"] == level
+
+
+# An export takes seconds, so each is asked everything. The docs' examples export the default.
+@pytest.mark.parametrize("name", [*(name for name in VARIANTS if name != "default"), "nested window"])
+def test_an_export_gives_the_policys_answers_at_any_batch_size_and_refuses_bad_input(tmp_path, name):
     log, options = VARIANTS.get(name, (None, {"window": 2}))
     data = nested_log() if log is None else random_log(**log)
     policy, store = offrl.train(data, tmp_path / "run", steps=3, **TINY, **options), data.store
@@ -61,31 +80,8 @@ def test_an_export_gives_the_policys_answers_at_any_batch_size(tmp_path, name):
             assert len(quantiles) == (options.get("algo") != "bc")
             for found in quantiles:
                 np.testing.assert_allclose(found, policy.quantiles(given, **masks), atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])
-def test_a_nan_or_an_empty_mask_is_an_error_and_not_an_action(tmp_path, name):
-    offrl.export(constant_policy([[0, 1], [2, 3]], uses_masks=True), tmp_path / name)
-    exported = load(tmp_path / name)
-
-    def act(value, mask):
-        return exported({"observation": np.array([[0, value]], "f4"), "action_mask": np.array([mask])})[0].tolist()
-
-    assert (act(0, [True, True]), act(0, [True, False])) == ([1], [0])
-    for value, mask in ((np.nan, [True, True]), (np.inf, [True, True]), (0, [False, False])):
-        with pytest.raises(Exception, match="NaN, infinite or an unknown state, or a mask allows no action"):
-            act(value, mask)
-
-
-def test_an_unknown_state_is_an_error_and_the_graph_says_what_it_serves(tmp_path):
-    policy = offrl.train(random_log((), "int64"), tmp_path / "run", steps=1, risk="cvar:0.5", **TINY)
-    offrl.export(policy, tmp_path / "policy.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-
-    assert [value.shape for value in session.get_inputs()] == [["batch"]]
-    assert json.loads(session.get_modelmeta().custom_metadata_map["offrl"])["cvar_level"] == 0.5
-    with pytest.raises(Exception, match="unknown state"):  # ONNX itself would count from the end.
-        session.run(None, {"observation": np.array([-1])})
+        assert_bad_input_is_an_error(exported, inputs)
+    assert_the_graph_says_what_it_serves(tmp_path / "policy.onnx", options)
 
 
 @pytest.mark.parametrize(
