@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test pytest lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/offrl train --dataset datasets/cartpole.h5
 	$(BIN)/offrl eval
 
-test: lint
+# Side by side, because a cold mypy would leave all cores but one idle.
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ import torch
 def pytest_configure():
     # The test networks are tiny, and a second thread only waits.
     torch.set_num_threads(1)
+    # torch's modules are very many objects that stay, and each full collection would walk them all.
+    gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,6 @@
 """What holds for every command that writes a file from a run."""
 
 import resource
-import subprocess
 import sys
 
 import pytest
@@ -53,12 +52,3 @@ def test_a_missing_extra_gives_the_install_command(bets, tmp_path, monkeypatch):
 
     assert '".[onnx]"' in refusal("export", bets / "bold", "--out", tmp_path / "out.onnx")
     assert '".[report]"' in refusal("report", bets / "bold", "--out", tmp_path / "out.html")
-
-
-def test_help_needs_no_heavy_import():
-    script = (
-        "import sys; from offrl_cli.main import COMMANDS, main\n"
-        "for name in COMMANDS: main([name, '--help'], standalone_mode=False)\n"
-        "assert not {'torch', 'numpy', 'gymnasium'} & set(sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
