@@ -14,6 +14,8 @@ def test_the_guide_runs_at_a_small_size(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/guide.md").read_text("utf-8"), re.DOTALL):
+        if language == "text":  # What a command printed.
+            continue
         if language == "python":
             exec(block, names)
             continue
