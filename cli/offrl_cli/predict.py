@@ -13,11 +13,18 @@ from offrl_cli.reading import reading_options
 @run_argument
 @click.option("--dataset", multiple=True, required=True, metavar="PATH", help="The rows. Repeat it for several files.")
 @click.option("--out", required=True, metavar="FILE", help="The .h5 or .csv file to write.")
+@click.option("--no-quantiles", is_flag=True, help="Leave out the quantiles, which are most of the file.")
 @risk_option
 @reading_options
 @json_option
 def command(
-    path: str | None, dataset: tuple[str, ...], out: str, risk: str | None, reading: dict[str, Any], as_json: bool
+    path: str | None,
+    dataset: tuple[str, ...],
+    out: str,
+    no_quantiles: bool,
+    risk: str | None,
+    reading: dict[str, Any],
+    as_json: bool,
 ) -> None:
     """Write a run's action, values and quantiles for every row of a log, or of bare observations.
 
@@ -33,7 +40,7 @@ def command(
     check_format(target)
     policy = run.policy(risk=risk)
     data, whole = read_rows(policy, dataset, reading)
-    write_predictions(policy, data, target, logged_actions=whole)
+    write_predictions(policy, data, target, logged_actions=whole, quantiles=not no_quantiles)
     rows = len(data.logged.actions)
     text = f"Wrote the answers of {run.name} for {rows:,} rows to {target}."
     emit({"run": run.name, "out": str(target), "rows": rows}, text, as_json=as_json)

@@ -4,6 +4,7 @@ import csv
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from offrl.replay.transitions import Transitions
 logger = logging.getLogger(__name__)
 
 Columns = dict[str, NDArray[Any]]
+LARGE_BYTES = 10**8
 
 
 def check_format(path: Path) -> None:
@@ -50,19 +52,26 @@ def read_rows(policy: Policy, paths: Paths, reading: Mapping[str, Any]) -> tuple
     return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy), False
 
 
-def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actions: bool) -> None:
+def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actions: bool, quantiles: bool) -> None:
     """One row for each logged step of ``data``, which is aligned with the policy."""
-    predictions = _predictions(policy, data, logged_actions)
+    predictions = _predictions(policy, data, logged_actions, quantiles)
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning("The policy was trained with action masks, and this log has none: every action is allowed.")
     if path.suffix.lower() == ".csv":
         _write_table(path, predictions, policy)
     else:
         attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
-        write_batches(path, predictions, attributes)
+        write_batches(path, _announced(predictions, len(data.logged.actions)), attributes)
 
 
-def _predictions(policy: Policy, data: Dataset, logged_actions: bool) -> Iterator[Columns]:
+def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
+    first = next(predictions)
+    if (size := rows * sum(column[:1].nbytes for column in first.values())) > LARGE_BYTES:
+        logger.info("Writing about %.2f GB.%s", size / 1e9, " --no-quantiles writes less." * ("quantiles" in first))
+    return chain([first], predictions)
+
+
+def _predictions(policy: Policy, data: Dataset, logged_actions: bool, quantiles: bool) -> Iterator[Columns]:
     store = data.logged
     transitions = Transitions(store, window=policy.window)
     rows, steps, episodes = torch.from_numpy(store.rows), torch.from_numpy(store.steps), store.episodes
@@ -86,8 +95,9 @@ def _predictions(policy: Policy, data: Dataset, logged_actions: bool) -> Iterato
                 columns["action_names"] = names[action]
             if decision.q_values is not None:
                 q_values = decision.q_values.numpy()
-                columns["values"] = q_values[np.arange(len(action)), action]
-                columns |= {"q_values": q_values, "quantiles": decision.quantiles.numpy()}
+                columns |= {"values": q_values[np.arange(len(action)), action], "q_values": q_values}
+                if quantiles:
+                    columns["quantiles"] = decision.quantiles.numpy()
             yield columns
             bar.update(len(action))
 
@@ -102,9 +112,10 @@ def _write_table(path: Path, predictions: Iterable[Columns], policy: Policy) -> 
             table: dict[str, Any] = {name.removesuffix("s"): column.astype(str) for name, column in columns.items()}
             if "action_name" in table:
                 table["action_name"] = map(_as_text, table["action_name"])
-            if q_values is not None and quantiles is not None:
-                chosen = quantiles[np.arange(len(quantiles)), columns["actions"] - policy.action_base]
+            if q_values is not None:
                 table |= {f"q_{label}": column for label, column in zip(labels, q_values.T.astype(str), strict=True)}
+            if quantiles is not None:
+                chosen = quantiles[np.arange(len(quantiles)), columns["actions"] - policy.action_base]
                 table |= {f"quantile_{(i + 0.5) / chosen.shape[1]:.5g}": x for i, x in enumerate(chosen.T.astype(str))}
             if number == 0:
                 writer.writerow(table)

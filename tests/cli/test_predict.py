@@ -118,3 +118,17 @@ def test_a_table_of_features_is_scored_with_the_columns_of_training(tmp_path):
     np.testing.assert_allclose(found["q_values"], policy.q_values(features), atol=1e-5)
     assert found["actions"].tolist() == policy.predict(features).tolist()
     assert "observation=age,dose matches nothing" in refusal(*command, write(tmp_path / "x.h5", {"x": features}))
+
+
+def test_a_large_file_is_announced_and_can_do_without_quantiles(bets, tmp_path, monkeypatch):
+    command = ("predict", bets / "bold", "--dataset", bets / "fresh.h5", "--out")
+    assert "GB" not in run(*command, tmp_path / "all.h5").stderr
+    whole = read(tmp_path / "all.h5")
+    monkeypatch.setattr("offrl.serving.predict.LARGE_BYTES", sum(column.nbytes for column in whole.values()) - 1)
+
+    assert "GB. --no-quantiles writes less" in run(*command, tmp_path / "all.h5").stderr
+    assert "GB" not in run(*command, tmp_path / "less.h5", "--no-quantiles").stderr
+    np.testing.assert_equal(read(tmp_path / "less.h5") | {"quantiles": whole["quantiles"]}, whole)
+    assert "quantiles" not in read(tmp_path / "less.h5")
+    run(*command, tmp_path / "less.csv", "--no-quantiles")
+    assert (tmp_path / "less.csv").read_text().partition("\n")[0].endswith(",value,q_0,q_1")
