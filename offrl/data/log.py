@@ -50,6 +50,7 @@ class Log:
     features: tuple[Feature, ...] = ()  # Where the observation is a vector of named columns.
     num_states: Mapping[Key, int] = field(default_factory=dict)
     env_id: str | None = None
+    env_setup: str | None = None  # JSON: its kwargs, and any max_episode_steps and additional_wrappers.
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:

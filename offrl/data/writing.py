@@ -48,6 +48,7 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "offrl_format": FORMAT_VERSION,
         "num_actions": data.num_actions,
         "env_id": data.env_id,
+        "env_setup": data.env_setup,
         "original_action_base": data.action_base or None,
         "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
         "num_states": json.dumps(states) if states else None,

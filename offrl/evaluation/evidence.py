@@ -42,9 +42,10 @@ class Request:
         if self.environment or asks_for_logs:
             return self.environment
         named = {run.data.env_id for run in runs} - {None}
-        if len(named) > 1:
+        setups = {run.data.env_setup for run in runs} - {None}
+        if len(named) > 1 or len(setups) > 1:
             raise ConfigError("The runs' logs name different environments. Give --env or --dataset.")
-        return logged_environment(named.pop() if named else None)
+        return logged_environment(next(iter(named), None), next(iter(setups), None))
 
     def schedule_for(self, run: Run) -> Schedule:
         """A time limit that the log was read with holds in the environment too."""

@@ -47,7 +47,7 @@ def _begun_in(run: Run, given: list[str]) -> Environment:
 
 def _score(environment: Environment | None, run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
     """The mean return in ``environment`` or the log's own, else the estimated value on held-out episodes."""
-    chosen = environment or logged_environment(run.data.env_id)
+    chosen = environment or logged_environment(run.data.env_id, run.data.env_setup)
     if chosen is not None:
         schedule = Schedule(episodes=EPISODES, seed=SEED, max_steps=run.data.options.get("max_episode_steps"))
         play(chosen, untrained, replace(schedule, episodes=2, max_steps=1), quiet=True)  # Does it fit?

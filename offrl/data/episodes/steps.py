@@ -52,6 +52,7 @@ class Episodes:
     num_states: Mapping[Key, int]  # Where the file declares them.
     layout: str
     env_id: str | None
+    env_setup: str | None
     warnings: tuple[str, ...]
 
 
@@ -100,6 +101,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
         num_states=log.num_states,
         layout=log.layout,
         env_id=log.env_id,
+        env_setup=log.env_setup,
         warnings=(*log.warnings, *bounds.warnings, *actions.warnings, *doubts),
     )
 

@@ -24,6 +24,7 @@ class Contents:
     schema: Schema
     layout: str
     env_id: str | None
+    env_setup: str | None
     warnings: list[str]
 
 
@@ -68,6 +69,7 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
         schema=schema,
         layout=episodes.layout,
         env_id=episodes.env_id,
+        env_setup=episodes.env_setup,
         warnings=warnings,
     )
 

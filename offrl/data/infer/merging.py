@@ -22,8 +22,10 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
     if 0 < len(probabilities) < len(parts):
         warnings.append("Only some of the files have action_probs, so they are not used.")
     env_ids = list(dict.fromkeys(part.env_id for part in parts if part.env_id))
-    if len(env_ids) > 1:
-        warnings.append(f"The files name different environments ({', '.join(env_ids)}), so none is used.")
+    setups = {part.env_setup for part in parts} - {None}
+    if len(env_ids) > 1 or len(setups) > 1:
+        warnings.append(f"The files name different environments or arguments ({', '.join(env_ids)}), so none is used.")
+        env_ids, setups = [], set()
     masks = None
     if any(part.action_masks is not None for part in parts):
         free = [np.ones((size, actions.count or 0), np.bool_) for size in sizes]
@@ -41,7 +43,8 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         first_rows=np.concatenate([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
         num_states={key: max(part.num_states.get(key, 0) for part in parts) for key in parts[0].observations},
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
-        env_id=env_ids[0] if len(env_ids) == 1 else None,
+        env_id=next(iter(env_ids), None),
+        env_setup=next(iter(setups), None),
         warnings=tuple(warnings),
     )
 

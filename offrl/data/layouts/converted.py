@@ -33,6 +33,7 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
         fields=fields,
         settled=True,
         action_base=0,
+        env_setup=root.text("env_setup"),
         renumbered_from=root.integer("original_action_base"),
         action_names=tuple(root.column("action_names").read().tolist()) if "action_names" in root else None,
         num_states={tuple(key): int(count) for key, count in json.loads(root.text("num_states") or "[]")},

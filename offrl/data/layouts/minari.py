@@ -46,7 +46,10 @@ def read_minari(root: Group, field: Mapping[str, str]) -> Log:
         for key, space in spaces.items()
         if space.get("type") == "Discrete" and space.get("start", 0) >= 0
     }
-    return replace(log, num_states=states, env_id=metadata["env_spec"].get("id") and str(metadata["env_spec"]["id"]))
+    if (spec := metadata["env_spec"]).get("id"):
+        setup = {name: spec[name] for name in ("kwargs", "max_episode_steps", "additional_wrappers") if name in spec}
+        log = replace(log, env_id=str(spec["id"]), env_setup=json.dumps(setup, sort_keys=True))
+    return replace(log, num_states=states)
 
 
 def _metadata(root: Group) -> Json:

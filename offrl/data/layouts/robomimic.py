@@ -35,5 +35,7 @@ def read_robomimic(data: Group, field: Mapping[str, str]) -> Log:
                 "too, give --max-episode-steps."
             )
     with suppress(ValueError, KeyError, TypeError):  # The environment's name is only a convenience.
-        log = replace(log, env_id=str(json.loads(data.text("env_args") or "")["env_name"]))
+        env = json.loads(data.text("env_args") or "")
+        setup = json.dumps({"kwargs": env["env_kwargs"]}, sort_keys=True) if "env_kwargs" in env else None
+        log = replace(log, env_id=str(env["env_name"]), env_setup=setup)
     return log

@@ -1,10 +1,12 @@
 """Finding a Gymnasium environment, making instances of it, and checking that it fits a policy."""
 
+import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -19,6 +21,11 @@ from offrl.policy.policy import Policy
 logger = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
+
+# In these packages no argument names a file or a module.
+_SELF_CONTAINED = ("gymnasium.envs.toy_text.", "gymnasium.envs.classic_control.", "gymnasium.envs.box2d.")
+_REACHES_OUT = re.compile(r"gui|display|headless|window|screen|viewer|show|visual|video|record|save|log|file|port")
+_WATCHERS = ("RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering")
 
 
 @dataclass(frozen=True)
@@ -76,20 +83,38 @@ def given_environment(env: str | Env | Callable[[], Env] | None, factory: str | 
     return Environment(type(_core(env)).__name__, lambda: env)
 
 
-def logged_environment(env_id: str | None) -> Environment | None:
+def logged_environment(env_id: str | None, setup: str | None = None) -> Environment | None:
     """The environment that a file names, if it can be played. Such a name is looked up and never imported."""
     if env_id is None:
         return None
     if env_id not in gymnasium.registry:
         logger.info("The log names the environment %r, which is not registered; --env-factory can supply it.", env_id)
         return None
-    environment = Environment(env_id, partial(gymnasium.make, gymnasium.registry[env_id]), env_id)
+    environment = Environment(env_id, partial(_as_logged, env_id, setup or "{}"), env_id)
     try:
         with environment.instances(2):
             return environment
     except OffrlError as error:
         logger.warning("The log's environment is not used. %s", error)
         return None
+
+
+def _as_logged(env_id: str, setup: str) -> Env:
+    """With the arguments and time limit of a stranger's file, which must open no window, file or module."""
+    spec, logged, remedy = gymnasium.registry[env_id], json.loads(setup), "To play it, make it with --env-factory."
+    kwargs = {name: value for name, value in (logged.get("kwargs") or {}).items() if "render" not in name.lower()}
+    kwargs = {name: value for name, value in kwargs.items() if name not in spec.kwargs or value != spec.kwargs[name]}
+    for name, value in {} if str(spec.entry_point).startswith(_SELF_CONTAINED) else kwargs.items():
+        if _REACHES_OUT.search(name.lower()) or '"' in json.dumps(value):  # Text, at any depth.
+            raise ConfigError(f"Its argument {name!r} could open a window, a file or a module. {remedy}")
+    spec = replace(spec, max_episode_steps=logged.get("max_episode_steps", spec.max_episode_steps))
+    env = gymnasium.make(spec, **kwargs)
+    own = [(wrapper.name, wrapper.kwargs) for wrapper in (env.spec or spec).additional_wrappers]
+    for wrapper in logged.get("additional_wrappers") or ():
+        if wrapper["name"] not in _WATCHERS and (wrapper["name"], wrapper["kwargs"]) not in own:
+            env.close()
+            raise ConfigError(f"Its wrapper {wrapper['name']!r} cannot be rebuilt without importing it. {remedy}")
+    return env
 
 
 def check_actions(name: str, env: Env, policy: Policy) -> None:

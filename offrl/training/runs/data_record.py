@@ -22,6 +22,7 @@ class DataRecord:
     transitions: int
     mean_return: float  # Undiscounted.
     env_id: str | None
+    env_setup: str | None = None
     held_out: list[int]  # Indices into the store's episodes.
 
     @classmethod
@@ -36,6 +37,7 @@ class DataRecord:
             transitions=len(data),
             mean_return=float(data.returns().mean()),
             env_id=data.env_id,
+            env_setup=data.env_setup,
             held_out=held_out.tolist(),
         )
 
