@@ -11,18 +11,20 @@ from tests.data.logs import flat, write
 from tests.logs import TINY
 
 FRAME = pd.DataFrame({"age": [1.0, 2, 3, 4], "dose": [40, 30, 20, 10]})
-STEPS = {"actions": [0, 1, 0, 1], "rewards": [0, 1, 0, 1], "terminals": [0, 1, 0, 0]}
+STEPS = {"actions": [0, 1, 0, 1], "rewards": [1, 0, 0, 1], "terminals": [1, 1, 1, 1]}
 
 
 def test_a_flat_file_passes_through_at_most_twelve_source_files(tmp_path):
     path, package, visited = write(tmp_path / "log.h5", flat()), Path(offrl.__file__).parent, set()
+    load_dataset(path)  # So that nothing is left to import.
     sys.setprofile(lambda frame, *_: visited.add(Path(frame.f_code.co_filename)))
     try:
         load_dataset(path)
     finally:
         sys.setprofile(None)
 
-    assert 5 < len([file for file in visited if package in file.parents]) <= 12
+    own = sorted(file.name for file in visited if package in file.parents)
+    assert 5 < len(own) <= 12, own
 
 
 def test_episodes_of_records_are_matched_by_name(read):
@@ -42,7 +44,7 @@ def test_next_observations_in_a_frame_are_matched_by_name():
 
 @pytest.mark.parametrize("given", [FRAME, FRAME.to_records(index=False)], ids=["frame", "records"])
 def test_every_container_with_names_is_matched_by_them(given, tmp_path):
-    policy = offrl.train(Dataset.from_arrays(observations=given, **STEPS), tmp_path, steps=30, lr=0.05, **TINY)
+    policy = offrl.train(Dataset.from_arrays(observations=given, **STEPS), tmp_path, steps=100, lr=0.02, **TINY)
     swapped, expected = FRAME[["dose", "age"]], policy.q_values(FRAME.to_numpy())
     actions = policy.predict(FRAME.to_numpy()).tolist()
 
