@@ -1,6 +1,5 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
-from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
@@ -35,10 +34,3 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise OffrlError(f'{purpose} needs {module}. In the offrl checkout, run: pip install ".[{extra}]"') from error
-
-
-def listing(items: Iterable[object], limit: int = 20) -> str:
-    """The first few items, with commas."""
-    words = [str(item) for item in items]
-    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
-    return (", ".join(words[:limit]) or "none") + more

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.errors import DatasetError, listing
+from offrl.errors import DatasetError
+from offrl.names import listing, plain
 
 if TYPE_CHECKING:
     from offrl.specs import CompositeSpec, TensorSpec
@@ -178,12 +179,6 @@ def column_names(value: Any) -> list[str]:
     records = getattr(getattr(value, "dtype", None), "names", None)
     names = list(records or getattr(value, "columns", value.keys() if hasattr(value, "keys") else ()))
     return names if all(isinstance(name, str) for name in names) else []
-
-
-def plain(name: str) -> str:
-    """The name without case, separators, a unit in brackets, or a suffix such as ``_t`` or ``_buf``."""
-    letters = re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
-    return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
 
 
 def feature_order(found: Sequence[str], wanted: Sequence[str], *, renamed: bool = False) -> list[int]:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from offrl.errors import DatasetError, listing
-from offrl.schema import Array, Feature, Leaf, Stored, align, plain
+from offrl.errors import DatasetError
+from offrl.names import listing, plain
+from offrl.schema import Array, Feature, Leaf, Stored, align
 
 BLOCK_BYTES = 2**25
 MEMORY_BYTES = 2**29  # Observations above this in all are mapped, however much memory is free.

@@ -14,7 +14,8 @@ from offrl.data.layouts.arrays import read_arrays
 from offrl.data.log import Indices
 from offrl.data.options import ReadOptions
 from offrl.data.store import Store, spread
-from offrl.errors import DatasetError, listing
+from offrl.errors import DatasetError
+from offrl.names import listing
 from offrl.schema import Array, Key, Schema, Stored, align
 
 if TYPE_CHECKING:  # torch takes longer to import than most files take to read.

@@ -19,9 +19,9 @@ from offrl.data.infer.merging import merge
 from offrl.data.layouts.bare import read_observations
 from offrl.data.layouts.recognition import read_log
 from offrl.data.options import ReadOptions
-from offrl.data.roles import natural
 from offrl.data.tables.table import read_table
 from offrl.errors import DatasetError, OffrlError
+from offrl.names import natural
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

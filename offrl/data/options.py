@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from offrl.data.limits import MAX_ACTIONS, MAX_ROWS
-from offrl.data.roles import ROLES, role_of
 from offrl.errors import ConfigError
+from offrl.names import ROLES, role_of
 
 
 @dataclass(frozen=True, kw_only=True)

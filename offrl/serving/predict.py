@@ -16,11 +16,11 @@ from tqdm import tqdm
 from offrl.data.dataset import Dataset
 from offrl.data.loading import HDF5_SUFFIXES, Paths, load_observations
 from offrl.data.options import ReadOptions
-from offrl.data.roles import MissingFieldError
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import align, batches, read_log, run_of
 from offrl.files import atomic_path
+from offrl.names import MissingFieldError
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
 

@@ -7,6 +7,7 @@ import pytest
 
 import offrl
 from offrl import Dataset, load_dataset
+from offrl.names import find_roles
 from tests.data.logs import flat, write
 from tests.logs import TINY
 
@@ -16,7 +17,7 @@ STEPS = {"actions": [0, 1, 0, 1], "rewards": [1, 0, 0, 1], "terminals": [1, 1, 1
 
 def test_a_flat_file_passes_through_at_most_twelve_source_files(tmp_path):
     path, package, visited = write(tmp_path / "log.h5", flat()), Path(offrl.__file__).parent, set()
-    load_dataset(path)  # So that nothing is left to import.
+    find_roles.cache_clear()
     sys.setprofile(lambda frame, *_: visited.add(Path(frame.f_code.co_filename)))
     try:
         load_dataset(path)

@@ -5,8 +5,8 @@ import numpy as np
 from offrl.data.columns import Column
 from offrl.data.log import Flags, Indices, Log, Places, numbers
 from offrl.data.options import ReadOptions
-from offrl.data.roles import role_of
 from offrl.errors import DatasetError
+from offrl.names import role_of
 
 
 def read_masks(log: Log, actions: Indices, base: int, count: int | None, steps: Flags, places: Places) -> Flags:

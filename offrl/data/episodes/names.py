@@ -6,8 +6,8 @@ import numpy as np
 
 from offrl.data.columns import Column, as_text
 from offrl.data.log import MISSING_WORDS, SEVERAL_PARTS, Flags, Places
-from offrl.data.roles import natural
 from offrl.errors import DatasetError
+from offrl.names import natural
 from offrl.schema import Array
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

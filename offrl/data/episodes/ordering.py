@@ -9,8 +9,8 @@ import numpy as np
 from offrl.data.cache import Cache
 from offrl.data.columns import Column, as_text, is_large
 from offrl.data.log import Flags, Indices, Log, Places, flags, scalars
-from offrl.data.roles import FLAG_ROLES, natural
 from offrl.errors import DatasetError
+from offrl.names import FLAG_ROLES, natural
 from offrl.schema import Key
 
 

@@ -10,7 +10,8 @@ from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_STATES
 from offrl.data.log import Flags, Indices, Places
 from offrl.data.store import Store
-from offrl.errors import DatasetError, listing
+from offrl.errors import DatasetError
+from offrl.names import listing
 from offrl.schema import Actions, Array, Key, Leaf, Schema
 
 

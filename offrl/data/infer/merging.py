@@ -9,8 +9,8 @@ import numpy as np
 from offrl.data.columns import Column, concatenate
 from offrl.data.episodes.steps import Episodes, Taken
 from offrl.data.limits import MAX_ACTIONS
-from offrl.data.roles import natural
 from offrl.errors import DatasetError
+from offrl.names import natural
 from offrl.schema import Actions
 
 

@@ -8,8 +8,8 @@ from offrl.data.columns import Column, matched, stack
 from offrl.data.layouts.recognition import arrays_log
 from offrl.data.limits import MAX_DEPTH
 from offrl.data.log import Fields, Log
-from offrl.data.roles import natural
 from offrl.errors import DatasetError
+from offrl.names import natural
 from offrl.schema import Key, as_array, column_names
 
 

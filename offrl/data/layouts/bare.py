@@ -10,7 +10,7 @@ from offrl.data.layouts.flat import find_fields, gather, require_fields, upright
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.layouts.recognition import search
 from offrl.data.log import Fields, Log, numbers
-from offrl.data.roles import find_roles, match_names
+from offrl.names import find_roles, match_names
 
 _UNUSED = ("action", "reward", "action_prob", "action_log_prob", "next_observation", "next_action_mask", "length")
 

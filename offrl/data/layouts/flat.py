@@ -11,8 +11,8 @@ from offrl.data.columns import Column, stack
 from offrl.data.hdf5.groups import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import SEVERAL_PARTS, Fields, Log
-from offrl.data.roles import ESSENTIAL_ROLES, FLAG_ROLES, LABEL_ROLES, MissingFieldError, assign_roles, natural
-from offrl.errors import DatasetError, listing
+from offrl.errors import DatasetError
+from offrl.names import ESSENTIAL_ROLES, FLAG_ROLES, LABEL_ROLES, MissingFieldError, assign_roles, listing, natural
 from offrl.schema import Key
 
 _IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}

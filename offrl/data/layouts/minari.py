@@ -14,8 +14,8 @@ from offrl.data.layouts.flat import find_fields
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.limits import MAX_ROW_BYTES
 from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Log
-from offrl.data.roles import natural
 from offrl.errors import DatasetError, require
+from offrl.names import natural
 from offrl.schema import Array, Key
 
 Json = dict[str, Any]

@@ -4,8 +4,8 @@ import numpy as np
 
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
 from offrl.data.log import Fields, Indices, Log, numbers
-from offrl.data.roles import FLAG_ROLES, LABEL_ROLES
 from offrl.errors import DatasetError
+from offrl.names import FLAG_ROLES, LABEL_ROLES
 
 
 def rollout_log(fields: Fields) -> Log:

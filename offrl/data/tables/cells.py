@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from offrl.data.log import MISSING_WORDS
-from offrl.data.roles import FLAG_ROLES
 from offrl.errors import DatasetError
+from offrl.names import FLAG_ROLES
 from offrl.schema import Array
 
 _MAY_BE_TEXT = ("action", "step", "time")

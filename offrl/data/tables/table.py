@@ -13,9 +13,9 @@ from offrl.data.columns import Column
 from offrl.data.layouts.bare import bare_roles, with_stand_ins
 from offrl.data.layouts.flat import gather, require_fields
 from offrl.data.log import Log
-from offrl.data.roles import assign_roles, find_roles, match_names
 from offrl.data.tables.cells import Cells
 from offrl.errors import DatasetError, require
+from offrl.names import assign_roles, find_roles, match_names
 
 _HEADER_ROWS = 100  # How far down the header may be.
 _OWNER = re.compile(r"(?i:(^|[\W_])id$|^(user|customer|patient|subject|player|game|run|trial)$)|[a-z]I[dD]$")

@@ -1,12 +1,11 @@
-"""The part that each field plays, and the names under which people save it."""
+"""Names as people spell them: which role each suggests, and how to match, sort and list them."""
 
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from offrl.errors import DatasetError, listing
-from offrl.schema import plain
+from offrl.errors import DatasetError
 
 _OBSERVATIONS = "observation obs observ ob | state | pixel image img frame screen | feature | s o"
 
@@ -74,6 +73,12 @@ FLAG_ROLES = ("terminated", "truncated", "done")
 LABEL_ROLES = ("episode", "env", "step", "time")
 TERMINATION_ROLES = ("terminated", "done", "not_done")
 OBSERVED = ("observation", "next_observation", "action_mask", "next_action_mask")
+
+
+def plain(name: str) -> str:
+    """The name without case, separators, a unit in brackets, or a suffix such as ``_t`` or ``_buf``."""
+    letters = re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
+    return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
 
 
 def role_of(name: str) -> str | None:
@@ -173,3 +178,10 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
 def _stem(name: str) -> str:
     """What the names of an observation and of its next observation have in common."""
     return re.sub("next|new|prime|tp1", "", plain(name)).rstrip("s")
+
+
+def listing(items: Iterable[object], limit: int = 20) -> str:
+    """The first few items, with commas."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
+    return (", ".join(words[:limit]) or "none") + more
