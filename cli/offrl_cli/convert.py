@@ -25,8 +25,9 @@ def command(sources: tuple[str, ...], dest: Path, reading: dict[str, Any], as_js
     """
     from offrl.data.loading import load_dataset
     from offrl.data.writing import holds_other_data, write_dataset
+    from offrl.files import check_output
 
-    if holds_other_data(dest):  # As after `offrl convert shards/*.h5`, with no DEST.
+    if holds_other_data(check_output(dest)):  # As after `offrl convert shards/*.h5`, with no DEST.
         raise click.ClickException(
             f"{dest} holds data that offrl did not write, and is left as it is. Choose another name, or delete it."
         )

@@ -1,6 +1,12 @@
 """The ``offrl`` command."""
 
+import errno
 import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
@@ -8,12 +14,38 @@ import click
 
 from offrl import OffrlError, __version__
 from offrl.errors import Interrupted
+from offrl.files import SCRATCH_FILES
 
 # Each is a module of this package with a `command`, and imports the library only when it runs.
 COMMANDS = ("inspect", "train", "eval", "compare", "report", "predict", "export", "convert", "collect")
 
 
+def _stop(number: int, _: object) -> None:
+    """End here, because NumPy swallows an exception from a signal handler, and DuckDB turns it into another."""
+    for scratch in SCRATCH_FILES:
+        with suppress(OSError):
+            scratch.unlink()
+    with suppress(OSError):
+        os.write(2, f"\nStopped by {signal.Signals(number).name}. No unfinished file is left.\n".encode())
+    os._exit(128 + number)
+
+
 class Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a whole program. While training runs, it handles the signals itself."""
+        with ExitStack() as restore:
+            for number in signal.SIGINT, signal.SIGTERM:
+                if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+                    restore.callback(signal.signal, number, signal.signal(number, _stop))
+            try:
+                return self.main(*args, **kwargs)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                with suppress(OSError):
+                    sys.stdout.close()  # Or Python would try to write the rest as it exits.
+                sys.exit(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

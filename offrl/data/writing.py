@@ -16,7 +16,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.layouts.converted import FORMAT_VERSION
 from offrl.data.loading import is_table
 from offrl.errors import OffrlError
-from offrl.files import atomic_path
+from offrl.files import atomic_path, check_output
 from offrl.schema import Array
 
 _CHUNK_BYTES = 2**19
@@ -116,9 +116,7 @@ def _write_rows(file: h5py.File, name: str, leaf: Array, rows: Array, *, packed:
 def _creating(
     path: str | os.PathLike[str], attributes: Mapping[str, Any], inputs: Iterable[str | os.PathLike[str]]
 ) -> Iterator[h5py.File]:
-    if Path(path).exists() and any(Path(source).exists() and Path(path).samefile(source) for source in inputs):
-        raise OffrlError(f"{path} is an input, and writing would replace it. Choose another name.")
-    with atomic_path(path) as scratch, _PatientFile(scratch, "w+") as raw:
+    with atomic_path(check_output(path, inputs)) as scratch, _PatientFile(scratch, "w+") as raw:
         try:
             with h5py.File(raw, "w", alignment_threshold=4096, alignment_interval=64) as file:
                 file.attrs.update({name: value for name, value in attributes.items() if value is not None})
