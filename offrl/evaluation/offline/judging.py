@@ -96,7 +96,7 @@ def estimate(
         notes=caveats(
             points,
             some,
-            of=len(data),
+            of=data,
             trained_on=trained_on,
             unmasked=policy.uses_masks and points.store.action_masks is None,
             limited=limited,

@@ -61,21 +61,22 @@ def caveats(
     points: DecisionPoints,
     judged: Dataset,
     *,
-    of: int,
+    of: Dataset,
     trained_on: bool,
     unmasked: bool,
     limited: bool,
     corrected: bool,
     baseline: float,
 ) -> list[str]:
-    """What a reader must know to trust the figures. ``of`` is the number of steps that were offered."""
-    store, truncated = points.store, judged.num_episodes - judged.logged.terminated.sum()
+    """What a reader must know to trust the figures. ``judged`` is a sample ``of`` the log."""
+    store, truncated = points.store, of.num_episodes - of.logged.terminated.sum()
+    cut = f"{truncated:,} of {of.num_episodes:,} episodes were truncated" if truncated else "Long episodes were sampled"
     notes = {
         "The policy was trained on these episodes, which flatters it, so the interval reaches further down. "
         "Fresh or held-out episodes are better evidence.": trained_on,
         "The log has no action_probs, so the estimates use a fitted logging policy.": store.action_probs is None,
         "The policy was trained with action masks and this log has none, so every action counts as allowed.": unmasked,
-        f"{truncated:,} of {judged.num_episodes:,} episodes were truncated, so the logged return is not "
+        f"{cut}, so the logged return is not "
         "comparable with the policy's value. The gain is measured from the log's value with those episodes "
         f"continued, {baseline:.4g}.": len(points.cut) > 0,
         "The return does not settle without a time limit, or the log cannot show that it does, so values are "
@@ -84,7 +85,7 @@ def caveats(
         "deadline.": points.timed and not limited,
         "The estimators disagree: importance weights show a bias in the fitted values. The value is corrected "
         "for it, and the interval is wider.": corrected,
-        f"The estimates use a random sample of {len(judged):,} of the {of:,} steps.": len(judged) < of,
+        f"The estimates use a random sample of {len(judged):,} of the {len(of):,} steps.": len(judged) < len(of),
         "The estimates assume that the log records everything that the logger acted on (no hidden confounding).": True,
     }
     return [note for note, applies in notes.items() if applies]

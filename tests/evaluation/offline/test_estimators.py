@@ -203,3 +203,11 @@ def test_one_endless_episode_at_gamma_1_is_inconclusive_and_no_error():
     found = estimate(taking(0), log([(0, 0, 1)] * 999 + [(0, 1, 1)], cut=True))
 
     assert (found.verdict, found.horizon) == ("inconclusive", 1_000)
+
+
+def test_episodes_that_only_the_sample_cuts_are_not_called_truncated(monkeypatch):
+    monkeypatch.setattr("offrl.evaluation.offline.judging.FULL", (100, 10**6))
+    notes = " ".join(estimate(taking(0, gamma=0.9), log(*[[(0, 0, 1)] * 50] * 10)).notes)
+
+    assert "were truncated" not in notes
+    assert "Long episodes were sampled" in notes
