@@ -128,9 +128,12 @@ def _expand(name: str) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise DatasetError(f"{name} is not a regular file. Save the data to one first.")
-    for folder in (path / "data", path):
-        if (folder / "main_data.hdf5").is_file():
-            return [folder / "main_data.hdf5"]
+    for inner in ("data/main_data.hdf5", "main_data.hdf5", "storage/checkpoint.h5"):
+        if (path / inner).is_file():
+            return [path / inner]
+    for folder in (path / "storage", path):
+        if (folder / "meta.json").is_file() and any(folder.glob("*.memmap")):
+            return [folder / "meta.json"]
     if (path / "data" / "metadata.json").is_file():
         raise DatasetError(
             f"{name} is a Minari dataset with no main_data.hdf5. If its data_format is arrow or parquet, "

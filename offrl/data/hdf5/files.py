@@ -12,6 +12,7 @@ import h5py
 
 from offrl.data.columns import as_text
 from offrl.data.hdf5.headers import Shortcut
+from offrl.data.hdf5.memmaps import open_memmaps
 from offrl.data.limits import FREE_BYTES, MAX_EXPANSION
 from offrl.errors import DatasetError
 
@@ -59,8 +60,8 @@ class Files:
         return path
 
     def open(self, path: Path) -> h5py.File:
-        known = path in self.touched
-        file: h5py.File = _recall(self._open, self.note(path), lambda: _open(path))
+        known, opener = path in self.touched, open_memmaps if path.name == "meta.json" else _open
+        file: h5py.File = _recall(self._open, self.note(path), lambda: opener(path))
         if not known:
             _check_heaps(path)
         return file
@@ -120,8 +121,13 @@ def _open(path: Path) -> h5py.File:
 
 
 def _explain(path: Path, error: OSError) -> str:
-    if isinstance(error, BlockingIOError) or "already open for write" in str(error):
+    if isinstance(error, BlockingIOError):
         return "Another program has the file open for writing. Wait until it closes the file."
+    if "already open for write" in str(error):  # A mark in the file, which outlives its writer as a lock does not.
+        return (
+            "The file is marked as open for writing, so its writer crashed or is still running in SWMR mode. "
+            "Once it has stopped, clear the mark in a copy with: h5clear --status --increment COPY"
+        )
     if error.errno:
         return f"The file cannot be opened: {os.strerror(error.errno)}."
     with path.open("rb") as file:
@@ -141,7 +147,9 @@ def inside_folder(name: str, origin: Path, folder: Path, label: str, *, moved: b
     path = origin.parent / name
     if moved and Path(name).is_absolute() and not path.exists():
         path = origin.parent / path.name
-    if not path.resolve().is_relative_to(folder.resolve()):
+    # A download cache keeps the real files side by side somewhere else, and the dataset is symlinks to them.
+    cached = path.parent.resolve().is_relative_to(folder.resolve()) and path.resolve().parent == origin.resolve().parent
+    if not (cached or path.resolve().is_relative_to(folder.resolve())):
         raise DatasetError(
             f"{label} refers to {name}, outside the dataset's folder, and is not followed. "
             "Copy the data into the file, or link to a file in the same folder."

@@ -196,12 +196,14 @@ class Group:
         def pick(index: tuple[slice, ...]) -> Array:
             try:
                 dataset = files.dataset(path, address, borrowed=borrowed)
-                text = h5py.check_string_dtype(dtype)
-                return np.asarray((dataset.asstr(errors="replace") if text else dataset)[index])
+                # Most writers put UTF-8 in strings that they declare as ASCII.
+                rows = dataset.asstr("utf-8", "backslashreplace") if h5py.check_string_dtype(dtype) else dataset
+                # An H5T_ARRAY's own axes come last, and HDF5 cannot slice them.
+                return np.asarray(rows[index[: len(shape)]])[(slice(None),) * len(shape) + (*index[len(shape) :], ...)]
             except HDF5_ERRORS as error:
                 raise _damaged(label, error) from error
 
-        column = Column(label, shape, np.dtype(object) if dtype.kind == "S" else dtype, pick)
+        column = Column(label, shape + dtype.shape, np.dtype(object) if dtype.kind == "S" else dtype.base, pick)
         plain = layout == h5d.CONTIGUOUS and not borrowed and handle.get_storage_size() == size > 0
         if plain and is_raw(handle):
             return replace(column, location=(path, handle.get_offset()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
+from h5py import check_enum_dtype
 
 from offrl.data.columns import Column, stack
 from offrl.data.hdf5.groups import Group
@@ -59,7 +60,7 @@ def gather(
             fields |= leaves((role,), nodes[chosen[0]])
             continue
         columns = [node for node in nodes.values() if isinstance(node, Column) and len(node.shape) == 1]
-        numeric = [column for column in columns if column.is_numeric]
+        numeric = [_decoded(role, column) for column in columns if column.is_numeric]
         if len(columns) == len(nodes) and len({column.shape for column in numeric}) == 1:
             fields[role,] = stack(f"{chosen[0]}..{chosen[-1]}", numeric)
             fields |= {(role, column.name): column for column in columns if not column.is_numeric}
@@ -101,13 +102,34 @@ def leaves(key: Key, node: Group | Column) -> Fields:
     while pending:
         path, item = pending.pop()
         if isinstance(item, Column):
-            found[path] = item
+            found[path] = _decoded(key[0], item)
             continue
         if (visited := visited + len(item.names)) > MAX_LEAVES:
             raise DatasetError(f"{node.name} holds more than {MAX_LEAVES:,} arrays and groups, which is the limit.")
         for name in sorted(item.names, key=natural, reverse=True):
             pending.append(((*path, name.removeprefix("_index_")), item[name]))
     return found
+
+
+def _decoded(role: str, column: Column) -> Column:
+    """A factor as its names, unless its codes serve as states. R's NA and pandas' NaT as NaN."""
+    dtype, shape = column.dtype, column.shape[1:]
+    if dtype.kind not in "iu" or not column.shape:
+        return column
+    levels = check_enum_dtype(dtype) or {}
+    factor = min(levels.values(), default=0) == 1  # An enum from 0 holds an environment's own numbers.
+    if factor and role in ("action", "reward"):
+        names = {code: name for name, code in levels.items()}
+        return column.map(np.vectorize(lambda code: names.get(code, ""), "O"), shape, object)
+    if factor or levels.keys() == {"FALSE", "TRUE", "NA"}:
+        missing = 0 if factor else levels["NA"]
+    elif dtype.kind == "i" and dtype.itemsize >= 4 and role != "action":  # No action may be negative anyway.
+        missing = -(2 ** (8 * dtype.itemsize - 1))
+    else:
+        return column
+    if not any((block == missing).any() for block in column.blocks()):
+        return column
+    return column.map(lambda rows: np.where(rows == missing, np.nan, rows), shape, np.float64)
 
 
 def pickled(name: str, rows: int) -> Column:

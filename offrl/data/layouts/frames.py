@@ -3,6 +3,7 @@
 import pickletools
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from operator import itemgetter
 
 import numpy as np
@@ -11,6 +12,7 @@ from offrl.data.columns import Column, as_text, is_large
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import pickled
 from offrl.errors import DatasetError
+from offrl.schema import Array
 
 LAYOUTS = {"frame": "pandas_fixed", "frame_table": "pandas_table"}
 
@@ -56,7 +58,8 @@ def _fixed(frame: Group) -> Iterator[tuple[str, Column]]:
         values, name = frame.column(level), frame.text("name", level) or level
         plain = frame.text("PSEUDOATOM", level) != "object"
         codes = frame.column(label).read()
-        yield name, Column.of(name, values.read()[codes] if plain else codes)
+        known = values.read() if plain else np.arange(codes.max() + 1)
+        yield name, _looked_up(name, known, codes) if (codes < 0).any() else Column.of(name, known[codes])
     if not levels and (name := frame.text("name", "axis1") or "N.") != "N.":
         yield name, index
     for block in range(frame.integer("nblocks") or 0):
@@ -71,22 +74,23 @@ def _fixed(frame: Group) -> Iterator[tuple[str, Column]]:
 
 
 def _table(frame: Group) -> Iterator[tuple[str, Column]]:
+    info = _pickled_names(frame.attribute("info") or b".")
+    index = dict(pairwise(info)).get("index_name", "index")
     for name, column in record_columns(frame.column("table")).items():
         if name.startswith("values_block_"):
             block = column if column.shape[1:] else column.reshape_rows((1,))
             parts = list(_split(_pickled_names(frame.attribute(f"{name}_kind", "table")), block))
         else:
-            parts = [(name, column)]
+            parts = [(index, replace(column, name=index)) if name == "index" else (name, column)]
         # A categorical column holds codes, and its names are a table of their own.
-        categories = frame.find(f"meta/{name}/meta/table")
-        for label, part in parts:
-            yield label, _categorical(part, categories) if isinstance(categories, Column) else part
+        if isinstance(table := frame.find(f"meta/{name}/meta/table"), Column):
+            parts = [(label, _looked_up(label, table.read()["values"].ravel(), part.read())) for label, part in parts]
+        yield from parts
 
 
-def _categorical(codes: Column, categories: Column) -> Column:
-    names = categories.read()["values"].ravel()
-    names = np.append(names, np.nan if names.dtype.kind in "biuf" else b"")  # For the code -1.
-    return Column.of(codes.name, names[codes.read()])
+def _looked_up(name: str, values: Array, codes: Array) -> Column:
+    """The code -1 is a missing value."""
+    return Column.of(name, np.append(values, np.nan if values.dtype.kind in "biuf" else b"")[codes])
 
 
 def _pickled_names(attribute: bytes) -> list[str]:

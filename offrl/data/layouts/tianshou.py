@@ -1,15 +1,17 @@
 """Tianshou's ``ReplayBuffer.save_hdf5``: one ring buffer, or several side by side."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from offrl.data.columns import Column, concatenate
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, pickled, require_fields
-from offrl.data.log import Log
+from offrl.data.log import Log, Places, flags
 from offrl.data.store import spread
 from offrl.errors import DatasetError
+from offrl.names import FLAG_ROLES
 
 
 def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
@@ -38,7 +40,7 @@ def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
             fields[key] = concatenate([column.rows(start, stop) for start, stop in spans])
     for role, mask_role in (("observation", "action_mask"), ("next_observation", "next_action_mask")):
         if isinstance(mask := fields.get((role, "mask")), Column) and "action_mask" not in field:
-            fields.setdefault((mask_role,), mask)
+            fields[mask_role,] = fields.get((role, "action_mask"), mask)
     starts, stops = np.array(spans).T
     log = Log(
         layout="tianshou",
@@ -47,9 +49,23 @@ def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
         file_rows=spread(starts, stops - starts),
         settled=True,
     )
+    mask = fields.get(("action_mask",))
+    if mask is not None and mask.is_numeric and mask.name.startswith("_meta/info/"):
+        log = _with_earlier_masks(log, mask)
     if (frames := root.integer("stack_num") or 1) > 1:
         log = log.warned(f"The buffer stacked {frames} frames when sampling. To do the same: --window {frames}.")
     return log
+
+
+def _with_earlier_masks(log: Log, following: Column) -> Log:
+    """``info`` is what the step returned, so its mask belongs to the next observation."""
+    ends = [flags(log.fields[role,], Places(log.file_rows)) for role in FLAG_ROLES if role in log.roles]
+    masks = np.roll(following.read(), 1, axis=0)
+    masks[np.roll(np.any([log.run_ends(), *ends], axis=0), 1)] = True
+    fields = log.fields | {("action_mask",): Column.of(following.name, masks), ("next_action_mask",): following}
+    return replace(log, fields=fields).warned(
+        f"{following.name} has no mask for the first step of an episode, so every action counts as allowed there."
+    )
 
 
 def _rings(root: Group) -> list[tuple[int, int, int]]:

@@ -39,9 +39,12 @@ def read_ted(group: Group, field: Mapping[str, str]) -> Log:
 
     shape = following.column("done" if "done" in following else "reward").shape
     batch = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
+    if group.attribute("time_first"):
+        fields = {key: column.transposed([1, 0, *range(2, len(column.shape))]) for key, column in fields.items()}
+        batch = fields["reward",].shape[: max(2, len(batch))]
     for _ in batch[2:]:
         fields = flatten(fields, *fields["reward",].shape[:2])
-    valid = group.find("mask" if "mask" in group else "collector/mask")
+    valid = None if group.attribute("time_first") else group.find("mask" if "mask" in group else "collector/mask")
     if len(batch) < 2:
         if isinstance(labels := group.find("collector/traj_ids"), Column):
             fields["episode",] = labels
