@@ -1,18 +1,15 @@
 """``offrl collect``"""
 
-import logging
 from typing import TYPE_CHECKING
 
 import click
 
 from offrl_cli.options import playing_options
-from offrl_cli.output import emit, json_option
+from offrl_cli.output import emit, json_option, warn
 
 if TYPE_CHECKING:
     from offrl.evaluation.online.environments import Environment
     from offrl.evaluation.online.rollouts import Schedule
-
-logger = logging.getLogger("offrl")
 
 
 @click.command("collect")
@@ -42,8 +39,7 @@ def command(
     run = None if policy is None else Run.open(policy)
     path = check_output(out, run.files if run else ())
     data = collect(environment, run.policy() if run else None, schedule, epsilon or 0.0)
-    for warning in data.warnings:
-        logger.warning("%s", warning)
+    warn(data.warnings)
     write_dataset(data, path)
     mean = float(data.returns().mean())
     result = {"out": str(path), "episodes": data.num_episodes, "transitions": len(data), "mean_return": mean}

@@ -1,15 +1,12 @@
 """``offrl convert``"""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 import click
 
-from offrl_cli.output import emit, json_option
+from offrl_cli.output import emit, json_option, warn
 from offrl_cli.reading import reading_options
-
-logger = logging.getLogger("offrl")
 
 
 @click.command("convert")
@@ -32,8 +29,7 @@ def command(sources: tuple[str, ...], dest: Path, reading: dict[str, Any], as_js
             f"{dest} holds data that offrl did not write, and is left as it is. Choose another name, or delete it."
         )
     data = load_dataset(sources, **reading)
-    for warning in data.warnings:
-        logger.warning("%s", warning)
+    warn(data.warnings)
     write_dataset(data, dest)
     result = {
         "out": str(dest),

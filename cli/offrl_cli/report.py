@@ -36,8 +36,5 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, as
     found = gather(run.policy(risk=risk), request)
     write_report(found, target)
     result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": found.reason}
-    emit(
-        result,
-        f"Verdict: {found.verdict}. {found.reason}\nWrote the report on {run.name} to {target}.",
-        as_json=as_json,
-    )
+    text = f"Verdict: {found.verdict}. {found.reason}\nWrote the report on {run.name} to {target}."
+    emit(result, text, as_json=as_json)

@@ -53,7 +53,7 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
         "num_states": json.dumps(states) if states else None,
     }
-    with _creating(path, attributes, data.sources) as file:
+    with _creating(check_output(path, data.sources), attributes) as file:
         for name, column in columns.items():
             if column is not None:
                 file.create_dataset(name, data=column, compression="gzip")
@@ -75,17 +75,10 @@ def holds_other_data(path: Path) -> bool:
 
 
 def write_batches(
-    path: str | os.PathLike[str],
-    batches: Iterable[Mapping[str, Array]],
-    attributes: Mapping[str, Any] | None = None,
-    *,
-    inputs: Iterable[str | os.PathLike[str]] = (),
+    path: str | os.PathLike[str], batches: Iterable[Mapping[str, Array]], attributes: Mapping[str, Any] | None = None
 ) -> None:
-    """Write named arrays that arrive as batches of rows. Text is stored as UTF-8.
-
-    Attributes that are ``None`` are left out. ``inputs`` are files that ``path`` must not replace.
-    """
-    with _creating(path, attributes or {}, inputs) as file:
+    """Write named arrays that arrive as batches of rows, with text as UTF-8, and the attributes that are not None."""
+    with _creating(path, attributes or {}) as file:
         for batch in batches:
             for name, rows in batch.items():
                 if rows.dtype.kind in "OU":
@@ -113,10 +106,8 @@ def _write_rows(file: h5py.File, name: str, leaf: Array, rows: Array, *, packed:
 
 
 @contextmanager
-def _creating(
-    path: str | os.PathLike[str], attributes: Mapping[str, Any], inputs: Iterable[str | os.PathLike[str]]
-) -> Iterator[h5py.File]:
-    with atomic_path(check_output(path, inputs)) as scratch, _PatientFile(scratch, "w+") as raw:
+def _creating(path: str | os.PathLike[str], attributes: Mapping[str, Any]) -> Iterator[h5py.File]:
+    with atomic_path(path) as scratch, _PatientFile(scratch, "w+") as raw:
         try:
             with h5py.File(raw, "w", alignment_threshold=4096, alignment_interval=64) as file:
                 file.attrs.update({name: value for name, value in attributes.items() if value is not None})

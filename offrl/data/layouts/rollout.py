@@ -15,10 +15,7 @@ def rollout_log(fields: Fields) -> Log:
     leaf = next(column for key, column in fields.items() if key[0] == "observation")
     time_major = len(leaf) == len(fields["action",]) + 1 or _steps_run_down(fields)
     if time_major:
-        fields = {
-            key: column.transposed([1, 0, *range(2, len(column.shape))]) if column.shape[1:] else column
-            for key, column in fields.items()
-        }
+        fields = swapped(fields)
     fields = {key: column for key, column in fields.items() if key[0] not in LABEL_ROLES}
     envs, steps = fields["action",].shape[:2]
     trailing = leaf.shape[not time_major] == steps + 1
@@ -63,6 +60,11 @@ def _lengths(fields: Fields) -> Indices | None:
     # A mask that is 0 on the last step itself means "not done" instead.
     padding = (ended & valid).any() and not (valid[:, 1:] & ~valid[:, :-1]).any() and not valid.all()
     return np.count_nonzero(valid, axis=1) if padding else None
+
+
+def swapped(fields: Fields) -> Fields:
+    """``[time, envs, ...]`` as ``[envs, time, ...]``."""
+    return {key: x.transposed([1, 0, *range(2, len(x.shape))]) if x.shape[1:] else x for key, x in fields.items()}
 
 
 def flatten(fields: Fields, envs: int, steps: int, *, trailing: bool = False) -> Fields:

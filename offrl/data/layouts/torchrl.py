@@ -9,7 +9,7 @@ from offrl.data.columns import Column
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import gather, require_fields
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
-from offrl.data.layouts.rollout import flatten
+from offrl.data.layouts.rollout import flatten, swapped
 from offrl.data.log import Fields, Log
 from offrl.errors import DatasetError
 from offrl.names import match_names, natural, role_of
@@ -40,22 +40,19 @@ def read_ted(group: Group, field: Mapping[str, str]) -> Log:
     shape = following.column("done" if "done" in following else "reward").shape
     batch = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
     if group.attribute("time_first"):
-        fields = {key: column.transposed([1, 0, *range(2, len(column.shape))]) for key, column in fields.items()}
-        batch = fields["reward",].shape[: max(2, len(batch))]
+        fields, batch = swapped(fields), (shape[1], shape[0], *batch[2:])
     for _ in batch[2:]:
         fields = flatten(fields, *fields["reward",].shape[:2])
     valid = None if group.attribute("time_first") else group.find("mask" if "mask" in group else "collector/mask")
     if len(batch) < 2:
         if isinstance(labels := group.find("collector/traj_ids"), Column):
             fields["episode",] = labels
-        log = Log(layout="ted", fields=fields, settled=True)
-    elif isinstance(valid, Column) and valid.shape[: len(batch)] == batch and valid.nbytes == math.prod(batch):
+        return Log(layout="ted", fields=fields, settled=True)
+    if isinstance(valid, Column) and valid.shape[: len(batch)] == batch and valid.nbytes == math.prod(batch):
         lengths = np.count_nonzero(valid.read().reshape(-1, batch[-1]), axis=1)
-        log = episodic_log("ted", padded_episodes(fields, lengths), settled=True)
-    else:
-        envs, steps = math.prod(batch[:-1]), batch[-1]
-        log = Log(layout="ted", fields=flatten(fields, envs, steps), runs=np.full(envs, steps), settled=True)
-    return log
+        return episodic_log("ted", padded_episodes(fields, lengths), settled=True)
+    envs, steps = math.prod(batch[:-1]), batch[-1]
+    return Log(layout="ted", fields=flatten(fields, envs, steps), runs=np.full(envs, steps), settled=True)
 
 
 def _observed(names: list[str], field: Mapping[str, str]) -> list[str]:
