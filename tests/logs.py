@@ -4,22 +4,24 @@ import numpy as np
 import torch
 
 import offrl
+from offrl.replay.transitions import Transitions
 from offrl.training.config import Config
 from offrl.training.defaults import decide
 from offrl.training.learner import Learner
 from offrl.training.planning import plan_network
+from offrl.training.step import Step
 from offrl.training.world import World
 
 TINY = {"hidden": (16,), "batch_size": 16, "device": "cpu"}
 
 
-def random_log(shape=(3,), dtype="float32", actions=4, rows=240, masks=False, seed=0):
+def random_log(shape=(3,), dtype="float32", actions=4, rows=240, masks=False, seed=0, highest=5):
     """Episodes of 6 steps, of which every other one is cut off."""
     random = np.random.default_rng(seed)
     taken = np.arange(rows) % actions
     mask = (random.random((rows, actions)) < 0.6) | (taken[:, None] == np.arange(actions))
     return offrl.Dataset.from_arrays(
-        observations=(random.random((rows, *shape)) * 5 - (dtype == "bool") * 2).clip(0).astype(dtype),
+        observations=(random.random((rows, *shape)) * highest - (dtype == "bool") * 2).clip(0).astype(dtype),
         actions=taken,
         rewards=random.normal(size=rows),
         terminals=np.arange(rows) % 12 == 5,
@@ -36,13 +38,37 @@ def bandit(actions, rewards):
     )
 
 
-def learner(data, device="cpu", encoder=None, **options):
+def learner(data, device="cpu", encoder=None, episodes=None, **options):
     world = World(torch.device(device))
     if encoder is not None:
         options["encoder"] = encoder if isinstance(encoder, str) else "custom"
     plan = decide(Config.of({**TINY, "steps": 100, "compile": False, **options}), data, world)
-    torch.manual_seed(0)
-    return Learner(plan, plan_network(plan, data), data.store, world, None if isinstance(encoder, str) else encoder)
+    episodes = np.arange(len(data.store.first_rows)) if episodes is None else np.array(episodes)
+    custom = None if isinstance(encoder, str) else encoder
+    return Learner(plan, plan_network(plan, data.select(episodes)), data.store, episodes, world.device, custom)
+
+
+def step_of(data, *learners, capture=True):
+    plan = learners[0].plan
+    transitions = Transitions(data.store, gamma=plan.gamma, n_step=plan.n_step, window=plan.window)
+    return Step(learners, transitions, World(learners[0].totals.device), capture=capture)
+
+
+def single_step(data, device="cpu", **options):
+    return step_of(data, learner(data, device, **options))
+
+
+def unlike_learners(data, device="cpu", **options):
+    """Three that can share a step, and differ in all that its members may."""
+    found, count = [], len(data.store.first_rows)
+    for index in range(3):
+        own = {"seed": index, "lr": 1e-3 * (index + 1), "polyak": 0.1 * (index + 1), "weight_decay": 0.1 * index}
+        own |= {name: options[name] * (index + 1) for name in ("cql_weight", "pessimism") if name in options}
+        own |= {"risk": f"cvar:{0.2 * (index + 1)}"} if "risk" in options else {}
+        own |= {} if options.get("algo") == "bc" else {"behavior_weight": 0.05 * 5**index}
+        episodes = [episode for episode in range(count) if episode % 3 != index]
+        found.append(learner(data, device, episodes=episodes, **{**options, **own, "steps": 100 + 50 * index}))
+    return found
 
 
 # Between them, every head, encoder and option that changes what the step computes.

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 import offrl
-from offrl.training import defaults
-from offrl.training import train as training
+from offrl.training import defaults, enrolling
 from offrl.training.config import Config, flag
 from offrl.training.plan import OPTIONS
 
@@ -20,7 +19,7 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        training, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)
+        enrolling, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)
     )
     shutil.copytree(ROOT / "datasets", "datasets")
     offrl.train("datasets/cartpole.h5", "runs/cartpole")

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from offrl.evaluation.offline import quick_value
 from offrl.evaluation.online.environments import Environment, given_environment, logged_environment
 from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
+from offrl.training.member import Scorer
 from offrl.training.runs.run import Run
-from offrl.training.train import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,10 @@ def scorer(env_id: str | None, factory: str | None) -> Scorer:
     """The scorer of ``offrl train`` with that ``--eval-env`` or ``--eval-env-factory``, or with neither."""
     flags = ["--eval-env", env_id] if env_id else ["--eval-env-factory", factory] if factory else []
     given = given_environment(env_id, factory)
+    say = cache(logger.info)  # Once, and not for each run of a sweep.
 
     def make(run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
-        return _score(given if flags == run.score_flags else _begun_in(run, flags), run, data, untrained)
+        return _score(given if flags == run.score_flags else _begun_in(run, flags), run, data, untrained, say)
 
     return Scorer(make, flags)
 
@@ -45,18 +47,20 @@ def _begun_in(run: Run, given: list[str]) -> Environment:
     raise ConfigError(f"{run.path} must go on being scored as it began. {remedy}.")
 
 
-def _score(environment: Environment | None, run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
+def _score(
+    environment: Environment | None, run: Run, data: Dataset, untrained: Policy, say: Callable[..., None]
+) -> Callable[[Policy], float]:
     """The mean return in ``environment`` or the log's own, else the estimated value on held-out episodes."""
     chosen = environment or logged_environment(run.data.env_id, run.data.env_setup)
     if chosen is not None:
         schedule = Schedule(episodes=EPISODES, seed=SEED, max_steps=run.data.options.get("max_episode_steps"))
         play(chosen, untrained, replace(schedule, episodes=2, max_steps=1), quiet=True)  # Does it fit?
-        logger.info("Scoring by the mean return of %d episodes of %s.", EPISODES, chosen.name)
+        say("Scoring by the mean return of %d episodes of %s.", EPISODES, chosen.name)
         return lambda policy: float(np.mean([sum(e.rewards) for e in play(chosen, policy, schedule, quiet=True)]))
     if not run.data.held_out:
         raise ConfigError(
             "--eval-every has nothing to score on: there is no environment and no held-out episode. "
             "Give --eval-env ID, --eval-env-factory MODULE:FUNCTION or --holdout FRACTION."
         )
-    logger.info("Scoring by the estimated value on %d held-out episodes.", len(run.data.held_out))
+    say("Scoring by the estimated value on %d held-out episodes.", len(run.data.held_out))
     return lambda policy: quick_value(policy, data, np.array(run.data.held_out))

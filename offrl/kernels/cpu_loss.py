@@ -3,24 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
-from torch import Tensor
 
-from offrl.kernels.jit import ZERO, Floats, jit, run, threaded
+from offrl.kernels.jit import ZERO, Floats, Kernel, jit, threaded
 
 HALF, ONE = np.float32(0.5), np.float32(1)
 LANES = 8
-
-
-def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> tuple[Tensor, Tensor]:
-    """``[B]`` losses and their ``[B, N]`` gradient, from contiguous float32 inputs."""
-    rows, width = quantiles.shape
-    loss, gradient = quantiles.new_empty(rows), torch.empty_like(quantiles)
-    arrays = quantiles.numpy(force=True), targets.numpy(force=True), taus.numpy(force=True)
-    work = rows * width * targets.shape[1]
-    run(_share, _all_shares, work, *arrays, np.float32(kappa), loss.numpy(), gradient.numpy())
-    return loss, gradient
 
 
 @jit
@@ -78,6 +66,14 @@ def _share(
 
 
 @threaded
-def _all_shares(parts: int, *arguments: Any) -> None:
+def _all_shares(parts: int, arguments: Any) -> None:
     for part in prange(parts):
         _share(part, parts, *arguments)
+
+
+QUANTILE_HUBER = Kernel(
+    _share,
+    _all_shares,
+    "f4[:, ::1], f4[:, ::1], f4[:, ::1], f4, f4[::1], f4[:, ::1]",
+    lambda quantiles, targets, *_: quantiles.size * targets.shape[1],
+)

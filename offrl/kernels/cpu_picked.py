@@ -1,80 +1,54 @@
-"""A linear layer that computes only each row's own action, on the CPU.
+"""A linear layer that computes only each row's own action, on the CPU. See ``reference.picked_linear``.
 
-Rows are grouped by action, and each group is a small matrix product. A few rows a group are too few
-for BLAS, which would spend its time on the call and on packing the weights.
+Rows are grouped by action, and each group is a small matrix product.
 """
 
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
 from numpy.typing import NDArray
-from torch import Tensor
 
-from offrl.kernels.jit import ZERO, Floats, jit, run, threaded
+from offrl.kernels.cpu_products import multiply
+from offrl.kernels.jit import Floats, Kernel, jit, span, threaded
 
 Indices = NDArray[np.int64]
 
 
-def forward(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
-    """``[B, H]``, ``[A, N, H]`` and ``[B]`` give ``[B, N]``."""
-    out = features.new_empty(len(features), weight.shape[1])
-    arrays = features.numpy(force=True), weight.numpy(force=True), action.numpy()
-    run(_forward, _forward_shares, out.numel() * weight.shape[2] // 4, *arrays, out.numpy())
-    return out
-
-
-def backward(upstream: Tensor, features: Tensor, weight: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of ``features`` and ``weight``, given that of the ``[B, N]`` result."""
-    to_features, to_weight = torch.empty_like(features), torch.empty_like(weight)
-    arrays = (t.numpy(force=True) for t in (upstream, features, weight, action, to_features, to_weight))
-    run(_backward, _backward_shares, upstream.numel() * weight.shape[2] // 2, *arrays)
-    return to_features, to_weight
+@jit
+def _taking(actions: Indices, action: int, rows: Indices) -> Indices:
+    """The rows that take ``action``, as the start of ``rows``."""
+    count = 0
+    for row in range(len(actions)):
+        rows[count] = row
+        count += actions[row] == action
+    return rows[:count]
 
 
 @jit
-def _dots(left: Floats, rows: Indices, right: Floats, out: Floats) -> None:
-    """``out[rows] = left[rows] @ right.T``, in tiles of 3 by 3. The last tile repeats its edge."""
-    last_row, last = len(rows) - 1, len(right) - 1
-    for j in range(0, len(right), 3):
-        u, v, w = j, min(j + 1, last), min(j + 2, last)
-        for i in range(0, len(rows), 3):
-            a, b, c = rows[i], rows[min(i + 1, last_row)], rows[min(i + 2, last_row)]
-            au = av = aw = bu = bv = bw = cu = cv = cw = ZERO
-            for h in range(left.shape[1]):
-                x, y, z = right[u, h], right[v, h], right[w, h]
-                au, av, aw = au + left[a, h] * x, av + left[a, h] * y, aw + left[a, h] * z
-                bu, bv, bw = bu + left[b, h] * x, bv + left[b, h] * y, bw + left[b, h] * z
-                cu, cv, cw = cu + left[c, h] * x, cv + left[c, h] * y, cw + left[c, h] * z
-            out[a, u], out[a, v], out[a, w] = au, av, aw
-            out[b, u], out[b, v], out[b, w] = bu, bv, bw
-            out[c, u], out[c, v], out[c, w] = cu, cv, cw
+def _copy(source: Floats, rows: Indices, out: Floats, places: Indices) -> None:
+    """``out[places] = source[rows]``, for as many rows as the shorter lists."""
+    for i in range(min(len(rows), len(places))):
+        old, new = source[rows[i]], out[places[i]]
+        for n in range(len(new)):
+            new[n] = old[n]
 
 
 @jit
-def _combine(factors: Floats, source: Floats, rows: Indices, out: Floats, places: Indices) -> None:
-    """``out[places] = factors @ source[rows]``, six rows a pass. The last pass pads with zero factors."""
-    last = len(rows) - 1
-    padded = np.zeros(len(rows) + 5, np.float32)
-    for o, place in enumerate(places):
-        for i in range(len(rows)):
-            padded[i] = factors[o, i]
-        for h in range(out.shape[1]):
-            out[place, h] = ZERO
-        for i in range(0, len(rows), 6):
-            p, q, r, s, t, u = padded[i], padded[i + 1], padded[i + 2], padded[i + 3], padded[i + 4], padded[i + 5]
-            a, b, c = rows[i], rows[min(i + 1, last)], rows[min(i + 2, last)]
-            d, e, f = rows[min(i + 3, last)], rows[min(i + 4, last)], rows[min(i + 5, last)]
-            for h in range(out.shape[1]):
-                first = p * source[a, h] + q * source[b, h] + r * source[c, h]
-                out[place, h] += first + s * source[d, h] + t * source[e, h] + u * source[f, h]
-
-
-@jit
-def _forward(part: int, parts: int, features: Floats, weight: Floats, action: Indices, out: Floats) -> None:
-    for index in range(part, len(weight), parts):
-        _dots(features, np.flatnonzero(action == index), weight[index], out)
+def _forward(
+    part: int, parts: int, features: Floats, weight: Floats, bias: Floats, actions: Indices, out: Floats
+) -> None:
+    members, size, _ = out.shape
+    order, room = np.arange(size), np.empty(size, np.int64)
+    inputs, outputs, start = np.empty_like(features[0]), np.empty_like(out[0]), np.empty_like(out[0, 0])
+    for member in range(members):
+        for action in range(*span(part, parts, members, member, weight.shape[1])):
+            rows = _taking(actions[member], action, room)
+            _copy(features[member], rows, inputs, order)
+            for n in range(len(start)):
+                start[n] = bias[member, action, n]
+            multiply(inputs[: len(rows), ::1], weight[member, action].T, start, outputs[: len(rows)])
+            _copy(outputs, order, out[member], rows)
 
 
 @jit
@@ -84,25 +58,50 @@ def _backward(
     upstream: Floats,
     features: Floats,
     weight: Floats,
-    action: Indices,
+    actions: Indices,
     to_features: Floats,
     to_weight: Floats,
+    to_bias: Floats,
 ) -> None:
-    outputs = np.arange(weight.shape[1])
-    for index in range(part, len(weight), parts):
-        rows = np.flatnonzero(action == index)
-        group = upstream[rows]
-        _combine(group, weight[index], outputs, to_features, rows)
-        _combine(group.T, features, rows, to_weight[index], outputs)
+    members, size, width = features.shape
+    order, room, zeros = np.arange(size), np.empty(size, np.int64), np.zeros(width, np.float32)
+    inputs, slopes = np.empty_like(features[0]), np.empty_like(upstream[0])
+    for member in range(members):
+        for action in range(*span(part, parts, members, member, weight.shape[1])):
+            rows = _taking(actions[member], action, room)
+            _copy(features[member], rows, inputs, order)
+            _copy(upstream[member], rows, slopes, order)
+            group, total = slopes[: len(rows), ::1], to_bias[member, action]
+            total[:] = 0
+            for row in range(len(rows)):
+                for n in range(len(total)):
+                    total[n] += slopes[row, n]
+            multiply(group.T, inputs[: len(rows), ::1], zeros, to_weight[member, action])
+            multiply(group, weight[member, action], zeros, inputs[: len(rows)])
+            _copy(inputs, order, to_features[member], rows)
 
 
 @threaded
-def _forward_shares(parts: int, *arguments: Any) -> None:
+def _forward_shares(parts: int, arguments: Any) -> None:
     for part in prange(parts):
         _forward(part, parts, *arguments)
 
 
 @threaded
-def _backward_shares(parts: int, *arguments: Any) -> None:
+def _backward_shares(parts: int, arguments: Any) -> None:
     for part in prange(parts):
         _backward(part, parts, *arguments)
+
+
+FORWARD = Kernel(
+    _forward,
+    _forward_shares,
+    "f4[:, :, ::1], f4[:, :, :, :], f4[:, :, :], i8[:, :], f4[:, :, ::1]",
+    lambda features, weight, *_: features.size * weight.shape[2] // 16,
+)
+BACKWARD = Kernel(
+    _backward,
+    _backward_shares,
+    "f4[:, :, ::1], f4[:, :, ::1], f4[:, :, :, :], i8[:, :], f4[:, :, ::1], f4[:, :, :, ::1], f4[:, :, ::1]",
+    lambda upstream, features, *_: upstream.size * features.shape[2] // 8,
+)

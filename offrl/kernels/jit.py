@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
+from threading import Lock
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Floats = NDArray[np.float32]
@@ -18,6 +21,8 @@ ZERO = np.float32(0)  # A Python float would widen the loops to float64, and hal
 PARALLEL_WORK = 200_000
 # With NUMBA_DISABLE_JIT the loops would be Python's, thousands of times slower than plain torch.
 ENABLED = not numba.config.DISABLE_JIT
+
+_compiling = Lock()
 
 
 def jit(function: Function, *, parallel: bool = False) -> Function:
@@ -35,11 +40,37 @@ def threaded(function: Function) -> Function:
     return jit(function, parallel=True)
 
 
-def run(share: Callable[..., None], all_shares: Callable[..., None], work: int, *arguments: Any) -> None:
-    """Do ``work`` as one ``share(part, parts, *arguments)``, or as several on as many threads."""
-    if (parts := shares(work)) == 1:
-        return share(0, 1, *arguments)
-    return all_shares(parts, *arguments)
+@dataclass(frozen=True)
+class Kernel:
+    """Loops that write their results into arrays that the caller gives."""
+
+    share: Callable[..., None]  # Does ``share(part, parts, *arguments)`` of the work.
+    all_shares: Callable[..., None]  # Does all of it, as ``all_shares(parts, arguments)``, on that many threads.
+    types: str  # Of the arguments. Left open, each memory layout would be compiled apart.
+    work: Callable[..., int]  # From the arguments to about the number of inner-loop iterations.
+
+    def bound(self, *arguments: Any) -> Callable[[], None]:
+        """A call on these tensors and numbers, to be made any number of times."""
+        values = tuple(x.numpy(force=True) if isinstance(x, Tensor) else x for x in arguments)
+        parts = shares(self.work(*values))
+        with _compiling:
+            if parts == 1:
+                return partial(_only_for(self.share, f"(i8, i8, {self.types})"), 0, 1, *values)
+            return partial(_only_for(self.all_shares, f"(i8, Tuple(({self.types})))"), parts, values)
+
+
+@cache
+def _only_for(function: Any, signature: str) -> Any:
+    function.compile(signature)
+    function.disable_compile()
+    return function
+
+
+@jit
+def span(part: int, parts: int, members: int, member: int, size: int) -> tuple[int, int]:
+    """This part's range of one member's ``size`` items, when all members' items are shared out in order."""
+    first, last = members * size * part // parts, members * size * (part + 1) // parts
+    return min(max(first - member * size, 0), size), min(max(last - member * size, 0), size)
 
 
 def shares(work: int) -> int:

@@ -1,105 +1,110 @@
-"""The kernels as torch custom ops, and the choice of one for each device and dtype."""
+"""The kernels with their gradients, and the choice of one for each device and dtype."""
 
-import logging
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from offrl.kernels import cpu_adam, cpu_loss, cpu_picked, jit, reference
-
-logger = logging.getLogger(__name__)
+from offrl.kernels import cpu_adam, jit, library, reference
 
 FUSED_DTYPES = {"cpu": (torch.float32,) if jit.ENABLED else (), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
+
+_in_step = ContextVar("in_step", default=False)
+
+
+@contextmanager
+def training_step() -> Iterator[None]:
+    """Let the layers use their kernels. Elsewhere they are plain torch, which exports and needs no compiling."""
+    token = _in_step.set(True)
+    try:
+        yield
+    finally:
+        _in_step.reset(token)
 
 
 def kernel_name(device: torch.device) -> str:
     """What runs float32 work on ``device``: ``numba``, ``triton`` or ``reference``."""
     if device.type == "cpu" and jit.ENABLED:
         return "numba"
-    return "triton" if device.type == "cuda" and _triton() else "reference"
+    return "triton" if device.type == "cuda" and library.triton_kernels() else "reference"
+
+
+def has_layer_kernels(x: Tensor) -> bool:
+    """Whether ``dense`` and ``picked_linear`` have a kernel for ``x`` here."""
+    if not (_in_step.get() and x.device.type == "cpu"):
+        return False
+    return x.dtype in FUSED_DTYPES["cpu"] and not torch.is_autocast_enabled("cpu")
+
+
+def dense(x: Tensor, weight: Tensor, bias: Tensor, *, norm: bool = False, relu: bool = False) -> Tensor:
+    """``reference.dense``, in one pass where there is a kernel."""
+    if not has_layer_kernels(x):
+        return reference.dense(x, weight, bias, norm, relu)
+    if not torch.is_grad_enabled():  # The kernel then keeps nothing for a backward pass.
+        weight, bias = weight.detach(), bias.detach()
+    return _apply(_Dense, x, weight, bias, norm, relu)
+
+
+def picked_linear(features: Tensor, weight: Tensor, bias: Tensor, action: Tensor) -> Tensor:
+    """``reference.picked_linear`` for float32 on the CPU, with ``1 / A`` of a dense layer's work."""
+    return _apply(_PickedLinear, features, weight, bias, action)
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Tensor:
     """``reference.quantile_huber`` without its ``[B, M, N]`` tensors. ``targets`` get no gradient."""
     fused = FUSED_DTYPES.get(quantiles.device.type, ())
     inputs = quantiles, targets.detach(), taus
-    # The kernel has no gradient for the levels, and no rule for `torch.func` to transform it by.
-    plain = taus.requires_grad or torch._C._are_functorch_transforms_active()
+    transformed = torch._C._are_functorch_transforms_active()
+    # The kernel has no gradient for the levels, and of `torch.func` it knows only a population's vmap.
+    plain = taus.requires_grad or (transformed and not _in_step.get())
     if plain or not len(quantiles) or any(tensor.dtype not in fused for tensor in inputs):
         return reference.quantile_huber(*inputs, kappa)
-    loss: Tensor = _QuantileHuber.apply(*(tensor.contiguous() for tensor in inputs), float(kappa))  # type: ignore[no-untyped-call]
-    return loss
+    return _apply(_QuantileHuber, *inputs[:2], taus.expand_as(quantiles) if transformed else taus, float(kappa))
 
 
-def picked_linear(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
-    """``reference.picked_linear`` for float32 on the CPU, with ``1 / A`` of a dense layer's work."""
-    picked: Tensor = _PickedLinear.apply(features.contiguous(), weight.contiguous(), action.contiguous())  # type: ignore[no-untyped-call]
-    return picked
-
-
-def adam_for(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, reference.Adam], None]:
+def adam_for(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
     """The fastest form of ``reference.adam`` on ``device``."""
-    kernels: Any = cpu_adam if kernel_name(device) == "numba" else device.type == "cuda" and _triton()
+    kernels: Any = cpu_adam if kernel_name(device) == "numba" else device.type == "cuda" and library.triton_kernels()
     return kernels.adam if kernels else reference.adam
 
 
-@cache
-def _triton() -> ModuleType | None:
-    try:
-        kernels = import_module("offrl.kernels.triton_kernels")
-        probe = torch.zeros(1, 1, device="cuda")
-        kernels.quantile_huber(probe, probe, probe, 1.0)
-    except Exception as error:  # No Triton, no C compiler and an old GPU each raise their own type.
-        logger.warning("The Triton kernels cannot be built (%s), so plain torch runs instead.", error)
-        return None
-    return kernels
+def _apply(function: Any, *arguments: Any) -> Tensor:
+    if torch._C._are_functorch_transforms_active():
+        function, arguments = _Folded, (function, *arguments)
+    result: Tensor = function.apply(*arguments)
+    return result
 
 
-def _quantile_huber_cuda(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Any:
-    if kernels := _triton():
-        with torch.cuda.device(quantiles.device):
-            return kernels.quantile_huber(quantiles, targets, taus, kappa)
-    inputs = quantiles.float(), targets.float(), taus.float()
-    return reference.quantile_huber(*inputs, kappa), reference.quantile_huber_gradient(*inputs, kappa)
+class _Folded(torch.autograd.Function):
+    """A kernel under ``vmap``. Each treats its first axis as independent work, so the mapped axis joins that one."""
 
+    @staticmethod
+    def forward(function: Any, *arguments: Any) -> Any:
+        return function.apply(*arguments)
 
-def _define(schema: str, shapes: Callable[..., Any], **kernels: Callable[..., Any]) -> None:
-    # `torch.library.custom_op` does the same, but its wrappers cost more than the small kernels do.
-    name = _library.define(schema)
-    for device, kernel in kernels.items():
-        _library.impl(name, kernel, device)
-    _library.impl(name, shapes, "Meta")
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        """The gradient is taken outside the ``vmap``, where only the kernel's own function is seen."""
 
+    @staticmethod
+    def vmap(info: Any, axes: Any, function: Any, *arguments: Any) -> Any:
+        def folded(x: Any, axis: int | None) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return (x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)).flatten(0, 1)
 
-_library = torch.library.Library("offrl", "DEF")
-_define(
-    "quantile_huber(Tensor quantiles, Tensor targets, Tensor taus, float kappa) -> (Tensor, Tensor)",
-    lambda q, *_: (q.new_empty(q.shape[0], dtype=torch.float32), q.new_empty(q.shape, dtype=torch.float32)),
-    CPU=cpu_loss.quantile_huber,
-    CUDA=_quantile_huber_cuda,
-)
-_define(
-    "picked_linear(Tensor features, Tensor weight, Tensor action) -> Tensor",
-    lambda features, weight, _: features.new_empty(features.shape[0], weight.shape[1]),
-    CPU=cpu_picked.forward,
-)
-_define(
-    "picked_linear_backward(Tensor upstream, Tensor features, Tensor weight, Tensor action) -> (Tensor, Tensor)",
-    lambda _, features, weight, __: (torch.empty_like(features), torch.empty_like(weight)),
-    CPU=cpu_picked.backward,
-)
+        return function.apply(*map(folded, arguments, axes[1:])).unflatten(0, (info.batch_size, -1)), 0
 
 
 class _QuantileHuber(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Any:
-        loss, gradient = torch.ops.offrl.quantile_huber.default(quantiles, targets, taus, kappa)
+        taus = taus if taus.stride(0) else taus[:1]  # One row that was only repeated.
+        loss, gradient = library.quantile_huber(quantiles.contiguous(), targets.contiguous(), taus.contiguous(), kappa)
         ctx.save_for_backward(gradient)
         return loss
 
@@ -109,13 +114,30 @@ class _QuantileHuber(torch.autograd.Function):
         return ctx.saved_tensors[0] * upstream[:, None], None, None, None
 
 
-class _PickedLinear(torch.autograd.Function):
+class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, action: Tensor) -> Any:
-        ctx.save_for_backward(features, weight, action)
-        return torch.ops.offrl.picked_linear.default(features, weight, action)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: bool, relu: bool) -> Any:
+        out, kept, gains = library.dense(x, weight, bias, norm, relu, norm and any(ctx.needs_input_grad))
+        ctx.save_for_backward(x, weight, kept if norm else out, gains)
+        ctx.options = norm, relu
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        return *torch.ops.offrl.picked_linear_backward.default(upstream.contiguous(), *ctx.saved_tensors), None
+        to_input = ctx.needs_input_grad[0]
+        to_x, *others = library.dense_backward(upstream.contiguous(), *ctx.saved_tensors, *ctx.options, to_input)
+        return to_x if to_input else None, *others, None, None
+
+
+class _PickedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, action: Tensor) -> Any:
+        features = features.contiguous()
+        ctx.save_for_backward(features, weight, action)
+        return library.picked_linear(features, weight, bias, action)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return *library.picked_linear_backward(upstream.contiguous(), *ctx.saved_tensors), None

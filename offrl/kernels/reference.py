@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's.
+NORM_EPSILON = 1e-5
+
 
 class Adam(NamedTuple):
     """Adam with decoupled weight decay, at a rate that falls linearly to 0 over ``steps``."""
@@ -13,9 +16,14 @@ class Adam(NamedTuple):
     steps: int
     polyak: float  # How far the target moves towards the weights at each update.
     weight_decay: float = 0.0
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
+
+
+def dense(x: Tensor, weight: Tensor, bias: Tensor, norm: bool, relu: bool) -> Tensor:
+    """``[E, B, K]``, ``[E, K, N]`` and ``[E, 1, N]`` give ``[E, B, N]``, then layer norm and ReLU if asked."""
+    x = torch.baddbmm(bias, x, weight)
+    if norm:
+        x = torch.layer_norm(x, x.shape[-1:], eps=NORM_EPSILON)
+    return x.relu_() if relu else x
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float) -> Tensor:
@@ -35,21 +43,27 @@ def quantile_huber_gradient(quantiles: Tensor, targets: Tensor, taus: Tensor, ka
     return -(weight * (error.clamp(-kappa, kappa) if kappa else error.sign())).mean(1)
 
 
-def picked_linear(features: Tensor, weight: Tensor, action: Tensor) -> Tensor:
-    """``[B, H]``, ``[A, N, H]`` and ``[B]`` give ``[B, N]``: each row through its action's matrix."""
-    return torch.einsum("bh,bnh->bn", features, weight[action])
+def picked_linear(features: Tensor, weight: Tensor, bias: Tensor, action: Tensor) -> Tensor:
+    """``[E, B, H]``, ``[E, A, N, H]``, ``[E, A, N]`` and ``[E, B]`` give ``[E, B, N]``: each row's own action."""
+    index = torch.arange(len(action))[:, None], action
+    return torch.einsum("ebh,ebnh->ebn", features, weight[index]) + bias[index]
 
 
-def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Adam) -> None:
-    """One update, in place. ``state`` is ``[4, P]``: weights, target, first and second moments.
+def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Tensor) -> None:
+    """One update of ``M`` members, in place.
 
-    ``count`` is a scalar, the number of updates made before this one.
+    Args:
+        state: ``[M, 4, P]``: the weights, the target's, and the first and second moments.
+        gradient: ``[M, P]``. Any further columns are ignored.
+        count: A scalar, the number of updates made before this one.
+        settings: ``[M, 4]``, each member's ``Adam``.
     """
-    weights, target, first, second = state
-    rate = settings.lr * (1 - count / settings.steps)
-    first.lerp_(gradient, 1 - settings.beta1)
-    second.lerp_(gradient * gradient, 1 - settings.beta2)
-    mean = first / (1 - settings.beta1 ** (count + 1))
-    spread = (second / (1 - settings.beta2 ** (count + 1))).sqrt()
-    weights -= rate * (mean / (spread + settings.epsilon) + settings.weight_decay * weights)
-    target.lerp_(weights, settings.polyak)
+    weights, target, first, second = state.unbind(1)
+    gradient = gradient[:, : state.shape[2]]
+    lr, steps, polyak, weight_decay = settings.to(state.dtype).T[..., None]
+    first.lerp_(gradient, 1 - BETA1)
+    second.lerp_(gradient * gradient, 1 - BETA2)
+    mean = first / (1 - BETA1 ** (count + 1))
+    spread = (second / (1 - BETA2 ** (count + 1))).sqrt()
+    weights -= lr * (1 - count / steps) * (mean / (spread + EPSILON) + weight_decay * weights)
+    target.lerp_(weights, polyak)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from offrl.kernels.reference import Adam
+from offrl.kernels.reference import BETA1, BETA2, EPSILON
 
 ADAM_BLOCK = 1024
 
@@ -69,17 +69,12 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: floa
 
 @triton.jit  # type: ignore[untyped-decorator]
 def adam_kernel(
-    weights: tl.tensor,
-    target: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    state: tl.tensor,
     gradient: tl.tensor,
     count: tl.tensor,
+    settings: tl.tensor,
     size: tl.int32,
-    lr: tl.float32,
-    steps: tl.float32,
-    polyak: tl.float32,
-    decay: tl.float32,
+    gradient_stride: tl.int64,
     mix1: tl.float32,
     mix2: tl.float32,
     log_beta1: tl.float32,
@@ -90,8 +85,17 @@ def adam_kernel(
     """The schedule is worked out here from ``count``, so that a captured launch needs no new argument."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = i < size
+    member = tl.program_id(1).to(tl.int64)
+    weights = state + 4 * member * size
+    target = weights + size
+    first = target + size
+    second = first + size
+    lr = tl.load(settings + 4 * member).to(tl.float32)
+    steps = tl.load(settings + 4 * member + 1).to(tl.float32)
+    polyak = tl.load(settings + 4 * member + 2).to(tl.float32)
+    decay = tl.load(settings + 4 * member + 3).to(tl.float32)
     done = tl.load(count).to(tl.float32)
-    slope = tl.load(gradient + i, inside)
+    slope = tl.load(gradient + member * gradient_stride + i, inside)
     mean = tl.load(first + i, inside)
     square = tl.load(second + i, inside, other=0)
     weight = tl.load(weights + i, inside)
@@ -107,11 +111,10 @@ def adam_kernel(
     tl.store(target + i, behind + polyak * (weight - behind), inside)
 
 
-def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Adam) -> None:
+def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Tensor) -> None:
     """See ``reference.adam``."""
-    size, betas = len(gradient), (settings.beta1, settings.beta2)
-    scalars = [settings.lr, settings.steps, settings.polyak, settings.weight_decay]
-    scalars += [*(1 - beta for beta in betas), *map(math.log, betas), settings.epsilon]
-    adam_kernel[(-(-size // ADAM_BLOCK),)](
-        *state, gradient, count, size, *map(float, scalars), ADAM_BLOCK, enable_fp_fusion=True
+    members, _, size = state.shape
+    scalars = 1 - BETA1, 1 - BETA2, math.log(BETA1), math.log(BETA2), EPSILON
+    adam_kernel[(-(-size // ADAM_BLOCK), members)](
+        state, gradient, count, settings, size, gradient.stride(0), *scalars, ADAM_BLOCK, enable_fp_fusion=True
     )

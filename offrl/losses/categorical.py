@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def project(values: Tensor, probabilities: Tensor, low: float, high: float) -> Tensor:
+def project(values: Tensor, probabilities: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Share each atom's mass between its two neighbours on an even grid (Bellemare et al. 2017, eq. 7).
 
     ``values`` and ``probabilities`` are ``[B, N]``; so is the result, on ``N`` atoms from ``low`` to ``high``.

@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from offrl.kernels.ops import dense
 
 
 def uniform(*shape: int, bound: float) -> nn.Parameter:
@@ -14,14 +15,12 @@ class Linear(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, *, gain: float = 1.0) -> None:
         super().__init__()
-        self.members = members
+        self.members, self.layer_norm, self.relu = members, False, False
         self.weight = uniform(members, inputs, outputs, bound=gain * inputs**-0.5)
         self.bias = uniform(members, 1, outputs, bound=gain * inputs**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(
-            self.bias, x if x.shape[0] == self.members else x.expand(self.members, -1, -1), self.weight
-        )
+        return dense(x.expand(self.members, -1, -1), self.weight, self.bias, norm=self.layer_norm, relu=self.relu)
 
 
 class Dense(Linear):
@@ -29,11 +28,7 @@ class Dense(Linear):
 
     def __init__(self, members: int, inputs: int, outputs: int, *, layer_norm: bool) -> None:
         super().__init__(members, inputs, outputs)
-        self.layer_norm = layer_norm
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = super().forward(x)
-        return (functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x).relu_()
+        self.layer_norm, self.relu = layer_norm, True
 
 
 class GRU(nn.Module):

@@ -1,15 +1,12 @@
 """The one rule that chooses an action, for the Bellman target and for serving alike."""
 
-from dataclasses import dataclass
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offrl.models.network import Network
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rule:
+class Rule(nn.Module):
     """Take the allowed action with the highest ``value - pessimism * doubt - behavior_weight * rarity``.
 
     The value is the return's mean or CVaR, averaged over the ensemble, and the doubt is its standard
@@ -17,9 +14,14 @@ class Rule:
     policy: it grows as the standard error of a mean does when the rows behind it get fewer.
     """
 
-    level: float = 1.0  # Of the CVaR; 1 is the mean.
-    pessimism: float = 0.0
-    behavior_weight: float = 0.0
+    # The level, the pessimism and the behaviour weight. As a tensor, they can differ within a population.
+    numbers: Tensor
+
+    def __init__(self, *, level: float = 1.0, pessimism: float = 0.0, behavior_weight: float = 0.0) -> None:
+        """``level`` is the CVaR's, and 1 is the mean."""
+        super().__init__()
+        self.level, self.pessimistic = level, pessimism > 0
+        self.register_buffer("numbers", torch.tensor([level, pessimism, behavior_weight]).float(), persistent=False)
 
     def choose(self, network: Network, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[E, B, H]`` features and a ``[B, A]`` mask give ``[B]`` actions, numbered from 0."""
@@ -32,13 +34,14 @@ class Rule:
         if head is None:
             assert logits is not None
             return logits
-        values = head.means(features) if self.level == 1 else cvar(head.quantiles(features).sort(3).values, self.level)
+        level, pessimism, behavior_weight = self.numbers.unbind()
+        values = head.means(features) if self.level == 1 else cvar(head.quantiles(features).sort(3).values, level)
         scores = _average(values)
-        if self.pessimism:
-            scores = scores.sub(values.std(0), alpha=self.pessimism)
+        if self.pessimistic:
+            scores = scores - pessimism * values.std(0)
         if logits is not None:
             rarity = ((logits.amax(1, keepdim=True) - logits) / 2).clamp(max=40).exp()  # Kept finite.
-            scores = scores.sub(rarity, alpha=self.behavior_weight)
+            scores = scores - behavior_weight * rarity
         return allowed(scores, action_mask)
 
 
@@ -51,7 +54,7 @@ def allowed(scores: Tensor, action_mask: Tensor | None) -> Tensor:
     return scores if action_mask is None else torch.where(action_mask, scores, torch.finfo(scores.dtype).min)
 
 
-def cvar(quantiles: Tensor, level: float) -> Tensor:
+def cvar(quantiles: Tensor, level: float | Tensor) -> Tensor:
     """The mean of the lowest ``level`` of ``[..., N]`` equally likely, ascending values.
 
     The quantile that straddles the level counts for the part of it that lies below.

@@ -1,12 +1,15 @@
 """Batch ``k`` as a function of the seed, ``k`` and the rank, and of nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offrl.replay import draws
 from offrl.replay.augment import Augment
@@ -15,24 +18,39 @@ from offrl.replay.transitions import Batch, Transitions
 Draw = tuple[Batch, Tensor]
 """A batch, and the uniform numbers that its head asked for."""
 
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**21
 BLOCK_BATCHES = 64
 
 
+class Source(NamedTuple):
+    """What one member of a population draws from."""
+
+    seed: int
+    rows: NDArray[np.int32]  # The transitions that it may see.
+    center: float = 0.0  # Its returns come out as `(return - center) / scale`.
+    scale: float = 1.0
+
+
 class Sampler(nn.Module):
-    """Uniform draws with replacement. The ranks' batches, end to end, are one process's batch."""
+    """Uniform draws with replacement, for each of ``M`` sources as if it were alone.
+
+    The ranks' batches, end to end, are one process's batch.
+    """
 
     # Tensors and not constants, so that one compiled step serves every seed and rank.
-    keys: Tensor
+    keys: Tensor  # [3, M, 1]
+    rows: Tensor  # The sources' rows, end to end.
+    spans: Tensor  # [2, M, 1]: where each source's rows start, and how many it has.
+    units: Tensor  # [2, M, 1]: centres and scales.
     slots: Tensor
     noise_slots: Tensor
 
     def __init__(
         self,
         transitions: Transitions,
+        sources: Sequence[Source],
         *,
         batch_size: int,
-        seed: int,
         noise: int = 0,
         augment: Augment | None = None,
         rank: int = 0,
@@ -40,51 +58,63 @@ class Sampler(nn.Module):
     ) -> None:
         super().__init__()
         self.transitions, self.augment, self.batch_size = transitions, augment, batch_size
-        self.register_buffer("keys", torch.tensor([draws.key(seed, use) for use in ("rows", "noise", "board")]))
+        seeds, rows, centers, scales = zip(*sources, strict=True)
+        keys = [[draws.key(seed, use) for seed in seeds] for use in ("rows", "noise", "board")]
+        sizes = torch.tensor(list(map(len, rows)))
+        self.register_buffer("keys", torch.tensor(keys)[..., None])
+        self.register_buffer("rows", torch.from_numpy(np.concatenate(rows)))
+        self.register_buffer("spans", torch.stack([sizes.cumsum(0) - sizes, sizes])[..., None])
+        self.register_buffer("units", torch.tensor([centers, scales], dtype=torch.float64)[..., None])
         self.register_buffer("slots", torch.arange(batch_size).chunk(ranks)[rank].clone())
         self.register_buffer("noise_slots", torch.arange(noise))
 
     def forward(self, numbers: Tensor) -> Draw:
-        """The batches with these ``[K]`` numbers, or one scalar number, end to end."""
-        numbers = numbers.reshape(-1, 1)
-        slots = (numbers * self.batch_size + self.slots).flatten()
-        batch = self.transitions(draws.bits(self.keys[0], slots) % len(self.transitions))
+        """The batch with this number, as tensors ``[M, B, ...]``, or those with ``[K]`` numbers, ``[K, M, B, ...]``."""
+        numbers = numbers[..., None, None]
+        slots = numbers * self.batch_size + self.slots
+        places = self.spans[0] + draws.bits(self.keys[0], slots) % self.spans[1]
+        units = (unit.expand_as(places).flatten() for unit in self.units)
+        batch = self.transitions.forward(self.rows.index_select(0, places.flatten()), *units)
         if self.augment is not None:
-            batch = self.augment(batch, draws.bits(self.keys[2], slots))
-        if not len(self.noise_slots):
-            return batch, self.noise_slots
-        return batch, draws.uniform(self.keys[1], numbers * len(self.noise_slots) + self.noise_slots).flatten()
+            batch = self.augment(batch, draws.bits(self.keys[2], slots).flatten())
+        noise = draws.uniform(self.keys[1], numbers * len(self.noise_slots) + self.noise_slots)
+        return tree_map_only(Tensor, lambda x: x.unflatten(0, places.shape), batch), noise
 
-    def stream(self, start: int, device: torch.device) -> Iterator[Draw]:
-        """Batches ``start``, ``start + 1`` and so on, gathered many at a time to share the overhead."""
-        leaves, form = tree_flatten(self(torch.tensor(0)))
-        size = sum(leaf.nbytes for leaf in leaves if leaf is not None)
+    def stream(self, start: int, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+        """The ``tensors`` of batches ``start``, ``start + 1`` and so on, gathered in blocks to share the overhead."""
+        size = sum(tensor.nbytes for tensor in tensors(self(torch.tensor(0))))
         length = min(max(BLOCK_BYTES // size, 1), BLOCK_BATCHES)
         # Blocks begin at multiples of their length: BLAS rounds by memory alignment, and a resumed run
         # must see each batch where the first run would have.
         numbers = (torch.arange(first, first + length) for first in count(start - start % length, length))
-        blocks = map(self, numbers) if device.type == "cpu" else self._prefetch(numbers, device)
+        blocks: Iterator[list[Tensor]] = (tensors(self(block)) for block in numbers)
+        if device.type != "cpu":
+            blocks = _prefetched(blocks, device)
+        batches = (batch for block in blocks for batch in zip(*map(torch.unbind, block), strict=True))
+        return islice(batches, start % length, None)
 
-        def batches() -> Iterator[Draw]:
-            for block in blocks:
-                columns = tree_flatten(block)[0]
-                parts = [[None] * length if x is None else x.tensor_split(length) for x in columns]
-                yield from (tree_unflatten(row, form) for row in zip(*parts, strict=True))
 
-        return islice(batches(), start % length, None)
+def _prefetched(blocks: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
+    """Gather the next block into pinned memory while the device works on this one."""
 
-    def _prefetch(self, numbers: Iterator[Tensor], device: torch.device) -> Iterator[Draw]:
-        """Gather the next block into pinned memory while the device works on this one."""
+    def pinned() -> list[Tensor]:
+        with torch.cuda.device(device):
+            return [tensor.pin_memory() for tensor in next(blocks)]
 
-        def pinned() -> Draw:
-            block: Draw = self(next(numbers))
-            if device.type != "cuda":
-                return block
-            with torch.cuda.device(device):
-                return tree_map_only(Tensor, Tensor.pin_memory, block)  # type: ignore[no-any-return]
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(pinned)
+        while True:
+            block, coming = coming.result(), pool.submit(pinned)
+            yield [tensor.to(device, non_blocking=True) for tensor in block]
 
-        with ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(pinned)
-            while True:
-                block, coming = coming.result(), pool.submit(pinned)
-                yield tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), block)
+
+def tensors(draw: Any) -> list[Tensor]:
+    """The tensors in nested tuples, in order."""
+    return [leaf for leaf in tree_leaves(draw) if leaf is not None]
+
+
+def refilled(draw: Draw, others: Iterable[Tensor]) -> Draw:
+    """A draw of the same form, with ``others`` for its ``tensors``."""
+    remaining = iter(others)
+    result: Draw = tree_map_only(Tensor, lambda _: next(remaining), draw)
+    return result

@@ -42,20 +42,10 @@ class Transitions(nn.Module):
     """A store as tensors. It is a module so that ``to`` moves it and a compiler sees its columns as inputs."""
 
     links: Tensor  # [N, 5]: row, step, next row, next step and action. One gather fetches all five.
-    returns: Tensor  # [N, 3]: reward, discount and terminated.
+    returns: Tensor  # [N, 3]: reward, discount and terminated. Float64, so that a large centre cancels exactly.
     masks: Tensor | None
 
-    def __init__(
-        self,
-        store: Store,
-        *,
-        gamma: float = 1.0,
-        n_step: int = 1,
-        window: int = 1,
-        center: float = 0.0,
-        scale: float = 1.0,
-    ) -> None:
-        """Rewards are given such that their returns come out as ``(return - center) / scale``."""
+    def __init__(self, store: Store, *, gamma: float = 1.0, n_step: int = 1, window: int = 1) -> None:
         super().__init__()
         rows, steps = store.rows, store.steps
         span = np.minimum(np.repeat(store.lengths, store.lengths) - steps, n_step)
@@ -64,9 +54,7 @@ class Transitions(nn.Module):
         ahead = np.where(terminated, 0, span)
         links = np.stack([rows, steps, rows + ahead, steps + ahead, store.actions], 1)
         rewards = _sums(torch.tensor(store.rewards), torch.from_numpy(span), gamma, n_step).numpy()
-        discount = float(gamma) ** span
-        rewards = (rewards - center * (1 - discount * ~terminated)) / scale
-        returns = np.stack([rewards, discount, terminated], 1, dtype=np.float32)
+        returns = np.stack([rewards, float(gamma) ** span, terminated], 1)
         self.register_buffer("links", torch.from_numpy(links))
         self.register_buffer("returns", torch.from_numpy(returns))
         self.window = window
@@ -80,12 +68,13 @@ class Transitions(nn.Module):
     def __len__(self) -> int:
         return len(self.links)
 
-    def forward(self, index: Tensor) -> Batch:
-        """The ``[B]`` transitions at ``index``."""
+    def forward(self, index: Tensor, center: Tensor | float = 0.0, scale: Tensor | float = 1.0) -> Batch:
+        """The ``[B]`` transitions at ``index``, with rewards whose returns are ``(return - center) / scale``."""
         row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
         reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
         before, after = self.policy_input(row, step), self.policy_input(next_row, next_step)
-        return Batch(before, action, reward, discount, terminated > 0, after)
+        reward = (reward - center * (1 - discount * (1 - terminated))) / scale
+        return Batch(before, action, reward.float(), discount.float(), terminated > 0, after)
 
     def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""

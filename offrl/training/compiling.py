@@ -1,15 +1,13 @@
 """Turning a module that computes gradients into one compiled graph."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
-def trace(module: nn.Module, example: tuple[Any, ...]) -> tuple[fx.GraphModule, list[Tensor]]:
+def trace(module: nn.Module, example: Sequence[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
     """The forward and backward passes as one graph, and the module's own tensors, its first inputs.
 
     Tracing runs on tensors without values, so it fails on any read by the host or any shape that
@@ -18,21 +16,18 @@ def trace(module: nn.Module, example: tuple[Any, ...]) -> tuple[fx.GraphModule, 
     from torch.fx.experimental.proxy_tensor import make_fx
 
     own: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    leaves, form = tree_flatten(example)
 
     def run(*inputs: Tensor) -> Tensor:
-        given = iter(inputs[len(own) :])
-        arguments = tree_unflatten([None if leaf is None else next(given) for leaf in leaves], form)
-        result: Tensor = torch.func.functional_call(module, dict(zip(own, inputs, strict=False)), arguments)
+        result: Tensor = torch.func.functional_call(module, dict(zip(own, inputs, strict=False)), inputs[len(own) :])
         return result
 
-    graph = make_fx(run, tracing_mode="fake")(*own.values(), *tensors(example))
+    graph = make_fx(run, tracing_mode="fake")(*own.values(), *example)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph, [tensor.detach() for tensor in own.values()]
 
 
-def compiled(module: nn.Module, example: tuple[Any, ...]) -> Callable[..., Tensor]:
+def compiled(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Tensor]:
     """``module`` for arguments shaped like ``example``. Inductor keeps what it builds in its cache."""
     from torch import _inductor
 
@@ -42,18 +37,11 @@ def compiled(module: nn.Module, example: tuple[Any, ...]) -> Callable[..., Tenso
     options = {"cpp_wrapper": own[0].device.type == "cpu", "size_asserts": False}
     # Its advice, such as to lower the precision of products, is not for the person who trains.
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
-        function = _inductor.compile(graph, [*own, *tensors(example)], options)
+        function = _inductor.compile(graph, [*own, *example], options)
 
-    def run(*arguments: Any) -> Tensor:
-        result: Tensor = function(*own, *tensors(arguments))
+    def run(*arguments: Tensor) -> Tensor:
+        result: Tensor = function(*own, *arguments)
         return result
 
     run(*example)
     return run
-
-
-def tensors(tree: Any) -> list[Tensor]:
-    """The tensors in nested tuples, in order."""
-    if isinstance(tree, tuple):
-        return [tensor for branch in tree for tensor in tensors(branch)]
-    return [] if tree is None else [tree]

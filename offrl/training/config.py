@@ -20,7 +20,7 @@ class Config:
     def of(cls, options: Mapping[str, Any]) -> "Config":
         """An option that is None is not given."""
         check_names(options, OPTIONS)
-        given = {name: _checked(name, value) for name, value in options.items() if value is not None}
+        given = {name: checked_option(name, value) for name, value in options.items() if value is not None}
         config = cls(given)
         if "risk" in given:
             level = risk_level(given["risk"], config["algo"])
@@ -51,6 +51,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def shown(value: Any) -> str:
+    """An option's value as it is typed."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower().removesuffix(".0")
+
+
 def check_names(given: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for name in given:
@@ -79,7 +84,7 @@ def risk_level(risk: str, algo: str) -> float:
     return level
 
 
-def _checked(name: str, value: Any) -> Any:
+def checked_option(name: str, value: Any) -> Any:
     kind, low, high = (OPTIONS[name].metadata[key] for key in ("kind", "low", "high"))
 
     def refuse(wanted: str) -> ConfigError:

@@ -27,6 +27,7 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
     chosen: dict[str, Any] = {
         "steps": steps,
         "batch_size": -(-batch_size // world.size) * world.size,
+        "split_seed": config["seed"],
         "hidden": (128, 128),
         "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
         "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES else 0.0,

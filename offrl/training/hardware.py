@@ -1,17 +1,22 @@
 """The device and the threads of a run, and whether the run fits in them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 
 from offrl.errors import ConfigError
+from offrl.models.inputs import grid
 from offrl.models.network import Architecture, Network
+from offrl.training.plan import Plan
 
 # Small products gain nothing from more threads, and lose time waking them.
 MOST_THREADS = 8
+# Weights times rows of a batch, below which one model gains too little from a second thread.
+THREADED_WORK = 2**26
 
 
 def choose_device(name: str) -> torch.device:
@@ -31,13 +36,67 @@ def choose_device(name: str) -> torch.device:
 
 
 @contextmanager
-def threads(count: int) -> Iterator[None]:
+def occupied(device: torch.device, count: int | None) -> Iterator[None]:
+    """Work within ``count`` threads, and leave torch's threads and generators as they were."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count or min(before, MOST_THREADS))
+    torch.set_num_threads(count or before)
     try:
-        yield
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
+            yield
     finally:
         torch.set_num_threads(before)
+
+
+def lanes_and_threads(plan: Plan, architectures: Sequence[Architecture], device: torch.device) -> tuple[int, int]:
+    """How many populations run side by side, and on how many threads each."""
+    cores = plan.threads or torch.get_num_threads()
+    lanes = min(cores, len(architectures)) if device.type == "cpu" else 1
+    if plan.threads or cores == lanes:
+        return lanes, cores // lanes
+    large = any(
+        each.encoder == "custom"
+        or any(field.grid_axis is not None and min(grid(field)[1:3]) >= 20 for field in each.fields)
+        or _parameters(each) * plan.batch_size >= THREADED_WORK
+        for each in architectures
+    )
+    return lanes, min(cores // lanes, MOST_THREADS) if large else 1
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Give torch that many threads, which sleep while they wait."""
+    before = torch.get_num_threads()
+    try:
+        with _no_spinning() if count > 1 else nullcontext():
+            torch.set_num_threads(count)
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _no_spinning() -> Iterator[None]:
+    """Keep OpenMP's waiting threads from spinning, which beside a busy process starves the one that they wait for.
+
+    The variable for this is read only when torch is imported. But GNU OpenMP also stops spinning while it
+    has more threads than cores (see GOMP_SPINCOUNT in its manual), so an idle team of that size is kept.
+    """
+    started, finished = threading.Event(), threading.Event()
+
+    def keep_a_team() -> None:
+        try:
+            torch.set_num_threads((os.cpu_count() or 1) + 1)
+            torch.ones(2**16)  # Large enough to start the team.
+        finally:
+            started.set()
+        finished.wait()
+
+    threading.Thread(target=keep_a_team, daemon=True).start()
+    try:
+        started.wait()
+        yield
+    finally:
+        finished.set()
 
 
 def free_bytes(device: torch.device) -> int:
@@ -53,17 +112,25 @@ def free_bytes(device: torch.device) -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def check_fits(architecture: Architecture, batch_size: int, device: torch.device) -> None:
-    """Refuse a network whose weights or batch cannot fit, before any of it is allocated."""
-    with torch.device("meta"):
-        network = Network(architecture)
-    parameters = sum(parameter.numel() for parameter in network.parameters())
+def needed_bytes(architecture: Architecture, batch_size: int) -> int:
+    """About the memory that one model trains in."""
     inputs = architecture.window * sum(torch.Size(field.shape).numel() for field in architecture.fields)
     row = inputs + architecture.members * (sum(architecture.hidden) + architecture.outputs + architecture.actions)
     # Weights, target, two moments, the gradient twice, and the copy that is saved.
-    need, free = 4 * (10 * parameters + 4 * batch_size * row), free_bytes(device)
+    return 4 * (10 * _parameters(architecture) + 8 * batch_size * row)
+
+
+def check_fits(architecture: Architecture, batch_size: int, device: torch.device) -> None:
+    """Refuse a network whose weights or batch cannot fit, before any of it is allocated."""
+    need, free = needed_bytes(architecture, batch_size), free_bytes(device)
     if need > free:
         raise ConfigError(
-            f"Training {parameters:,} weights at batch size {batch_size:,} needs about {need / 1e9:,.1f} GB of "
-            f"memory, and {device} has {free / 1e9:,.1f} GB. Lower --hidden, --ensemble, --quantiles or --batch-size."
+            f"Training {_parameters(architecture):,} weights at batch size {batch_size:,} needs about "
+            f"{need / 1e9:,.1f} GB of memory, and {device} has {free / 1e9:,.1f} GB. "
+            "Lower --hidden, --ensemble, --quantiles or --batch-size."
         )
+
+
+def _parameters(architecture: Architecture) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Network(architecture).parameters())

@@ -24,6 +24,13 @@ READING = tuple(entry.name for entry in fields(ReadOptions))
 KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume")
 
 
+def gathered(given: dict[str, Any], config_file: Location | None) -> dict[str, Any]:
+    """The file's options, under those that are ``given``. An option that is None is not given."""
+    check_names(given, KNOWN)
+    options = read_config_file(Path(config_file).expanduser(), KNOWN) if config_file else {}
+    return options | {name: value for name, value in given.items() if value is not None}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Config
@@ -34,11 +41,9 @@ class Job:
     previous: Run | None  # The run that is continued, with any new settings.
 
     @classmethod
-    def of(cls, given: dict[str, Any], config_file: Location | None) -> "Job":
-        """Check all that can be checked without the data. An option that is None is not given."""
-        check_names(given, KNOWN)
-        options = read_config_file(Path(config_file).expanduser(), KNOWN) if config_file else {}
-        options |= {name: value for name, value in given.items() if value is not None}
+    def of(cls, options: dict[str, Any]) -> "Job":
+        """Check all that can be checked without the data."""
+        options = dict(options)
         source, out, resume = (options.pop(name, None) for name in ("dataset", "out", "resume"))
         reading = {name: options.pop(name) for name in READING if name in options}
         encoder = options["encoder"] if isinstance(options.get("encoder"), nn.Module) else None

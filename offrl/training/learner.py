@@ -1,35 +1,42 @@
-"""The networks, sampler and optimiser of one run, put together, with the state that resumes them."""
+"""One model in training: its networks, its objective and its rows, with the state that resumes it."""
 
 import copy
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from offrl.data.store import Store
+from offrl.data.store import Store, spread
 from offrl.errors import ConfigError
 from offrl.kernels.reference import Adam
 from offrl.models.network import Architecture, Network
-from offrl.replay.sampler import Sampler
-from offrl.replay.transitions import Transitions
-from offrl.training.hardware import free_bytes
+from offrl.replay.sampler import Source
 from offrl.training.objective import Objective
 from offrl.training.plan import Plan
 from offrl.training.planning import plan_augment, plan_rule
 from offrl.training.scales import fit_scalers
-from offrl.training.step import Step
 from offrl.training.weights import Weights
-from offrl.training.world import World
-
-# The share of a GPU's free memory that a log may take.
-RESIDENT_SHARE = 0.6
 
 
 class Learner:
-    """Draws its first weights from torch's global generator."""
+    """Learns from those ``episodes`` of the store, and sees no other. It seeds torch's global generator.
+
+    Attributes:
+        totals: The sum of each of the objective's terms, since it was last zeroed.
+    """
 
     def __init__(
-        self, plan: Plan, architecture: Architecture, store: Store, world: World, encoder: nn.Module | None = None
+        self,
+        plan: Plan,
+        architecture: Architecture,
+        store: Store,
+        episodes: NDArray[np.int64],
+        device: torch.device,
+        encoder: nn.Module | None = None,
     ) -> None:
-        self.plan, self.world = plan, world
+        self.plan, self.architecture = plan, architecture
+        torch.manual_seed(plan.seed)
         try:
             online = Network(architecture, copy.deepcopy(encoder)).train()
         except (RuntimeError, TypeError, ValueError) as error:
@@ -37,43 +44,23 @@ class Learner:
                 raise
             shapes = ", ".join(str(list(field.shape)) for field in architecture.fields)
             raise ConfigError(f"The encoder fails on a batch of observations of shape {shapes}: {error}") from error
-        fit_scalers(online.encoder, store)
-        target = copy.deepcopy(online.to(world.device))
+        lengths = store.lengths[episodes]
+        fit_scalers(online.encoder, store.take(episodes, lengths))
+        rows = spread(store.offsets[episodes], lengths).astype(np.int32)
+        self.source = Source(plan.seed, rows, architecture.center, architecture.scale)
+        self.augment = plan_augment(plan, architecture)
+        self.adam = Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay)
+        target = copy.deepcopy(online.to(device))
         self.weights = Weights(online, target)
         self.objective = Objective(
             online,
             target,
-            plan_rule(plan),
+            plan_rule(plan).to(device),
             kappa=plan.kappa,
             cql_weight=plan.cql_weight,
             bfloat16=plan.precision == "bfloat16",
         )
-        units = {"center": architecture.center, "scale": architecture.scale}
-        self.sampler = Sampler(
-            Transitions(store, gamma=plan.gamma, n_step=plan.n_step, window=plan.window, **units),
-            batch_size=plan.batch_size,
-            seed=plan.seed,
-            noise=online.head.draws if online.head else 0,
-            augment=plan_augment(plan, architecture),
-            rank=world.rank,
-            ranks=world.size,
-        )
-
-    def step(self, *, capture: bool = True) -> Step:
-        """Prepare the update. Load any saved state first."""
-        plan, world = self.plan, self.world
-        size = sum(column.nbytes for column in self.sampler.buffers())
-        if world.device.type == "cuda" and size < RESIDENT_SHARE * free_bytes(world.device):
-            self.sampler.to(world.device)
-        return Step(
-            self.objective,
-            self.weights,
-            self.sampler,
-            Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay),
-            compile=plan.compile,
-            capture=capture,
-            share=world.average if world.size > 1 else None,
-        )
+        self.totals = torch.zeros(len(self.objective.names), device=device)
 
     def snapshot(self) -> Network:
         """A copy of the online network on the CPU."""
@@ -81,6 +68,6 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """Views of all that an update reads and changes, by name."""
-        online = self.objective.online.state_dict(prefix="online.")
         _, target, first, second = self.weights.state
-        return {**online, "target": target, "adam.first": first, "adam.second": second, "count": self.weights.count}
+        adam = {"adam.first": first, "adam.second": second, "count": self.weights.count}
+        return {**self.objective.online.state_dict(prefix="online."), "target": target, **adam, "totals": self.totals}

@@ -1,147 +1,114 @@
-"""The training loop: updates, and between them metrics, scores and checkpoints."""
+"""The training loop: updates of all members together, and between them each one's metrics and checkpoints."""
 
-import math
-import shlex
 import time
-from collections.abc import Callable
-from contextlib import closing, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 
 import torch
 from tqdm import tqdm
 
-from offrl.errors import Interrupted, RunError
-from offrl.policy.policy import Policy
-from offrl.training.learner import Learner
-from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
-from offrl.training.runs.folder import MetricsFile, write_record
-from offrl.training.runs.run import BEST, LAST, Run
-from offrl.training.signals import deferred_stops
+from offrl.data.dataset import Dataset
+from offrl.replay.transitions import Transitions
+from offrl.training.crew import Crew, assembled
+from offrl.training.hardware import free_bytes, needed_bytes
+from offrl.training.member import Member
+from offrl.training.plan import Plan
+from offrl.training.signals import Request, deferred_stops
+from offrl.training.world import World
 
-LOG_EVERY = 200  # Updates. The host waits for the device only then.
-SAVE_SECONDS = 60
+PART_SHARE = 0.25  # Of the memory, for the members that train at once. Recording a step takes more for a moment.
+MOST_AT_ONCE = 128  # Each holds a file open.
+SLICE_SECONDS = 0.5  # Several members stop at the same update, and look for a signal about this often.
 
 
 class Loop:
-    """Takes a learner from the run's checkpoint, if it has one, to the run's last step.
+    """Trains members on one log. Between two calls of ``advance``, any of them can be dropped.
 
     Attributes:
-        done: Updates so far, those before a resume included.
-        updates, seconds: This call's updates, and the time spent on them alone.
+        seconds: Spent on updates alone.
+        signal: The one that stopped it, after every member was saved. Otherwise 0.
+        captured: Whether the steps were CUDA graphs.
     """
 
-    def __init__(self, run: Run, learner: Learner, score: Callable[[Policy], float] | None) -> None:
-        self.run, self.learner, self.score, self.world = run, learner, score, learner.world
-        self.updates, self.seconds = 0, 0.0
-        # The terms' sums since the last row, that row's step, the seconds before this call, and the best score.
-        self.totals = torch.zeros(len(learner.objective.names), device=self.world.device)
-        self.logged, self.elapsed, self.best = 0, 0.0, -math.inf
-        self._restore()
-        self.done = int(learner.weights.count)
-        self.compiled, self.captured = run.plan.compile, False
+    def __init__(self, data: Dataset, world: World, *, quiet: bool = False) -> None:
+        self.data, self.world, self.quiet = data, world, quiet or not world.leads
+        self.seconds, self.signal, self.captured = 0.0, 0, False
+        self._built = cache(partial(Transitions, data.store))
 
-    def finish(self) -> None:
-        plan, leads = self.run.plan, self.world.leads
-        if self.done >= plan.steps:
-            return
-        step = self.learner.step()
-        self.totals = step.totals.copy_(self.totals)
-        self.compiled, self.captured = step.compiled, step.captured
-        if leads:
-            failed = self.run.compile_failed or (plan.compile and not step.compiled)
-            write_record(replace(self.run, plan=replace(plan, compile=step.compiled), compile_failed=failed))
-        with (
-            deferred_stops() as request,
-            closing(MetricsFile(self.run, self.done)) if leads else nullcontext() as metrics,
-            tqdm(total=plan.steps, initial=self.done, unit=" updates", disable=None if leads else True) as bar,
-        ):
-            saved = time.monotonic()
-            while self.done < plan.steps:
-                periods = [n for n in (LOG_EVERY, plan.checkpoint_every, plan.eval_every) if n]
-                pause = min(plan.steps, *((self.done // n + 1) * n for n in periods))
-                start, began = self.done, time.perf_counter()
-                # Several processes must stop at the same update, so they stop only at a pause.
-                while self.done < pause and not (request.signal and self.world.size == 1):
-                    step()
-                    self.done += 1
-                totals = self.totals.tolist()
-                self.updates += self.done - start
-                self.seconds += time.perf_counter() - began
-                self._check(all(map(math.isfinite, totals)))
-                bar.update(self.done - start)
-                if self.done > self.logged and (self._due(LOG_EVERY) or self._due(plan.eval_every)):
-                    means = [total / (self.done - self.logged) for total in totals]
-                    row = dict(zip(self.learner.objective.names, means, strict=True))
-                    self.logged = self.done
-                    self.totals.zero_()
-                    if metrics:
-                        row |= self._scored()
-                        metrics.append({"step": self.done, "seconds": round(self.elapsed + self.seconds, 3), **row})
-                        bar.set_postfix(row, refresh=False)
-                signal = self.world.highest(request.signal)
-                late = not plan.checkpoint_every and time.monotonic() - saved > SAVE_SECONDS
-                if metrics and (signal or late or self._due(plan.checkpoint_every or plan.steps)):
-                    metrics.sync()
-                    self._save()
-                    saved = time.monotonic()
-                if signal and self.done < plan.steps:
-                    self.world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
-                    raise Interrupted(self._advice() if leads else "", signal)
+    def advance(self, members: Sequence[Member], until: int | None = None) -> None:
+        """Take each member to update ``until`` or to its last, unless it diverges, and save it there."""
+        ends = {member: min(member.run.plan.steps, until or member.run.plan.steps) for member in members}
+        parts = list(self._parts([member for member in members if _goes_on(member, ends)]))
+        total, done = sum(ends.values()), sum(min(member.done, end) for member, end in ends.items())
+        hidden = True if self.quiet or not parts else None
+        with tqdm(total=total, initial=done, unit=" updates", disable=hidden) as self._bar:
+            for part in parts:
+                with ExitStack() as stack:
+                    for member in part:
+                        stack.enter_context(member.opened(self.data, self.world))
+                    while not self.signal and (going := [member for member in part if _goes_on(member, ends)]):
+                        # After a kill some may be ahead, and they wait for the others.
+                        behind = [member for member in going if member.done == min(x.done for x in going)]
+                        end = min(ends[member] if member in behind else member.done for member in going)
+                        self._together(behind, end)
+                if self.signal:
+                    return
+                for member in part if len(parts) > 1 else ():
+                    member.release()
 
-    def _advice(self) -> str:
-        run = self.run
-        if run.score_flags is None or not run.data.sources or run.plan.encoder == "custom":
-            how = f"call offrl.train again with out={str(run.path)!r} and resume=True"
-        else:
-            how = shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
-        return f"Stopped and saved at update {self.done:,} of {run.plan.steps:,}. To go on: {how}"
+    def _parts(self, members: Sequence[Member]) -> Iterator[list[Member]]:
+        """As many at a time as fit in memory. A custom encoder owns torch's generator, so it trains alone."""
+        room, part, used = PART_SHARE * free_bytes(self.world.device), list[Member](), 0.0
+        for member in members:
+            run = member.run
+            need = room if member.encoder is not None else needed_bytes(run.architecture, run.plan.batch_size)
+            need += 8 * len(self.data)  # The numbers of its rows, twice.
+            if part and (used + need > room or len(part) == MOST_AT_ONCE):
+                yield part
+                part, used = [], 0
+            part.append(member)
+            used += need
+        if part:
+            yield part
 
-    def _due(self, period: int) -> bool:
-        return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)
+    def _together(self, members: list[Member], end: int) -> None:
+        """From the update that all are at to ``end``, or until one diverges or a signal comes. Then all are saved."""
+        world = self.world
+        with assembled([member.learner for member in members], self._transitions, world) as crew:
+            for member, step in zip(members, crew.steps, strict=True):
+                member.begin(compiled=step.compiled, leads=world.leads)
+            self.captured = all(step.captured for step in crew.steps)
+            with deferred_stops() as request:
+                while members[0].done < end and not self.signal and not any(member.failure for member in members):
+                    due = min(end, *(member.next_pause() for member in members)) - members[0].done
+                    updates, seconds = self._update(crew, due, request)
+                    self.seconds += seconds
+                    rows = [member.advanced(updates, seconds) for member in members]
+                    self._bar.update(updates * len(members))
+                    if len(rows) == 1 and rows[0]:
+                        self._bar.set_postfix(rows[0], refresh=False)
+                    self.signal = world.highest(request.signal)
+                for member in members:
+                    member.save()
+                self.signal = world.highest(request.signal)
 
-    def _check(self, finite: bool) -> None:
-        if not finite:
-            raise RunError(
-                f"The loss stopped being finite by update {self.done:,}; any earlier checkpoint is kept. "
-                f"Train again with a lower --lr than {self.run.plan.lr:g}, or a lower --gamma, and look "
-                "for extreme values with `offrl inspect`."
-            )
+    def _update(self, crew: Crew, due: int, request: Request) -> tuple[int, float]:
+        """Make ``due`` updates, or fewer if a signal comes. Gives their number and their seconds."""
+        made, size, began = 0, 1, time.perf_counter()
+        # Several processes must stop at the same update, so they stop only at a pause.
+        while made < due and not (request.signal and self.world.size == 1):
+            crew(size)
+            made += size
+            if len(crew.steps) > 1:
+                size = min(due - made, int(SLICE_SECONDS * made / (time.perf_counter() - began)) + 1)
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize(self.world.device)
+        return made, time.perf_counter() - began
 
-    def _scored(self) -> dict[str, float]:
-        if self.score is None or not self._due(self.run.plan.eval_every):
-            return {}
-        network = self.learner.snapshot()
-        with torch.random.fork_rng([]):
-            score = float(self.score(self.run.serve(network)))
-        if not math.isfinite(score):
-            raise RunError(f"The score at update {self.done:,} is {score}; it must be a finite number.")
-        if score >= self.best:  # A tie goes to the weights that were trained for longer.
-            self.best = score
-            facts = {"step": self.done, "score": score}
-            write_checkpoint(self.run.path / BEST, network.state_dict(prefix="online."), facts)
-        return {"score": score}
+    def _transitions(self, plan: Plan) -> Transitions:
+        return self._built(gamma=plan.gamma, n_step=plan.n_step, window=plan.window)
 
-    def _save(self) -> None:
-        self._check(bool(self.learner.weights.state.isfinite().all()))
-        device = self.world.device
-        # Only a custom encoder draws from torch's generator, as dropout does.
-        random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-        tensors = {**self.learner.state(), "totals": self.totals, f"random.{device.type}": random}
-        facts = {"step": self.done, "logged": self.logged, "seconds": self.elapsed + self.seconds}
-        write_checkpoint(self.run.path / LAST, tensors, facts)
 
-    def _restore(self) -> None:
-        state = {**self.learner.state(), "totals": self.totals}
-        if self.world.leads and (self.run.path / LAST).exists():
-            tensors, facts = read_checkpoint(self.run.path / LAST)
-            if any(name not in tensors or tensors[name].shape != x.shape for name, x in state.items()):
-                raise RunError(f"The checkpoint of {self.run.path} does not fit its network. Train a new run.")
-            for name, tensor in state.items():
-                tensor.copy_(tensors[name])
-            if (random := tensors.get(f"random.{self.world.device.type}")) is not None:
-                (torch.cuda.set_rng_state if self.world.device.type == "cuda" else torch.set_rng_state)(random)
-            self.logged, self.elapsed = facts["logged"], facts["seconds"]
-        if self.world.leads and (self.run.path / BEST).exists():
-            self.best = read_checkpoint(self.run.path / BEST, "online.")[1]["score"]
-        self.world.follow(*state.values())
-        self.logged = self.world.highest(self.logged)
+def _goes_on(member: Member, ends: dict[Member, int]) -> bool:
+    return not member.failure and member.done < ends[member]

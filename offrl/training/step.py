@@ -1,82 +1,71 @@
-"""One update: draw a batch, take the gradient, share it between processes, and apply it."""
+"""One update of a population: draw its batches, take the gradient, share it between processes, and apply it."""
 
 import logging
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 from offrl.kernels.ops import adam_for
-from offrl.kernels.reference import Adam
-from offrl.replay.sampler import Sampler
-from offrl.training.compiling import compiled, tensors
-from offrl.training.objective import Objective
-from offrl.training.weights import Weights, flatten, trainable
+from offrl.replay.sampler import Sampler, tensors
+from offrl.replay.transitions import Transitions
+from offrl.training.compiling import compiled
+from offrl.training.hardware import free_bytes
+from offrl.training.learner import Learner
+from offrl.training.population import Population
+from offrl.training.tape import taped
+from offrl.training.world import World
 
 logger = logging.getLogger(__name__)
 
-
-class Gradient(nn.Module):
-    """The flat gradient, followed by the loss terms. With a sampler, it takes a batch's number."""
-
-    def __init__(self, objective: Objective, sampler: Sampler | None) -> None:
-        super().__init__()
-        self.objective, self.sampler = objective, sampler
-
-    def forward(self, *arguments: Any, parameters: list[nn.Parameter] | None = None) -> Tensor:
-        parameters = parameters or trainable(self.objective.online)  # Given, it saves the search.
-        with torch.enable_grad():
-            loss, terms = self.objective.forward(*(self.sampler(*arguments) if self.sampler else arguments))
-            return flatten([*torch.autograd.grad(loss, parameters, materialize_grads=True), terms])
+# The share of a GPU's free memory that a log may take.
+RESIDENT_SHARE = 0.6
 
 
 class Step:
-    """Calling it makes the next update, without waiting for the device.
+    """Calling it makes every learner's next update, without waiting for the device. Load any saved state first.
 
     Args:
-        sampler: On the weights' device it is part of the step. On the host it feeds the step.
-        share: Averages a tensor over the processes, in place.
+        learners: Of one ``step_shape``, and all at the same update.
+        transitions: Of the store that they were built on.
+        capture: Whether to record the step and replay it: as a CUDA graph, or on a CPU as a tape.
 
     Attributes:
-        totals: The sum of each of the objective's terms, since it was last zeroed.
-        compiled, captured: What came of asking for each.
+        totals: ``[M, T]``, the learners' own.
+        compiled, captured: Whether it came to be compiled, and to be a CUDA graph.
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        weights: Weights,
-        sampler: Sampler,
-        settings: Adam,
-        *,
-        compile: bool = False,
-        capture: bool = True,
-        share: Callable[[Tensor], None] | None = None,
+        self, learners: Sequence[Learner], transitions: Transitions, world: World, *, capture: bool = True
     ) -> None:
-        device = weights.state.device
-        self.weights, self.settings, self.share = weights, settings, share
-        self.totals = torch.zeros(len(objective.names), device=device)
-        self.compiled = self.captured = False
+        device, plan = world.device, learners[0].plan
+        sampler = _sampler(learners, transitions, world)
+        draw = sampler(torch.tensor(0, device=sampler.keys.device))
+        # On a GPU the sampler is part of the step. On the host it feeds the step.
+        self.population = population = Population(learners, draw, sampler if sampler.keys.is_cuda else None)
+        self.totals, self.compiled, self.captured = population.totals, False, False
+        self._share = world.average if world.joined else None
         self._adam = adam_for(device)
-        self._module = Gradient(objective, sampler if sampler.keys.is_cuda else None)
-        self._gradient: Callable[..., Tensor] = partial(self._module.forward, parameters=weights.parameters)
+        self._settings = torch.tensor([learner.adam for learner in learners], dtype=torch.float64, device=device)
+        self._gradient: Callable[..., Tensor] = population.forward
         self._update: Callable[..., None] = self._apply
-        self._feed: Iterator[tuple[Any, ...]]
-        if self._module.sampler:
-            example: tuple[Any, ...] = (weights.count,)
-            self._feed = iter(lambda: example, None)
+        self._feed: Iterator[Sequence[Tensor]]
+        if population.sampler:
+            example = [population.count]
+            self._feed = repeat(example)
         else:
-            example = tree_map_only(Tensor, lambda x: x.to(device), sampler(torch.tensor(0)))
-            self._feed = sampler.stream(int(weights.count), device)
+            example = [tensor.to(device) for tensor in tensors(draw)]
+            self._feed = sampler.stream(int(population.count), device)
         # Updates made while preparing are taken back.
-        changing = [weights.state, weights.count, self.totals, *objective.online.buffers()]
+        changing = [population.state, population.count, self.totals, *population.objective.online.buffers()]
         saved = [tensor.clone() for tensor in changing]
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            if compile:
+            if plan.compile:
                 self._compile(example)
+            # A custom encoder may branch on a value or draw random numbers, which a tape would not repeat.
+            if capture and device.type == "cpu" and not self.compiled and plan.encoder != "custom":
+                self._gradient = taped(population, example, [population.state])
             self._apply(*example)  # Builds the kernels, before the clock starts and before any capture.
             if capture and device.type == "cuda":
                 self._capture(example)
@@ -86,24 +75,23 @@ class Step:
     def __call__(self) -> None:
         self._update(*next(self._feed))
 
-    def _apply(self, *arguments: Any) -> None:
-        flat = self._gradient(*arguments)
-        if self.share:
-            self.share(flat)
-        size = self.weights.state.shape[1]
-        self._adam(self.weights.state, flat[:size], self.weights.count, self.settings)
-        self.totals += flat[size : size + len(self.totals)]
-        self.weights.count += 1
+    def _apply(self, *arguments: Tensor) -> None:
+        flat, population = self._gradient(*arguments), self.population
+        if self._share:
+            self._share(flat)
+        self._adam(population.state, flat, population.count, self._settings)
+        self.totals.add_(flat[:, population.state.shape[2] :])
+        population.count.add_(1)
 
-    def _compile(self, example: tuple[Any, ...]) -> None:
+    def _compile(self, example: list[Tensor]) -> None:
         logger.info("Compiling the step. Later runs of the same shape reuse it.")
         try:
-            self._gradient = compiled(self._module, example)
+            self._gradient = compiled(self.population, example)
             self.compiled = True
         except Exception as error:  # A missing compiler and an untraceable encoder raise many types.
             logger.warning("The step cannot be compiled, so it runs eagerly: %s", _first_line(error))
 
-    def _capture(self, example: tuple[Any, ...]) -> None:
+    def _capture(self, example: list[Tensor]) -> None:
         graph, home = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         generator = torch.cuda.default_generators[home.device_index]
         random = generator.clone_state()
@@ -116,15 +104,31 @@ class Step:
             generator.graphsafe_set_state(random)
             logger.warning("The step cannot be captured, so it runs without a CUDA graph: %s", _first_line(error))
             return
-        inputs = tensors(example)
 
-        def replay(*arguments: Any) -> None:
-            if not self._module.sampler:
-                for static, fresh in zip(inputs, tensors(arguments), strict=True):
+        def replay(*arguments: Tensor) -> None:
+            if not self.population.sampler:
+                for static, fresh in zip(example, arguments, strict=True):
                     static.copy_(fresh)
             graph.replay()
 
         self._update, self.captured = replay, True
+
+
+def _sampler(learners: Sequence[Learner], transitions: Transitions, world: World) -> Sampler:
+    first, head = learners[0], learners[0].objective.online.head
+    sampler = Sampler(
+        transitions,
+        [learner.source for learner in learners],
+        batch_size=first.plan.batch_size,
+        noise=head.draws if head else 0,
+        augment=first.augment,
+        rank=world.rank,
+        ranks=world.size,
+    )
+    size = sum(column.nbytes for column in sampler.buffers())
+    fits = world.device.type == "cuda" and size < RESIDENT_SHARE * free_bytes(world.device)
+    # Another population may have taken the same transitions there already.
+    return sampler.to(world.device) if fits or transitions.links.is_cuda else sampler
 
 
 def _first_line(error: Exception) -> str:

@@ -1,48 +1,26 @@
-"""Training from start to end: check the options, read the log, claim a folder and run the loop."""
+"""One run from start to end, as a population of one."""
 
-import logging
-import platform
+import shlex
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from importlib.metadata import version
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
-from offrl import __version__
 from offrl.data.dataset import Dataset
-from offrl.errors import ConfigError, RunError
+from offrl.errors import ConfigError, Interrupted, RunError
 from offrl.kernels.ops import kernel_name
 from offrl.policy.policy import Policy
-from offrl.training.config import Config
-from offrl.training.defaults import decide, split
-from offrl.training.hardware import check_fits, choose_device, threads
-from offrl.training.job import Job, Location
-from offrl.training.learner import Learner
+from offrl.training.enrolling import check_scorer, enrol
+from offrl.training.hardware import choose_device, occupied
+from offrl.training.job import Job, Location, gathered
 from offrl.training.loop import Loop
+from offrl.training.member import Member, Scorer
 from offrl.training.plan import OPERATIONAL, OPTIONS
-from offrl.training.planning import plan_network
-from offrl.training.runs.data_record import DataRecord
-from offrl.training.runs.folder import claim
-from offrl.training.runs.resuming import continued
 from offrl.training.runs.run import Run
 from offrl.training.world import World, join
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """How ``eval_every`` rates a policy."""
-
-    # Given the run, its whole log and an untrained policy to check, makes the function that scores.
-    make: Callable[[Run, Dataset, Policy], Callable[[Policy], float]]
-    flags: list[str] | None = None  # Those of `offrl train` that chose it; None for a Python function.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,77 +65,40 @@ def train(
 def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scorer | None = None) -> Outcome:
     """``train``, with the facts that the command prints. An option that is None is not given."""
     began = time.perf_counter()
-    job = Job.of(given, config_file)
-    scorer = _needed(scorer, job)
+    job = Job.of(gathered(given, config_file))
+    check_scorer(job, scorer)
     device = choose_device(job.config["device"])
-    with (
-        join(device) as world,
-        threads(job.config["threads"]),
-        torch.random.fork_rng([device] * (device.type == "cuda")),
-    ):
-        run, data = _prepare(job, scorer, world)
-        learner = _learner(run, data, world, job.encoder)
-        score = scorer.make(run, data, run.serve(learner.snapshot())) if scorer and world.leads else None
-        with claim(job.out, resume=bool(job.previous)) if world.leads else nullcontext(job.out or Path()) as folder:
-            run = replace(run, path=folder)
-            loop = Loop(run, learner, score)
-            loop.finish()
+    with join(device) as world, occupied(device, job.config["threads"]):
+        (member,), data = enrol([job], scorer, world, quiet=not world.leads)
+        _check_world(member.run, world)
+        loop = Loop(data, world)
+        loop.advance([member])
+        if member.failure:
+            raise RunError(member.failure)
+        if member.done < member.run.plan.steps:
+            world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
+            raise Interrupted(_advice(member) if world.leads else "", loop.signal)
     return Outcome(
-        run=run,
-        policy=run.serve(learner.snapshot()),
+        run=member.run,
+        policy=member.policy(),
         leads=world.leads,
-        updates=loop.updates,
+        updates=member.updates,
         seconds=time.perf_counter() - began,
-        updates_per_second=loop.updates / loop.seconds if loop.updates else 0.0,
+        updates_per_second=member.updates / loop.seconds if member.updates else 0.0,
         device=device.type,
         kernel=kernel_name(device),
-        compiled=loop.compiled,
+        compiled=member.run.plan.compile,
         captured=loop.captured,
     )
 
 
-def _needed(scorer: Scorer | None, job: Job) -> Scorer | None:
-    """``scorer`` if anything is left to score."""
-    if not job.config["eval_every"] or (job.previous and job.previous.saved_steps() >= job.previous.plan.steps):
-        return None
-    if scorer is None:
-        raise ConfigError("eval_every needs score, a function that rates a policy.")
-    return scorer
-
-
-def _prepare(job: Job, scorer: Scorer | None, world: World) -> tuple[Run, Dataset]:
-    """Read the log, and plan a new run on it or check it against the one that is continued."""
-    data = job.read()
-    for warning in data.warnings if world.leads else ():
-        logger.warning("%s", warning)
-    if job.previous:
-        run, data = continued(job.previous, data)
+def _advice(member: Member) -> str:
+    run = member.run
+    if run.score_flags is None or not run.data.sources or run.plan.encoder == "custom":
+        how = f"call offrl.train again with out={str(run.path)!r} and resume=True"
     else:
-        run = replace(_new_run(job.config, data, world), score_flags=scorer.flags if scorer else [])
-    _check_world(run, world)
-    return run, data
-
-
-def _learner(run: Run, data: Dataset, world: World, encoder: nn.Module | None) -> Learner:
-    if encoder is None:
-        check_fits(run.architecture, run.plan.batch_size // world.size, world.device)
-    torch.manual_seed(run.plan.seed)
-    trained_on = sorted(set(range(len(data.store.first_rows))).difference(run.data.held_out))
-    return Learner(run.plan, run.architecture, data.select(trained_on).store, world, encoder)
-
-
-def _new_run(config: Config, data: Dataset, world: World) -> Run:
-    plan = decide(config, data, world)
-    trained_on, held_out = split(len(data.store.first_rows), plan.holdout, plan.seed)
-    versions = {name: version(name) for name in ("torch", "numpy", "numba")}
-    return Run(
-        path=Path(),
-        config=config,
-        plan=plan,
-        architecture=plan_network(plan, data.select(trained_on)),
-        data=DataRecord.of(data, held_out),
-        versions={"offrl": __version__, "python": platform.python_version(), **versions},
-    )
+        how = shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
+    return f"Stopped and saved at update {member.done:,} of {run.plan.steps:,}. To go on: {how}"
 
 
 def _check_world(run: Run, world: World) -> None:

@@ -1,7 +1,5 @@
 """All that an update changes, in one block of memory."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
 
@@ -19,28 +17,30 @@ class Weights:
     """
 
     def __init__(self, online: Network, target: Network) -> None:
-        self.parameters = trainable(online)
-        sizes = [p.numel() + -p.numel() % ALIGNMENT for p in self.parameters]
-        self.state = self.parameters[0].new_zeros(4, sum(sizes))
-        self.count = torch.zeros((), dtype=torch.int64, device=self.state.device)
-        for network, row in zip((online, target), self.state, strict=False):
-            for parameter, place in zip(trainable(network), row.split(sizes), strict=True):
-                parameter.data = place[: parameter.numel()].view_as(parameter).copy_(parameter.detach())
+        self._parameters = trainable(online), trainable(target)
+        parts = [nn.functional.pad(p.detach().flatten(), (0, padding(p.numel()))) for p in self._parameters[0]]
+        self._sizes = list(map(len, parts))
+        self.state = parts[0].new_zeros(4, sum(self._sizes))
+        self.state[:2] = torch.cat(parts)
+        self.move_to(self.state, torch.zeros((), dtype=torch.int64, device=self.state.device))
         target.requires_grad_(False).eval()
         # One set of statistics serves both, such as those of a custom encoder's batch norm.
         for source, module in zip(online.modules(), target.modules(), strict=True):
             for name, buffer in source.named_buffers(recurse=False):
                 setattr(module, name, buffer)
 
+    def move_to(self, state: Tensor, count: Tensor) -> None:
+        """Live in these tensors from now on, such as a row of a population's. They must hold the right values."""
+        self.state, self.count = state, count
+        for parameters, row in zip(self._parameters, state, strict=False):
+            for parameter, place in zip(parameters, row.split(self._sizes), strict=True):
+                parameter.data = place[: parameter.numel()].view(parameter.shape)
+
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in network.parameters() if parameter.requires_grad]
 
 
-def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    """Gradients in the order and at the alignment of ``Weights.state``."""
-    parts = []
-    for tensor in tensors:
-        part, short = tensor.flatten(), -tensor.numel() % ALIGNMENT
-        parts.append(nn.functional.pad(part, (0, short)) if short else part)
-    return torch.cat(parts)
+def padding(size: int) -> int:
+    """The unused values that follow a parameter of this size in ``Weights.state``."""
+    return -size % ALIGNMENT

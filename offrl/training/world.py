@@ -2,9 +2,10 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
@@ -17,6 +18,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    joined: bool = False  # Whether it is in a process group, even one of a single process.
 
     @property
     def leads(self) -> bool:
@@ -41,6 +43,13 @@ class World:
         distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         return int(tensor)
 
+    def summed(self, values: Sequence[float]) -> list[float]:
+        """Each value's sum over the processes."""
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        if self.size > 1:
+            distributed.all_reduce(tensor)
+        return tensor.tolist()
+
     def agree(self, value: int) -> bool:
         return self.highest(value) == -self.highest(-value)
 
@@ -62,15 +71,16 @@ def _launched() -> bool:
 
 
 @contextmanager
-def join(device: torch.device) -> Iterator[World]:
-    """Meet the other processes, if torchrun started any."""
+def join(device: torch.device, *, patient: bool = False) -> Iterator[World]:
+    """Meet the other processes, if torchrun started any. ``patient`` ones may wait long for one another."""
     starts = not distributed.is_initialized() and _launched()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if starts:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        timeout = timedelta(days=7) if patient else None
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     if distributed.is_initialized():
-        yield World(device, distributed.get_rank(), distributed.get_world_size())
+        yield World(device, distributed.get_rank(), distributed.get_world_size(), joined=True)
     else:
         yield World(device)
     # Not after a failure: leaving the group can wait for ranks that are waiting for this one.

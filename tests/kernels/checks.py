@@ -29,12 +29,13 @@ def check_loss(kernel, device="cpu", dtype=torch.float32, sizes=SIZES):
 
 def check_adam(kernel, device="cpu", size=1237):
     generator = torch.Generator().manual_seed(0)
-    settings = reference.Adam(lr=0.01, steps=8, polyak=0.1, weight_decay=0.3)
-    state = torch.cat([torch.randn(2, size, generator=generator), torch.zeros(2, size)]).to(device)
+    members = [reference.Adam(lr=0.01, steps=8, polyak=0.1, weight_decay=0.3), reference.Adam(0.1, 20, 0.5)]
+    settings = torch.tensor([*members, members[0]], dtype=torch.float64, device=device)
+    state = torch.cat([torch.randn(3, 2, size, generator=generator), torch.zeros(3, 2, size)], 1).to(device)
     expected = state.double()
     for count in torch.arange(6, device=device):
-        gradient = torch.randn(size, generator=generator).to(device)
-        gradient[::5] = 0
+        gradient = torch.randn(3, size + 2, generator=generator).to(device)
+        gradient[:, ::5] = 0
         kernel(state, gradient, count, settings)
         reference.adam(expected, gradient.double(), count.double(), settings)
     torch.testing.assert_close(state, expected.float(), rtol=1e-4, atol=1e-5)

@@ -35,6 +35,6 @@ def test_the_loss_builds_for_an_h100(dtype, plain):
 def test_the_optimiser_builds_for_an_h100():
     from offrl.kernels.triton_kernels import ADAM_BLOCK, adam_kernel
 
-    pointers = dict.fromkeys(("weights", "target", "first", "second", "gradient"), "*fp32") | {"count": "*i64"}
+    pointers = {"state": "*fp32", "gradient": "*fp32", "count": "*i64", "settings": "*fp64"}
     built = build(adam_kernel, pointers, {"BLOCK": ADAM_BLOCK})
     assert built["cubin"] and ".target sm_90" in built["ptx"]

@@ -131,7 +131,7 @@ def test_a_wrong_argument_is_named(call, named):
 
 def test_projection_shares_mass_by_distance_and_keeps_it_on_the_support():
     # On the atoms 0, 1, 2: -4 goes to 0; 0.25 goes three quarters to 0 and one to 1; 2 stays.
-    projected = project(tensor([[-4.0, 0.25, 2.0]]), tensor([[0.1, 0.4, 0.5]]), 0.0, 2.0)
+    projected = project(tensor([[-4.0, 0.25, 2.0]]), tensor([[0.1, 0.4, 0.5]]), tensor(0.0), tensor(2.0))
     assert_close(projected, tensor([[0.4, 0.1, 0.5]]))
 
 

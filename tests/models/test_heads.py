@@ -1,11 +1,13 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from offrl.models.heads import HEADS, HeadSize, Target, base
+from offrl.kernels.ops import training_step
+from offrl.models.heads import HEADS, HeadSize, Target
 
 
 def head(name, members=2, features=6, actions=3, outputs=8, support=(-2.0, 2.0), dueling=True):
@@ -34,16 +36,16 @@ def test_picked_quantiles_are_those_of_the_action(name):
 
 
 @pytest.mark.parametrize("dueling", [False, True])
-def test_an_ensemble_picked_first_equals_the_dense_form_in_values_and_gradients(monkeypatch, dueling):
+def test_an_ensemble_picked_first_equals_the_dense_form_in_values_and_gradients(dueling):
     built, features, action = (
         head("qr-dqn", dueling=dueling),
         torch.randn(2, 5, 6, requires_grad=True),
         tensor([2, 0, 2, 2, 0]),
     )
     upstream, results = torch.randn(10, 8), []
-    for pays in True, False:
-        monkeypatch.setattr(base, "picking_pays", lambda *_, pays=pays: pays)
-        picked = built.picked(features, action, None)
+    for context in training_step, nullcontext:
+        with context():
+            picked = built.picked(features, action, None)
         results.append((picked, *torch.autograd.grad(picked, [features, *built.parameters()], upstream)))
     assert_close(*results)
 

@@ -4,7 +4,7 @@ from tensordict import TensorDict
 
 import offrl
 from offrl.replay import iterate_minibatches, transition_view
-from offrl.replay.sampler import Sampler
+from offrl.replay.sampler import Sampler, Source
 from offrl.replay.transitions import Transitions
 
 
@@ -107,13 +107,13 @@ def test_the_trainers_transitions_are_the_transition_view_and_its_draws_are_the_
     )
 
     def of_trainer(batch):
-        columns = batch.before.observation[0][:, 0], batch.action, batch.reward, batch.after.observation[0][:, 0]
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        columns = batch.before.observation[0], batch.action, batch.reward, batch.after.observation[0]
+        return list(zip(*(column.flatten().tolist() for column in columns), strict=True))
 
     def of_blocks(rows):
         return list(zip(*(rows[key].tolist() for key in ("value", "action", "reward", "next_value")), strict=True))
 
     transitions = Transitions(data.store)
     assert of_trainer(transitions(torch.arange(len(view)))) == of_blocks(view)
-    drawn, _ = Sampler(transitions, batch_size=5, seed=0)(torch.arange(40))
+    drawn, _ = Sampler(transitions, [Source(0, torch.arange(len(view)).numpy())], batch_size=200)(torch.tensor(0))
     assert set(of_trainer(drawn)) == {row for batch in iterate_minibatches(view, 5) for row in of_blocks(batch)}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import offrl
 from offrl.replay import PaddedRollingWindow, apply_rotation, draws
 from offrl.replay.augment import Augment
-from offrl.replay.sampler import Sampler
+from offrl.replay.sampler import Sampler, Source, tensors
 from offrl.replay.transitions import Batch, PolicyInput, Transitions
 from tests.logs import random_log
 
@@ -28,6 +28,10 @@ def log(*episodes):
 
 def everything(data, **options):
     return Transitions(data.store, **options)(torch.arange(len(data)))
+
+
+def sampler_of(transitions, seed=0, **options):
+    return Sampler(transitions, [Source(seed, np.arange(len(transitions)))], **options)
 
 
 def test_an_n_step_sum_stops_at_a_time_limit_and_bootstraps_there():
@@ -58,7 +62,7 @@ def test_the_next_window_ends_n_steps_later():
 
 
 def test_scaled_rewards_add_up_to_the_scaled_return():
-    batch = everything(log(([0, 1, 2], [3, 8], True)), gamma=0.5, center=5.0, scale=2.0)
+    batch = Transitions(log(([0, 1, 2], [3, 8], True)).store, gamma=0.5)(torch.arange(2), center=5.0, scale=2.0)
     assert batch.reward[1] == (8 - 5) / 2
     assert batch.reward[0] + 0.5 * batch.reward[1] == (3 + 0.5 * 8 - 5) / 2
 
@@ -94,24 +98,33 @@ def test_the_random_bits_are_splitmix64s():
 
 def test_every_transition_is_drawn_about_equally_often():
     data = log((np.arange(51), np.arange(50), True))
-    batch, noise = Sampler(Transitions(data.store), batch_size=100, seed=0, noise=10)(torch.arange(500))
-    counts = batch.reward.long().bincount()
+    batch, noise = sampler_of(Transitions(data.store), batch_size=100, seed=0, noise=10)(torch.arange(500))
+    counts = batch.reward.flatten().long().bincount()
     assert len(counts) == 50 and ((counts - 1000) ** 2 / 1000).sum() < 90  # Chi-squared: 49, give or take 10.
     assert 0 < noise.min() < 0.01 and 0.99 < noise.max() < 1 and abs(noise.mean() - 0.5) < 0.02
 
 
 def test_a_batch_depends_only_on_the_seed_and_its_number():
     transitions = Transitions(random_log(masks=True).store, window=2)
-    sampler, other = (Sampler(transitions, batch_size=8, seed=seed, noise=3) for seed in (0, 1))
+    sampler, other = (sampler_of(transitions, batch_size=8, seed=seed, noise=3) for seed in (0, 1))
     for number, draw in enumerate(islice(sampler.stream(61, torch.device("cpu")), 6), 61):
-        assert_close(draw, sampler(torch.tensor(number)), rtol=0, atol=0)
-        assert not torch.equal(draw[0].reward, other(torch.tensor(number))[0].reward)
+        assert_close(draw, tensors(sampler(torch.tensor(number))), rtol=0, atol=0)
+        assert not torch.equal(draw[0], tensors(other(torch.tensor(number)))[0])
+
+
+def test_each_source_draws_only_its_own_rows_in_its_own_units_as_if_alone():
+    transitions = Transitions(log(*[([0, 1], [reward], True) for reward in range(10)]).store)
+    sources = [Source(3, np.array([1, 2, 7])), Source(4, np.array([4, 8]), center=4.0, scale=2.0)]
+    together = Sampler(transitions, sources, batch_size=64, noise=2)(torch.tensor(5))
+    assert [set(rewards.tolist()) for rewards in together[0].reward] == [{1, 2, 7}, {0, 2}]
+    alone = Sampler(transitions, sources[1:], batch_size=64, noise=2)(torch.tensor(5))
+    assert_close([x[1:] for x in tensors(together)], tensors(alone), rtol=0, atol=0)
 
 
 def test_the_ranks_batches_join_into_one_processs():
     transitions, number = Transitions(random_log().store), torch.tensor(3)
-    parts = [Sampler(transitions, batch_size=12, seed=0, rank=rank, ranks=3)(number)[0].reward for rank in range(3)]
-    assert torch.equal(torch.cat(parts), Sampler(transitions, batch_size=12, seed=0)(number)[0].reward)
+    parts = [sampler_of(transitions, batch_size=12, seed=0, rank=rank, ranks=3)(number)[0].reward for rank in range(3)]
+    assert torch.equal(torch.cat(parts, 1), sampler_of(transitions, batch_size=12, seed=0)(number)[0].reward)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

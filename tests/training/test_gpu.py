@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 import offrl
-from offrl.kernels import ops, reference
+from offrl.kernels import library, ops
 from offrl.losses import compute_quantile_huber_loss
-from offrl.training import learner as learner_module
+from offrl.replay.transitions import Transitions
+from offrl.training import step as step_module
 from offrl.training.train import fit
 from offrl.training.world import World
 from tests.kernels.checks import SIZES, check_adam, check_loss
-from tests.logs import VARIANTS, bandit, learner, random_log
+from tests.logs import VARIANTS, bandit, learner, random_log, single_step, step_of, unlike_learners
 
 pytestmark = pytest.mark.gpu
 
@@ -53,31 +54,39 @@ def test_the_loss_stores_no_pairs():
 def test_a_captured_step_makes_the_cpus_updates_and_never_waits(variant):
     log, options = VARIANTS[variant]
     data = random_log(**log)
-    step = learner(data, "cuda", **options).step()
+    step = single_step(data, "cuda", **options)
     assert step.captured
     torch.cuda.set_sync_debug_mode("error")
     try:
         step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(losses_after(step, 11), losses_after(learner(data, **options).step()), rtol=2e-3, atol=0)
+    torch.testing.assert_close(losses_after(step, 11), losses_after(single_step(data, **options)), rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_captured_population_makes_the_cpus_updates(variant):
+    log, options = VARIANTS[variant]
+    data = random_log(**log)
+    gpu, cpu = (step_of(data, *unlike_learners(data, device, **options)) for device in ("cuda", "cpu"))
+    assert gpu.captured
+    torch.testing.assert_close(losses_after(gpu), losses_after(cpu), rtol=2e-3, atol=0)
 
 
 def test_a_compiled_step_makes_the_cpus_updates():
     log, options = VARIANTS["board ensemble"]
     data = random_log(**log)
-    step = learner(data, "cuda", compile=True, **options).step()
+    step = single_step(data, "cuda", compile=True, **options)
     assert step.compiled and step.captured
-    torch.testing.assert_close(losses_after(step), losses_after(learner(data, **options).step()), rtol=2e-3, atol=0)
+    torch.testing.assert_close(losses_after(step), losses_after(single_step(data, **options)), rtol=2e-3, atol=0)
 
 
 def test_a_log_too_large_for_the_device_is_streamed_to_the_same_updates(monkeypatch):
     data = random_log((24, 24), "uint8")
-    resident = losses_after(learner(data, "cuda", window=2).step(), 70)
-    monkeypatch.setattr(learner_module, "RESIDENT_SHARE", 0)
-    streaming = learner(data, "cuda", window=2)
-    step = streaming.step()
-    assert step.captured and not streaming.sampler.keys.is_cuda
+    resident = losses_after(single_step(data, "cuda", window=2), 70)
+    monkeypatch.setattr(step_module, "RESIDENT_SHARE", 0)
+    step = single_step(data, "cuda", window=2)
+    assert step.captured and not step.population.sampler
     torch.testing.assert_close(losses_after(step, 70), resident, rtol=2e-3, atol=0)
 
 
@@ -103,25 +112,23 @@ def test_an_all_reduce_is_captured_with_the_step(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
     try:
-        shared = learner(random_log(), "cuda")
-        settings = reference.Adam(shared.plan.lr, shared.plan.steps, shared.plan.polyak, shared.plan.weight_decay)
-        parts = shared.objective, shared.weights, shared.sampler.cuda(), settings
-        step = learner_module.Step(*parts, share=World(torch.device("cuda")).average)
+        data, world = random_log(), World(torch.device("cuda"), joined=True)
+        step = step_module.Step([learner(data, "cuda")], Transitions(data.store, gamma=0.99), world)
         assert step.captured
-        torch.testing.assert_close(losses_after(step), losses_after(learner(random_log(), "cuda").step()))
+        torch.testing.assert_close(losses_after(step), losses_after(single_step(random_log(), "cuda")))
     finally:
         torch.distributed.destroy_process_group()
 
 
 def test_without_triton_the_plain_path_trains_with_one_warning(monkeypatch, caplog):
-    expected = losses_after(learner(random_log(), "cuda").step())
-    monkeypatch.setattr(ops, "import_module", lambda name: __import__("no_such_triton"))
-    ops._triton.cache_clear()
+    expected = losses_after(single_step(random_log(), "cuda"))
+    monkeypatch.setattr(library, "import_module", lambda name: __import__("no_such_triton"))
+    library.triton_kernels.cache_clear()
     try:
-        step = learner(random_log(), "cuda").step()
+        step = single_step(random_log(), "cuda")
         torch.testing.assert_close(losses_after(step), expected, rtol=2e-3, atol=0)
     finally:
-        ops._triton.cache_clear()
+        library.triton_kernels.cache_clear()
     assert ["Triton" in record.message for record in caplog.records if record.levelno == logging.WARNING] == [True]
 
 
@@ -130,7 +137,7 @@ def test_a_step_that_cannot_be_captured_trains_with_one_warning(caplog):
         def forward(self, x):
             return nn.functional.dropout(x, 0.01) if x.sum().item() < 1e9 else -x
 
-    step = learner(random_log(), "cuda", encoder=Peeking()).step()
+    step = single_step(random_log(), "cuda", encoder=Peeking())
     assert not step.captured
-    assert losses_after(step).isfinite().all() and int(step.weights.count) == 12
+    assert losses_after(step).isfinite().all() and int(step.population.count) == 12
     assert ["captured" in record.message for record in caplog.records if record.levelno == logging.WARNING] == [True]

@@ -89,7 +89,7 @@ def test_features_are_standardised_whatever_their_offset():
 )
 def test_the_board_is_found_by_the_number_of_actions(shape, actions, channels, trailing):
     parts = learner(random_log(shape, actions=actions), augment=True, channels=channels)
-    assert parts.sampler.augment.trailing == (trailing,)
+    assert parts.augment.trailing == (trailing,)
 
 
 @pytest.mark.parametrize(("shape", "named"), [((3, 3, 3), "--channels"), ((4, 4), "a cell for each action")])

@@ -43,7 +43,7 @@ def at_update(monkeypatch):
 
         def hooked(step):
             update(step)
-            if int(step.weights.count) == number and pending:
+            if int(step.population.count) == number and pending:
                 pending.pop()()
 
         monkeypatch.setattr(Step, "__call__", hooked)

@@ -3,17 +3,28 @@ import logging
 import pytest
 import torch
 
+from offrl.kernels import ops
+from offrl.models.heads import base
+from offrl.replay.sampler import tensors
+from offrl.replay.transitions import Transitions
 from offrl.training import step as step_module
-from offrl.training.compiling import tensors, trace
-from offrl.training.step import Gradient
-from tests.logs import VARIANTS, learner, random_log
+from offrl.training.compiling import trace
+from offrl.training.population import Population
+from offrl.training.tape import taped
+from offrl.training.world import World
+from tests.logs import VARIANTS, learner, random_log, single_step, step_of, unlike_learners
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_step_has_no_host_read_and_no_shape_that_depends_on_data(variant):
+@pytest.mark.parametrize(("variant", "members"), [*((name, 3) for name in VARIANTS), ("default", 1)])
+def test_a_gpus_step_has_no_host_read_and_no_shape_that_depends_on_data(variant, members, monkeypatch):
+    for module in ops, base:  # A GPU's layers are plain torch.
+        monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
     log, options = VARIANTS[variant]
-    parts = learner(random_log(**log), **options)
-    module = Gradient(parts.objective, parts.sampler)
+    data = random_log(**log)
+    learners = unlike_learners(data, **options)[:members]
+    transitions = Transitions(data.store, n_step=learners[0].plan.n_step, window=learners[0].plan.window)
+    sampler = step_module._sampler(learners, transitions, World(torch.device("cpu")))
+    module = Population(learners, sampler(torch.tensor(0)), sampler)
 
     graph, own = trace(module, (torch.tensor(0),))
 
@@ -26,14 +37,50 @@ def test_the_step_has_no_host_read_and_no_shape_that_depends_on_data(variant):
     torch.testing.assert_close(graph(*own, torch.tensor(5)), module(torch.tensor(5)))
 
 
-def test_the_compiled_step_makes_the_eager_steps_updates():
+def test_a_compiled_population_makes_the_eager_ones_updates():
     data, options = random_log(actions=16, masks=True), {"cql_weight": 0.5, "quantiles": 64, "window": 2}
-    eager, compiled = (learner(data, compile=choice, **options).step() for choice in (False, True))
+    eager, compiled = (step_of(data, *unlike_learners(data, compile=choice, **options)) for choice in (False, True))
     for _ in range(20):
         eager(), compiled()
     assert compiled.compiled and not eager.compiled
     torch.testing.assert_close(compiled.totals, eager.totals, rtol=1e-4, atol=0)
-    torch.testing.assert_close(compiled.weights.state[0], eager.weights.state[0], rtol=0, atol=1e-3)
+    torch.testing.assert_close(compiled.population.state[:, 0], eager.population.state[:, 0], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_tape_and_the_kernels_make_plain_torchs_updates(variant, monkeypatch):
+    log, options = VARIANTS[variant]
+    data = random_log(**log)
+    taped, untaped, plain = (step_of(data, learner(data, **options), capture=choice) for choice in (True, False, False))
+    for _ in range(5):
+        taped(), untaped()
+    assert torch.equal(taped.population.state, untaped.population.state)
+    for module in ops, base:
+        monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
+    for _ in range(5):
+        plain()
+    torch.testing.assert_close(taped.totals, plain.totals, rtol=1e-4, atol=0)
+    torch.testing.assert_close(taped.population.state[:, 2], plain.population.state[:, 2], rtol=1e-3, atol=1e-6)
+
+
+def test_a_tape_follows_its_inputs_and_what_is_said_to_change_and_replays_work_in_place():
+    weight = torch.tensor([1.0, 2.0])
+
+    def function(x):
+        total = torch.zeros(2)
+        total += (x * weight).flip(0)
+        return total * 2 + torch.arange(2.0) + x
+
+    run = taped(function, [torch.zeros(2)], [weight])
+    assert run(torch.tensor([1.0, 1.0])).tolist() == [5, 4]
+    weight += 1
+    assert run(torch.tensor([10.0, 0.0])).tolist() == [10, 41]
+
+
+@pytest.mark.parametrize("function", [lambda x: x * x.sum().item(), lambda x: x + torch.rand(2)])
+def test_a_tape_refuses_what_it_could_not_repeat(function):
+    with pytest.raises(RuntimeError, match="on the host or draws"):
+        taped(function, [torch.zeros(2)], [])
 
 
 def test_without_a_compiler_the_eager_step_runs_with_one_notice(monkeypatch, caplog):
@@ -41,22 +88,22 @@ def test_without_a_compiler_the_eager_step_runs_with_one_notice(monkeypatch, cap
         raise RuntimeError("InvalidCxxCompiler: No working C++ compiler found\nA long tail")
 
     monkeypatch.setattr(step_module, "compiled", no_compiler)
-    step = learner(random_log(), compile=True).step()
+    step = single_step(random_log(), compile=True)
     step()
-    assert not step.compiled and int(step.weights.count) == 1
+    assert not step.compiled and int(step.population.count) == 1
     (notice,) = (record.message for record in caplog.records if record.levelno == logging.WARNING)
     assert notice.endswith("No working C++ compiler found")
 
 
 def test_preparing_a_step_changes_nothing():
-    parts = learner(random_log())
+    parts = learner(data := random_log())
     before = parts.weights.state.clone()
-    step = parts.step()
+    step = step_of(data, parts)
     assert torch.equal(parts.weights.state, before) and int(parts.weights.count) == 0 and not step.totals.any()
 
 
 def test_bfloat16_gives_nearly_the_float32_losses():
-    steps = [learner(random_log(), precision=precision).step() for precision in ("float32", "bfloat16")]
+    steps = [single_step(random_log(), precision=precision) for precision in ("float32", "bfloat16")]
     for step in steps:
         step()
     assert not torch.equal(steps[0].totals, steps[1].totals)

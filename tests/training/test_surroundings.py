@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import offrl
-from tests.logs import TINY, learner, random_log
+from tests.logs import TINY, random_log, single_step
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 
@@ -36,10 +36,10 @@ def test_a_limit_on_the_processs_memory_counts_as_the_memory_that_there_is(tmp_p
 
 
 def test_with_numbas_compiler_off_plain_torch_trains():
-    code = "from tests.logs import *; s = learner(random_log(actions=16), quantiles=64).step(); s(); s()"
-    code += "; print(*s.totals.tolist())"
+    code = "from tests.logs import *; s = single_step(random_log(actions=16), quantiles=64); s(); s()"
+    code += "; print(*s.totals[0].tolist())"
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     output = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    step = learner(random_log(actions=16), quantiles=64).step()
+    step = single_step(random_log(actions=16), quantiles=64)
     step(), step()
-    assert list(map(float, output.stdout.split())) == pytest.approx(step.totals.tolist(), rel=1e-4)
+    assert list(map(float, output.stdout.split())) == pytest.approx(step.totals[0].tolist(), rel=1e-4)

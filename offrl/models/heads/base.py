@@ -6,11 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offrl.kernels.ops import kernel_name, picked_linear
+from offrl.kernels.ops import dense, has_layer_kernels, picked_linear
 from offrl.losses import pick_quantile_value_by_action
 from offrl.models.layers import uniform
 
 OWN_SHARE = 0.3
+# With fewer outputs an action, the dense product beats grouping the rows by action.
+FEWEST_PICKED = 8
 
 
 class HeadSize(NamedTuple):
@@ -98,24 +100,15 @@ class ActionLinear(nn.Module):
 
     def picked(self, features: Tensor, action: Tensor) -> Tensor:
         """``[E * B, N]`` outputs of the ``[B]`` actions."""
-        members, actions, outputs, _ = self.weight.shape
-        if kernel_name(features.device) != "numba" or not picking_pays(features.shape[1], actions, outputs):
-            return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
-        index = member_rows(action, members, actions)
-        picked = picked_linear(features.flatten(0, 1), self.weight.flatten(0, 1), index)
-        if self.shared is not None:
-            picked = (features @ self.shared.squeeze(1).mT).flatten(0, 1).add(picked, alpha=OWN_SHARE)
-        return picked + self.bias.flatten(0, 1).index_select(0, index)
-
-
-def picking_pays(rows: int, actions: int, outputs: int) -> bool:
-    """Whether grouping rows by action beats the dense product, which does ``A`` times the work faster."""
-    return actions >= 5 and rows * actions * outputs >= 16_384
+        members, _, outputs, _ = self.weight.shape
+        if has_layer_kernels(features) and outputs >= FEWEST_PICKED:
+            return picked_linear(features, self.weights(), self.bias, action.expand(members, -1)).flatten(0, 1)
+        return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
 
 
 def affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``[E, B, H]``, ``[E, K, H]`` and ``[E, K]`` give ``[E, B, K]``."""
-    return torch.baddbmm(bias.unsqueeze(1), features, weight.mT)
+    return dense(features, weight.mT, bias.unsqueeze(1))
 
 
 def per_action(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ class CategoricalHead(Head):
 
     def __init__(self, size: HeadSize) -> None:
         super().__init__(size)
-        self.support = size.support
         self.linear = ActionLinear(size)
         self.register_buffer("atoms", torch.linspace(*size.support, size.outputs), persistent=False)
         with torch.no_grad():  # Start near the log's own mean and spread, however lopsided the support.
@@ -26,7 +25,7 @@ class CategoricalHead(Head):
         count = len(self.atoms)
         first = (below * count + 0.5).long().clamp(0, count)
         passed = below.new_zeros(*below.shape[:3], count + 1).scatter_add(3, first, torch.ones_like(below))
-        low, high = self.support
+        low, high = self.atoms[0], self.atoms[-1]
         return low + passed.cumsum(3)[..., :-1] * ((high - low) / (count - 1))
 
     def means(self, features: Tensor) -> Tensor:
@@ -34,7 +33,7 @@ class CategoricalHead(Head):
 
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
         values = bellman_target(target.reward, self.atoms.expand_as(picked), target.terminated, target.discount)
-        probabilities = project(values, target.following.softmax(1), *self.support)
+        probabilities = project(values, target.following.softmax(1), self.atoms[0], self.atoms[-1])
         return -(probabilities * picked.log_softmax(1)).sum(1)
 
     def limited(self, picked: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -24,6 +24,21 @@ def check_out(path: Path, *, resume: bool) -> None:
             raise RunError(f"{path} already holds a run. Continue it with --resume, or choose another --out.")
     elif path.exists() and (not path.is_dir() or any(not _ours(entry) for entry in path.iterdir())):
         raise RunError(f"{path} exists and is not an empty folder. Choose another --out.")
+
+
+def check_sweep_out(path: Path, *, resume: bool) -> None:
+    """Refuse a folder that holds anything but the runs of the sweep that is to be resumed."""
+    if path.exists() and (not path.is_dir() or (path / RECORD).exists()):
+        raise RunError(f"{path} is a file or a single run, and a sweep needs a folder. Choose another --out.")
+    if path.exists() and not resume and any(path.iterdir()):
+        raise RunError(f"{path} is not empty. Continue its sweep with --resume, or choose another --out.")
+
+
+def new_name() -> Path:
+    """A path under ``runs/`` that is free, named for the time."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    paths = (RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}") for attempt in count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 @contextmanager
@@ -100,12 +115,7 @@ def _ours(entry: Path) -> bool:
 
 def _new_folder() -> Path:
     RUNS.mkdir(exist_ok=True)
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for attempt in count(1):
-        path = RUNS / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return path
+    while True:
+        with suppress(FileExistsError):  # Another process took the name first.
+            (path := new_name()).mkdir()
+            return path

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -182,6 +183,21 @@ def load_policy(run: str | os.PathLike[str], risk: str | None = None, *, encoder
         encoder: A new instance of the custom encoder, if it was trained with one.
     """
     return Run.open(run).policy(risk=risk, encoder=encoder)
+
+
+def open_runs(paths: Iterable[str]) -> list[Run]:
+    """Each path is a run, or a folder of runs. Beside two runs that have weights, one that has none is left out."""
+    runs: list[Run] = []
+    for path in (Path(path).expanduser() for path in paths):
+        inside = [] if (path / RECORD).exists() else sorted(record.parent for record in path.glob(f"*/{RECORD}"))
+        runs += map(Run.open, inside or [path])
+    trained = [run for run in runs if run.checkpoint == BEST or (run.path / LAST).exists()]
+    if len(trained) < 2:
+        return runs
+    for run in runs:
+        if run not in trained:
+            logger.warning("%s is left out, since it has no weights: it diverged, or has not been trained.", run.path)
+    return trained
 
 
 def _metrics_row(line: bytes) -> dict[str, float]:

@@ -1,0 +1,51 @@
+"""Learners of any shapes, shared out as populations among the cores."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from offrl.replay.transitions import Transitions
+from offrl.training.hardware import lanes_and_threads, threads
+from offrl.training.learner import Learner
+from offrl.training.plan import Plan
+from offrl.training.population import step_shape
+from offrl.training.step import Step
+from offrl.training.world import World
+
+
+class Crew:
+    """Calling it makes that many updates of every learner.
+
+    Populations exchange nothing, and their kernels let go of Python's lock, so each runs on a plain thread.
+
+    Attributes:
+        steps: Each learner's, in order. Those of one population are the same object.
+    """
+
+    def __init__(self, steps: list[Step], pool: ThreadPoolExecutor | None) -> None:
+        self.steps, self._pool = steps, pool
+        self._distinct = list(dict.fromkeys(steps))
+
+    def __call__(self, updates: int) -> None:
+        def update(step: Step) -> None:
+            for _ in range(updates):
+                step()
+
+        list((self._pool.map if self._pool else map)(update, self._distinct))
+
+
+@contextmanager
+def assembled(learners: Sequence[Learner], transitions: Callable[[Plan], Transitions], world: World) -> Iterator[Crew]:
+    """The crew of learners that are all at the same update, with torch's threads set for it."""
+    lanes, each = lanes_and_threads(learners[0].plan, [x.architecture for x in learners], world.device)
+    alike: defaultdict[object, list[Learner]] = defaultdict(list)
+    for learner in learners:
+        alike[step_shape(learner.plan, learner.architecture)].append(learner)
+    steps: dict[Learner, Step] = {}
+    with threads(each), ThreadPoolExecutor(lanes) as pool:
+        for group in alike.values():
+            # Every lane takes a share of every shape, so the lanes finish together whatever each shape costs.
+            for population in filter(None, (group[lane::lanes] for lane in range(lanes))):
+                steps |= dict.fromkeys(population, Step(population, transitions(group[0].plan), world))
+        yield Crew([steps[learner] for learner in learners], pool if lanes > 1 else None)

@@ -1,0 +1,68 @@
+"""From jobs and their log to the members that train: a new run is planned, and an old one checked."""
+
+import logging
+import platform
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from offrl import __version__
+from offrl.data.dataset import Dataset
+from offrl.errors import ConfigError
+from offrl.training.defaults import decide, split
+from offrl.training.hardware import check_fits
+from offrl.training.job import Job
+from offrl.training.member import Member, Scorer
+from offrl.training.planning import plan_augment, plan_network
+from offrl.training.runs.data_record import DataRecord
+from offrl.training.runs.resuming import continued
+from offrl.training.runs.run import Run
+from offrl.training.world import World
+
+logger = logging.getLogger(__name__)
+
+
+def check_scorer(job: Job, scorer: Scorer | None) -> None:
+    finished = job.previous and job.previous.saved_steps() >= job.previous.plan.steps
+    if job.config["eval_every"] and scorer is None and not finished:
+        raise ConfigError("eval_every needs score, a function that rates a policy.")
+
+
+def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bool) -> tuple[list[Member], Dataset]:
+    """Read the log that the jobs share, and make a member of each. Nothing is written yet."""
+    data = next((job for job in jobs if job.previous), jobs[0]).read()
+    for warning in () if quiet else data.warnings:
+        logger.warning("%s", warning)
+    runs = {}
+    for index, job in enumerate(jobs):
+        if job.previous:
+            runs[index], data = continued(job.previous, data)
+    if new := [index for index in range(len(jobs)) if index not in runs]:
+        record = DataRecord.of(data, np.empty(0, np.int64))
+        runs |= {index: _new_run(jobs[index], data, record, scorer, world) for index in new}
+    members = []
+    for index, job in enumerate(jobs):
+        run = runs[index]
+        plan_augment(run.plan, run.architecture)  # It refuses what is no board.
+        if job.encoder is None:
+            check_fits(run.architecture, run.plan.batch_size // world.size, world.device)
+        members.append(Member(run, job.out, begun=bool(job.previous), encoder=job.encoder, scorer=scorer))
+    return members, data
+
+
+def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None, world: World) -> Run:
+    plan = decide(job.config, data, world)
+    trained_on, held_out = split(len(data.store.first_rows), plan.holdout, plan.split_seed)
+    versions = {name: version(name) for name in ("torch", "numpy", "numba")}
+    return Run(
+        path=job.out or Path(),
+        config=job.config,
+        plan=plan,
+        architecture=plan_network(plan, data.select(trained_on)),
+        data=replace(record, held_out=held_out.tolist()),
+        versions={"offrl": __version__, "python": platform.python_version(), **versions},
+        score_flags=scorer.flags if scorer and plan.eval_every else [],
+    )

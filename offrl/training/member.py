@@ -1,0 +1,175 @@
+"""One run of a population while it trains: its folder, metrics, scores and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from offrl.data.dataset import Dataset
+from offrl.errors import RunError
+from offrl.policy.policy import Policy
+from offrl.training.learner import Learner
+from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
+from offrl.training.runs.folder import MetricsFile, claim, write_record
+from offrl.training.runs.run import BEST, LAST, Run
+from offrl.training.world import World
+
+LOG_EVERY = 200  # Updates. The host waits for the device only then.
+SAVE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """How ``eval_every`` rates a policy."""
+
+    # Given the run, its whole log and an untrained policy to check, makes the function that scores.
+    make: Callable[[Run, Dataset, Policy], Callable[[Policy], float]]
+    flags: list[str] | None = None  # Those of `offrl train` that chose it; None for a Python function.
+
+
+class Member:
+    """It learns from every episode of the log but ``run.data.held_out``.
+
+    Args:
+        out: The run's folder, or None for a new one under ``runs/``.
+        begun: Whether the folder already holds this run.
+
+    Attributes:
+        learner: There from ``opened`` until ``release``.
+        done: Updates so far, those before a resume included.
+        updates: Those made by this process.
+        failure: Why it stopped, if it diverged.
+    """
+
+    def __init__(
+        self, run: Run, out: Path | None, *, begun: bool, encoder: nn.Module | None, scorer: Scorer | None
+    ) -> None:
+        self.run, self.encoder, self._out, self._begun, self._scorer = run, encoder, out, begun, scorer
+        self.done = self._saved = run.saved_steps() if begun else 0
+        self.updates, self.failure = 0, ""
+        self._learner: Learner | None = None
+        self._score: Callable[[Policy], float] | None = None
+        self._metrics: MetricsFile | None = None  # Only in the process that writes.
+        # The last row's step, the seconds of training until now, and the best score.
+        self._logged, self._seconds, self._best = 0, 0.0, -math.inf
+
+    @property
+    def learner(self) -> Learner:
+        if self._learner is None:
+            raise RuntimeError("the member is not open")
+        return self._learner
+
+    @contextmanager
+    def opened(self, data: Dataset, world: World) -> Iterator[None]:
+        """Build the learner, and only then take the folder, so that a mistake leaves nothing behind."""
+        run, fresh = self.run, self._learner is None
+        if fresh:
+            episodes = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
+            self._learner = Learner(run.plan, run.architecture, data.store, episodes, world.device, self.encoder)
+        if self._scorer and run.plan.eval_every and world.leads and not self._score:
+            self._score = self._scorer.make(run, data, self.policy())
+        with ExitStack() as stack:
+            if world.leads:
+                self._out = stack.enter_context(claim(self._out, resume=self._begun))
+                self.run = replace(run, path=self._out)
+            if fresh:
+                self._restore(world)
+            self._saved_at = time.monotonic()
+            self._stack, self._metrics = stack, None
+            yield
+
+    def begin(self, *, compiled: bool, leads: bool) -> None:
+        """Write the record, now that it is known how the step runs."""
+        run = self.run
+        failed = run.compile_failed or (run.plan.compile and not compiled)
+        self.run = replace(run, plan=replace(run.plan, compile=compiled), compile_failed=failed)
+        self.learner.plan = self.run.plan
+        if leads and not self._metrics:
+            write_record(self.run)
+            self._metrics, self._begun = self._stack.enter_context(closing(MetricsFile(self.run, self.done))), True
+
+    def release(self) -> None:
+        """Free the learner's memory. It is read from the checkpoint if it is needed again."""
+        self._learner = None
+
+    def policy(self) -> Policy:
+        return self.run.serve(self._learner.snapshot()) if self._learner else self.run.policy(encoder=self.encoder)
+
+    def next_pause(self) -> int:
+        plan = self.run.plan
+        periods = [n for n in (LOG_EVERY, plan.checkpoint_every, plan.eval_every) if n]
+        return min(plan.steps, *((self.done // n + 1) * n for n in periods))
+
+    def advanced(self, updates: int, seconds: float) -> dict[str, float]:
+        """Count those updates, then log, score and save if any is due. Gives the row of metrics, if one was."""
+        self.done, self.updates, self._seconds = self.done + updates, self.updates + updates, self._seconds + seconds
+        plan, learner, row = self.run.plan, self.learner, {}
+        if not (learner.totals.isfinite().all() and learner.weights.state.isfinite().all()):
+            self.failure = (
+                f"The loss stopped being finite by update {self.done:,}; any earlier checkpoint is kept. "
+                f"Train again with a lower --lr than {plan.lr:g}, or a lower --gamma, and look "
+                "for extreme values with `offrl inspect`."
+            )
+            return {}
+        if self.done > self._logged and (self._due(LOG_EVERY) or self._due(plan.eval_every)):
+            means = [total / (self.done - self._logged) for total in learner.totals.tolist()]
+            row = dict(zip(learner.objective.names, means, strict=True)) | self._scored()
+            self._logged = self.done
+            learner.totals.zero_()
+            if self._metrics:
+                self._metrics.append({"step": self.done, "seconds": round(self._seconds, 3), **row})
+        late = not plan.checkpoint_every and time.monotonic() - self._saved_at > SAVE_SECONDS
+        if late or self._due(plan.checkpoint_every or plan.steps):
+            self.save()
+        return row
+
+    def save(self) -> None:
+        if not self._metrics or self.failure or self._saved == self.done:
+            return
+        self._metrics.sync()
+        tensors, device = self.learner.state(), self.learner.totals.device
+        if self.encoder is not None:  # Only a custom encoder draws from torch's generator, as dropout does.
+            random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+            tensors[f"random.{device.type}"] = random
+        facts = {"step": self.done, "logged": self._logged, "seconds": self._seconds}
+        write_checkpoint(self.run.path / LAST, tensors, facts)
+        self._saved, self._saved_at = self.done, time.monotonic()
+
+    def _due(self, period: int) -> bool:
+        return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)
+
+    def _scored(self) -> dict[str, float]:
+        if self._score is None or not self._due(self.run.plan.eval_every):
+            return {}
+        network = self.learner.snapshot()
+        with torch.random.fork_rng([]):
+            score = float(self._score(self.run.serve(network)))
+        if not math.isfinite(score):
+            raise RunError(f"The score at update {self.done:,} is {score}; it must be a finite number.")
+        if score >= self._best:  # A tie goes to the weights that were trained for longer.
+            self._best = score
+            facts = {"step": self.done, "score": score}
+            write_checkpoint(self.run.path / BEST, network.state_dict(prefix="online."), facts)
+        return {"score": score}
+
+    def _restore(self, world: World) -> None:
+        state, path = self.learner.state(), self.run.path
+        if world.leads and (path / LAST).exists():
+            tensors, facts = read_checkpoint(path / LAST)
+            if any(name not in tensors or tensors[name].shape != x.shape for name, x in state.items()):
+                raise RunError(f"The checkpoint of {path} does not fit its network. Train a new run.")
+            for name, tensor in state.items():
+                tensor.copy_(tensors[name])
+            if (random := tensors.get(f"random.{world.device.type}")) is not None:
+                (torch.cuda.set_rng_state if world.device.type == "cuda" else torch.set_rng_state)(random)
+            self._logged, self._seconds = facts["logged"], facts["seconds"]
+        if world.leads and (path / BEST).exists():
+            self._best = read_checkpoint(path / BEST, "online.")[1]["score"]
+        world.follow(*state.values())
+        self._logged, self.done = world.highest(self._logged), int(self.learner.weights.count)
