@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from offrl.policy.policy import Policy
     from offrl.serving.export import export
     from offrl.training.runs.run import load_policy
+    from offrl.training.sweep import sweep
     from offrl.training.train import train
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "export",
     "load_dataset",
     "load_policy",
+    "sweep",
     "train",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "export": "serving.export",
     "load_dataset": "data.loading",
     "load_policy": "training.runs.run",
+    "sweep": "training.sweep",
     "train": "training.train",
 }
 

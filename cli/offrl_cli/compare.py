@@ -20,12 +20,12 @@ def command(paths: tuple[str, ...], request: "Request", risk: str | None, as_jso
     """Rank runs on the same evidence, and admit ties.
 
     They play the same seeds in one environment, or are estimated from the same logged episodes. The
-    evidence is chosen as by `offrl eval`.
+    evidence is chosen as by `offrl eval`. A sweep's folder stands for all its runs.
     """
-    if len(paths) < 2:
-        raise click.UsageError("Name two runs or more.")
     from offrl.evaluation.comparison import compare
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.run import open_runs
 
-    comparison = compare([Run.open(path) for path in paths], request, risk)
+    if len(runs := open_runs(paths)) < 2:
+        raise click.UsageError("Name two runs or more.")
+    comparison = compare(runs, request, risk)
     emit(comparison.to_json(), comparison.text(), as_json=as_json)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import MISSING
+from functools import wraps
 from typing import Any
 
 import click
@@ -29,38 +30,43 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+def job_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add what `train` and `sweep` share, and pass it as ``given``, ``config`` and ``environment``."""
+
+    @click.option("--dataset", multiple=True, metavar="PATH", help="The log. Repeat it for several files.")
+    @click.option("--config", metavar="FILE.toml", help="Options from a file. Flags override it.")
+    @training_options
+    @click.option("--eval-env", metavar="ID", help="Where --eval-every plays. By default, the log's own environment.")
+    @click.option("--eval-env-factory", metavar="MODULE:FUNCTION", help="A function that makes that environment.")
+    @reading_options
+    @wraps(function)
+    def command(dataset: tuple[str, ...], resume: bool, config: str | None, **others: Any) -> None:
+        environment = others.pop("eval_env"), others.pop("eval_env_factory")
+        given = {name: others.pop(name) for name in ("out", *OPTIONS)} | others.pop("reading")
+        if not (dataset or resume or config):
+            raise click.UsageError("Missing option '--dataset'.")
+        if all(environment):
+            raise click.UsageError("Give either --eval-env or --eval-env-factory, not both.")
+        if any(environment) and not (given["eval_every"] or resume or config):
+            raise click.UsageError("An environment to evaluate in needs --eval-every N.")
+        function({"dataset": dataset or None, "resume": resume or None, **given}, config, environment, **others)
+
+    return command
+
+
 @click.command("train", epilog="A default that is not shown is chosen from the log's shape and size.")
-@click.option("--dataset", multiple=True, metavar="PATH", help="The log. Repeat it for several files.")
 @click.option("--out", metavar="DIR", help="The run's folder. By default, a new one under runs/.")
 @click.option("--resume", is_flag=True, help="Continue the run in --out, or start it if there is none.")
-@click.option("--config", metavar="FILE.toml", help="Options from a file. Flags override it.")
-@training_options
-@click.option("--eval-env", metavar="ID", help="Where --eval-every plays. By default, the log's own environment.")
-@click.option("--eval-env-factory", metavar="MODULE:FUNCTION", help="A function that makes that environment.")
-@reading_options
+@job_options
 @json_option
 def command(
-    dataset: tuple[str, ...],
-    resume: bool,
-    config: str | None,
-    eval_env: str | None,
-    eval_env_factory: str | None,
-    reading: dict[str, Any],
-    as_json: bool,
-    **options: Any,
+    given: dict[str, Any], config: str | None, environment: tuple[str | None, str | None], as_json: bool
 ) -> None:
     """Validate a log, train a policy on it, and write a run folder."""
-    if not (dataset or resume or config):
-        raise click.UsageError("Missing option '--dataset'.")
-    if eval_env and eval_env_factory:
-        raise click.UsageError("Give either --eval-env or --eval-env-factory, not both.")
-    if (eval_env or eval_env_factory) and not (options["eval_every"] or resume or config):
-        raise click.UsageError("An environment to evaluate in needs --eval-every N.")
     from offrl.evaluation.scoring import scorer
     from offrl.training.train import fit
 
-    scoring = scorer(eval_env, eval_env_factory)
-    outcome = fit({"dataset": dataset or None, "resume": resume or None, **reading, **options}, config, scoring)
+    outcome = fit(given, config, scorer(*environment))
     if not outcome.leads:
         return
     run = outcome.run

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -13,6 +13,7 @@ from offrl.evaluation.offline import difference
 from offrl.evaluation.offline.verdict import withheld
 from offrl.evaluation.online.environments import Environment
 from offrl.evaluation.online.played import mean_interval, number, score, span
+from offrl.evaluation.seeds import Setting, over_seeds
 from offrl.policy.policy import Policy
 from offrl.training.runs.run import Run
 
@@ -39,6 +40,7 @@ class Comparison:
     logged_value: float | None
     runs: list[Standing]  # The highest value first.
     notes: list[str] = field(default_factory=list)
+    settings: list[Setting] = field(default_factory=list)  # If some runs differ only in their seeds.
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,14 +51,10 @@ class Comparison:
             intervals = (span(interval) if interval else "" for interval in (entry.interval, entry.behind_best))
             rank = f"{entry.rank}{'=' * (sum(other.rank == entry.rank for other in self.runs) > 1)}"
             rows.append([rank, entry.run, number(entry.value), *intervals, entry.details.get("verdict", "")])
-        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-        lines = [
-            f"Compared on {self.evidence}.",
-            "",
-            *("  ".join(row).rstrip() for row in zip(*padded, strict=True)),
-            "",
-        ]
+        lines = [f"Compared on {self.evidence}.", "", *_table(rows), ""]
+        if self.settings:
+            header = ["Over seeds", "Runs", "Mean", "95% interval"]
+            lines += [*_table([header, *(setting.row() for setting in self.settings)]), ""]
         best = self.runs[0]
         if (baseline := best.details.get("baseline", self.logged_value)) is not None:
             lines.append(f"The log's value is {number(baseline)}.")
@@ -67,9 +65,11 @@ class Comparison:
 
 def compare(runs: Sequence[Run], request: Request, risk: str | None = None) -> Comparison:
     policies = [run.policy(risk=risk) for run in runs]
-    if environment := request.environment_for(runs):
-        return _in_environment(runs, policies, environment, request)
-    return _from_logs(runs, policies, request)
+    environment = request.environment_for(runs)
+    found = (
+        _in_environment(runs, policies, environment, request) if environment else _from_logs(runs, policies, request)
+    )
+    return replace(found, settings=over_seeds(runs, {entry.run: entry.value for entry in found.runs}))
 
 
 def rank(
@@ -91,6 +91,13 @@ def rank(
         )
         for a in order
     ]
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    """Aligned, and without the columns that hold only their header."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
 def _in_environment(

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -73,3 +74,18 @@ def test_a_job_stopped_through_torchrun_resumes_to_the_same_bits(tmp_path):
 def test_a_failed_rank_fails_the_job(tmp_path):
     (status, output), (other, _) = two_ranks(tmp_path, "log.h5/run", 10)  # Only the writer finds that it cannot.
     assert "Cannot write" in output and status != 0 and other != 0
+
+
+def test_two_ranks_share_out_a_sweep_and_give_the_same_runs_as_one(tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+    command = ["sweep", "--dataset=log.h5", "--out=two", "--steps=20", "--seeds=0,1,2", "--vary=lr=0.01,1e30", *flags]
+    shared = {**meeting_place(), "WORLD_SIZE": "2"}
+    ranks = [Command([*command, "--json"], tmp_path, {**shared, "RANK": rank}) for rank in "01"]
+    (status, output), (other_status, other_output) = (rank.finish() for rank in ranks)
+    summary = json.loads(output.splitlines()[-1])
+    assert (status, other_status, other_output.count("diverged")) == (0, 0, 2), output + other_output
+    assert (len(summary["runs"]), len(summary["diverged"]), summary["updates"]) == (3, 3, 120)
+    policies = offrl.sweep(tmp_path / "log.h5", tmp_path / "one", seeds=[0, 1, 2], lr=0.01, steps=20, **OPTIONS)
+    for policy, path in zip(policies, summary["runs"], strict=True):
+        one, two = (read_checkpoint(folder / LAST)[0] for folder in (policy.run.path, tmp_path / path))
+        torch.testing.assert_close(two, one, rtol=0, atol=0)
