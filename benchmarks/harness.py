@@ -107,5 +107,5 @@ def bars(path: Path, groups: Mapping[str, Mapping[str, Mapping[str, float]]], un
         axes.bar(place - 0.4 + (index + 0.5) * width, median, width, yerr=[median - low, high - median], label=name)
     axes.set(yscale="log", ylabel=unit, xticks=range(len(groups)), xticklabels=list(groups))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
+    figure.legend(loc="outside upper center", ncols=min(len(names), 4), frameon=False)
     figure.savefig(path, dpi=90)

@@ -29,9 +29,11 @@ def d3rlpy_update(workload: Workload) -> Callable[[], float]:
         action_space=d3rlpy.ActionSpace.DISCRETE,
         action_size=workload.actions,
     )
-    # Its default encoders are the workloads': 256, 256 for vectors, and the DQN paper's for images.
+    # Its default encoder for images is the workload's, the DQN paper's.
+    encoder = d3rlpy.models.DefaultEncoderFactory() if frames else d3rlpy.models.VectorEncoderFactory(workload.hidden)
     algo = d3rlpy.algos.DiscreteCQLConfig(
         batch_size=workload.batch,
+        encoder_factory=encoder,
         q_func_factory=d3rlpy.models.QRQFunctionFactory(n_quantiles=workload.quantiles),
         observation_scaler=d3rlpy.preprocessing.PixelObservationScaler() if frames else None,
     ).create(device="cpu:0")

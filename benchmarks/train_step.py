@@ -1,32 +1,39 @@
-"""Time a whole update, sampling included, beside d3rlpy, sb3-contrib and the matrix products alone.
+"""Time a whole update, sampling included, beside the last release, d3rlpy, sb3-contrib and the products alone.
 
-python benchmarks/train_step.py [--device cuda] [--threads 1 2] [--workloads small wide]
+python benchmarks/train_step.py [--device cuda] [--threads 1 2] [--workloads table wide] [--parts steps cores]
 """
 
 import argparse
 import json
+import os
 import subprocess
+import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from harness import RESULTS, bars, interleave, record, rival_python, table
-from torch.utils._python_dispatch import TorchDispatchMode
-from workloads import WORKLOADS, Workload
+from harness import RESULTS, bars, importing_from, interleave, record, release_tree, rival_python, table
+from products import Products
+from workloads import WORKLOADS
 
 import offrl
+from offrl.replay.transitions import Transitions
+from offrl.training import hardware
 from offrl.training.config import Config
+from offrl.training.crew import assembled
 from offrl.training.defaults import decide
-from offrl.training.hardware import choose_device
 from offrl.training.learner import Learner
 from offrl.training.planning import plan_network
 from offrl.training.step import Step
 from offrl.training.world import World
 
+HERE = Path(__file__).parent
+MEMBERS = 16
 MODES = {
     "cpu": {"offrl eager": {}, "offrl compiled": {"compile": True}},
     "cuda": {
@@ -36,107 +43,164 @@ MODES = {
         "offrl bfloat16": {"compile": True, "precision": "bfloat16"},
     },
 }
-Timed = Callable[[int], float]  # From a number of updates to the seconds that they took.
+Timed = Callable[[int], float]  # From a number of updates to the seconds that they took for each model.
 
 
-def make_step(workload: Workload, data: offrl.Dataset, world: World, capture: bool = True, **options: Any) -> Step:
-    shape = {"hidden": workload.hidden, "quantiles": workload.quantiles, "window": workload.window}
-    like_d3rlpy = {
-        "behavior_weight": 0,
-        "cql_weight": 1,
-        "layer_norm": False,
-        "dueling": False,
-        "ensemble": 1,
-        "n_step": 1,
-        "lr": 1e-4,
-    }
-    fixed = {"steps": 10**6, "batch_size": workload.batch, "compile": False, **shape, **like_d3rlpy}
-    plan = decide(Config.of(fixed | options), data, world)
-    torch.manual_seed(0)
-    step = Learner(plan, plan_network(plan, data), data.store, world).step(capture=capture)
-    if (step.compiled, step.captured) != (plan.compile, capture and world.device.type == "cuda"):
-        raise SystemExit("The step fell back to a slower form, so it would be timed under the wrong name.")
-    return step
+class Bench:
+    """One workload's log, and the steps that are timed on it."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.workload, self.world = name, WORKLOADS[name], World(device)
+        self.data = offrl.Dataset.from_arrays(**self.workload.log())
+        self.transitions = Transitions(self.data.store, gamma=0.99, window=self.workload.window)
+
+    def learners(self, members: int, **options: Any) -> list[Learner]:
+        """Each has its own seed, rate and episodes. The first has them all, as a single model does."""
+        data, found = self.data, []
+        for seed in range(members):
+            config = Config.of({"compile": False, **self.workload.options(), **options, "seed": seed})
+            plan = decide(Config({**config.given, "lr": config["lr"] / (1 + seed)}), data, self.world)
+            episodes = np.arange(seed, len(data.store.first_rows))
+            found.append(
+                Learner(plan, plan_network(plan, data.select(episodes)), data.store, episodes, self.world.device)
+            )
+        return found
+
+    def step(self, members: int = 1, capture: bool = True, **options: Any) -> Step:
+        step = Step(self.learners(members, **options), self.transitions, self.world, capture=capture)
+        if (step.compiled, step.captured) != ("compile" in options, capture and self.world.device.type == "cuda"):
+            raise SystemExit("The step fell back to a slower form, so it would be timed under the wrong name.")
+        return step
+
+    def timed(self, update: Callable[[], None], members: int = 1) -> Timed:
+        wait = torch.cuda.synchronize if self.world.device.type == "cuda" else lambda: None
+
+        def run(updates: int) -> float:
+            wait()
+            began = time.perf_counter()
+            for _ in range(updates):
+                update()
+            wait()
+            return (time.perf_counter() - began) / members
+
+        return run
+
+    def other(self, name: str, threads: int, stack: ExitStack) -> tuple[Timed, Any]:
+        """A contender in a process of its own, and its first answer: a version, or the release's losses."""
+        if name.startswith("release"):
+            command, environment = [sys.executable, HERE / "release_step.py"], importing_from(release_tree())
+            environment["PYTHONPATH"] += os.pathsep + str(HERE)
+        else:
+            command, environment = [rival_python(), HERE / "rivals.py"], None
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = stack.enter_context(
+            subprocess.Popen([*command, name, self.name, str(threads)], env=environment, **pipes)
+        )
+
+        def run(updates: int) -> float:
+            print(updates, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        return run, json.loads(process.stdout.readline())
+
+    def floors(self, members: int) -> dict[str, Timed]:
+        step = self.step(members, capture=False)
+        with Products() as products:
+            step()
+        if self.world.device.type == "cpu":
+            floors = {"products": products.in_torch(), "products in offrl's kernel": products.in_offrls_kernel()}
+        else:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                products.in_torch()()
+            floors = {"products": graph.replay}
+        return {name: self.timed(floor, members) for name, floor in floors.items()}
 
 
-class Products(TorchDispatchMode):
-    """Records the matrix products and convolutions of a step, to run them again with nothing between."""
+def in_turns(contenders: Mapping[str, Timed], rounds: int, seconds: float) -> dict[str, dict[str, float]]:
+    """Milliseconds an update, from turns of about that many seconds."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Callable[[], Any]] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        inputs = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        if name in ("bmm", "baddbmm", "convolution", "convolution_backward"):
-            self.calls.append(partial(func, *inputs))
-        elif name == "picked_linear":  # The same arithmetic, as if every row took one action.
-            self.calls.append(partial(torch.mm, inputs[0], inputs[1][0].T))
-        elif name == "picked_linear_backward":
-            self.calls += [partial(torch.mm, inputs[0], inputs[2][0]), partial(torch.mm, inputs[0].T, inputs[1])]
-        return func(*args, **(kwargs or {}))
-
-    def run(self) -> None:
-        for call in self.calls:
-            call()
-
-
-def timed(update: Callable[[], None], device: torch.device) -> Timed:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-
-    def run(updates: int) -> float:
-        wait()
+    def turn(run: Timed) -> Callable[[], float]:
         began = time.perf_counter()
-        for _ in range(updates):
-            update()
-        wait()
-        return time.perf_counter() - began
+        each = run(2) / 2
+        updates = max(round(seconds / min((time.perf_counter() - began) / 2, each * MEMBERS)), 1)
+        return lambda: 1e3 * run(updates) / updates
 
-    return run
-
-
-def rival(name: str, workload: str, threads: int, stack: ExitStack, versions: dict[str, str]) -> Timed:
-    command = [rival_python(), Path(__file__).with_name("rivals.py"), name, workload, str(threads)]
-    process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
-    versions[name] = json.loads(process.stdout.readline())
-
-    def run(updates: int) -> float:
-        print(updates, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
-    return run
+    return interleave({name: turn(run) for name, run in contenders.items()}, rounds)
 
 
-def compare(name: str, device: torch.device, threads: int, rounds: int, versions: dict[str, str]) -> dict[str, Any]:
-    torch.set_num_threads(threads)
-    workload = WORKLOADS[name]
-    data = offrl.Dataset.from_arrays(**workload.log())
-    modes = {mode: options for mode, options in MODES[device.type].items() if name == "pixels" or "bfloat" not in mode}
-    steps = {mode: make_step(workload, data, World(device), **options) for mode, options in modes.items()}
-    for mode, step in steps.items():  # Every form must make the same five updates.
-        timed(step, device)(5)
-        tolerance = 3e-2 if "bfloat" in mode else 2e-3
-        torch.testing.assert_close(step.totals, steps["offrl eager"].totals, rtol=tolerance, atol=0)
-    with Products() as products:
-        steps["offrl eager"]()
-    floor = products.run
-    if device.type == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            products.run()
-        floor = graph.replay
+def time_steps(bench: Bench, threads: int, rounds: int, versions: dict[str, str]) -> dict[str, Any]:
+    kind = bench.world.device.type
+    modes = {mode: options for mode, options in MODES[kind].items() if bench.name == "pixels" or "bfloat" not in mode}
+    with hardware.threads(threads), ExitStack() as stack:
+        steps = {mode: bench.step(**options) for mode, options in modes.items()}
+        if bench.name == "table":
+            steps |= {f"{mode}, each of {MEMBERS}": bench.step(MEMBERS, **options) for mode, options in modes.items()}
+        contenders, losses = {}, {}
+        for name in ("d3rlpy", "sb3-contrib", "release eager", "release compiled") if kind == "cpu" else ():
+            contenders[name], answer = bench.other(name, threads, stack)
+            (losses if name.startswith("release") else versions)[name] = answer
+        for mode, step in steps.items():
+            contenders[mode] = bench.timed(step, len(step.totals))
+            contenders[mode](5)
+            losses[mode] = step.totals[0].tolist()
+        for mode, found in losses.items():  # Every form must make the same five updates.
+            torch.testing.assert_close(found, losses["offrl eager"], rtol=3e-2 if "bfloat" in mode else 2e-3, atol=0)
+        contenders |= bench.floors(1)
+        return {"workload": bench.name, "threads": threads, "milliseconds": in_turns(contenders, rounds, 0.25)}
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def time_cores(bench: Bench, members: int, busy: bool, rounds: int) -> dict[str, Any]:
+    """The default threads against ``--threads 1``, chosen and run as training does it."""
+
+    def run(learners: list[Learner], updates: int) -> float:
+        with assembled(learners, lambda _: bench.transitions, bench.world) as crew:
+            return bench.timed(partial(crew, updates), members)(1)
+
+    settings = {"--threads 1": {"threads": 1}, "default": {}}
+    contenders = {name: partial(run, bench.learners(members, **options)) for name, options in settings.items()}
     with ExitStack() as stack:
-        rivals = ("d3rlpy", "sb3-contrib") if device.type == "cpu" else ()
-        contenders = {other: rival(other, name, threads, stack, versions) for other in rivals}
-        contenders |= {mode: timed(step, device) for mode, step in steps.items()}
-        contenders["products alone"] = timed(floor, device)
+        for name, threads in zip(settings, (1, min(torch.get_num_threads(), 8)), strict=True) if members == 1 else ():
+            contenders[f"release, {name}"] = bench.other("release eager", threads, stack)[0]
+        with busy_process() if busy else nullcontext():
+            times = in_turns(contenders, rounds, 0.5)
+    return {"workload": bench.name, "members": members, "busy": busy, "milliseconds": times}
 
-        def milliseconds(run: Timed, updates: int) -> float:
-            return 1e3 * run(updates) / updates
 
-        counts = {mode: max(round(0.25 * 3 / run(3)), 1) for mode, run in contenders.items()}
-        times = interleave({mode: partial(milliseconds, run, counts[mode]) for mode, run in contenders.items()}, rounds)
-    return {"workload": name, "threads": threads, "milliseconds": times}
+def steps_table(results: list[dict[str, Any]]) -> str:
+    """Each of offrl's times, with how many times as fast it is as the first contender and as the release."""
+
+    def cell(times: dict[str, dict[str, float]], name: str) -> str:
+        if name not in times:
+            return ""
+        baselines = [other for other in (next(iter(times)), "release eager") if other in times and other != name]
+        ratios = ", ".join(f"{times[other]['median'] / times[name]['median']:.1f}x" for other in baselines)
+        return f"{times[name]['median']:.3g}" + f" ({ratios})" * bool(ratios and name.startswith("offrl"))
+
+    names = dict.fromkeys(name for result in results for name in result["milliseconds"])
+    header = ["ms an update", *(f"{result['workload']}, {result['threads']} thread(s)" for result in results)]
+    return table(header, [[name, *(cell(result["milliseconds"], name) for result in results)] for name in names])
+
+
+def cores_table(results: list[dict[str, Any]]) -> str:
+    def ratio(times: dict[str, dict[str, float]], who: str) -> str:
+        one, default = (times.get(who + name) for name in ("--threads 1", "default"))
+        return f"{one['median'] / default['median']:.2f}" if one and default else ""
+
+    header = ["Workload", "Models", "Beside a busy process", "The default's rate over one thread's", "The release's"]
+    rows = [
+        [r["workload"], r["members"], r["busy"], ratio(r["milliseconds"], ""), ratio(r["milliseconds"], "release, ")]
+        for r in results
+    ]
+    return table(header, rows)
 
 
 def main() -> None:
@@ -144,25 +208,23 @@ def main() -> None:
     parser.add_argument("--device", choices=MODES, default="cpu")
     parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--parts", nargs="+", choices=["steps", "cores"], default=["steps", "cores"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
-    device, versions = choose_device(args.device), {}
-    results = [compare(name, device, count, args.rounds, versions) for count in args.threads for name in args.workloads]
-    names = list(dict.fromkeys(name for result in results for name in result["milliseconds"]))
-    baseline = names[0]
-
-    def cell(times: dict[str, dict[str, float]], name: str) -> str:
-        if name not in times:
-            return ""
-        ratio = times[baseline]["median"] / times[name]["median"]
-        return f"{times[name]['median']:.3g}" + f" ({ratio:.1f}x)" * (name != baseline and name.startswith("offrl"))
-
-    rows = [[r["workload"], r["threads"], *(cell(r["milliseconds"], name) for name in names)] for r in results]
-    path = args.out / f"train_step_{args.device}.json"
-    record(path, {"rivals": versions, "results": results}, table(["ms an update", "Threads", *names], rows))
-    shown = {r["workload"]: r["milliseconds"] for r in results if r["threads"] == args.threads[0]}
-    bars(path.with_suffix(".png"), shown, "ms an update")
+    device, versions = hardware.choose_device(args.device), {}
+    benches = [Bench(name, device) for name in args.workloads]
+    if "steps" in args.parts:
+        results = [time_steps(bench, count, args.rounds, versions) for count in args.threads for bench in benches]
+        path = args.out / f"train_step_{args.device}.json"
+        record(path, {"rivals": versions, "results": results}, steps_table(results))
+        shown = {r["workload"]: r["milliseconds"] for r in results if r["threads"] == args.threads[0]}
+        bars(path.with_suffix(".png"), shown, "ms an update")
+    if "cores" in args.parts and device.type == "cpu":
+        sizes = {"table": (MEMBERS, 1), "wide": (1,), "pixels": (1,)}
+        cases = [(bench, members) for bench in benches for members in sizes.get(bench.name, ())]
+        results = [time_cores(*case, busy, args.rounds) for case in cases for busy in (False, True)]
+        record(args.out / "train_step_cores.json", {"results": results}, cores_table(results))
 
 
 if __name__ == "__main__":

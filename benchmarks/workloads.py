@@ -1,4 +1,4 @@
-"""The workloads of ``train_step.py``: double QR-DQN with CQL and Adam, on random logs."""
+"""The workloads of ``train_step.py``, on random logs."""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +12,13 @@ class Workload(NamedTuple):
     batch: int
     hidden: tuple[int, ...] = (256, 256)
     window: int = 1
+    default: bool = False  # Whether offrl keeps its own defaults, or does as d3rlpy's double QR-DQN with CQL.
+
+    def options(self) -> dict[str, Any]:
+        """For offrl."""
+        shape = {"hidden": self.hidden, "quantiles": self.quantiles, "window": self.window, "batch_size": self.batch}
+        like_d3rlpy = {"behavior_weight": 0, "cql_weight": 1, "layer_norm": False, "dueling": False, "lr": 1e-4}
+        return {"steps": 10**6, **shape, **({} if self.default else like_d3rlpy)}
 
     def log(self) -> dict[str, Any]:
         """Episodes of 100 steps."""
@@ -26,6 +33,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
+    "table": Workload((14,), actions=4, quantiles=32, batch=256, hidden=(128, 128), default=True),
     "small": Workload((4,), actions=2, quantiles=32, batch=32),
     "mid": Workload((47,), actions=25, quantiles=32, batch=256),
     "wide": Workload((47,), actions=25, quantiles=200, batch=256),
