@@ -1,6 +1,7 @@
 """Names as people spell them: which role each suggests, and how to match, sort and list them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -21,7 +22,7 @@ def _tiers(text: str) -> list[list[str]]:
 def _following(tiers: list[list[str]]) -> list[list[str]]:
     forms = ["next{}", "new{}", "{}next", "{}prime", "{}tp1"]
     forms += [form.replace("{}", "{}s") for form in forms[2:]]
-    return [[form.format(name) for name in tier for form in forms] for tier in tiers]
+    return [*([form.format(name) for name in tier for form in forms] for tier in tiers), ["sp"]]
 
 
 # In lower case, without separators or a plural s. Where a file has several, the earlier tier wins.
@@ -71,12 +72,14 @@ ROLES = tuple(_NAMES)
 ESSENTIAL_ROLES = ("observation", "action", "reward")
 FLAG_ROLES = ("terminated", "truncated", "done")
 LABEL_ROLES = ("episode", "env", "step", "time")
+COMPUTED_ROLES = ("reward", "terminated", "truncated", "done", "action_prob")  # These take an expression.
 TERMINATION_ROLES = ("terminated", "done", "not_done")
 OBSERVED = ("observation", "next_observation", "action_mask", "next_action_mask")
 
 
 def plain(name: str) -> str:
     """The name without case, separators, a unit in brackets, or a suffix such as ``_t`` or ``_buf``."""
+    name = re.sub("['\u2032]$", "prime", unicodedata.normalize("NFC", name))
     letters = re.sub(r"\s\(.*\)\s*$|(?<=.)_t$|[\W_]", "", name.casefold())
     return re.sub(r"(?<=.)(buf|buffer|array|list)$", "", letters)
 
@@ -96,11 +99,11 @@ def find_roles(names: tuple[str, ...]) -> Mapping[str, list[list[str]]]:
     """Each role's best candidates. A candidate is one name, or a family such as ``obs_0, obs_1``."""
     found: dict[str, dict[tuple[int, bool, str], list[str]]] = {}
     for name in names:
-        stem = name if role_of(name) else _family(name)
-        if stem is not None:
-            role, rank = _RANKS[plain(stem)]
-            label = name if stem == name else plain(stem)
-            found.setdefault(role, {}).setdefault((rank, stem != name, label), []).append(name)
+        root = name if role_of(name) else _family(name)
+        if root is not None:
+            role, rank = _RANKS[plain(root)]
+            label = name if root == name else plain(root)
+            found.setdefault(role, {}).setdefault((rank, root != name, label), []).append(name)
     return {
         role: [_in_order(members) for key, members in options.items() if key[:2] == min(options)[:2]]
         for role, options in found.items()
@@ -124,18 +127,27 @@ def _family(name: str) -> str | None:
     if words[-1].casefold() == "next" and role_of(words[0]) == "observation":
         return f"next_{words[0]}"
     stems = ["_".join(words[:2]), words[0]]
-    return next((stem for stem in stems if len(stem) > 1 and role_of(stem) in OBSERVED[:2]), None)
+    return next((root for root in stems if len(root) > 1 and role_of(root) in OBSERVED[:2]), None)
+
+
+def split_names(text: str) -> list[str]:
+    """A list with commas. A name that holds one goes in backticks."""
+    return [ticked or bare.strip() for ticked, bare in re.findall(r"(?:^|,)\s*(?:`([^`]*)`\s*|([^,]*))", text)]
+
+
+def join_names(names: Iterable[object]) -> str:
+    return ",".join(f"`{name}`" if "," in name else name for name in map(str, names))
 
 
 def match_names(names: Iterable[str], wanted: str) -> list[str]:
     """The names that ``--field`` asks for, as a list with commas or wildcards. Empty if one is missing."""
-    names = list(names)
+    names = dict.fromkeys(names)
     if wanted in names:
         return [wanted]
     matches = []
-    for pattern in (part.strip() for part in wanted.split(",")):
+    for pattern in split_names(wanted):
         found = (
-            [name for name in names if name == pattern]
+            [pattern] * (pattern in names)
             or [name for name in names if plain(name) == plain(pattern) and "*" not in pattern]
             or [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]
         )
@@ -166,18 +178,18 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
             )
         roles[role] = candidates[0]
     if "observation" in roles and "next_observation" in roles:
-        following = {_stem(name): name for name in roles["next_observation"]}
-        stems = [_stem(name) for name in roles["observation"]]
+        following = {stem(name): name for name in roles["next_observation"]}
+        stems = [stem(name) for name in roles["observation"]]
         if sorted(stems) == sorted(following):
-            roles["next_observation"] = [following[stem] for stem in stems]
+            roles["next_observation"] = [following[each] for each in stems]
         elif "observation" in field and "next_observation" not in field:
             del roles["next_observation"]  # They go with the usual observations, not with those that the user chose.
     return roles
 
 
-def _stem(name: str) -> str:
+def stem(name: str) -> str:
     """What the names of an observation and of its next observation have in common."""
-    return re.sub("next|new|prime|tp1", "", plain(name)).rstrip("s")
+    return re.sub("next|new|prime|tp1|^sp$", "", plain(name)).rstrip("s")
 
 
 def listing(items: Iterable[object], limit: int = 20) -> str:

@@ -6,29 +6,79 @@ It needs torch only for its specs, so reading a clean file does not wait for tor
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.cells import Array as Array
+from offrl.cells import Cells, folded, spell
 from offrl.errors import DatasetError
-from offrl.names import listing, plain
+from offrl.names import listing, natural, plain
 
 if TYPE_CHECKING:
     from offrl.specs import CompositeSpec, TensorSpec
 
-Array = NDArray[Any]
+Label = str | int | float | bool | None
+Labels = tuple[tuple[Label, ...], ...]
+"""For each action, its value in each of the action columns."""
 Key = tuple[str, ...]
 """The path to one leaf of an observation. A plain array has the single leaf ``()``."""
 
 
+_LARGEST = np.finfo(np.float32).max
+# pandas reads each of these as an empty cell, so where only one is a category, the others mean that one.
+GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Feature:
-    """One named column of a vector."""
+    """One named column of a vector. It holds a number, NaN for a missing one, or a category's place in ``levels``."""
 
     name: str
+    kind: str = "number"  # Or "time", in seconds. A category is "text", or "code" if it is written as numbers.
+    levels: tuple[str, ...] = ()  # A category's labels, with "" for an empty cell. One past the last is any other.
+    missing: bool = False  # Whether the log lacks the number in some rows.
+
+    def encode(self, cells: Cells) -> Array:
+        if self.kind == "time" and cells.times is not None:
+            return cells.times
+        if not self.levels:
+            return cells.numbers()
+        cells = cells.as_words()
+        places = {folded(level): place for place, level in enumerate(self.levels)}
+        gap = next((self.levels.index(word) for word in GAPS if word in self.levels), len(self.levels))
+        codes = [places.get(folded(word), gap if word in GAPS else len(self.levels)) for word in cells.words or ()]
+        return np.asarray(np.array(codes, np.float32)[cells.values])
+
+    def united(self, other: "Feature") -> "Feature":
+        """With the categories and gaps of the same feature in another part of the log."""
+        if bool(self.levels) != bool(other.levels):
+            raise DatasetError(f"{self.name} holds categories in one part of the log, and numbers in another.")
+        levels = {folded(level): level for level in (*other.levels, *self.levels)}
+        return replace(self, levels=tuple(sorted(levels.values(), key=natural)), missing=self.missing or other.missing)
+
+    def decode(self, values: Array) -> Cells:
+        if self.levels:
+            return Cells(self.name, values.astype(np.int32), (*self.levels, "(other)"))
+        return Cells(self.name, values, kind="time" * (self.kind == "time"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """What the training rows say about one column of a vector, and so how a network is shown it."""
+
+    low: float = 0.0
+    high: float = 0.0
+    center: float = 0.0
+    spread: float = 1.0
+    # Where outliers or a heavy tail would hide the rest: a line from each of these values to its normal score.
+    knots: tuple[float, ...] = ()
+    scores: tuple[float, ...] = ()
+    common: tuple[int, ...] = ()  # A category's levels that have an input of their own. The others share one.
+    shares: tuple[float, ...] = ()  # Of the rows that each input has, the shared one last; or that lack the number.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +93,12 @@ class Leaf:
     # Training fills in the rest.
     seen_states: tuple[int, ...] | None = None  # Those that occur, ascending, if most do not.
     grid_axis: int | None = None  # For an image: the axis of its height. Its width is the next.
+    encodings: tuple[Encoding, ...] = ()  # For a vector: one for each column.
+
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether it holds more than plain numbers: categories, or missing values."""
+        return any(feature.levels or feature.missing for feature in self.features)
 
     @property
     def label(self) -> str:
@@ -51,12 +107,14 @@ class Leaf:
     @cached_property
     def spec(self) -> "TensorSpec":
         from offrl.specs import BoundedTensorSpec, DiscreteTensorSpec, UnboundedContinuousTensorSpec
+        from offrl.specs.ranges import NumbersOrMissingSpec
 
         if self.states is not None:
             return DiscreteTensorSpec(self.states)
         if self.dtype in ("bool", "uint8"):
             return BoundedTensorSpec(0, 1 if self.dtype == "bool" else 255, self.shape, dtype=self.dtype)
-        return UnboundedContinuousTensorSpec(self.shape, dtype=self.dtype)
+        gaps = any(feature.missing for feature in self.features)
+        return (NumbersOrMissingSpec if gaps else UnboundedContinuousTensorSpec)(self.shape, dtype=self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,25 +123,47 @@ class Actions:
 
     count: int
     base: int = 0  # The log's own number for the first.
-    names: tuple[str, ...] | None = None
+    labels: Labels | None = None  # Unless the log numbers them from ``base``.
+    columns: tuple[str, ...] = ("action",)
 
-    @property
+    @cached_property
     def titles(self) -> tuple[str, ...]:
         """What a person calls each."""
-        return self.names or tuple(str(self.base + index) for index in range(self.count))
+        labels = self.labels or [(self.base + index,) for index in range(self.count)]
+        return tuple(
+            "/".join(x if isinstance(x, str) else "" if x is None else spell(x) for x in row) for row in labels
+        )
+
+    @cached_property
+    def names(self) -> tuple[str, ...] | None:
+        """The titles, unless each action is one number."""
+        numbers = not self.labels or all(len(row) == 1 and not isinstance(row[0], str) for row in self.labels)
+        return None if numbers else self.titles
+
+    @cached_property
+    def answers(self) -> Array:
+        """The number that a policy gives for each: the log's own, or the place of a name."""
+        return self.base + np.arange(self.count) if self.names or not self.labels else np.array(self.labels)[:, 0] + 0
+
+    def by_column(self) -> dict[str, Array]:
+        """Each action column's labels."""
+        columns = zip(*self.labels, strict=True) if self.labels else [tuple(self.answers)]
+        texts = [(column, any(isinstance(label, str) for label in column)) for column in columns]
+        arrays = [np.array(x, object if text else float if None in x else None) for x, text in texts]
+        return dict(zip(self.columns, arrays, strict=True))
 
     def numbers_of(self, found: "Actions") -> NDArray[np.int64]:
         """For each of another log's actions, its number here."""
-        if found.names and not self.names:
+        if found.names and not self.labels:
             raise DatasetError("The log names its actions, and the policy's log numbered them. Number them alike.")
-        if found.names and self.names:
-            known = {name.casefold(): index for index, name in enumerate(self.names)}
-            if unknown := [name for name in found.names if name.casefold() not in known]:
+        if found.labels or (self.labels and not self.names):
+            known = {title_key(title): index for index, title in enumerate(self.titles)}
+            if unknown := [title for title in found.titles if title_key(title) not in known]:
                 raise DatasetError(
                     f"The log takes the action {unknown[0]!r}, but the policy knows only "
-                    f"{listing(map(repr, self.names))}. Give a log with those actions."
+                    f"{listing(map(repr, self.titles))}. Give a log with those actions, or list all with --actions."
                 )
-            return np.array([known[name.casefold()] for name in found.names])
+            return np.array([known[title_key(title)] for title in found.titles])
         if found.base != self.base:
             raise DatasetError(
                 f"The policy numbers its actions from {self.base}, but the log was read as numbering them "
@@ -107,9 +187,12 @@ class Schema:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Schema":
-        leaves = [leaf | {"features": [Feature(**frozen(f)) for f in leaf["features"]]} for leaf in values["leaves"]]
-        parts = {"leaves": [Leaf(**frozen(leaf)) for leaf in leaves], "actions": Actions(**frozen(values["actions"]))}
-        return cls(**frozen({**values, **parts}))
+        leaves = []
+        for leaf in frozen(values["leaves"]):
+            features = tuple(Feature(**feature) for feature in leaf["features"])
+            encodings = tuple(Encoding(**encoding) for encoding in leaf.get("encodings", ()))
+            leaves.append(Leaf(**leaf | {"features": features, "encodings": encodings}))
+        return cls(leaves=tuple(leaves), actions=Actions(**frozen(values["actions"])), masked=values["masked"])
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -157,9 +240,15 @@ def align(leaf: Leaf, value: Any, leading: tuple[str | int, ...] = ("B",), advic
     if leaf.states is not None and not leaf.spec.is_in(array):
         bad = leaf.spec.project(array).numpy() != array
         raise _refusal(leaf, array, bad, f"one of the states 0..{leaf.states - 1} that the policy knows")
-    unchecked = array.dtype.kind == "f" and not isinstance(value, Stored)
-    if unchecked and (bad := ~(np.abs(array) <= np.finfo(np.float32).max)).any():
-        raise _refusal(leaf, array, bad, "a finite float32 number")
+    if leaf.is_mixed:
+        counts = np.array([len(feature.levels) for feature in leaf.features]).reshape(leaf.shape)
+        if (bad := (counts > 0) & ~((array >= 0) & (array <= counts) & (array == np.floor(array)))).any():
+            raise _refusal(leaf, array, bad, "the place of a category. Give a data frame with the labels")
+    if array.dtype.kind == "f" and (leaf.features or not isinstance(value, Stored)):
+        # A policy that was built for gaps takes them in any column.
+        bad = np.abs(array) > _LARGEST if leaf.is_mixed else ~(np.abs(array) <= _LARGEST)
+        if bad.any():
+            raise _refusal(leaf, array, bad, "a finite float32 number")
     return array
 
 
@@ -181,12 +270,14 @@ def column_names(value: Any) -> list[str]:
     return names if all(isinstance(name, str) for name in names) else []
 
 
-def feature_order(found: Sequence[str], wanted: Sequence[str], *, renamed: bool = False) -> list[int]:
+def feature_order(
+    found: Sequence[str], wanted: Sequence[str], *, renamed: bool = False, owner: str = "The policy takes"
+) -> list[int]:
     """Where each of ``wanted`` is in ``found``. If they were ``renamed``, new names count by their place."""
     # From strict to loose: as written, in any spelling, and in any group.
     spellings: tuple[Callable[[str], str], ...] = (str, plain, lambda name: plain(name.rpartition("/")[2]))
-    for spell in spellings:
-        have, need = list(map(spell, found)), list(map(spell, wanted))
+    for spelling in spellings:
+        have, need = list(map(spelling, found)), list(map(spelling, wanted))
         counts, places = Counter(have), {name: place for place, name in enumerate(have)}
         if len(set(need)) == len(need) and all(counts[name] == 1 for name in need):
             return [places[name] for name in need]
@@ -195,27 +286,48 @@ def feature_order(found: Sequence[str], wanted: Sequence[str], *, renamed: bool 
     unmoved = len(have) == len(need) and all(a == b or a not in need for a, b in zip(have, need, strict=True))
     if unmoved and (renamed or numbered):  # Such as obs_0, obs_1 and state_0, state_1.
         return list(range(len(found)))
+    lacking = [name for name, spelt in zip(wanted, need, strict=True) if spelt not in counts]
     raise DatasetError(
-        f"The policy takes the features {listing(wanted, 40)}, but these are {listing(found, 40)}. "
-        "Rename the columns, or list a file's in the policy's order with --field observation=NAME,NAME."
+        f"Missing: {listing(lacking)}. "
+        * bool(lacking)
+        + f"{owner} the features {listing(wanted, 40)}, but these are {listing(found, 40)}. "
+        "Rename the columns, or list a file's in that order with --field observation=NAME,NAME."
     )
 
 
+def title_key(title: str) -> tuple[str, ...]:
+    """What all spellings of one action's title have in common."""
+    return tuple(map(folded, title.split("/")))
+
+
 def _by_name(leaf: Leaf, value: Any) -> Array:
-    """Named columns in the leaf's order. Where either side has no names, they count by their place."""
+    """Named columns in the leaf's order and codes. Where either side has no names, they count by their place."""
     wanted = [feature.name for feature in leaf.features]
     if isinstance(value, Stored):
-        found = [feature.name for feature in value.leaf.features]
-        order = feature_order(found, wanted, renamed=value.renamed) if found and wanted else []
-        return value.rows if order in ([], list(range(len(found)))) else value.rows.take(order, axis=-1)
-    if wanted and (found := column_names(value)):
-        return np.stack([as_array(value[found[place]]) for place in feature_order(found, wanted)], axis=-1)
-    return as_array(value)
+        features, rows = value.leaf.features, value.rows
+        if not (features and wanted) or features == leaf.features:
+            return rows
+        order = feature_order([feature.name for feature in features], wanted, renamed=value.renamed)
+        columns = [features[place].decode(rows.reshape(len(rows), len(features))[:, place]) for place in order]
+    elif wanted and (found := column_names(value)):
+        columns = [Cells.of(found[place], value[found[place]]) for place in feature_order(found, wanted)]
+    elif (array := as_array(value)).dtype.kind in "OU" and wanted and array.shape[-1:] == (len(wanted),):
+        columns = [Cells.of(name, array[..., place]) for place, name in enumerate(wanted)]
+    else:
+        return array
+    encoded = [feature.encode(cells) for feature, cells in zip(leaf.features, columns, strict=True)]
+    if len({column.shape for column in encoded}) > 1:
+        raise DatasetError(f"The columns {listing(wanted)} must each hold one value a row, and as many rows.")
+    with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused.
+        return np.stack(encoded, axis=-1, dtype=leaf.dtype if leaf.dtype.startswith("float") else None)
 
 
 def _refusal(leaf: Leaf, array: Array, bad: Array, rule: str) -> DatasetError:
     place = np.argwhere(bad)[0].tolist()
-    return DatasetError(f"{leaf.label} holds {array[tuple(place)].item()} at index {place}, which is not {rule}.")
+    found = f"{leaf.label} holds {array[tuple(place)].item()} at index {place}"
+    if leaf.features and len(place) == len(leaf.shape) + 1:
+        found += f" ({leaf.features[place[-1] if leaf.shape else 0].name}, row {place[0]:,})"
+    return DatasetError(f"{found}, which is not {rule}. Correct it, or leave the row out.")
 
 
 def frozen(value: Any) -> Any:

@@ -23,10 +23,12 @@ def command(paths: tuple[str, ...], reading: dict[str, Any], as_json: bool) -> N
     PATH is an HDF5, CSV or Parquet file, a folder of shards, or a Minari folder or local id. Several
     are read as one dataset.
     """
+    from offrl.data.inspection import roles
     from offrl.data.loading import load_dataset
     from offrl.data.summary import summarise
 
-    summary = summarise(load_dataset(paths, **reading))
+    data = load_dataset(paths, **reading)
+    summary = summarise(data) | roles(data)
     emit(summary, _describe(summary), as_json=as_json)
 
 
@@ -52,11 +54,14 @@ def _describe(summary: dict[str, Any]) -> str:
     width = max(map(len, facts))
     lines = [f"{name:<{width}}  {fact}" for name, fact in facts.items() if fact]
 
+    lines += ["", "What each column or array is used for", *_roles(summary), "", "To train with these roles:"]
+    lines.append(f"  {summary['command']}")
+
     bins = summary["returns"]["histogram"]
     ranges = [" to ".join(dict.fromkeys(_number(each[end]) for end in ("low", "high"))) for each in bins]
     lines += ["", "Episodes by return", *_bars(ranges, [each["episodes"] for each in bins])]
 
-    names = summary["action_names"] or [str(summary["action_base"] + index) for index in range(len(counts))]
+    names = summary["action_labels"]
     shown = sorted(sorted(range(len(counts)), key=lambda index: -counts[index])[:_ACTIONS_SHOWN])
     title = "Transitions by action" + (f" (the {len(shown)} most common)" if len(shown) < len(counts) else "")
     lines += ["", title, *_bars([names[i] for i in shown], [counts[i] for i in shown], sum(counts)), ""]
@@ -72,6 +77,17 @@ def _number(value: float) -> str:
 def _spread(statistics: dict[str, float]) -> str:
     mean, std, low, high = (_number(statistics[name]) for name in ("mean", "std", "min", "max"))
     return f"mean {mean}, standard deviation {std}, from {low} to {high}"
+
+
+def _roles(summary: dict[str, Any]) -> list[str]:
+    rows = []
+    for name, role in summary["roles"].items():
+        feature, notes = summary["features"].get(name, {}), [summary["reasons"].get(name, "")]
+        notes += [f"{feature['levels']:,} levels"] if feature.get("levels") else []
+        notes += [f"{feature['missing']:.1%} missing"] if feature.get("missing") else []
+        rows.append((name, role, ", ".join(filter(None, notes))))
+    widths = [min(max((len(row[place]) for row in rows), default=0), 40) for place in (0, 1)]
+    return [f"  {name:<{widths[0]}}  {role:<{widths[1]}}  {notes}".rstrip() for name, role, notes in rows]
 
 
 def _leaf(leaf: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from offrl_cli.reading import reading_options
 @run_argument
 @click.option("--dataset", multiple=True, required=True, metavar="PATH", help="The rows. Repeat it for several files.")
 @click.option("--out", required=True, metavar="FILE", help="The .h5 or .csv file to write.")
+@click.option("--keep", multiple=True, metavar="A,B", help="Columns of a table to copy beside the decisions.")
 @click.option("--no-quantiles", is_flag=True, help="Leave out the quantiles, which are most of the file.")
 @risk_option
 @reading_options
@@ -21,6 +22,7 @@ def command(
     path: str | None,
     dataset: tuple[str, ...],
     out: str,
+    keep: tuple[str, ...],
     no_quantiles: bool,
     risk: str | None,
     reading: dict[str, Any],
@@ -39,7 +41,7 @@ def command(
     target = check_output(out, [*run.files, *find_files(dataset)])
     check_format(target)
     policy = run.policy(risk=risk)
-    data, whole = read_rows(policy, dataset, reading)
+    data, whole = read_rows(policy, dataset, reading, keep)
     write_predictions(policy, data, target, logged_actions=whole, quantiles=not no_quantiles)
     rows = len(data.logged.actions)
     text = f"Wrote the answers of {run.name} for {rows:,} rows to {target}."

@@ -41,8 +41,21 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "multiple": True,
         "callback": _fields,
         "metavar": "ROLE=NAME",
-        "help": "The field that plays a role, such as reward=profit or observation=age,dose. Repeatable.",
+        "help": "The field that plays a role, such as observation=age,dose, action=channel,discount or "
+        "'reward=revenue - cost'. Repeatable.",
     },
+    "categorical": {
+        "multiple": True,
+        "callback": lambda ctx, param, lists: ",".join(lists) or None,
+        "metavar": "A,B",
+        "help": "Columns of a table whose numbers are codes. Text is a category without being named.",
+    },
+    "actions": {"metavar": "A,B,C", "help": "The actions' labels in order, logged or not."},
+    "episode_end": {
+        "type": click.Choice(["terminated", "truncated"]),
+        "help": "Whether an episode's last row is its end, or only where the log stops.",
+    },
+    "one_step": {"is_flag": True, "default": None, "help": "Every row is a whole episode."},
 }
 
 

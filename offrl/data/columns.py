@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from offrl.errors import DatasetError
 from offrl.names import listing, plain
-from offrl.schema import Array, Feature, Leaf, Stored, align
+from offrl.schema import Array, Feature, Leaf, Stored, align, feature_order
 
 BLOCK_BYTES = 2**25
 MEMORY_BYTES = 2**29  # Observations above this in all are mapped, however much memory is free.
@@ -29,10 +29,11 @@ class Column:
     pick: Callable[[tuple[slice, ...]], Array]  # Reads one slice of each leading axis.
     location: tuple[Path, int] | None = None  # The file and offset of its raw bytes, if they are in one piece.
     features: tuple[Feature, ...] = ()  # The columns that it was stacked from.
+    held: bool = False  # It is an array in memory already.
 
     @staticmethod
     def of(name: str, array: Array) -> "Column":
-        return Column(name, array.shape, array.dtype, lambda index: array[index or ...])
+        return Column(name, array.shape, array.dtype, lambda index: array[index or ...], held=True)
 
     @staticmethod
     def by_rows(name: str, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[int, int], Array]) -> "Column":
@@ -62,7 +63,7 @@ class Column:
 
     def load(self) -> Array:
         """All its rows, in C order, without holding more than one block beside them."""
-        if len(spans := list(self.spans())) <= 1:
+        if self.held or len(spans := list(self.spans())) <= 1:
             return np.ascontiguousarray(self.read())
         array = np.empty(self.shape, self.dtype)
         for start, stop in spans:
@@ -133,7 +134,9 @@ def concatenate(columns: Sequence[Column]) -> Column:
                 f"{column.name} ({column.dtype}, shape {column.shape}) does not fit {first.name} "
                 f"({first.dtype}, shape {first.shape}). A field must have one shape and kind throughout."
             )
-    columns = [matched(column, first) for column in columns] if first.features else columns
+    if first.features:
+        first = replace(first, features=_united([first, *(x for x in columns if x.features)]))
+        columns = [matched(column, first) for column in columns]
     edges = [0, *accumulate(map(len, columns))]
     dtype = np.result_type(*{column.dtype for column in columns}) if first.is_numeric else np.dtype(object)
 
@@ -147,16 +150,26 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 def matched(column: Column, first: Column) -> Column:
     """``column`` with its named features in the order of those of ``first``."""
-    wanted, found = (Leaf(key=(), shape=x.shape[1:], dtype=x.dtype.name, features=x.features) for x in (first, column))
-    names = [[feature.name.rpartition("/")[2] for feature in leaf.features] for leaf in (wanted, found)]
-    if not names[1] or names[0] == names[1]:
+    if not column.features or column.features == first.features:
         return column
-    if sorted(map(plain, names[0])) != sorted(map(plain, names[1])):
-        raise DatasetError(
-            f"One part of the log has the features {listing(names[0])}, and another has {listing(names[1])}. "
-            "Only logs of the same task can be read as one dataset."
-        )
-    return column.map(lambda rows: align(wanted, Stored(found, rows)), wanted.shape, column.dtype)
+    dtype = np.result_type(first.dtype, column.dtype)
+    wanted, found = (Leaf(key=(), shape=x.shape[1:], dtype=dtype.name, features=x.features) for x in (first, column))
+    return column.map(lambda rows: align(wanted, Stored(found, rows)), wanted.shape, dtype)
+
+
+def _united(columns: Sequence[Column]) -> tuple[Feature, ...]:
+    """The first column's features, with the categories and gaps of all."""
+    united = columns[0].features
+    for features in dict.fromkeys(column.features for column in columns):
+        names = [[feature.name.rpartition("/")[2] for feature in each] for each in (united, features)]
+        if len(united) > 1 and sorted(map(plain, names[0])) != sorted(map(plain, names[1])):
+            raise DatasetError(
+                f"One part of the log has the features {listing(names[0])}, and another has {listing(names[1])}. "
+                "Only logs of the same task can be read as one dataset."
+            )
+        order = feature_order(names[1], names[0], renamed=True)
+        united = tuple(feature.united(features[place]) for feature, place in zip(united, order, strict=True))
+    return united
 
 
 def stack(name: str, columns: Sequence[Column]) -> Column:
@@ -168,6 +181,17 @@ def stack(name: str, columns: Sequence[Column]) -> Column:
 
     stacked = Column.by_rows(name, (*columns[0].shape, len(columns)), dtype, read)
     return replace(stacked, features=tuple(Feature(name=column.name) for column in columns))
+
+
+def without_gaps(column: Column, features: Sequence[Feature]) -> Column:
+    """``column`` with 0 wherever a feature that may be missing is."""
+    if not any(gaps := [feature.missing for feature in features]):
+        return column
+    return column.map(lambda rows: np.where(np.isnan(rows) & gaps, 0, rows), column.shape[1:], column.dtype)
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(type(value), "columns")
 
 
 def as_text(value: Any) -> str:

@@ -1,7 +1,8 @@
 """A validated log of decisions."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,8 @@ class Dataset(Contents):
     """
 
     sources: tuple[str, ...]
-    options: ReadOptions
+    options: ReadOptions  # Those that were given, and the roles that were guessed from a table's content.
+    pins: Mapping[str, str] = field(default_factory=dict)  # For a table: the --field options for all its roles.
 
     @classmethod
     def from_arrays(
@@ -154,11 +156,13 @@ class Dataset(Contents):
         index = np.asarray(episodes)
         chosen = self.episode_numbers[index if index.size else index.astype(np.int64)]
         lengths = self.logged.lengths[chosen]
+        rows = spread(self.logged.offsets[chosen], lengths)
         return replace(
             self,
             logged=self.logged.take(chosen, lengths),
             has_final=self.has_final[chosen],
-            file_rows=self.file_rows[spread(self.logged.offsets[chosen], lengths)],
+            file_rows=self.file_rows[rows],
+            kept={name: column[rows] for name, column in self.kept.items()},
         )
 
     def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:

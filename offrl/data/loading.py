@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from offrl.data.cache import Cache
+from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
-from offrl.data.episodes.steps import cut_episodes
+from offrl.data.episodes.steps import Episodes, cut_episodes
 from offrl.data.hdf5.files import HDF5_ERRORS, Files
 from offrl.data.hdf5.groups import open_root
 from offrl.data.infer.assembly import assemble
@@ -19,81 +21,123 @@ from offrl.data.infer.merging import merge
 from offrl.data.layouts.bare import read_observations
 from offrl.data.layouts.recognition import read_log
 from offrl.data.options import ReadOptions
-from offrl.data.tables.table import read_table
+from offrl.data.tables.files import read_csv, read_parquet
+from offrl.data.tables.reading import table_log
+from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
 from offrl.names import natural
+from offrl.schema import Leaf, Schema
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Source = Paths | Any  # Or a data frame, whose libraries are optional.
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".jld2")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
 def load_dataset(
-    path: Paths,
+    path: Source,
     *,
     num_actions: int | None = None,
     max_episode_steps: int | None = None,
     action_base: int | None = None,
     reward_alignment: str | None = None,
     autoreset: str | None = None,
-    field: Mapping[str, str] | None = None,
+    field: Mapping[str, str | Sequence[str]] | None = None,
+    categorical: Sequence[str] | None = None,
+    actions: Sequence[Any] | None = None,
+    episode_end: str | None = None,
+    one_step: bool | None = None,
 ) -> Dataset:
     """Read and validate a log of decisions.
 
     Args:
-        path: A file, a folder of shards, a Minari folder or local id, or a list of those.
+        path: A file, a folder of shards, a Minari folder or local id, a list of those, or a pandas or Polars frame.
         num_actions: The number of actions, if some were never logged.
         max_episode_steps: The time limit, if the file leaves it unmarked or records it as a termination.
         action_base: The number of the first action, 0 or 1.
         reward_alignment: ``"arrival"`` if rewards and flags lie one row after their action, else ``"step"``.
         autoreset: Whether the row after an episode's end starts the next (``"same_step"``) or holds the
             final observation (``"next_step"``).
-        field: The name of the field for each role, such as ``{"reward": "profit"}``.
+        field: The name of the field for each role, such as ``{"reward": "profit"}``. A reward, an end flag or
+            an action's probability may be an expression, such as ``"revenue - cost"``.
+        categorical: The columns of a table whose numbers are codes.
+        actions: The actions' labels in order, logged or not.
+        episode_end: Whether an episode's last row is its end (``"terminated"``) or only where the log stops
+            (``"truncated"``).
+        one_step: Every row is a whole episode.
 
     Raises:
         DatasetError: The data cannot be read, or is faulty. Doubts are in the result's ``warnings``.
     """
-    options = ReadOptions(
-        num_actions=num_actions,
-        max_episode_steps=max_episode_steps,
-        action_base=action_base,
-        reward_alignment=reward_alignment,
-        autoreset=autoreset,
-        field=field,
-    )
-    return _load(path, options, bare=False)
+    given: dict[str, Any] = {name: value for name, value in locals().items() if name != "path"}
+    return read_dataset(path, ReadOptions(**given))
 
 
-def load_observations(path: Paths, options: ReadOptions) -> Dataset:
-    """Rows to be scored, which need no actions, rewards or flags. Those of the result are stand-ins."""
-    return _load(path, ReadOptions(field=options.field, max_episode_steps=options.max_episode_steps), bare=True)
+def read_dataset(
+    source: Source,
+    options: ReadOptions,
+    *,
+    like: Schema | None = None,
+    keep: Collection[str] | None = None,
+    bare: bool = False,
+) -> Dataset:
+    """``load_dataset``, for the rest of offrl.
 
-
-def _load(path: Paths, options: ReadOptions, *, bare: bool) -> Dataset:
-    sources, field, parts = find_files(path), options.field or {}, []
+    Args:
+        like: The schema of an earlier log. A table then gives the same features, each of the same kind.
+        keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
+        bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
+    """
+    sources = [] if is_frame(source) else find_files(source)
+    leaf, parts, pins = like.leaves[0] if like else None, list[Episodes](), dict[str, str]()
     with Files() as files:
-        for source in sources:
-            with _blaming([source]):
-                if is_table(source):
-                    log = read_table(files.note(source), field, bare=bare)
+        for path in list[Path | None](sources) or [None]:
+            with _blaming([path] if path else []):
+                if path is None or is_table(path):
+                    table = read_frame(source) if path is None else _read_table(path, options)
+                    log, cache = table_log(table, options, like=leaf, keep=keep, bare=bare), None
+                    del table  # It is larger than the log.
+                    if not parts:  # Later tables are read as the first was.
+                        pins, first = dict(log.pins), next(iter(log.leaves("observation").values()))
+                        leaf = leaf or Leaf(
+                            key=(), shape=first.shape[1:], dtype=first.dtype.name, features=first.features
+                        )
+                        guesses = {role: pins[role] for role in log.guessed}
+                        options = replace(options, field={**(options.field or {}), **guesses}) if guesses else options
+                elif keep:
+                    raise DatasetError(f"Only a table has columns to keep, such as {next(iter(keep))}.")
                 else:
-                    log = (read_observations if bare else read_log)(open_root(files, source, source.parent), field)
-                part = cut_episodes(log, options, Cache(list(files.touched), (options, source)))
+                    log = (read_observations if bare else read_log)(
+                        open_root(files, path, path.parent), options.field or {}
+                    )
+                    cache = Cache(list(files.touched), (options, path))
+                part = cut_episodes(log, options, cache)
             if bare:  # So that no row needs a next observation.
                 part = replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
-            if len(sources) > 1:  # Observations are read later, all together.
-                blamed = {key: replace(x, pick=_blaming([source])(x.pick)) for key, x in part.observations.items()}
+            if path and len(sources) > 1:  # Observations are read later, all together.
+                blamed = {key: replace(x, pick=_blaming([path])(x.pick)) for key, x in part.observations.items()}
                 part = replace(part, observations=blamed)
             parts.append(part)
         with _blaming(sources):
             episodes = merge(parts, sources) if len(parts) > 1 else parts[0]
-            contents = assemble(episodes, Cache(list(files.touched), options))
-    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=options)
+            contents = assemble(episodes, Cache(sources + list(files.touched), options) if files.touched else None)
+    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=options, pins=pins)
+
+
+def _read_table(path: Path, options: ReadOptions) -> Table:
+    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+        return read_parquet(path)
+    return read_csv(path, options.field or {})
 
 
 def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(TABLE_SUFFIXES)
+    return path.name.lower().endswith(TABLE_SUFFIXES) or (path.is_dir() and _holds_parts(path))
+
+
+def _holds_parts(folder: Path) -> bool:
+    """Whether it is one Parquet table in parts, as Spark, Arrow and DuckDB write them. Its episodes span them."""
+    return any(folder.glob("*=*/**/*.parquet")) or any(folder.glob("part-*.parquet"))
 
 
 def find_files(paths: Paths) -> list[Path]:
@@ -139,6 +183,8 @@ def _expand(name: str) -> list[Path]:
             f"{name} is a Minari dataset with no main_data.hdf5. If its data_format is arrow or parquet, "
             'create it again with data_format="hdf5".'
         )
+    if _holds_parts(path):
+        return [path]
     entries = [entry for entry in path.iterdir() if entry.name[0] not in "._" and not entry.is_dir()]
     tables = tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".txt")
     for suffixes in (HDF5_SUFFIXES, tables):

@@ -6,7 +6,7 @@ Two extremes prove most fields clean. Only a faulty one goes to its spec, which 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from offrl.data.columns import Column, as_text
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.errors import DatasetError
-from offrl.schema import Array, Feature, Key
+from offrl.schema import Array, Feature, Key, Labels
 
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
@@ -24,10 +24,15 @@ Fields = dict[Key, Column]
 CONTINUOUS = "offrl learns discrete actions: bin continuous ones into a few numbered choices first."
 SEVERAL_PARTS = (
     "An action with several parts is not one discrete action: combine the parts into one number, "
-    "for example with numpy.ravel_multi_index."
+    "for example with numpy.ravel_multi_index, or make them columns of a table and give --field action=NAME,NAME."
 )
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null")
 _ROW = re.compile(r"(?<=, at )row (\d+(?:,\d{3})*)")
+
+
+class Use(NamedTuple):
+    role: str  # Or "unused".
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,11 +51,16 @@ class Log:
     num_actions: int | None = None
     action_base: int | None = None  # The number that the first action has in the field.
     renumbered_from: int | None = None  # The number that it had in the file that this one was converted from.
-    action_names: tuple[str, ...] | None = None
+    action_labels: Labels | None = None  # If the field holds places among them.
+    action_columns: tuple[str, ...] = ("action",)
     features: tuple[Feature, ...] = ()  # Where the observation is a vector of named columns.
     num_states: Mapping[Key, int] = field(default_factory=dict)
     env_id: str | None = None
     env_setup: str | None = None  # JSON: its kwargs, and any max_episode_steps and additional_wrappers.
+    # For a table: what each column is used for, the --field options that say the same, and which were guessed.
+    uses: Mapping[str, Use] = field(default_factory=dict)
+    pins: Mapping[str, str] = field(default_factory=dict)
+    guessed: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:

@@ -1,12 +1,14 @@
 """What the user may say about a file that the file does not say itself."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 from offrl.data.limits import MAX_ACTIONS, MAX_ROWS
 from offrl.errors import ConfigError
-from offrl.names import ROLES, role_of
+from offrl.names import ROLES, join_names, role_of, split_names
+
+_ONE_STEP = (None, 1, "terminated", "step", "same_step")  # The values that agree with it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,10 @@ class ReadOptions:
     reward_alignment: str | None = None
     autoreset: str | None = None
     field: Mapping[str, str] | None = None  # From role to name. An empty name leaves the role unfilled.
+    categorical: Sequence[str] | None = None
+    actions: Sequence[str] | None = None
+    episode_end: str | None = None
+    one_step: bool | None = None
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -33,6 +39,7 @@ class ReadOptions:
         for name, choices in (
             ("reward_alignment", ("step", "arrival")),
             ("autoreset", ("same_step", "next_step")),
+            ("episode_end", ("terminated", "truncated")),
         ):
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ConfigError(f"{name} must be {' or '.join(choices)}, got {value!r}.")
@@ -41,6 +48,13 @@ class ReadOptions:
                 "Rewards aligned to arrival keep each final observation in a row of its own, and same_step "
                 "says that there is no such row. Give only one of the two."
             )
+        if self.one_step not in (None, True, False):
+            raise ConfigError(f"one_step must be true or false, got {self.one_step!r}.")
+        others = ("episode_end", "max_episode_steps", "autoreset", "reward_alignment")
+        if self.one_step and (other := next((x for x in others if getattr(self, x) not in _ONE_STEP), None)):
+            raise ConfigError(f"With one_step, every row is a whole episode, so {other} does not apply. Leave it out.")
+        for name in ("categorical", "actions"):
+            object.__setattr__(self, name, _listed(name, getattr(self, name)))
         if self.field is not None:
             object.__setattr__(self, "field", _by_role(self.field))
 
@@ -52,5 +66,16 @@ def _by_role(field: Mapping[str, str]) -> dict[str, str]:
     for key, name in field.items():
         if (role := role_of(str(key))) is None:
             raise ConfigError(f"{key!r} is not the role of a field. The roles are {', '.join(ROLES)}.")
-        names.setdefault(role, []).extend(map(str, name) if isinstance(name, list | tuple) else [str(name)])
+        names.setdefault(role, []).append(
+            name.strip() if isinstance(name, str) else join_names(_listed(role, name) or ())
+        )
     return {role: ",".join(parts) for role, parts in names.items()}
+
+
+def _listed(name: str, value: object) -> list[str] | None:
+    """From a list, or from text with commas. An action in several columns may be a tuple of its labels."""
+    if value is None or isinstance(value, str):
+        return split_names(value) if value else None
+    if not isinstance(value, Iterable):
+        raise ConfigError(f"{name} must be a list, or names with commas between, got {value!r}.")
+    return ["/".join(map(str, item)) if isinstance(item, list | tuple) else str(item) for item in value] or None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.schema import Array
+from offrl.schema import Array, Feature
 
 _BINS = 10
 
@@ -31,6 +31,13 @@ def summarise(data: Dataset) -> dict[str, Any]:
             for leaf in data.schema.leaves
         },
         "feature_names": list(data.feature_names),
+        "features": {
+            feature.name: _feature(feature, rows.reshape(len(rows), -1)[:, place])
+            for leaf, rows in zip(data.schema.leaves, store.observations.values(), strict=True)
+            for place, feature in enumerate(leaf.features)
+        },
+        "action_columns": list(data.schema.actions.columns),
+        "action_labels": list(data.schema.actions.titles),
         "num_actions": data.num_actions,
         "action_base": data.action_base,
         "action_names": data.action_names and list(data.action_names),
@@ -42,6 +49,11 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "returns": _statistics(returns) | {"histogram": _histogram(returns)},
         "warnings": list(data.warnings),
     }
+
+
+def _feature(feature: Feature, values: Array) -> dict[str, Any]:
+    empty = values == feature.levels.index("") if "" in feature.levels else np.isnan(values) if feature.missing else 0
+    return {"kind": feature.kind, "levels": len(feature.levels) or None, "missing": float(np.mean(empty))}
 
 
 def _statistics(values: Array) -> dict[str, Any]:

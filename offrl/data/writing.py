@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "env_setup": data.env_setup,
         "original_action_base": data.action_base or None,
         "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
+        "features": json.dumps([asdict(feature) for leaf in data.schema.leaves for feature in leaf.features]),
+        "actions": json.dumps({"labels": data.schema.actions.labels, "columns": data.schema.actions.columns}),
         "num_states": json.dumps(states) if states else None,
     }
     with _creating(check_output(path, data.sources), attributes) as file:
@@ -82,7 +85,7 @@ def write_batches(
         for batch in batches:
             for name, rows in batch.items():
                 if rows.dtype.kind in "OU":
-                    rows = rows.astype(h5py.string_dtype())
+                    rows = np.array([cell or "" for cell in rows], h5py.string_dtype())
                 if name not in file:
                     shape, chunks = rows.shape[1:], _chunks(rows, 4096)
                     file.create_dataset(name, (0, *shape), rows.dtype, maxshape=(None, *shape), chunks=chunks)

@@ -1,7 +1,7 @@
 """Reading a log for a policy that is already trained, and choosing the episodes that can judge it."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Paths, load_dataset
+from offrl.data.loading import Source, read_dataset
+from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
+from offrl.policy.oddities import warn_of_oddities
 from offrl.policy.policy import Policy
 from offrl.training.runs.run import Run, RunPolicy
 
@@ -53,7 +55,9 @@ def run_of(policy: Policy) -> Run:
     return policy.run
 
 
-def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> Dataset:
+def read_log(
+    run: Run, source: Dataset | Source, reading: Mapping[str, Any], keep: Collection[str] | None = None
+) -> Dataset:
     """A log, read with the run's own reading options unless ``reading`` gives others."""
     if isinstance(source, Dataset):
         if reading:
@@ -63,16 +67,17 @@ def read_log(run: Run, source: Dataset | Paths, reading: Mapping[str, Any]) -> D
     options: dict[str, Any] = ({"action_base": 1} if from_one else {}) | run.data.reading_with(reading)
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         logger.info("Reading as in training, with %s.", ", ".join(f"{name}={v}" for name, v in remembered.items()))
-    data = load_dataset(source, **options)
+    data = read_dataset(source, ReadOptions(**options), like=run.architecture.schema, keep=keep)
     for warning in data.warnings:
         logger.warning("%s", warning)
     return data
 
 
 def align(data: Dataset, policy: Policy) -> Dataset:
-    """``data`` as the policy's run has it, with a warning if its images may be on another scale."""
+    """``data`` as the policy's run has it, with warnings about rows unlike any in training."""
     data = run_of(policy).aligned(data)
     for leaf, rows in zip(policy.schema.leaves, data.logged.observations.values(), strict=True):
+        warn_of_oddities(leaf, rows)
         if leaf.grid_axis is not None and (rows.dtype == np.uint8) != (leaf.dtype == "uint8"):
             logger.warning("%s is %s, and was %s in training: check its scale.", leaf.label, rows.dtype, leaf.dtype)
     return data

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offrl.models.inputs import Scaler, stem
+from offrl.models.inputs import scaler, stem
 from offrl.models.layers import GRU, Dense
+from offrl.models.table import TableScaler
 from offrl.schema import Leaf
 
 
@@ -32,7 +33,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.fields, self.size = tuple(fields), hidden[-1]
-        self.scalers = nn.ModuleList(Scaler(field) for field in fields)
+        self.scalers = nn.ModuleList(scaler(field) for field in fields)
         self.custom = custom
         frames = 1 if recurrent else window
         stems = [] if custom is not None else [stem(field, frames, members, shared_embedding) for field in fields]
@@ -53,11 +54,12 @@ class Encoder(nn.Module):
         """Scale the leaves and lay them out. No weight takes part, so two networks can share the result."""
         if padding_mask is None:
             observation = [leaf.unsqueeze(1) for leaf in observation]
-        leaves = [scaler(leaf, padding_mask) for scaler, leaf in zip(self.scalers, observation, strict=True)]
+        leaves = [scale(leaf, padding_mask) for scale, leaf in zip(self.scalers, observation, strict=True)]
         if self.gru is not None:
             leaves = [leaf.flatten(0, 1).unsqueeze(1) for leaf in leaves]
-        if self.custom is not None:
-            return leaves
+        if self.custom is not None:  # It gets no rows of learnt vectors.
+            pairs = zip(self.scalers, leaves, strict=True)
+            return [x[..., : scale.size] if isinstance(scale, TableScaler) else x for scale, x in pairs]
         return [module.arrange(leaf) for module, leaf in zip(self.stems, leaves, strict=True)]
 
     def encode(self, leaves: list[Tensor], padding_mask: Tensor | None) -> Tensor:
@@ -88,7 +90,11 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def _custom_size(self, custom: nn.Module, window: int) -> int:
-        leaves = [torch.zeros(2, window, *f.shape, dtype=torch.long if f.states else None) for f in self.fields]
+        shapes = [
+            (x.size,) if isinstance(x, TableScaler) else f.shape for x, f in zip(self.scalers, self.fields, strict=True)
+        ]
+        kinds = [torch.long if field.states else None for field in self.fields]
+        leaves = [torch.zeros(2, window, *shape, dtype=kind) for shape, kind in zip(shapes, kinds, strict=True)]
         mask = torch.zeros(2, window, dtype=torch.bool) if window > 1 else None
         features = self._run_custom(custom.eval(), leaves, mask)
         if features.ndim != 2 or len(features) != 2:

@@ -1,5 +1,6 @@
 """Acting step by step."""
 
+import logging
 from collections import deque
 from typing import Any
 
@@ -7,15 +8,19 @@ import torch
 from torch import Tensor
 
 from offrl.policy.observations import checked, checked_mask, leaves_of
+from offrl.policy.oddities import UNMASKED, oddities
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
+
+logger = logging.getLogger(__name__)
 
 
 class Actor:
     """Keeps the recent observations of one episode, for a policy that was trained with a window."""
 
-    def __init__(self, readout: Readout, action_base: int) -> None:
-        self._readout, self._action_base = readout, action_base
+    def __init__(self, readout: Readout) -> None:
+        self._readout, self._answers = readout, readout.network.architecture.schema.actions.answers.tolist()
+        self._said: set[str] = set()  # Each warning is given once, and not at every step.
         self._history: deque[list[Tensor]] = deque(maxlen=readout.network.architecture.window)
 
     def reset(self) -> None:
@@ -24,13 +29,20 @@ class Actor:
 
     def act(self, observation: Any, action_mask: Any = None) -> int:
         """The action for one observation, in the log's own numbering. ``action_mask`` is ``[A]``."""
-        return int(self._readout.action(self._observe(observation, action_mask))) + self._action_base
+        action: int = self._answers[int(self._readout.action(self._observe(observation, action_mask)))]
+        return action
 
     def _observe(self, observation: Any, action_mask: Any) -> PolicyInput:
         architecture = self._readout.network.architecture
         given = zip(leaves_of(observation, architecture.fields), architecture.fields, strict=True)
         leaves = [checked(leaf, field, ()) for leaf, field in given]
         mask = None if action_mask is None else checked_mask(action_mask, (architecture.actions,))[None]
+        odd = {"masks": UNMASKED} if mask is None and architecture.schema.masked else {}
+        for leaf, field in zip(leaves, architecture.fields, strict=True):
+            odd |= oddities(field, leaf.numpy())
+        for subject in odd.keys() - self._said:
+            logger.warning("%s", odd[subject])
+            self._said.add(subject)
         self._history.append(leaves)
         last = torch.tensor([len(self._history) - 1])
         return PolicyInput.at(map(torch.stack, zip(*self._history, strict=True)), last, last, architecture.window, mask)

@@ -1,5 +1,6 @@
 """A trained policy, for raw observations."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offrl.data.columns import is_frame
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
 from offrl.policy.observations import checked, checked_mask, leaves_of, unpadded
+from offrl.policy.oddities import UNMASKED, warn_of_oddities
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
+
+logger = logging.getLogger(__name__)
 
 CHUNK_VALUES = 2**22
 
@@ -44,7 +49,29 @@ class Policy:
 
     def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
-        return self._answer(self.readout.action, observations, padding_mask, action_mask) + self.action_base
+        return self._answer(self._labelled, observations, padding_mask, action_mask, acts=True)
+
+    def decide(self, frame: Any, action_mask: Any = None) -> Any:
+        """For a pandas or Polars frame of raw rows, one of the same kind and index with the decisions.
+
+        It has the action's columns, under the log's names and with its labels, and the decision's expected return
+        as ``value``. Features are found by name, and other columns are ignored.
+        """
+        if not is_frame(frame):
+            raise DatasetError(f"decide takes a data frame, got {type(frame).__name__}. For arrays, use predict.")
+        if self.window > 1:
+            raise ConfigError(
+                f"The policy looks back over {self.window} rows, so one row is not enough. "
+                "Use `offrl predict`, which follows each episode, or policy.actor()."
+            )
+        frame = frame.collect() if hasattr(type(frame), "collect") else frame
+        answers = self._answer(self._valued, frame, None, action_mask, acts=True)
+        columns = {name: labels[answers[:, 0].astype(int)] for name, labels in self.schema.actions.by_column().items()}
+        if self.readout.network.head is not None:
+            columns["expected_value" if "value" in columns else "value"] = answers[:, 1]
+        if hasattr(type(frame), "iloc"):
+            return type(frame)(columns, index=frame.index)
+        return type(frame)({name: x.tolist() if x.dtype == object else x for name, x in columns.items()})
 
     def q_values(self, observations: Any, *, padding_mask: Any = None) -> Any:
         """``[B, A]`` expected returns."""
@@ -56,7 +83,17 @@ class Policy:
 
     def actor(self) -> Actor:
         """An actor for one episode at a time."""
-        return Actor(self.readout, self.action_base)
+        return Actor(self.readout)
+
+    def _labelled(self, given: PolicyInput) -> Tensor:
+        return torch.from_numpy(self.schema.actions.answers)[self.readout.action(given)]
+
+    def _valued(self, given: PolicyInput) -> Tensor:
+        """``[B, 2]``: each row's action, and its value if there is one."""
+        features = self.readout.features(given)
+        action = self.readout.rule.choose(self.readout.network, features, given.action_mask)[:, None]
+        value = action if self.readout.network.head is None else self.readout.q_values(features).gather(1, action)
+        return torch.cat([action.float(), value.float()], 1)
 
     def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any) -> Any:
         if self.readout.network.head is None:
@@ -64,7 +101,12 @@ class Policy:
         return self._answer(lambda batch: read(self.readout.features(batch)), observations, padding_mask, None)
 
     def _answer(
-        self, read: Callable[[PolicyInput], Tensor], observations: Any, padding_mask: Any, action_mask: Any
+        self,
+        read: Callable[[PolicyInput], Tensor],
+        observations: Any,
+        padding_mask: Any,
+        action_mask: Any,
+        acts: bool = False,
     ) -> Any:
         plan = self.architecture
         given = leaves_of(observations, plan.fields)
@@ -77,6 +119,10 @@ class Policy:
             raise DatasetError(f"The observation's parts have {[len(leaf) for leaf in leaves]} rows.")
         padding = self._padding(padding_mask, rows)
         mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions))
+        if acts and mask is None and self.uses_masks:
+            logger.warning(UNMASKED)
+        for leaf, values in zip(plan.fields, leaves, strict=True):
+            warn_of_oddities(leaf, (values if padding is None else values[~padding]).numpy())
         # In chunks, so that a whole log can be passed at once.
         inputs = self.window * sum(math.prod(field.shape) for field in plan.fields)
         size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,8 +14,11 @@ from torch import Tensor, nn
 
 from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
+from offrl.models.table import TableScaler
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput
+from offrl.schema import Array, Leaf
+from offrl.serving.columns import raw_columns, with_column_inputs
 
 CHECKED_BATCHES = (1, 7, 120)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
@@ -27,9 +30,16 @@ Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 class Served(nn.Module):
     """The observation's leaves, then any ``padding_mask``, then any ``action_mask``, to the outputs."""
 
+    answers: Tensor
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.readout, self.fields, self.action_base = policy.readout, policy.architecture.fields, policy.action_base
+        self.readout, self.fields = policy.readout, policy.architecture.fields
+        # A graph of plain numbers answers in the log's own whole numbers. Any other gives a place among the labels.
+        answers = policy.schema.actions.answers
+        self.indexes = self.fields[0].is_mixed or answers.dtype.kind == "f" or bool(policy.action_names)
+        self.register_buffer("answers", torch.arange(len(answers)) if self.indexes else torch.tensor(answers))
+        self.refusal = min(int(self.answers.min()), 0) - 1
         self.masks = ["padding_mask"] * (policy.window > 1) + ["action_mask"] * policy.uses_masks
         self.inputs = [*(field.label for field in self.fields), *self.masks]
         self.outputs = ["action", "quantiles"] if policy.architecture.head else ["action"]
@@ -47,13 +57,14 @@ class Served(nn.Module):
             if field.states is not None:
                 faults = faults | ((leaf < 0) | (leaf >= field.states)).unsqueeze(1).flatten(1).any(1)
             elif leaf.is_floating_point():
-                faults = faults | (leaf.float().isnan() | leaf.float().isinf()).unsqueeze(1).flatten(1).any(1)
+                bad = leaf.float().isinf() if field.is_mixed else leaf.float().isnan() | leaf.float().isinf()
+                faults = faults | bad.unsqueeze(1).flatten(1).any(1)
         torch._assert_async(~faults.any(), REFUSAL)
         # ONNX has no assertion, but an index out of range is an error. A runtime that lets that pass
         # still answers with a number that is no action.
-        base = torch.full((1,), self.action_base).index_select(0, faults.long())
+        zeros = torch.zeros(1, dtype=torch.int64).index_select(0, faults.long())
         action, _, quantiles = self.readout(given)
-        action = torch.where(faults, min(self.action_base, 0) - 1, action + base)
+        action = torch.where(faults, self.refusal, self.answers[action + zeros])
         return (action,) if quantiles is None else (action, quantiles)
 
 
@@ -71,9 +82,16 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
         require(module, extra="onnx", purpose="Exporting to ONNX")
     served, generator = Served(policy).eval(), torch.Generator().manual_seed(0)
     example = _sample(policy, 3, generator)
-    facts = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
+    facts: dict[str, Any] = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
     names = {"action_names": policy.action_names, "feature_names": policy.feature_names}
-    metadata = json.dumps(facts | {"action_base": policy.action_base} | names)
+    actions, leaf = policy.schema.actions, policy.schema.leaves[0]
+    labels = (
+        [row[0] if len(row) == 1 else row for row in actions.labels] if actions.labels else actions.answers.tolist()
+    )
+    facts |= {"action_base": policy.action_base, "action_is_index": served.indexes}
+    tables = {"action_columns": actions.columns, "action_labels": labels}
+    categories = {feature.name: feature.levels for feature in leaf.features if feature.levels}
+    metadata = json.dumps(facts | names | tables | {"categories": categories})
     try:
         with _quietly():
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
@@ -91,8 +109,8 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
         scratch.write_bytes(content)
     return {
         "out": str(path),
-        "inputs": _signature(served.inputs, example),
-        "outputs": _signature(served.outputs, served(*example)),
+        "inputs": _signature(_feed(served, example, columns=build is _onnx)),
+        "outputs": _signature(dict(zip(served.outputs, map(Tensor.numpy, served(*example)), strict=True))),
         "rows_checked": sum(CHECKED_BATCHES),
         "largest_error": error,
     }
@@ -115,15 +133,22 @@ def _onnx(program: torch.export.ExportedProgram, served: Served, metadata: str) 
         del node.metadata_props[:]  # Stack traces, with this machine's paths.
         if node.op_type == "Gather" and node.input[0] in constants:
             node.name = REFUSAL  # The runtime's error quotes the node's name.
+    if served.fields[0].is_mixed:
+        model = with_column_inputs(model, served.fields[0])
     model.metadata_props.add(key="offrl", value=metadata)
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        feed = {name: tensor.numpy() for name, tensor in zip(served.inputs, inputs, strict=True)}
-        return [torch.from_numpy(output) for output in session.run(None, feed)]
+        return [torch.from_numpy(output) for output in session.run(None, _feed(served, inputs, columns=True))]
 
     return content, run
+
+
+def _feed(served: Served, inputs: Sequence[Tensor], *, columns: bool) -> dict[str, Array]:
+    """The inputs by name. With ``columns``, a table with categories or gaps is given as its raw columns."""
+    feed, leaf = {name: tensor.numpy() for name, tensor in zip(served.inputs, inputs, strict=True)}, served.fields[0]
+    return raw_columns(leaf.features, feed.pop(leaf.label)) | feed if columns and leaf.is_mixed else feed
 
 
 def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -> tuple[bytes, Runner]:
@@ -143,6 +168,8 @@ def _sample(policy: Policy, rows: int, generator: torch.Generator) -> tuple[Tens
         shape, dtype = (*leading, *field.shape), getattr(torch, field.dtype)
         if field.states is not None:
             inputs.append(torch.randint(field.states, shape, generator=generator))
+        elif isinstance(scaler, TableScaler):
+            inputs.append(_sample_table(field, leading, generator).to(dtype))
         elif dtype == torch.bool:
             inputs.append(torch.rand(shape, generator=generator) < scaler.mean.clamp(0.1, 0.9))
         else:
@@ -158,16 +185,34 @@ def _sample(policy: Policy, rows: int, generator: torch.Generator) -> tuple[Tens
     return tuple(inputs)
 
 
+def _sample_table(field: Leaf, leading: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Every kind of value: unknown categories and missing numbers too. Numbers are those that float32 holds."""
+    columns = []
+    for place, encoding in enumerate(field.encodings):
+        draws = torch.rand(leading, generator=generator)
+        if field.features and (levels := len(field.features[place].levels)):
+            columns.append((draws * (levels + 1)).floor())
+        else:
+            usual = torch.tensor(encoding.knots or [encoding.center + encoding.spread * x / 8 for x in range(-16, 17)])
+            column = usual[(draws * len(usual)).long()].clamp(encoding.low, encoding.high)
+            columns.append(
+                column.masked_fill(torch.rand(leading, generator=generator) < 0.2 * field.is_mixed, torch.nan)
+            )
+    return torch.stack(columns, -1).reshape(*leading, *field.shape)
+
+
 def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]) -> float:
     """The largest error of the quantiles. Rounding may choose the other of two actions that tie."""
     readout, plan, given = policy.readout, policy.architecture, served.policy_input(inputs)
     expected, (action, *quantiles) = readout(given), run(inputs)
     scores = readout.rule.scores(readout.network, readout.features(given), given.action_mask)
-    chosen = (action - policy.action_base)[:, None]
+    matches = action[:, None] == served.answers
+    chosen = matches.long().argmax(1, keepdim=True)
     # Rounding can also move a C51 quantile to the next atom.
     atom = (plan.support[1] - plan.support[0]) / (plan.outputs - 1) if plan.head == "c51" else 0.0
     slack = TOLERANCE + atom / max(readout.rule.level * plan.outputs, 1) * (readout.rule.level < 1)
     right = (scores.gather(1, chosen) - scores.gather(1, expected.action[:, None])).abs() <= slack
+    right &= matches.any(1, keepdim=True)
     if given.action_mask is not None:
         right &= given.action_mask.gather(1, chosen)
     errors, close = torch.zeros(1), True
@@ -183,10 +228,10 @@ def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]
     return float(errors.max())
 
 
-def _signature(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, dict[str, Any]]:
+def _signature(arrays: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
     return {
-        name: {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": ["batch", *tensor.shape[1:]]}
-        for name, tensor in zip(names, tensors, strict=True)
+        name: {"dtype": "string" if array.dtype == object else array.dtype.name, "shape": ["batch", *array.shape[1:]]}
+        for name, array in arrays.items()
     }
 
 

@@ -2,7 +2,7 @@
 
 import csv
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,14 +13,16 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from offrl.cells import NUMBERS, spell
 from offrl.data.dataset import Dataset
-from offrl.data.loading import HDF5_SUFFIXES, Paths, load_observations
+from offrl.data.loading import HDF5_SUFFIXES, Paths, read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import align, batches, read_log, run_of
 from offrl.files import atomic_path
 from offrl.names import MissingFieldError
+from offrl.policy.oddities import UNMASKED
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
 
@@ -35,13 +37,17 @@ def check_format(path: Path) -> None:
         raise ConfigError(f"The name {path.name} does not say which format to write. End it in .h5 or .csv.")
 
 
-def read_rows(policy: Policy, paths: Paths, reading: Mapping[str, Any]) -> tuple[Dataset, bool]:
+def read_rows(
+    policy: Policy, paths: Paths, reading: Mapping[str, Any], keep: Sequence[str] = ()
+) -> tuple[Dataset, bool]:
     """The rows to score, aligned with the policy, and whether they are a whole log with actions of its own."""
     run = run_of(policy)
     try:
-        return align(read_log(run, paths, reading), policy), True
+        return align(read_log(run, paths, reading, keep), policy), True
     except MissingFieldError:
-        data = load_observations(paths, ReadOptions(**run.data.reading_with(reading)))
+        given = run.data.reading_with(reading)
+        options = ReadOptions(**{name: given.get(name) for name in ("field", "max_episode_steps", "one_step")})
+        data = read_dataset(paths, options, like=policy.schema, keep=keep, bare=True)
     logger.info("This is not a whole log with actions, rewards and end flags, so only its observations are scored.")
     if policy.window > 1 and data.num_episodes == len(data.sources):
         logger.warning(
@@ -54,11 +60,12 @@ def read_rows(policy: Policy, paths: Paths, reading: Mapping[str, Any]) -> tuple
 
 def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actions: bool, quantiles: bool) -> None:
     """One row for each logged step of ``data``, which is aligned with the policy."""
-    predictions = _predictions(policy, data, logged_actions, quantiles)
+    as_table = path.suffix.lower() == ".csv"
+    predictions = _predictions(policy, data, logged_actions, quantiles, as_table)
     if policy.uses_masks and data.logged.action_masks is None:
-        logger.warning("The policy was trained with action masks, and this log has none: every action is allowed.")
-    if path.suffix.lower() == ".csv":
-        _write_table(path, predictions, policy)
+        logger.warning(UNMASKED)
+    if as_table:
+        _write_table(path, predictions)
     else:
         attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
         write_batches(path, _announced(predictions, len(data.logged.actions)), attributes)
@@ -71,57 +78,64 @@ def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
     return chain([first], predictions)
 
 
-def _predictions(policy: Policy, data: Dataset, logged_actions: bool, quantiles: bool) -> Iterator[Columns]:
-    store = data.logged
+def _predictions(
+    policy: Policy, data: Dataset, logged_actions: bool, quantiles: bool, as_table: bool
+) -> Iterator[Columns]:
+    store, actions = data.logged, policy.schema.actions
     transitions = Transitions(store, window=policy.window)
     rows, steps, episodes = torch.from_numpy(store.rows), torch.from_numpy(store.steps), store.episodes
     # Interleaved episodes go back to the file's own order.
     order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(rows))
-    names = None if policy.action_names is None else np.array(policy.action_names, object)
+    labels = actions.by_column() if data.pins else {}
     with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
         for batch in batches(policy, order):
             decision, index = policy.readout(transitions.policy_input(rows[batch], steps[batch])), batch.numpy()
             action = decision.action.numpy()
-            columns = {
-                "row": data.file_rows[index],
-                "episode": episodes[index],
-                "step": steps[batch].numpy(),
-                "logged_actions": store.actions[index] + policy.action_base,
-                "actions": action + policy.action_base,
-            }
-            if not logged_actions:
-                del columns["logged_actions"]
-            if names is not None:
-                columns["action_names"] = names[action]
+            columns = {"row": data.file_rows[index], "episode": episodes[index], "step": steps[batch].numpy()}
+            if logged_actions:
+                columns["logged_actions"] = actions.answers[store.actions[index]]
+            columns["actions"] = actions.answers[action]
+            if actions.names:
+                columns["action_names"] = np.array(actions.names, object)[action]
             if decision.q_values is not None:
                 q_values = decision.q_values.numpy()
                 columns |= {"values": q_values[np.arange(len(action)), action], "q_values": q_values}
                 if quantiles:
                     columns["quantiles"] = decision.quantiles.numpy()
-            yield columns
+            columns = _flattened(columns, action, actions.titles) if as_table else columns
+            own = {f"recommended_{name}": column[action] for name, column in labels.items()}
+            kept = {f"input_{x}" if x in columns or x in own else x: column[index] for x, column in data.kept.items()}
+            yield kept | own | columns
             bar.update(len(action))
 
 
-def _write_table(path: Path, predictions: Iterable[Columns], policy: Policy) -> None:
+def _flattened(columns: Columns, action: NDArray[np.int64], titles: Sequence[str]) -> Columns:
     """A table has a column for each action's value, and the quantiles of the chosen action alone."""
-    labels = policy.schema.actions.titles
+    table = {name.removesuffix("s"): column for name, column in columns.items() if column.ndim == 1}
+    if "q_values" in columns:
+        table |= {f"q_{title}": column for title, column in zip(titles, columns["q_values"].T, strict=True)}
+    if "quantiles" in columns:
+        chosen = columns["quantiles"][np.arange(len(action)), action]
+        table |= {f"quantile_{(i + 0.5) / chosen.shape[1]:.5g}": column for i, column in enumerate(chosen.T)}
+    return table
+
+
+def _write_table(path: Path, predictions: Iterable[Columns]) -> None:
     with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         for number, columns in enumerate(predictions):
-            q_values, quantiles = columns.pop("q_values", None), columns.pop("quantiles", None)
-            table: dict[str, Any] = {name.removesuffix("s"): column.astype(str) for name, column in columns.items()}
-            if "action_name" in table:
-                table["action_name"] = map(_as_text, table["action_name"])
-            if q_values is not None:
-                table |= {f"q_{label}": column for label, column in zip(labels, q_values.T.astype(str), strict=True)}
-            if quantiles is not None:
-                chosen = quantiles[np.arange(len(quantiles)), columns["actions"] - policy.action_base]
-                table |= {f"quantile_{(i + 0.5) / chosen.shape[1]:.5g}": x for i, x in enumerate(chosen.T.astype(str))}
             if number == 0:
-                writer.writerow(table)
-            writer.writerows(zip(*table.values(), strict=True))
+                writer.writerow(map(_as_text, columns))
+            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
 
 
-def _as_text(name: str) -> str:
+def _cells(column: NDArray[Any]) -> Iterable[Any]:
+    if column.dtype == object:
+        return map(_as_text, column)
+    return map(spell, column) if column.dtype == np.float64 and column.ndim == 1 else column.astype(str)
+
+
+def _as_text(cell: str | None) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+    formula = cell and cell.lstrip().startswith(("=", "+", "-", "@")) and not NUMBERS["."].fullmatch(cell)
+    return f"'{cell}" if formula else cell or ""

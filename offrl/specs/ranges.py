@@ -129,6 +129,13 @@ class UnboundedContinuousTensorSpec(RangeSpec):
         super().__init__(-math.inf, math.inf, shape, device, dtype)
 
 
+class NumbersOrMissingSpec(UnboundedContinuousTensorSpec):
+    """The features of a table with empty cells: the one spec that holds NaN."""
+
+    def _valid(self, rows: NDArray[Any]) -> NDArray[np.bool_]:
+        return np.asarray(~np.isinf(rows))
+
+
 class DiscreteTensorSpec(RangeSpec):
     """Integers from 0 to ``n - 1``."""
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
-from offrl.data.loading import load_dataset
+from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError, require
 from offrl.training.config import Config, check_names
@@ -34,7 +35,7 @@ def gathered(given: dict[str, Any], config_file: Location | None) -> dict[str, A
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Config
-    source: Any  # A dataset, or its path or paths.
+    source: Any  # A dataset, its path or paths, or a frame.
     reading: dict[str, Any]
     out: Path | None
     encoder: nn.Module | None  # A custom one.
@@ -68,8 +69,10 @@ class Job:
             if reading:
                 raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
             return source
+        like = self.previous.architecture.schema if self.previous else None
         if self.previous:
-            source, reading = source or self.previous.data.sources, self.previous.data.reading_with(reading)
-        if not source:
+            source = self.previous.data.sources if source is None else source
+            reading = self.previous.data.reading_with(reading)
+        if not is_frame(source) and not source:
             raise ConfigError("There is nothing to train on. Give --dataset PATH.")
-        return load_dataset(source, **reading)
+        return read_dataset(source, ReadOptions(**reading), like=like)

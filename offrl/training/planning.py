@@ -13,6 +13,7 @@ from offrl.policy.rule import Rule
 from offrl.replay.augment import Augment
 from offrl.schema import Leaf
 from offrl.training.config import risk_level
+from offrl.training.encodings import fit_encodings
 from offrl.training.plan import Plan
 from offrl.training.scales import return_scale
 
@@ -41,7 +42,8 @@ def plan_rule(plan: Plan) -> Rule:
 def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:
     def fitted(leaf: Leaf) -> Leaf:
         if leaf.states is None:
-            return replace(leaf, grid_axis=grid_axis(leaf.shape, leaf.dtype.startswith("float"), channels))
+            axis = grid_axis(leaf.shape, leaf.dtype.startswith("float"), channels)
+            return replace(leaf, grid_axis=axis, encodings=fit_encodings(leaf, data.store))
         seen = np.unique(data.store.observations[leaf.key])
         return replace(leaf, seen_states=tuple(seen.tolist()) if 2 * len(seen) < leaf.states else None)
 

@@ -68,8 +68,7 @@ def fit_scalers(encoder: Encoder, store: Store) -> None:
     """Set each scaler to the mean and spread of the observations that were acted on."""
     rows = store.rows
     for scaler, field, leaf in zip(encoder.scalers, encoder.fields, store.observations.values(), strict=True):
-        assert isinstance(scaler, Scaler)
-        if scaler.is_state:
+        if not isinstance(scaler, Scaler) or scaler.is_state:
             continue
         size = math.prod(field.shape)
         sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_VALUES // size + 1)).astype(np.int64)]

@@ -14,6 +14,15 @@ def read(tmp_path):
 
 
 @pytest.fixture
+def table(tmp_path):
+    def load(text, name="log.csv", **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_dataset(tmp_path / name, **options)
+
+    return load
+
+
+@pytest.fixture
 def little_memory(tmp_path, monkeypatch):
     """Treat every file as larger than memory, and read it in many blocks. Gives the cache's folder."""
     monkeypatch.setattr(columns, "MEMORY_BYTES", 0)

@@ -21,15 +21,6 @@ HEADER, _, BODY = CLEAN.partition("\n")
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
-@pytest.fixture
-def table(tmp_path):
-    def load(text, name="log.csv", **options):
-        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return load_dataset(tmp_path / name, **options)
-
-    return load
-
-
 def test_a_table_gives_its_episodes(table):
     data = table(CLEAN)
     batch = data.transitions()
@@ -100,13 +91,6 @@ def test_vectors_may_be_written_as_lists(table):
     assert data.transitions()["observation"].ravel().tolist() == pytest.approx([1, 2.5, 3, -0.4, 5, 6])
 
 
-def test_a_text_feature_is_left_out_with_a_notice(table):
-    data = table("obs_x,obs_city,action,reward,done\n1.5,Oslo,0,1,0\n2,Rome,1,1,1\n")
-
-    assert data.transitions()["observation"].tolist() == [[1.5], [2]]
-    assert "obs_city" in data.warnings[0]
-
-
 @pytest.mark.parametrize(
     "observations",
     ["obs_dose, obs_age", "[obs_dose, obs_age] AS observation", "{'dose': obs_dose, 'age': obs_age} AS obs"],
@@ -122,7 +106,7 @@ def test_parquet_gives_the_same_result(observations, table, tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (CLEAN.replace("2.5,48", "n/a,48"), "obs_dose must hold numbers.*'n/a', at row 2"),
+        (CLEAN.replace("2.5,48", "high,48"), "obs_dose must hold numbers.*'high', at row 2.*--categorical obs_dose"),
         (CLEAN.replace("wait,3", "wait,"), "reward must hold numbers.*empty, at row 2"),
         (CLEAN.replace("48,wait", "48,"), "action is empty at row 2"),
         ("obs,action,reward,done\n1.5,0,1,0\n2.5,NA,1,1\n", "action must hold numbers.*'NA', at row 1"),
@@ -131,7 +115,7 @@ def test_parquet_gives_the_same_result(observations, table, tmp_path):
         (CLEAN.replace("\n", ",x\n").replace("false,x", 'false,"x', 2), "row 0 opens a quote"),
         (CLEAN.replace("0.25", '"0,25"'), "mixes decimal points"),
         (CLEAN.replace("obs_age", "reward"), "More than one column is called 'reward'"),
-        (CLEAN.replace("obs_", ""), "no observations.*dose, age.*--field observation="),
+        ("action,reward,done\n0,1,1\n", "no observations.*action, reward, done.*--field observation="),
         (CLEAN + "ann,2,0.25,63,wait,10,true\n", "repeats a step"),
         ("obs_0;obs_1;action;reward;done\n1.234;1;0;1;1\n", "1.234 in obs_0 could set off decimals or thousands"),
         ("obs_0,obs_1,action,reward,done\n$5,1,0,1,1\n", r"obs_0 must hold numbers.*\$5"),
@@ -180,5 +164,5 @@ def test_shards_are_matched_by_name_and_refused_if_their_features_differ(table, 
     assert load_dataset(tmp_path).transitions()["observation"].tolist() == [[1, 2], [3, 4]]
 
     table("obs_b,obs_c,action,reward,done\n4,3,1,1,1\n", "b.csv")
-    with pytest.raises(DatasetError, match="features obs_a, obs_b, and another has obs_b, obs_c"):
+    with pytest.raises(DatasetError, match=r"b\.csv.*features obs_a, obs_b, but these are obs_b, obs_c"):
         load_dataset(tmp_path)

@@ -34,13 +34,24 @@ def checked_rows(log: Log, options: ReadOptions) -> Log:
     """``log`` with numeric observations, fields of matching lengths and no unused tail."""
     log = _with_matching_lengths(_without_text(log))
     log = replace(log, features=next(iter(log.leaves("observation").values())).features)
+    if options.one_step:
+        log = _one_step(log)
     if not (log.roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps):
         raise MissingFieldError(
             "The field terminals is missing, so nothing says where episodes end. Name the flag with "
             "--field terminated=NAME or an episode column with --field episode=NAME, or give "
-            "--max-episode-steps if all episodes have one length."
+            "--max-episode-steps if all episodes have one length. If each row is a whole episode, give --one-step."
         )
     return log if log.trailing or log.runs is not None else _without_unused_tail(log)
+
+
+def _one_step(log: Log) -> Log:
+    if log.trailing or log.padded:
+        raise DatasetError("--one-step needs one row for each decision, but here some rows hold only observations.")
+    unused = (*_BOUNDARY_ROLES, "env", "time", "next_missing", "next_action_mask")
+    fields = {key: column for key, column in log.fields.items() if key[0] not in unused}
+    fields["terminated",] = Column.of("--one-step", np.ones(len(log), np.bool_))
+    return replace(log, fields=fields, arrival=False)
 
 
 def _without_text(log: Log) -> Log:
@@ -136,6 +147,7 @@ def find_boundaries(log: Log, options: ReadOptions) -> Boundaries:
         )
     terminated, truncated = terminated & steps, truncated & steps
     marked = terminated | truncated
+    cut = flags(log.fields["truncated",], Places(), last) if options.episode_end and "truncated" in log.roles else False
     spare_row = arrival or autoreset == "next_step"  # Each final observation has a row of its own.
     if log.layout == "rollout" and not (log.episodic or spare_row or autoreset):
         _require_convention(log, (marked & ~last) | (truncated & ~terminated))
@@ -147,7 +159,7 @@ def find_boundaries(log: Log, options: ReadOptions) -> Boundaries:
                 "They are read as time limits, not as terminations."
             )
             terminated = terminated & ~due
-        marked = (marked | due) & steps
+        marked, cut = (marked | due) & steps, cut | due
     if spare_row:
         spare = np.roll(marked & ~last, 1)
         if not arrival and (clash := spare & marked).any():
@@ -160,6 +172,11 @@ def find_boundaries(log: Log, options: ReadOptions) -> Boundaries:
     followed = ~last | log.trailing
     if not spare_row:  # After a reset, the next row belongs to the next episode.
         followed &= ~marked | (last & (autoreset is None))
+    if options.episode_end:  # Flags that say otherwise win.
+        marked, terminated = (
+            marked | ends,
+            terminated | (ends & ~np.roll(cut, -arrival) & (options.episode_end == "terminated")),
+        )
     return Boundaries(steps, ends, terminated & steps, marked, followed, arrival, tuple(warnings))
 
 
@@ -170,7 +187,13 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
         flags(log.fields[role,], places, unused) if (role,) in log.fields else None
         for role in ("terminated", "truncated", "done", "first")
     )
-    if terminated is None and (column := log.fields.get(("not_done",))) is not None:
+    if (
+        (column := log.fields.get(("not_done",))) is not None
+        and "discount" in column.name.lower()
+        and column.is_numeric
+    ):
+        _check_discounts(column, places)
+    if terminated is None and column is not None:
         going = scalars(column)
         if done is None or _marks_terminations(column.name, going, done):
             places.check(column.name, going, "It must be 0 where an episode terminates, and at most 1.", 0, 1)
@@ -183,6 +206,16 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
         if flag is not None:
             ended |= flag
     return np.zeros_like(ended) if terminated is None else terminated, ended
+
+
+def _check_discounts(column: Column, places: Places) -> None:
+    going = scalars(column)
+    if len(rows := np.flatnonzero((going > 0) & (going < np.fmax.reduce(going)))):
+        raise DatasetError(
+            f"{column.name} varies from step to step: it is {going[rows[0]]:g} at {places.describe(int(rows[0]))}, and "
+            f"{np.fmax.reduce(going):g} elsewhere. offrl has one discount, --gamma. To use that for every step, leave "
+            "the field out with --field not_done=, and flag the terminations in another."
+        )
 
 
 def _marks_terminations(name: str, going: Array, done: Flags) -> bool:
@@ -233,11 +266,14 @@ def doubts_about_ends(
 ) -> list[str]:
     warnings = []
     lengths, terminated = lasts - starts + 1, bounds.terminated[lasts]
-    if not bounds.marked.any():
+    if options.episode_end:
+        pass  # The user has said how episodes end.
+    elif not bounds.marked.any():
         warnings.append(
             "No row is flagged in terminals or timeouts, so no episode terminates and "
             + (
-                "each is read as cut off by a time limit. If the task ends, name its flag with --field terminated=NAME."
+                "each is read as cut off by a time limit. If the task ends, name its flag with "
+                "--field terminated=NAME, or give --episode-end terminated."
                 if len(starts) > 1
                 else "all rows are read as one episode. If there were resets, give --max-episode-steps."
             )
@@ -260,7 +296,12 @@ def doubts_about_ends(
             f"the first is {places.describe(int(early.argmax()))}. Each ends an episode. Check that the rows are "
             "in order, and that only an episode's last row is flagged."
         )
-    if options.max_episode_steps or _tells_time_limits(log) or (log.episodic and not terminated.all()):
+    if (
+        options.max_episode_steps
+        or options.episode_end
+        or _tells_time_limits(log)
+        or (log.episodic and not terminated.all())
+    ):
         return warnings
     longest = np.count_nonzero(terminated & (lengths == lengths.max()))
     if longest >= 3 and longest > 1.5 * np.count_nonzero(lengths == lengths.max() - 1) and lengths.max() > 1:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.data.cache import Cache
-from offrl.data.columns import Column, is_large
+from offrl.data.columns import Column, is_large, without_gaps
 from offrl.data.episodes.boundaries import Boundaries
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.data.log import Fields, Indices, Log, Places, flags, within
@@ -20,6 +20,8 @@ def with_next_observations(
 ) -> tuple[Boundaries, Indices]:
     """The boundaries that next observations show, and the rows whose next observation must be inserted."""
     following, warnings = log.leaves("next_observation"), bounds.warnings
+    if any(feature.missing for feature in log.features):  # Two gaps are alike.
+        leaves, following = ({key: without_gaps(x, log.features) for key, x in y.items()} for y in (leaves, following))
     comparison = _compare(leaves, following)
     outcome = cache.mapped("comparison", comparison) if cache and is_large(leaves.values()) else comparison.load()
     missing, inside = outcome == MISSING, bounds.steps & ~bounds.ends

@@ -6,18 +6,33 @@ from offrl.data.columns import Column
 from offrl.data.log import Flags, Indices, Log, Places, numbers
 from offrl.data.options import ReadOptions
 from offrl.errors import DatasetError
-from offrl.names import role_of
+from offrl.names import listing, role_of
+from offrl.schema import Actions, Labels
 
 
-def read_masks(log: Log, actions: Indices, base: int, count: int | None, steps: Flags, places: Places) -> Flags:
+def mask_width(column: Column) -> int:
+    if len(column.shape) < 2:
+        raise DatasetError(
+            f"{column.name} has one value a row, but a mask needs one column for each action, true where it is "
+            "allowed. List them in the actions' order, as in --field action_mask=can_wait,can_call, or leave the "
+            "mask out with --field action_mask=."
+        )
+    return column.shape[-1]
+
+
+def read_masks(
+    log: Log, actions: Indices, base: int, count: int | None, labels: Labels | None, steps: Flags, places: Places
+) -> Flags:
     """The masks, which must allow every logged action."""
     column = log.fields["action_mask",]
     masks = _as_flags(column, count, Places() if log.trailing else places)
     if (forbidden := steps & ~masks[log.observation_rows(np.arange(len(log))), actions]).any():
         row = int(forbidden.argmax())
+        titles = Actions(count=masks.shape[1], base=base, labels=labels).titles
+        order = f" Its columns are taken to be {listing(titles)}: give --actions if they have another order."
         raise DatasetError(
             f"{column.name} forbids the logged action in {forbidden.sum():,} rows; the first is action "
-            f"{actions[row] + base}, at {places.describe(row)}. A mask must be true where an "
+            f"{titles[actions[row]]}, at {places.describe(row)}.{order * bool(labels)} A mask must be true where an "
             "action is allowed: correct it, or leave it out with --field action_mask=."
         )
     return masks
@@ -40,7 +55,7 @@ def may_be_advice(column: Column, options: ReadOptions) -> bool:
 
 
 def _as_flags(column: Column, count: int | None, places: Places) -> Flags:
-    if column.shape[1:] != (count,):
+    if (mask_width(column),) != column.shape[1:] or column.shape[1] != count:
         raise DatasetError(
             f"{column.name} has shape {column.shape}, but needs one column for each of the {count} actions. "
             "Check --num-actions, or leave the masks out with --field action_mask=."

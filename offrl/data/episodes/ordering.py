@@ -1,16 +1,19 @@
 """Rows that a column assigns to episodes, brought into order."""
 
 import math
+import re
+import unicodedata
 from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
 
+from offrl.cells import Cells
 from offrl.data.cache import Cache
-from offrl.data.columns import Column, as_text, is_large
+from offrl.data.columns import Column, is_large
 from offrl.data.log import Flags, Indices, Log, Places, flags, scalars
 from offrl.errors import DatasetError
-from offrl.names import FLAG_ROLES, natural
+from offrl.names import FLAG_ROLES
 from offrl.schema import Key
 
 
@@ -36,6 +39,31 @@ def in_order(log: Log, cache: Cache | None) -> Log:
             )
     runs = np.diff(np.flatnonzero(np.append(breaks, True)), prepend=-1) if breaks.any() else log.runs
     log = replace(log, runs=runs, episodic=log.episodic or restarts, warnings=(*log.warnings, *warnings))
+    return _reordered(log, order, cache)
+
+
+def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
+    """A log with no episode column, oldest row first. A time that was not ``named`` only turns the log round."""
+    clock = log.fields["time",]
+    if not clock.is_numeric or clock.shape[1:] or np.isnan(clock.read()).any():
+        return log if not named or (np.diff(_cells(clock).ranks) >= 0).all() else _refuse_text(clock)
+    times = clock.read().astype(np.float64)
+    falls = np.diff(times) < 0
+    if not (falls & ~_flagged(log)[:-1]).any():  # It rises, or starts again with each episode.
+        return log
+    order = np.argsort(times, kind="stable") if (np.diff(times) > 0).any() else np.arange(len(log))[::-1]
+    if (np.diff(times) > 0).any() and (not named or (np.diff(times[order]) == 0).any()):
+        doubt = (
+            f"{clock.name} falls at row {falls.argmax() + 1:,}, and no column names the episodes. Name one with "
+            "--field episode=NAME, or keep the file's order with --field time=."
+        )
+        if named:
+            raise DatasetError(f"Several rows share a time, so their order is in doubt: {doubt}")
+        return log.warned(doubt)
+    return _reordered(log.warned(f"The rows were put in the order of {clock.name}."), order, cache)
+
+
+def _reordered(log: Log, order: Indices, cache: Cache | None) -> Log:
     if (np.diff(order) == 1).all():
         return log
     cache = cache if is_large(log.fields.values()) else None
@@ -47,22 +75,36 @@ def _labels(log: Log, warnings: list[str]) -> Indices:
     ends = log.run_ends()
     label: Indices = np.cumsum(ends) - ends
     for column in (log.fields[role,] for role in ("env", "episode") if role in log.roles):
-        ranks = _ranks(column)
-        _, firsts, inverse = np.unique(label * len(log) + ranks, return_index=True, return_inverse=True)
-        label = firsts[inverse]
-        spellings = set() if column.is_numeric else {as_text(cell) for cell in column.read().ravel()[firsts]}
-        if len({spelling.casefold() for spelling in spellings}) < len(spellings):
-            warnings.append(
-                f"Some values of {column.name} differ only in letter case, and are read as different episodes. "
-                "If they are the same, spell them alike."
-            )
+        cells = _cells(column)
+        ranks = cells.values
+        if cells.words is not None:  # 7.0 is episode 7, and a name is the same in every Unicode form.
+            names = [unicodedata.normalize("NFC", re.sub(r"^(\d+)\.0$", r"\1", word)) for word in cells.words]
+            numbers = {name: number for number, name in enumerate(names)}
+            ranks = np.array(list(map(numbers.get, names)))[ranks]
+            if len({name.casefold() for name in numbers}) < len(numbers):
+                warnings.append(
+                    f"Some values of {column.name} differ only in letter case, and are read as different episodes. "
+                    "If they are the same, spell them alike."
+                )
+        else:
+            ranks = cells.ranks
+        if label.any():
+            ranks = np.unique(label * len(log) + ranks, return_inverse=True)[1]
+        firsts = np.full(ranks.max() + 1, len(log))
+        np.minimum.at(firsts, ranks, np.arange(len(log)))
+        label = firsts[ranks]
     return label
 
 
 def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags, warnings: list[str]) -> Indices:
     """The order within each episode."""
-    times = _ranks(clock)
-    by_time, flagged = np.lexsort((times, label)), _flagged(log)
+    times = _cells(clock).ranks
+    by_time, flagged = np.argsort(label * (times.max() + 1) + times, kind="stable"), _flagged(log)
+    if ("step",) not in log.fields and len(ties := np.flatnonzero((np.diff(times[by_time]) == 0) & ~breaks)):
+        warnings.append(
+            f"{len(ties):,} rows repeat the {clock.name} of another row of their episode; the first is row "
+            f"{by_time[ties[0] + 1]:,}, after row {by_time[ties[0]]:,}. Both are kept, so remove any duplicate row."
+        )
     if (by_time == order).all():
         return order
     if ("step",) in log.fields and (repeats := (np.diff(times[by_time]) == 0) & ~breaks).any():
@@ -73,10 +115,7 @@ def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: F
     if (flagged[by_time][:-1] & ~breaks).any() and not (flagged[order][:-1] & ~breaks).any():
         return order  # The flags agree with the file's order, so the column means something else.
     if not clock.is_numeric:
-        raise DatasetError(
-            f"{clock.name} is text that does not rise along each episode, so the order of the steps is in doubt. "
-            "Use numbers, or dates as 2024-01-31, or keep the file's order with --field step= --field time=."
-        )
+        _refuse_text(clock)
     warnings.append(f"The rows of each episode were put in the order of {clock.name}.")
     return by_time
 
@@ -104,6 +143,13 @@ def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags, warning
     return breaks | gaps | (change < 0), bool((change < 0).any())
 
 
+def _refuse_text(clock: Column) -> NoReturn:
+    raise DatasetError(
+        f"{clock.name} is text that does not rise along each episode, so the order of the steps is in doubt. "
+        "Use numbers, or dates as 2024-01-31, or keep the file's order with --field step= --field time=."
+    )
+
+
 def _refuse_repeat(clock: Column, row: int) -> NoReturn:
     raise DatasetError(
         f"{clock.name} at row {row:,} repeats a step of the same episode. Remove the duplicate row or correct "
@@ -123,18 +169,14 @@ def _each_stretch_ends(log: Log, label: Indices) -> bool:
     return bool(_flagged(log)[:-1][np.diff(label) != 0].all())
 
 
-def _ranks(column: Column) -> Indices:
-    """Each row's place among the column's distinct values."""
-    cells = scalars(column) if column.is_numeric or column.shape[1:] else column.read()
-    cells = cells.astype(str) if cells.dtype.kind == "O" else cells
-    if (missing := cells == "" if cells.dtype.kind == "U" else cells != cells).any():
+def _cells(column: Column) -> Cells:
+    cells = Cells.of(column.name, scalars(column) if column.is_numeric or column.shape[1:] else column.read())
+    missing = cells.empty_rows if cells.words is None else np.array([not word for word in cells.words])[cells.values]
+    if missing.any():
         raise DatasetError(f"{column.name} is missing at row {missing.argmax():,}. Fill it in on every row.")
-    distinct, ranks = np.unique(cells, return_inverse=True)
-    if cells.dtype.kind == "U":  # So that "day 2" comes before "day 10".
-        return np.argsort(sorted(range(len(distinct)), key=lambda index: natural(distinct[index])))[ranks]
-    return ranks
+    return cells
 
 
 def _take(key: Key, column: Column, order: Indices, cache: Cache | None) -> Column:
     array = cache.mapped(("unordered", key), column) if cache and column.is_numeric else column.load()
-    return Column.by_rows(column.name, column.shape, column.dtype, lambda start, stop: array[order[start:stop]])
+    return Column.by_rows(column.name, column.shape, column.dtype, lambda start, stop: array.take(order[start:stop], 0))

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.cells import parse_number
 from offrl.data.cache import Cache
-from offrl.data.columns import Column
+from offrl.data.columns import Column, stack, without_gaps
+from offrl.data.episodes import labels as labelling
 from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
 from offrl.data.episodes.following import insert_rows, with_next_observations
-from offrl.data.episodes.masks import may_be_advice, read_masks, with_final_masks
-from offrl.data.episodes.names import numbered
-from offrl.data.episodes.ordering import in_order
+from offrl.data.episodes.gaps import check_reward_gaps
+from offrl.data.episodes.masks import mask_width, may_be_advice, read_masks, with_final_masks
+from offrl.data.episodes.ordering import in_order, in_time_order
 from offrl.data.limits import MAX_ACTIONS, MAX_MAGNITUDE
-from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Flags, Indices, Log, Places, numbers, scalars, within
+from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Flags, Indices, Log, Places, Use, numbers, scalars, within
 from offrl.data.options import ReadOptions
 from offrl.errors import DatasetError
-from offrl.schema import Array, Key
+from offrl.schema import Array, Key, Labels
 
 _SAMPLE_BYTES = 2**16
 
@@ -31,7 +33,8 @@ class Taken:
     values: Indices
     count: int | None  # Unless only the largest action hints at it.
     base: int | None  # Unless nothing says where the numbers start.
-    names: tuple[str, ...] | None
+    labels: Labels | None
+    columns: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
 
@@ -53,14 +56,18 @@ class Episodes:
     layout: str
     env_id: str | None
     env_setup: str | None
+    kept: Mapping[str, Array]  # [S], other columns that were asked for.
+    uses: Mapping[str, Use]
     warnings: tuple[str, ...]
 
 
 def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episodes:
     """Without a ``cache``, everything stays in memory."""
-    log = checked_rows(log, options)
+    uses, log = log.uses or _uses(log, options), checked_rows(log, options)
     if not log.trailing and ("episode" in log.roles or (log.runs is None and log.roles & {"env", "step"})):
         log = in_order(log, cache)
+    elif log.runs is None and "time" in log.roles and not (log.trailing or log.episodic):
+        log = in_time_order(log, "time" in (options.field or {}), cache)
     flagged = bounds = find_boundaries(log, options)
     if not (steps := bounds.steps).any():
         raise DatasetError("There are no transitions: no row holds a whole step.")
@@ -68,7 +75,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
     def observed_places() -> Places:
         return Places(None if log.trailing else log.file_rows, log.observation_rows(_starts(flagged)))
 
-    leaves = {key: _observations(leaf, observed_places) for key, leaf in log.leaves("observation").items()}
+    leaves = {key: _observations(leaf, log, observed_places) for key, leaf in log.leaves("observation").items()}
     inserted, following = np.empty(0, np.int64), log.leaves("next_observation")
     if following:
         bounds, inserted = with_next_observations(log, bounds, leaves, cache)
@@ -78,10 +85,13 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
     probabilities = _probabilities(log, actions.values, steps, places)
     rewards = scalars(log.fields["reward",])
     doubts = _doubts_about_rewards(log, options, flagged, rewards, starts)
+    if "reward_gap" in log.roles:
+        doubts += check_reward_gaps(log, bounds, places)
     if not steps.all():
         rewards = np.where(np.roll(steps, 1) if bounds.arrival else steps, rewards, 0)
     remedy = "Correct or rescale those rewards, or remove their episodes."
     places.check(log.fields["reward",].name, rewards, remedy, -MAX_MAGNITUDE, MAX_MAGNITUDE)
+    doubts += _doubts_about_outliers(log.fields["reward",].name, rewards, places)
     doubts += doubts_about_ends(log, options, bounds, starts, lasts, places) + _doubts_about_parts(leaves)
     if len(inserted):
         leaves = {key: insert_rows(leaf, following[key], inserted) for key, leaf in leaves.items()}
@@ -102,8 +112,18 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
         layout=log.layout,
         env_id=log.env_id,
         env_setup=log.env_setup,
+        kept={key[0]: column.read()[keep] for key, column in log.leaves("kept").items()},
+        uses=uses,
         warnings=(*log.warnings, *bounds.warnings, *actions.warnings, *doubts),
     )
+
+
+def _uses(log: Log, options: ReadOptions) -> dict[str, Use]:
+    uses: dict[str, Use] = {}
+    for (role, *_), column in log.fields.items():
+        reason = f"--field {role}" if role in (options.field or {}) else "its name"
+        uses |= dict.fromkeys([x.name for x in column.features] or [column.name], Use(role, reason))
+    return uses
 
 
 def _starts(bounds: Boundaries) -> Indices:
@@ -115,8 +135,8 @@ def _actions_and_masks(log: Log, options: ReadOptions, steps: Flags, places: Pla
     if (column := log.fields.get(("action_mask",))) is None:
         return _actions(log, options, declared, steps, places), None
     try:
-        taken = _actions(log, options, declared or column.shape[-1], steps, places)
-        return taken, read_masks(log, taken.values, taken.base or 0, taken.count, steps, places)
+        taken = _actions(log, options, declared or mask_width(column), steps, places)
+        return taken, read_masks(log, taken.values, taken.base or 0, taken.count, taken.labels, steps, places)
     except DatasetError:
         if not may_be_advice(column, options):
             raise
@@ -128,18 +148,32 @@ def _actions_and_masks(log: Log, options: ReadOptions, steps: Flags, places: Pla
 def _actions(log: Log, options: ReadOptions, count: int | None, steps: Flags, places: Places) -> Taken:
     """One action a row. Rows that are not ``steps`` may hold anything."""
     column, warnings = log.fields["action",], list[str]()
-    shape = tuple(size for size in column.shape[1:] if size != 1)
+    parts = list(log.leaves("action_part").values())
     base = options.action_base if log.action_base is None else log.action_base
-    stored_base, base, names = base or 0, log.renumbered_from or base, log.action_names
-    if column.dtype.kind in "OSU" and not shape:
-        values, names = numbered(column, steps, places, warnings)
-        if names:
-            base, stored_base, count = 0, 0, max(count or 0, len(names))
-    elif shape:
+    stored_base, base, labels = base or 0, log.renumbered_from or base, log.action_labels
+    if parts and _are_one_hot(parts, steps):
+        column, labels = stack(column.name, parts), tuple(map(tuple, np.eye(len(parts), dtype=int).tolist()))
+        parts = []
+    if shape := tuple(size for size in column.shape[1:] if size != 1):
         values, stored_base = _one_hot(column, shape, steps, places), 0
         count = options.num_actions or shape[0]
     else:
-        values = scalars(column)
+        indices = bool(count or log.env_id or base is not None)
+        labelled = parts or not column.is_numeric or (options.actions and not labels and _listed_numbers(options))
+        if labelled or not (indices or _are_indices(scalars(column), steps, table=bool(log.uses))):
+            values, labels = labelling.read_labels(parts or [column], steps, places, warnings)
+            numeric = not parts and not any(isinstance(label, str) for (label,) in labels)
+            if numeric and indices and not options.actions:  # They were written as text.
+                values, labels = np.array(labels, float)[values, 0], None
+            else:
+                base, stored_base, count = None if numeric else 0, 0, max(count or 0, len(labels))
+        else:
+            values = scalars(column)
+    if options.actions and not labels:  # Names for the actions that the log numbers.
+        labels, count = tuple((name,) for name in options.actions), len(options.actions)
+    elif options.actions and labels:
+        order, labels = labelling.in_order(labels, options.actions, column.name)
+        values, count = order[values], max(options.num_actions or 0, len(labels))
     if count is not None and not 1 <= count <= MAX_ACTIONS:
         raise DatasetError(f"{column.name}: {count:,} actions are declared, and the limit is {MAX_ACTIONS:,}.")
     if not steps.all():
@@ -153,7 +187,31 @@ def _actions(log: Log, options: ReadOptions, count: int | None, steps: Flags, pl
     remedy = f"Actions must be numbered from {stored_base}. Correct those rows, or see --action-base"
     remedy += " and --num-actions." if count else f". The limit is {MAX_ACTIONS:,} actions."
     places.check(column.name, values, remedy, stored_base, stored_base + (count or MAX_ACTIONS) - 1, whole=True)
-    return Taken(values.astype(np.int64) - stored_base, count, base, names, tuple(warnings))
+    return Taken(values.astype(np.int64) - stored_base, count, base, labels, log.action_columns, tuple(warnings))
+
+
+def _listed_numbers(options: ReadOptions) -> bool:
+    return not any(np.isnan(parse_number(title)) for title in options.actions or ())
+
+
+def _are_indices(values: Array, steps: Flags, *, table: bool) -> bool:
+    """A table's numbers are labels. An array's are too, if they are far from 0, 1, 2 and none is a stray."""
+    values = values if steps.all() else values[steps]
+    if table or not np.isfinite(values).all():
+        return not table
+    if values.dtype.kind != "f" and within(values, 0, 3):
+        return True
+    plain = within(values, 0, MAX_ACTIONS - 1) and (values.dtype.kind != "f" or (values == np.floor(values)).all())
+    counts = np.bincount(values.astype(np.int64, copy=False)) if plain else np.unique(values, return_counts=True)[1]
+    used = counts[counts > 0]
+    return bool(len(used) < 2 or used.min() < 2 or (2 * len(used) >= len(counts) if plain else len(used) > 100))
+
+
+def _are_one_hot(parts: list[Column], steps: Flags) -> bool:
+    if not all(part.is_numeric and len(part.shape) == 1 for part in parts):
+        return False
+    rows = stack("", parts).read()[steps]
+    return bool(((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all())
 
 
 def _one_hot(column: Column, shape: tuple[int, ...], steps: Flags, places: Places) -> Array:
@@ -217,15 +275,16 @@ def _needs_double(column: Column) -> bool:
     return False
 
 
-def _observations(column: Column, places: Callable[[], Places]) -> Column:
+def _observations(column: Column, log: Log, places: Callable[[], Places]) -> Column:
     """The column in its stored type, checking each block as it is read."""
-    dtype = _stored_dtype(column)
+    filled = without_gaps(column, log.features)
+    dtype = _stored_dtype(filled)
     risky = column.dtype.kind == "f" or column.dtype.str[1:] == "u8"
 
     def convert(block: Array) -> Array:
-        if risky and not within(block):
+        if risky and not within(block) and not within(without_gaps(Column.of("", block), log.features).read()):
             remedy = "Fill in or rescale those values, or remove their episodes."
-            places().refuse(column, remedy, -MAX_MAGNITUDE, MAX_MAGNITUDE)
+            places().refuse(filled, remedy, -MAX_MAGNITUDE, MAX_MAGNITUDE)
         return block.astype(dtype, copy=False)
 
     checked = column.map(convert, column.shape[1:], dtype)
@@ -257,6 +316,22 @@ def _doubts_about_rewards(
                 "--reward-alignment arrival. Otherwise give --reward-alignment step."
             ]
     return []
+
+
+def _doubts_about_outliers(name: str, rewards: Array, places: Places) -> list[str]:
+    """A few rewards that dwarf all the others would decide every value."""
+    largest = max(float(rewards.max()), -float(rewards.min()))
+    far = (rewards > largest / 1000) | (rewards < -largest / 1000)
+    if (
+        not 0 < (count := np.count_nonzero(far)) <= max(3, len(rewards) // 10_000)
+        or np.count_nonzero(rewards) < 20 * count
+    ):
+        return []
+    row = int(far.argmax())
+    return [
+        f"{name} is an outlier in {count:,} rows, up to 1,000 times any other reward or more; the first is "
+        f"{rewards[row]:g}, at {places.describe(row)}. It will dominate every value, so correct it if it is a slip."
+    ]
 
 
 def _doubts_about_parts(leaves: Fields) -> list[str]:

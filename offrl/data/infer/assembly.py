@@ -1,5 +1,6 @@
 """Episodes as a store, with the schema that describes it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,9 @@ from offrl.data.cache import Cache
 from offrl.data.columns import Column, is_large
 from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_STATES
-from offrl.data.log import Flags, Indices, Places
+from offrl.data.log import Flags, Indices, Places, Use
 from offrl.data.store import Store
-from offrl.errors import DatasetError
-from offrl.names import listing
+from offrl.names import MissingFieldError, listing
 from offrl.schema import Actions, Array, Key, Leaf, Schema
 
 
@@ -26,6 +26,8 @@ class Contents:
     layout: str
     env_id: str | None
     env_setup: str | None
+    kept: Mapping[str, Array]  # For each logged step, the other columns that were asked for.
+    uses: Mapping[str, Use]  # Of every column of a table, or of the arrays that were read.
     warnings: list[str]
 
 
@@ -44,23 +46,29 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
         first_rows=episodes.first_rows,
     )
     count = taken.count or int(taken.values.max()) + 1
-    names = taken.names and (*taken.names, *(f"action {index}" for index in range(len(taken.names), count)))[:count]
+    labels = taken.labels
+    if labels and labels == tuple((index,) for index in range(count)) and not isinstance(labels[0][0], bool):
+        labels = None
+    elif labels:  # --num-actions may count some that have no name.
+        labels = (*labels, *((f"action {index}",) * len(labels[0]) for index in range(len(labels), count)))[:count]
+    actions = Actions(count=count, base=0 if labels else taken.base or 0, labels=labels, columns=taken.columns)
     schema = Schema(
         leaves=tuple(_leaf(key, column, store, episodes.num_states.get(key, 0)) for key, column in columns.items()),
-        actions=Actions(count=count, base=taken.base or 0, names=names),
+        actions=actions,
         masked=store.action_masks is not None,
     )
     lasts = store.offsets[1:] - 1
     lost = lasts[~(episodes.has_final | store.terminated[lasts])]
     if len(lost) == len(store.actions):
-        raise DatasetError(
+        raise MissingFieldError(
             "There are no usable transitions: every episode is one step that neither terminates nor has a "
-            "next observation. Add next_observations, or flag those steps in terminals."
+            "next observation. Add next_observations, or flag those steps in terminals. If each row is a whole "
+            "episode, give --one-step."
         )
     counts = np.bincount(store.actions, minlength=count) - np.bincount(store.actions[lost], minlength=count)
-    warnings = [*episodes.warnings, *_doubts_about_actions(counts, taken.base)]
+    warnings = [*episodes.warnings, *_doubts_about_actions(counts, actions, taken.base is not None)]
     for key, leaf in store.observations.items():
-        warnings += _doubts_about_leaf(columns[key].name, leaf)
+        warnings += _doubts_about_leaf(columns[key], leaf)
     if np.count_nonzero(store.rewards) == np.count_nonzero(store.rewards[lost]):
         warnings.append("Every usable reward is 0, so no policy is better than another.")
     return Contents(
@@ -71,6 +79,8 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
         layout=episodes.layout,
         env_id=episodes.env_id,
         env_setup=episodes.env_setup,
+        kept=episodes.kept,
+        uses=episodes.uses,
         warnings=warnings,
     )
 
@@ -88,18 +98,22 @@ def _leaf(key: Key, column: Column, store: Store, declared: int) -> Leaf:
     return Leaf(key=key, shape=rows.shape[1:], dtype=rows.dtype.name, states=states, features=column.features)
 
 
-def _doubts_about_actions(counts: Indices, base: int | None) -> list[str]:
+def _doubts_about_actions(counts: Indices, actions: Actions, base_known: bool) -> list[str]:
     unseen = np.flatnonzero(counts == 0)
     if not len(unseen):
         return ["There is only one action. If there are others, give --num-actions."] * (len(counts) == 1)
-    hint = " If actions are numbered from 1, give --action-base 1." if unseen[0] == 0 and base is None else ""
+    hint = (
+        " If actions are numbered from 1, give --action-base 1."
+        if unseen[0] == 0 and not (base_known or actions.labels)
+        else ""
+    )
     return [
         f"{len(unseen):,} of the {len(counts):,} actions never occur in the log, so nothing can be learnt "
-        f"about them: action {listing(unseen + (base or 0))}.{hint}"
+        f"about them: action {listing(actions.titles[index] for index in unseen)}.{hint}"
     ]
 
 
-def _doubts_about_leaf(name: str, leaf: Array) -> list[str]:
+def _doubts_about_leaf(column: Column, leaf: Array) -> list[str]:
     """Constant features. In an image, a border that never changes is normal."""
     if leaf.ndim > 2:
         return []
@@ -110,5 +124,10 @@ def _doubts_about_leaf(name: str, leaf: Array) -> list[str]:
         constant[constant] = (rows[:, constant] == first[:, constant]).all(axis=0)
         if not constant.any():
             return []
-    where = "" if constant.all() else f" in column {listing(np.flatnonzero(constant))}"
-    return [f"{name} is constant{where}, which tells a policy nothing."]
+    places = np.flatnonzero(constant)
+    if column.features:
+        return [
+            f"The feature {listing(column.features[x].name for x in places)} is constant, which tells a policy nothing."
+        ]
+    where = "" if constant.all() else f" in column {listing(places)}"
+    return [f"{column.name} is constant{where}, which tells a policy nothing."]

@@ -1,17 +1,16 @@
 """The episodes of several files, as those of one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from offrl.data.columns import Column, concatenate
+from offrl.data.episodes.labels import sort_key
 from offrl.data.episodes.steps import Episodes, Taken
 from offrl.data.limits import MAX_ACTIONS
 from offrl.errors import DatasetError
-from offrl.names import natural
-from offrl.schema import Actions
+from offrl.schema import Actions, title_key
 
 
 def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
@@ -45,6 +44,8 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
         env_id=next(iter(env_ids), None),
         env_setup=next(iter(setups), None),
+        kept={x: np.concatenate([p.kept[x] for p in parts]) for x in parts[0].kept if all(x in p.kept for p in parts)},
+        uses={name: use for part in parts for name, use in part.uses.items()},
         warnings=tuple(warnings),
     )
 
@@ -67,9 +68,9 @@ def _facts(part: Episodes) -> dict[str, object]:
     leaves = sorted(part.observations.items())
     return {
         "observations": ", ".join(f"{'/'.join(key)} {_kind(leaf)} {leaf.shape[1:]}".strip() for key, leaf in leaves),
-        "number of actions": None if part.actions.names else part.actions.count,
+        "number of actions": None if part.actions.labels else part.actions.count,
         "first action": part.actions.base or 0,
-        "kind of actions": "names" if part.actions.names else "numbers",
+        "kind of actions": "names" if _as_actions(part.actions).names else "numbers",
     }
 
 
@@ -82,18 +83,27 @@ def _kind(leaf: Column) -> str:
 
 def _merge_actions(parts: Sequence[Episodes]) -> Taken:
     each = [part.actions for part in parts]
-    count, names, values = max(taken.count or 0 for taken in each), each[0].names, [taken.values for taken in each]
-    if len({taken.names for taken in each}) > 1:
-        spelling = {name.casefold(): name for taken in each[::-1] for name in taken.names or ()}
-        names = tuple(spelling[name] for name in sorted(spelling, key=natural))
-        if len(names) > MAX_ACTIONS or any(part.action_masks is not None for part in parts):
-            raise DatasetError("The files name different actions. Convert them with the same names in each.")
-        count, merged = max(count, len(names)), Actions(count=len(names), names=names)
-        values = [merged.numbers_of(replace(merged, names=taken.names))[taken.values] for taken in each]
+    count, labels, values = max(taken.count or 0 for taken in each), each[0].labels, [taken.values for taken in each]
+    if len({taken.labels for taken in each}) > 1:
+        found = [_as_actions(taken) for taken in each]
+        spelt = {
+            title_key(title): row for x in found[::-1] for title, row in zip(x.titles, x.labels or (), strict=True)
+        }
+        labels = tuple(sorted(spelt.values(), key=sort_key))
+        if len(labels) > MAX_ACTIONS or any(part.action_masks is not None for part in parts):
+            raise DatasetError("The files name different actions. List them all with --actions.")
+        count, merged = max(count, len(labels)), Actions(count=len(labels), labels=labels)
+        values = [merged.numbers_of(x)[taken.values] for x, taken in zip(found, each, strict=True)]
     joined = np.concatenate(values)
     if count and joined.max() >= count:
         raise DatasetError(
             f"One file declares {count} actions, and another holds action {joined.max() + (each[0].base or 0)}. "
             "Only logs of the same task can be read as one dataset."
         )
-    return Taken(joined, count or None, each[0].base, names)
+    return Taken(joined, count or None, each[0].base, labels, each[0].columns)
+
+
+def _as_actions(taken: Taken) -> Actions:
+    """With labels, even if the file numbers them."""
+    labels = taken.labels or tuple((index,) for index in range(taken.count or int(taken.values.max()) + 1))
+    return Actions(count=len(labels), labels=labels)

@@ -10,7 +10,8 @@ from offrl.data.layouts.flat import find_fields, gather, require_fields, upright
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.layouts.recognition import search
 from offrl.data.log import Fields, Log, numbers
-from offrl.names import find_roles, match_names
+from offrl.expressions import expressions_in
+from offrl.names import MissingFieldError, find_roles, match_names
 
 _UNUSED = ("action", "reward", "action_prob", "action_log_prob", "next_observation", "next_action_mask", "length")
 
@@ -31,7 +32,8 @@ def read_observations(root: Group, field: Mapping[str, str]) -> Log:
             fields = upright(find_fields(group, chosen), group)
         else:
             fields = gather(names, table.__getitem__, chosen)
-        parts.append(with_stand_ins(fields, names))
+        parts.append(with_stand_ins(fields))
+        require_fields(parts[-1], names)
     if len(parts) > 1:
         return episodic_log("observations", parts)
     return Log(layout="observations", fields=parts[0], episodic=True)
@@ -39,15 +41,20 @@ def read_observations(root: Group, field: Mapping[str, str]) -> Log:
 
 def bare_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, str]:
     """``field``, without the roles that scoring does not use and the optional fields that the file lacks."""
-    kept = {role: name for role, name in field.items() if role == "observation" or not name or match_names(names, name)}
+    kept = {role: name for role, name in field.items() if role == "observation" or not name or _has(names, role, name)}
     return kept | dict.fromkeys(_UNUSED, "")
 
 
-def with_stand_ins(fields: Fields, names: Iterable[str]) -> Fields:
+def _has(names: Iterable[str], role: str, wanted: str) -> bool:
+    try:
+        return bool(expressions_in({role: wanted}, list(names)) or match_names(names, wanted))
+    except MissingFieldError:
+        return False
+
+
+def with_stand_ins(fields: Fields) -> Fields:
     """Add an allowed action and a reward for each row, so that the rows can be read as any other log's."""
     rows = next((len(leaf) for key, leaf in fields.items() if key[0] == "observation" and leaf.shape), 0)
     masks = fields.get(("action_mask",))
     actions = numbers(masks).argmax(axis=-1) if masks is not None and masks.shape[1:] else np.zeros(rows, np.int64)
-    fields = fields | {("action",): Column.of("each field", actions), ("reward",): Column.of("", np.ones(rows))}
-    require_fields(fields, names)
-    return fields
+    return fields | {("action",): Column.of("each field", actions), ("reward",): Column.of("", np.ones(rows))}

@@ -1,6 +1,7 @@
 """The flat files that offrl itself writes."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,23 +9,27 @@ from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, read_attributes, require_fields
 from offrl.data.log import Log
 from offrl.errors import DatasetError
-from offrl.schema import Feature
+from offrl.schema import Feature, frozen
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def read_converted(root: Group, field: Mapping[str, str]) -> Log:
     """A file that offrl wrote. Its actions count from 0 and its conventions are settled."""
-    if (version := root.integer("offrl_format")) != FORMAT_VERSION:
+    if (version := root.integer("offrl_format")) not in range(1, FORMAT_VERSION + 1):
         raise DatasetError(
-            f"It is in version {version} of offrl's format, from a newer release; this one reads version "
+            f"It is in version {version} of offrl's format, from a newer release; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade offrl."
         )
     # Names that were chosen in the source mean nothing here.
     fields = find_fields(root, {role: name for role, name in field.items() if not name or name in root})
     require_fields(fields, root.names)
-    features = tuple(Feature(name=str(name)) for name in json.loads(root.text("feature_names") or "[]"))
-    if (column := fields.get(("observation",))) is not None and column.shape[1:] == (len(features),):
+    names = json.loads(root.text("feature_names") or "[]")  # All that format 1 knew of them.
+    described = frozen(json.loads(root.text("features") or "null")) or [{"name": str(name)} for name in names]
+    features = tuple(Feature(**feature) for feature in described)
+    actions = frozen(json.loads(root.text("actions") or "{}"))
+    named = tuple((x,) for x in root.column("action_names").read().tolist()) if "action_names" in root else None
+    if (column := fields.get(("observation",))) is not None and math.prod(column.shape[1:]) == len(features):
         fields["observation",] = replace(column, features=features)
     if "next_missing" in root:
         fields["next_missing",] = root.column("next_missing")
@@ -35,7 +40,8 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
         action_base=0,
         env_setup=root.text("env_setup"),
         renumbered_from=root.integer("original_action_base"),
-        action_names=tuple(root.column("action_names").read().tolist()) if "action_names" in root else None,
+        action_labels=actions.get("labels", named),
+        action_columns=actions.get("columns", ("action",)),
         num_states={tuple(key): int(count) for key, count in json.loads(root.text("num_states") or "[]")},
     )
     return read_attributes(log, root)

@@ -8,12 +8,23 @@ from typing import NoReturn
 import numpy as np
 from h5py import check_enum_dtype
 
+from offrl.cells import Cells
 from offrl.data.columns import Column, stack
 from offrl.data.hdf5.groups import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import SEVERAL_PARTS, Fields, Log
 from offrl.errors import DatasetError
-from offrl.names import ESSENTIAL_ROLES, FLAG_ROLES, LABEL_ROLES, MissingFieldError, assign_roles, listing, natural
+from offrl.expressions import Expression, expressions_in
+from offrl.names import (
+    ESSENTIAL_ROLES,
+    FLAG_ROLES,
+    LABEL_ROLES,
+    MissingFieldError,
+    assign_roles,
+    listing,
+    natural,
+    split_names,
+)
 from offrl.schema import Key
 
 _IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}
@@ -49,11 +60,13 @@ def gather(
         raise DatasetError(f"There are {len(names):,} fields side by side, and the limit is {MAX_COLUMNS:,}.")
     fields: Fields = {}
     pointed: dict[str, Group | Column] = {}
-    for path in (part.strip() for name in field.values() for part in name.split(",")):
+    for path in (part for name in field.values() for part in split_names(name)):
         if group and path and path not in names:
             for start in (group.root, group):
                 if (node := start.find(path)) is not None:
                     pointed[path] = node
+    for expression in expressions_in(field, [*names, *pointed]).values() if field else ():
+        pointed[expression.text] = _computed(expression, get)
     for role, chosen in assign_roles([*names, *pointed], field).items():
         nodes = {name: pointed[name] if name in pointed else get(name) for name in chosen}
         if len(chosen) == 1:
@@ -69,6 +82,17 @@ def gather(
                 part = name.rpartition("/")[2]
                 fields |= leaves((role, part.replace("next_", "").replace("_next", "")), node)
     return _settle(fields, field)
+
+
+def _computed(expression: Expression, get: Callable[[str], Group | Column]) -> Column:
+    columns = {name: get(name) for name in expression.columns.values()}
+    arrays = {name: _decoded("reward", x).read() for name, x in columns.items() if isinstance(x, Column)}
+    if len(arrays) < len(columns) or len({array.shape for array in arrays.values()}) != 1:
+        raise DatasetError(f"The expression {expression.text!r} needs one or more arrays, all of one shape.")
+    values = expression.evaluate(lambda name: Cells.of(name, arrays[name].ravel()))
+    for name in expression.summed:  # In an array, NaN is a fault and not an empty cell.
+        values = np.where(Cells.of(name, arrays[name].ravel()).empty_rows, np.nan, values)
+    return Column.of(expression.text, values.reshape(next(iter(arrays.values())).shape))
 
 
 def _settle(fields: Fields, field: Mapping[str, str]) -> Fields:

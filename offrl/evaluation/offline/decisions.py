@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from offrl.data.store import Store
+from offrl.models.table import TableScaler
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput, Transitions
 
@@ -150,7 +151,9 @@ def _scaled(policy: Policy, given: PolicyInput) -> Tensor:
     for field, scaler, leaf in zip(encoder.fields, encoder.scalers, given.observation, strict=True):
         if (field.states or math.prod(field.shape)) <= (WIDTH if field.grid_axis is not None else 8 * WIDTH):
             scaled = scaler(leaf if policy.window > 1 else leaf[:, None], given.padding_mask)
-            if field.states is not None:
+            if isinstance(scaler, TableScaler):
+                scaled = scaled[..., : scaler.size]
+            elif field.states is not None:
                 scaled = torch.nn.functional.one_hot(scaled, field.states) * field.states**0.5
             parts.append((scaled.reshape(len(leaf), policy.window, -1) * 0.5 ** ages[:, None]).flatten(1))
     return _narrow(torch.cat(parts, 1))

@@ -17,7 +17,8 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     data, architecture = dict(record["data"]), dict(record["architecture"])
     leaves = [leaf | {"features": []} for leaf in architecture.pop("fields")]
     leaves[0]["features"] = [{"name": name} for name in data.pop("feature_names", [])]
-    actions = {"count": architecture.pop("actions"), "base": data.pop("action_base"), "names": data.pop("action_names")}
+    labels = [[name] for name in data.pop("action_names") or ()] or None
+    actions = {"count": architecture.pop("actions"), "base": data.pop("action_base"), "labels": labels}
     architecture["schema"] = {"leaves": leaves, "actions": actions, "masked": data.pop("uses_masks")}
     del data["spec"]
     architecture["shared_embedding"] = True

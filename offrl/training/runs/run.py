@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from offrl.data.dataset import Dataset, aligned
-from offrl.data.loading import load_dataset
+from offrl.data.loading import read_dataset
+from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError, DatasetError, RunError
 from offrl.models.network import Architecture, Network
 from offrl.policy.policy import Policy
@@ -152,9 +153,11 @@ class Run:
     def dataset(self) -> Dataset:
         """The whole log that it was trained on, read as it was then."""
         if not self.data.sources:
-            raise RunError(f"{self.path} was trained on arrays and not on a file. Give --dataset.")
+            raise RunError(f"{self.path} was trained on data in memory and not on a file. Give --dataset.")
         try:
-            data = self.aligned(load_dataset(self.data.sources, **self.data.options))
+            data = self.aligned(
+                read_dataset(self.data.sources, ReadOptions(**self.data.options), like=self.architecture.schema)
+            )
         except DatasetError as error:
             raise DatasetError(
                 f"Cannot read the log of {self.path}. {error} If it has moved, give --dataset."

@@ -1,0 +1,251 @@
+"""One column of a table, and the numbers, flags and times that people write in it."""
+
+import math
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from functools import cached_property
+from itertools import count
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.errors import DatasetError
+from offrl.names import natural
+
+Array = NDArray[Any]
+
+BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?", "."))
+"""Among numbers, these say that there is none. Among words, they are words."""
+
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0)
+FLAGS |= dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"), 0.0)
+_DATES: tuple[str, ...] = (
+    "%Y/%m/%d",
+    "%Y-%m-%d",
+    "%d/%m/%Y",
+    "%m/%d/%Y",
+    "%d.%m.%Y",
+    "%d-%m-%Y",
+    "%d-%b-%Y",
+    "%d %b %Y",
+    "%b %d, %Y",
+)
+_DATES += ("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%Y-%m", "%Y/%m", "%b %Y", "%B %Y", "%d %B %Y", "%B %d, %Y")
+_LIST = re.compile(r"\[[-+\d\s.,eE]*\d[-+\d\s.,eE]*\]|\([-+\d\s.eE]+, [-+\d\s.,eE]+\)")
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+
+
+def _number_pattern(point: str, group: str) -> re.Pattern[str]:
+    digits = rf"(\d+|[1-9]\d{{0,2}}([{group} '\xa0\u202f]\d{{3}})+)"
+    number = rf"({digits}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?"
+    return re.compile(rf"[-+\u2212]?{number}|\({number}\)", re.ASCII)  # Accountants write -5 as (5).
+
+
+NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+"""By decimal mark, the numbers that can be written with it. Their thousands may be grouped."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Numbers, or text as its distinct words and each row's place among them. A word is parsed only once."""
+
+    name: str
+    values: Array  # Numbers, with NaN where there is none, or places in ``words``.
+    words: tuple[str, ...] | None = None  # An empty cell is "".
+    kind: str = ""  # "time" for seconds, "code" for numbers that are declared categories, or an unreadable type.
+    blank: str = ""  # How the file writes a number that is missing.
+    point: str = "."  # The decimal mark of the words.
+
+    @classmethod
+    def of(cls, name: str, column: Any) -> "Cells":
+        """From an array, a list, or a pandas or Polars series."""
+        array = np.asarray(column)
+        declared = "code" if str(getattr(column, "dtype", "")) == "category" else ""
+        if array.dtype.kind in "biuf":
+            return cls(name, array, kind=declared)
+        if array.dtype.kind in "Mm":
+            since = array - np.datetime64(0, "s") if array.dtype.kind == "M" else array
+            return cls(name, since / np.timedelta64(1, "s"), kind="time" * (array.dtype.kind == "M"))
+        places: dict[Any, int] = defaultdict(count().__next__)
+        try:
+            codes = np.fromiter(map(places.__getitem__, array.ravel().tolist()), np.int32).reshape(array.shape)
+        except TypeError:  # Lists cannot be keys.
+            return cls.of_lists(name, array.tolist())
+        items = [None if _is_absent(item) else item for item in places]
+        present = [item for item in items if item is not None]
+        if all(isinstance(item, Real | Decimal | np.bool_) for item in present):
+            if not any(isinstance(item, int) and abs(item) > 2**53 for item in present):
+                return cls(name, np.array([np.nan if x is None else float(x) for x in items])[codes], kind=declared)
+        elif all(isinstance(item, date) for item in present):
+            return cls(name, np.array([np.nan if x is None else _seconds(x) for x in items])[codes], kind="time")
+        elif all(isinstance(item, tuple) for item in present):
+            return cls.of_lists(name, array.tolist())
+        return cls(name, codes, tuple(map(_as_word, items)), declared)
+
+    @classmethod
+    def of_lists(cls, name: str, rows: list[Any]) -> "Cells":
+        """A vector for each row, if they are all alike. Otherwise they can only be quoted."""
+        with suppress(ValueError, TypeError):
+            return cls(name, np.array(rows, np.float64))
+        return replace(cls.of(name, np.array([str(row) for row in rows], object)), kind="list or struct")
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def parsed(self) -> Array:
+        """Each word as a number, or NaN."""
+        return np.array([parse_number(word, self.point) for word in self.words or ()], np.float64)
+
+    @cached_property
+    def text_rows(self) -> NDArray[np.bool_]:
+        """Those that hold neither a number nor a blank. A column of nothing but flags has none."""
+        if self.words is None:
+            return np.zeros(len(self), np.bool_)
+        words = [word.casefold() for word in self.words]
+        flags = FLAGS if all(word in FLAGS or word in BLANKS or word in ("0", "1") for word in words) else {}
+        known = np.array([word in BLANKS or word in flags for word in words], np.bool_)
+        return np.asarray((np.isnan(self.parsed) & ~known)[self.values])
+
+    @cached_property
+    def empty_rows(self) -> NDArray[np.bool_]:
+        """Those with no value. NA is none among numbers, and a word among words."""
+        if self.words is None:
+            return np.asarray(np.isnan(self.values))
+        blanks = ("",) if self.text_rows.any() else BLANKS
+        return np.asarray(np.array([word.casefold() in blanks for word in self.words])[self.values])
+
+    @property
+    def holds_lists(self) -> bool:
+        """Whether its words are lists of numbers."""
+        return bool(self.words) and not self.kind and any(map(_LIST.fullmatch, (self.words or ())[:20]))
+
+    def numbers(self, remedy: str = "") -> Array:
+        """One number a row, with NaN where it is blank, or an error that names the first row of text."""
+        if self.words is None:
+            return self.values
+        if self.kind not in ("", "code"):
+            raise DatasetError(f"{self.name} is of type {self.kind}, which offrl cannot use. Store it as numbers.")
+        if self.text_rows.any():
+            raise self.refusal(self.text_rows, remedy)
+        flags = np.array([FLAGS.get(word.casefold(), np.nan) for word in self.words])
+        return np.asarray(np.where(np.isnan(flags), self.parsed, flags)[self.values])
+
+    def refusal(
+        self, faulty: NDArray[np.bool_], remedy: str = "", kind: type[DatasetError] = DatasetError
+    ) -> Exception:
+        row = int(faulty.argmax())
+        word = self.blank if self.words is None else self.words[self.values.flat[row]]
+        return kind(
+            f"{self.name} must hold numbers, but {faulty.sum():,} of its {faulty.size:,} cells do not: the first is "
+            f"{repr(word[:40]) if word else 'empty'}, at row {row:,} (counting from 0 below the header). "
+            f"Correct those cells or remove their rows. {remedy}".strip()
+        )
+
+    @cached_property
+    def ranks(self) -> NDArray[np.int64]:
+        """Each row's place among the distinct values, in their order. "day 2" comes before "day 10"."""
+        if self.words is None:
+            return np.unique(self.values, return_inverse=True)[1]
+        places = {word: place for place, word in enumerate(sorted(dict.fromkeys(self.words), key=natural))}
+        return np.asarray(np.array(list(map(places.get, self.words)))[self.values])
+
+    def as_words(self) -> "Cells":
+        """The same as text, with each number spelt in the one way that ``spell`` has."""
+        if self.words is not None:
+            return self
+        distinct, codes = np.unique(self.values, return_inverse=True)
+        show = _spell_time if self.kind == "time" else spell
+        return Cells(self.name, codes.reshape(self.values.shape), tuple(map(show, distinct)))
+
+    def text(self) -> Array:
+        """One string a row."""
+        cells = self.as_words()
+        return np.asarray(np.array(cells.words, object)[cells.values])
+
+    @cached_property
+    def times(self) -> Array | None:
+        """Seconds, if it holds times, or words that the ways of writing dates which fit them all read alike."""
+        if self.words is None:
+            return self.values if self.kind == "time" else None
+        words = [word for word in self.words if word.casefold() not in BLANKS]
+        if not words or not all(re.search(r"\d[-/.: ]\w|[a-z] \d", word) for word in words[:5]):
+            return None
+        readings = [*_readings(words, [_iso])] or [*_readings(words, map(_reader, _DATES))]
+        if not readings or any((np.argsort(x) != np.argsort(readings[0])).any() for x in readings[1:]):
+            return None
+        seconds = dict(zip(words, readings[0], strict=True))
+        return np.asarray(np.array([seconds.get(word, np.nan) for word in self.words])[self.values])
+
+
+def parse_number(word: str, point: str = ".") -> float:
+    if not NUMBERS[point].fullmatch(word):
+        return float(word) if word.lstrip("+-").casefold() in ("inf", "infinity") else math.nan
+    digits = re.sub(rf"[^-+\deE{point}]", "", word.replace("\u2212", "-").replace("(", "-"))
+    return float(digits.replace(",", "."))
+
+
+def spell(number: Any) -> str:
+    """A number as a word: 10 and 10.0 alike, a float32 with the digits that it was written with, and NaN as none."""
+    if isinstance(number, bool | np.bool_):
+        return str(number)
+    return "" if number != number else str(number + 0).removesuffix(".0")
+
+
+def folded(word: str) -> str:
+    """What two spellings of one label have in common: case, Unicode form and the writing of a number do not count."""
+    if word[-1:].isdecimal() and len(word) < 16 and not math.isnan(number := parse_number(word)):
+        return spell(number)
+    letters = unicodedata.normalize("NFC", word.strip()).casefold()
+    return {"true": "1", "false": "0"}.get(letters, letters)
+
+
+def _is_absent(item: Any) -> bool:
+    return item is None or type(item).__name__ in ("NAType", "NaTType") or bool(item != item)
+
+
+def _as_word(item: Any) -> str:
+    if isinstance(item, bytes):
+        return item.decode(errors="replace").strip()
+    return "" if item is None else spell(item) if isinstance(item, float) else str(item).strip()
+
+
+def _seconds(moment: date) -> float:
+    """A time with no zone is taken as UTC, which keeps such times in order."""
+    moment = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _spell_time(seconds: float) -> str:
+    if math.isnan(seconds):
+        return ""
+    return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
+
+
+def _iso(word: str) -> datetime:
+    return datetime.fromisoformat(f"1970-01-01 {word}" if word[2:3] == ":" else word.removesuffix(" UTC"))
+
+
+def _reader(form: str) -> Callable[[str], datetime]:
+    def read(word: str) -> datetime:
+        for clock in _CLOCKS:
+            if clock.count(":") == word.count(":"):
+                with suppress(ValueError):
+                    return datetime.strptime(word, form + clock)
+        raise ValueError(word)
+
+    return read
+
+
+def _readings(words: list[str], readers: Iterable[Callable[[str], datetime]]) -> Iterable[Array]:
+    for read in readers:
+        with suppress(ValueError):
+            yield np.array([_seconds(read(word)) for word in words])

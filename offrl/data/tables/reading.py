@@ -1,0 +1,201 @@
+"""A table as a ``Log``: each role's columns as numbers or labels, and the features as one matrix."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from offrl.cells import Array, Cells, parse_number
+from offrl.data.columns import Column
+from offrl.data.layouts.bare import bare_roles, with_stand_ins
+from offrl.data.layouts.flat import gather
+from offrl.data.log import MISSING_WORDS, Fields, Log, Use
+from offrl.data.options import ReadOptions
+from offrl.data.tables.choosing import choose_features
+from offrl.data.tables.features import describe, matrix
+from offrl.data.tables.leaks import Outcomes
+from offrl.data.tables.marks import check_marks, with_decimal_mark
+from offrl.data.tables.roles import Roles, clock_of, codes_of, named_roles, require_decisions, with_guesses
+from offrl.data.tables.table import Table
+from offrl.errors import DatasetError
+from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, join_names, listing, match_names
+from offrl.schema import Leaf
+
+
+def table_log(
+    table: Table, options: ReadOptions, *, like: Leaf | None, keep: Collection[str] | None, bare: bool
+) -> Log:
+    """See ``read_dataset`` for the arguments. Nothing is guessed about a table that must be ``like`` another."""
+    field = dict(options.field or {})
+    if like and like.features and "observation" in field and not match_names(table.columns, field["observation"]):
+        del field["observation"]  # Its features say better which is missing.
+    field = bare_roles(table.columns, field) if bare else field
+    roles = named_roles(table, field)
+    table = with_decimal_mark(
+        table, (name for role in ("episode", "env", "time") for name in roles.columns.get(role, ()))
+    )
+    if not bare:
+        require_decisions(table, roles)
+        roles = roles if like else with_guesses(table, roles, options)
+    fields: Fields = {}
+    for role in roles.columns:
+        fields |= {} if role.endswith("observation") else _read_role(table, roles, role)
+    choice = choose_features(table, roles, options, like, None if like else _outcomes(table, roles, fields))
+    if twice := table.repeated & {*choice.kinds, *(name for names in roles.columns.values() for name in names)}:
+        raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
+    warnings = [*roles.warnings, *choice.warnings]
+    fields |= _read_features(table, choice.kinds, choice.following, like, warnings)
+    for name in _kept(table, roles, keep):
+        cells = table.columns[name]
+        fields["kept", name] = Column.of(name, cells.text() if cells.words or cells.kind == "time" else cells.values)
+    uses = dict(choice.uses)
+    for role, names in roles.columns.items():
+        reason = f"--field {role}" if role in field else roles.guessed.get(role, "its name")
+        uses |= {} if role.endswith("observation") else dict.fromkeys(names, Use(role, reason))
+    chosen = {**roles.columns, "observation": list(choice.kinds), "next_observation": choice.following}
+    pins = {
+        x: roles.expressions[x].text if x in roles.expressions else join_names(names) for x, names in chosen.items()
+    }
+    return Log(
+        layout=table.layout,
+        fields=with_stand_ins(fields) if bare else fields,
+        episodic=bare,
+        action_columns=tuple(roles.columns.get("action", ["action"])),
+        uses={name: uses.get(name, Use("unused", "")) for name in table.columns},
+        pins={role: text for role, text in pins.items() if text},
+        guessed=tuple(roles.guessed),
+        warnings=tuple(warnings),
+    )
+
+
+def _read_role(table: Table, roles: Roles, role: str) -> Fields:
+    columns = [table.columns[name] for name in roles.columns[role]]
+    name = roles.expressions[role].text if role in roles.expressions else ",".join(roles.columns[role])
+    for cells in columns if role not in ("episode", "env", "time") else ():
+        check_marks(table, cells)
+    if role in LABEL_ROLES:
+        for cells in columns if len(columns) > 1 else ():
+            if (empty := cells.empty_rows).any():
+                raise DatasetError(f"{cells.name} is missing at row {empty.argmax():,}. Fill it in on every row.")
+        if role in ("step", "time"):
+            return {(role,): Column.of(name, clock_of(columns))}
+        single = columns[0].text() if columns[0].words else columns[0].values
+        return {(role,): Column.of(name, single if len(columns) == 1 else codes_of(columns))}
+    if role == "action":
+        return _read_actions(columns)
+    if role in roles.expressions:
+        rows, summed = len(next(iter(table.columns.values()))), roles.expressions[role].summed
+        values = np.broadcast_to(roles.expressions[role].evaluate(table.columns.__getitem__), rows)
+        columns = [table.columns[name] for name in summed]
+    elif len(columns) > 1 and role in ("reward", *FLAG_ROLES):
+        raise DatasetError(f"{name} are several columns for the field {role}. Choose one, or join them with + or 'or'.")
+    else:
+        numbers = [_numbers(cells) for cells in columns]
+        values = np.nan_to_num(np.stack(numbers, -1) if len(numbers) > 1 else numbers[0], posinf=np.inf, neginf=-np.inf)
+    fields: Fields = {(role,): Column.of(name, values)}
+    for cells in (cells for cells in columns if cells.empty_rows.any() and not role.startswith("next_")):
+        if role == "reward":  # Whether it may be empty depends on where episodes end.
+            fields["reward_gap", cells.name] = Column.of(cells.name, cells.empty_rows)
+        elif role not in FLAG_ROLES or not (cells.empty_rows | (cells.numbers() == 1)).all():  # Filled in where true.
+            raise cells.refusal(cells.empty_rows, kind=MissingFieldError)
+    return fields
+
+
+def _read_actions(columns: Sequence[Cells]) -> Fields:
+    parts = {}
+    for cells in map(_vectors, columns):
+        words = [word for word in cells.words or () if word.casefold() not in MISSING_WORDS]
+        named = cells.kind == "time" or np.isnan(replace(cells, words=tuple(words)).parsed).any()
+        values = cells.text() if named and cells.kind in ("", "code", "time") else cells.numbers()
+        if len(columns) == 1 and values.dtype.kind == "f" and np.isnan(values).any():
+            raise cells.refusal(np.isnan(values), kind=MissingFieldError)
+        parts[cells.name] = Column.of(cells.name, values)
+    first = next(iter(parts.values()))
+    return {("action",): first} | {("action_part", name): column for name, column in parts.items() if len(parts) > 1}
+
+
+def _numbers(cells: Cells) -> Array:
+    return _vectors(cells).numbers()
+
+
+def _vectors(cells: Cells) -> Cells:
+    """Text that holds a list of numbers in each cell, as JSON, NumPy or a tuple prints one, as those vectors."""
+    if not cells.holds_lists:
+        return cells
+    lists = [word.strip("[]()").replace(",", " ").split() for word in cells.words or ()]
+    width = len(lists[cells.values[0]])
+    parsed = [list(map(parse_number, items)) if len(items) == width else [np.nan] * width for items in lists]
+    if (
+        faulty := np.isnan(vectors := np.array(parsed)[cells.values]).any(axis=1) & ~cells.empty_rows
+    ).any() or not width:
+        row = int(faulty.argmax())
+        raise DatasetError(
+            f"{cells.name} must hold lists of numbers of one length, but row {row:,} holds {cells.text()[row][:60]}."
+        )
+    return Cells(cells.name, vectors)
+
+
+def _outcomes(table: Table, roles: Roles, fields: Fields) -> Outcomes | None:
+    if ("reward",) not in fields or fields["reward",].shape[1:] or fields["action",].shape[1:]:
+        return None
+    ends = [fields[role,].read() == 1 for role in ("terminated", "done") if (role,) in fields]
+    actions, episodes = (
+        codes_of([table.columns[name] for name in roles.columns[role]]) if role in roles.columns else None
+        for role in ("action", "episode")
+    )
+    assert actions is not None
+    return Outcomes(
+        rewards=fields["reward",].read(), ended=ends[0] if ends else None, actions=actions, episodes=episodes
+    )
+
+
+def _read_features(
+    table: Table, kinds: Mapping[str, str], following: Sequence[str], like: Leaf | None, warnings: list[str]
+) -> Fields:
+    now, after = ([table.columns[name] for name in names] for names in (kinds, following))
+    for cells in after:
+        check_marks(table, cells)
+    if "vector" in kinds.values() or (after and len(after) != len(now)):
+        chosen = {"observation": join_names(kinds), "next_observation": join_names(following)}
+        texts = {name for name, kind in kinds.items() if kind == "text"}
+        columns = {x.name: Column.of(x.name, x.text() if x.name in texts else _numbers(x)) for x in now + after}
+        return gather(list(columns), columns.__getitem__, chosen)
+    # An episode's last row may have no next observation at all.
+    unknown = np.logical_and.reduce([cells.empty_rows for cells in after]) if after else None
+    both = now if unknown is None else [_joined(a, b, ~unknown) for a, b in zip(now, after, strict=True)]
+    features = tuple(describe(cells, kind, warnings) for cells, kind in zip(both, kinds.values(), strict=True))
+    rows = matrix(features, both, like.dtype if like else None)
+    if len(features) == 1 and not (features[0].levels or features[0].missing or (like and like.shape)):
+        whole = (values := features[0].encode(both[0])) == np.floor(values + 0.0)
+        rows = values.astype(np.int64) if whole.all() and np.abs(rows).max() < 2**53 else rows[:, 0]
+    name = now[0].name + f"..{now[-1].name}" * (len(now) > 1)
+    fields: Fields = {("observation",): replace(Column.of(name, rows[: len(now[0])]), features=features)}
+    if unknown is not None:
+        nexts = np.zeros(
+            fields["observation",].shape, np.result_type(rows.dtype, np.float32 if unknown.any() else bool)
+        )
+        nexts[unknown] = np.nan if unknown.any() else 0
+        nexts[~unknown] = rows[len(unknown) :]
+        fields["next_observation",] = Column.of(after[0].name + f"..{after[-1].name}" * (len(now) > 1), nexts)
+        fields["next_missing",] = Column.of("", unknown)
+    return fields
+
+
+def _joined(now: Cells, after: Cells, known: Array) -> Cells:
+    """A feature and its next value as one column, so that both get the same categories."""
+    if now.words is None and after.words is None:
+        return replace(now, values=np.concatenate([now.values, after.values[known]]))
+    if not now.text_rows.any():
+        return Cells(now.name, np.concatenate([now.numbers(), after.numbers()[known]]), kind=now.kind)
+    return Cells.of(now.name, np.concatenate([now.text(), after.text()[known]]))
+
+
+def _kept(table: Table, roles: Roles, keep: Collection[str] | None) -> list[str]:
+    if keep is None:
+        return []
+    names = [name for role in ("episode", "step", "time") for name in roles.columns.get(role, ())]
+    for wanted in keep:
+        if not (found := match_names(table.columns, wanted)):
+            raise DatasetError(f"There is no column {wanted!r}. The columns are {listing(table.columns, 40)}.")
+        names += found
+    return names
