@@ -1,11 +1,20 @@
-"""A vector with categories, missing values or wild numbers, as inputs that a network can learn from."""
+"""A vector with categories, missing values or wild numbers, as inputs that a network can learn from.
+
+The features decide how many inputs there are, and the encodings only their values. So models that learnt from other
+rows of one log have the same shape, and can share a step.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
-from offrl.schema import Encoding, Leaf
+from offrl.schema import Feature, Leaf
 
-ONE_HOT = 64  # A category with more common levels than this gets a learnt vector for each.
+ONE_HOT = 64  # A category with more levels than this gets a learnt vector for each common one.
+MOST_LEVELS = 10_000  # Of those that are common.
+KNOTS = 27
 FLAG_GAIN = 2.0  # Gives a flag that is set half of the time a spread of 1, as a number has.
 
 
@@ -15,51 +24,50 @@ def needs_table_scaler(leaf: Leaf) -> bool:
 
 def table_sizes(leaf: Leaf) -> tuple[int, int, int]:
     """How many inputs it gives, how many categories have learnt vectors, and how many such vectors there are."""
-    large = [len(x.shares) for x in leaf.encodings if len(x.common) > ONE_HOT]
-    numbers = sum(not is_category for is_category in _categories(leaf))
-    return numbers + sum(len(x.shares) for x in leaf.encodings) - sum(large), len(large), sum(large)
+    large = [_slot_count(x) for x in _features(leaf) if len(x.levels) > ONE_HOT]
+    inputs = sum(_slot_count(x) if x.levels else 1 + x.missing for x in _features(leaf)) - sum(large)
+    return inputs, len(large), sum(large)
 
 
 class TableScaler(nn.Module):
-    """``[B, W, F]`` to the numbers, a flag for each that may be missing, and one for each common level.
+    """``[B, W, F]`` to the numbers, a flag for each that may be missing, and one for each level of a category.
 
-    After those come the rows of the learnt vectors, one for each large category. All is made from the schema, and
-    every input is centred, so that a missing number or an unknown label counts as the average.
+    After those come the rows of the learnt vectors, one for each large category. Every input is centred, so that a
+    missing number or an unknown label counts as the average.
     """
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self.dtype = torch.float32 if leaf.dtype == "float32" else torch.float64
         self.scalar, self.size = not leaf.shape, table_sizes(leaf)[0]
-        each = list(enumerate(zip(leaf.encodings, _categories(leaf), strict=True)))
-        numbers = {place: x for place, (x, is_category) in each if not is_category}
+        levels = [len(feature.levels) for feature in _features(leaf)]
+        numbers = [place for place, count in enumerate(levels) if not count]
         groups = {
-            _Linear: {place: x for place, x in numbers.items() if not x.knots},
-            _Ranks: {place: x for place, x in numbers.items() if x.knots},
-            _Gaps: {place: x for place, x in numbers.items() if x.shares},
-            _OneHot: {place: x for place, (x, is_category) in each if is_category and len(x.common) <= ONE_HOT},
-            _Slots: {place: x for place, (x, is_category) in each if len(x.common) > ONE_HOT},
+            _Linear: [place for place in numbers if not leaf.encodings[place].knots],
+            _Ranks: [place for place in numbers if leaf.encodings[place].knots],
+            _Gaps: [place for place, feature in enumerate(leaf.features) if feature.missing],
+            _OneHot: [place for place, count in enumerate(levels) if 0 < count <= ONE_HOT],
+            _Slots: [place for place, count in enumerate(levels) if count > ONE_HOT],
         }
         with torch.device("cpu"):  # Their tables need values, even in a network that is only being measured.
-            self.parts = nn.ModuleList(part(chosen, self.dtype) for part, chosen in groups.items() if chosen)
+            self.parts = nn.ModuleList(part(leaf, places, self.dtype) for part, places in groups.items() if places)
 
     def forward(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
         x = (x.unsqueeze(-1) if self.scalar else x).to(self.dtype)
-        inputs = torch.cat([part(x) for part in self.parts], -1)
+        inputs = torch.cat([part(x.index_select(-1, part.places)) for part in self.parts], -1)  # type: ignore[arg-type]
         return inputs if padding_mask is None else inputs * (~padding_mask).unsqueeze(-1)
 
 
 class _Part(nn.Module):
-    """Some columns of ``[..., F]`` to float32 inputs."""
+    """The columns at ``places``, as ``[..., len(places)]``, to float32 inputs."""
 
-    places: Tensor
-
-    def __init__(self, chosen: dict[int, Encoding], dtype: torch.dtype) -> None:
+    def __init__(self, leaf: Leaf, places: list[int], dtype: torch.dtype) -> None:
         super().__init__()
-        self.hold(places=torch.tensor(list(chosen)))
+        self.encodings = [leaf.encodings[place] for place in places]
+        self.hold(places=torch.tensor(places))
 
     def hold(self, **tensors: Tensor) -> None:
-        for name, tensor in tensors.items():
+        for name, tensor in tensors.items():  # The schema is their one home, so no checkpoint has them.
             self.register_buffer(name, tensor, persistent=False)
 
 
@@ -67,13 +75,13 @@ class _Linear(_Part):
     center: Tensor
     gain: Tensor
 
-    def __init__(self, chosen: dict[int, Encoding], dtype: torch.dtype) -> None:
-        super().__init__(chosen, dtype)
-        center = torch.tensor([x.center for x in chosen.values()], dtype=dtype)
-        self.hold(center=center, gain=torch.tensor([1 / x.spread for x in chosen.values()]))
+    def __init__(self, leaf: Leaf, places: list[int], dtype: torch.dtype) -> None:
+        super().__init__(leaf, places, dtype)
+        center = torch.tensor([x.center for x in self.encodings], dtype=dtype)
+        self.hold(center=center, gain=torch.tensor([1 / x.spread for x in self.encodings]))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _or_zero((x.index_select(-1, self.places) - self.center).float() * self.gain)
+        return _or_zero((x - self.center).float() * self.gain)
 
 
 class _Ranks(_Part):
@@ -84,33 +92,29 @@ class _Ranks(_Part):
     rises: Tensor
     first: Tensor
 
-    def __init__(self, chosen: dict[int, Encoding], dtype: torch.dtype) -> None:
-        super().__init__(chosen, dtype)
-        count = max(len(x.knots) for x in chosen.values())
+    def __init__(self, leaf: Leaf, places: list[int], dtype: torch.dtype) -> None:
+        super().__init__(leaf, places, dtype)
         knots, scores = (
-            torch.tensor([row + row[-1:] * (count - len(row)) for row in rows], dtype=torch.float64)
-            for rows in zip(*((x.knots, x.scores) for x in chosen.values()), strict=True)
+            torch.tensor([row + row[-1:] * (KNOTS - len(row)) for row in rows], dtype=torch.float64)
+            for rows in zip(*((x.knots, x.scores) for x in self.encodings), strict=True)
         )
-        widths = knots.diff().clamp(min=1e-30).to(dtype)
-        self.hold(
-            starts=knots[:, :-1].to(dtype), widths=widths, rises=scores.diff().float(), first=scores[:, 0].float()
-        )
+        self.hold(starts=knots[:, :-1].to(dtype), widths=knots.diff().clamp(min=1e-30).to(dtype))
+        self.hold(rises=scores.diff().float(), first=scores[:, 0].float())
 
     def forward(self, x: Tensor) -> Tensor:
-        values = x.index_select(-1, self.places)
-        ramps = ((values.unsqueeze(-1) - self.starts) / self.widths).clamp(0, 1).float()
-        return torch.where(values.float().isnan(), 0, self.first + (ramps * self.rises).sum(-1))
+        ramps = ((x.unsqueeze(-1) - self.starts) / self.widths).clamp(0, 1).float()
+        return torch.where(x.float().isnan(), 0, self.first + (ramps * self.rises).sum(-1))
 
 
 class _Gaps(_Part):
     shares: Tensor
 
-    def __init__(self, chosen: dict[int, Encoding], dtype: torch.dtype) -> None:
-        super().__init__(chosen, dtype)
-        self.hold(shares=torch.tensor([x.shares[0] for x in chosen.values()]))
+    def __init__(self, leaf: Leaf, places: list[int], dtype: torch.dtype) -> None:
+        super().__init__(leaf, places, dtype)
+        self.hold(shares=torch.tensor([float(sum(x.shares)) for x in self.encodings]))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.index_select(-1, self.places).float().isnan().float() - self.shares) * FLAG_GAIN
+        return (x.float().isnan().float() - self.shares) * FLAG_GAIN
 
 
 class _Slots(_Part):
@@ -120,19 +124,19 @@ class _Slots(_Part):
     offsets: Tensor
     lasts: Tensor
 
-    def __init__(self, chosen: dict[int, Encoding], dtype: torch.dtype) -> None:
-        super().__init__(chosen, dtype)
-        tables, start = [], 0
-        for encoding in chosen.values():
-            table = torch.full((max(encoding.common, default=-1) + 2,), float(start + len(encoding.common)))
-            table[list(encoding.common)] = start + torch.arange(float(len(encoding.common)))
-            tables.append(table)
-            start += len(encoding.shares)
+    def __init__(self, leaf: Leaf, places: list[int], dtype: torch.dtype) -> None:
+        super().__init__(leaf, places, dtype)
+        self.counts = [_slot_count(leaf.features[place]) for place in places]
+        tables = []
+        for place, count, end in zip(places, self.counts, accumulate(self.counts), strict=True):
+            common = list(leaf.encodings[place].common)
+            tables.append(torch.full((len(leaf.features[place].levels) + 1,), end - 1.0))  # The pool is the last.
+            tables[-1][common] = end - count + torch.arange(float(len(common)))
         sizes = torch.tensor([len(table) for table in tables])
         self.hold(slots=torch.cat(tables), offsets=sizes.cumsum(0) - sizes, lasts=sizes - 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        codes = torch.minimum(x.index_select(-1, self.places).long().clamp(min=0), self.lasts)
+        codes = torch.minimum(x.long().clamp(min=0), self.lasts)
         return self.slots.index_select(0, (codes + self.offsets).flatten()).view(codes.shape)
 
 
@@ -142,22 +146,27 @@ class _OneHot(_Slots):
     shares: Tensor
     unlearnt: Tensor
 
-    def __init__(self, chosen: dict[int, Encoding], dtype: torch.dtype) -> None:
-        super().__init__(chosen, dtype)
-        sizes = torch.tensor([len(x.shares) for x in chosen.values()])
-        owners = torch.arange(len(chosen)).repeat_interleave(sizes)
-        shares = torch.tensor([share for x in chosen.values() for share in x.shares])
+    def __init__(self, leaf: Leaf, places: list[int], dtype: torch.dtype) -> None:
+        super().__init__(leaf, places, dtype)
+        counts = torch.tensor(self.counts)
+        owners, pools = torch.arange(len(places)).repeat_interleave(counts), counts.cumsum(0) - 1
+        pairs = zip((x.shares for x in self.encodings), self.counts, strict=True)
+        shares = torch.tensor([x for row, count in pairs for x in (*row[:-1], *[0.0] * (count - len(row)), row[-1])])
         # Where no training row was pooled, the pool's input has learnt nothing.
-        unlearnt = torch.where(shares[sizes.cumsum(0) - 1] == 0, sizes.cumsum(0) - 1.0, -1.0)
-        self.hold(owners=owners, numbers=torch.arange(float(len(owners))), shares=shares, unlearnt=unlearnt[owners])
+        unlearnt = torch.where(shares[pools] == 0, pools.float(), -1.0)[owners]
+        self.hold(owners=owners, numbers=torch.arange(float(len(owners))), shares=shares, unlearnt=unlearnt)
 
     def forward(self, x: Tensor) -> Tensor:
         slots = super().forward(x).index_select(-1, self.owners)
         return ((slots == self.numbers).float() - self.shares) * (FLAG_GAIN * (slots != self.unlearnt))
 
 
-def _categories(leaf: Leaf) -> list[bool]:
-    return [bool(feature.levels) for feature in leaf.features] or [False] * len(leaf.encodings)
+def _features(leaf: Leaf) -> Sequence[Feature]:
+    return leaf.features or [Feature(name="")] * len(leaf.encodings)
+
+
+def _slot_count(feature: Feature) -> int:
+    return min(len(feature.levels), MOST_LEVELS) + 1
 
 
 def _or_zero(x: Tensor) -> Tensor:

@@ -6,18 +6,18 @@ from statistics import NormalDist
 import numpy as np
 
 from offrl.data.store import Store
+from offrl.models.table import KNOTS, MOST_LEVELS
 from offrl.schema import Array, Encoding, Leaf
 
 MOST_COLUMNS = 2_048  # An unnamed vector that is wider than this is only standardised.
 SAMPLED_VALUES = 2**25
-# A level has an input of its own if it has this many rows, or this share of them, and is among this many.
-COMMON_ROWS, COMMON_SHARE, MOST_LEVELS = 10, 0.05, 10_000
+COMMON_ROWS, COMMON_SHARE = 10, 0.05  # A level has an input of its own if it has this many rows, or this share.
 # A column is wild if it follows its own normal scores less closely than this. A normal one has a correlation of 1,
 # an exponential one 0.9, and one whose spread is half due to a single outlier 0.7.
 TAME = 0.7
 
 _GRID = (np.arange(1_000) + 0.5) / 1_000
-_KNOTS = np.array([0, *(NormalDist().cdf(score / 4) for score in range(-12, 13)), 1])
+_KNOTS = np.array([0, *map(NormalDist().cdf, np.linspace(-3, 3, KNOTS - 2)), 1])
 
 
 def fit_encodings(leaf: Leaf, store: Store) -> tuple[Encoding, ...]:

@@ -25,7 +25,15 @@ def step_shape(plan: Plan, architecture: Architecture) -> Hashable:
     """Equal for models that can share a step: their layers, batches and terms are alike."""
     shared = tuple(value for name, value in vars(plan).items() if name not in OWN_OPTIONS)
     terms = plan.cql_weight > 0, plan.pessimism > 0, plan.risk == "mean"
-    return shared, terms, replace(architecture, center=0, scale=1, support=(0, 0), limits=(0, 0))
+    # Of a column's encoding, only whether it has knots shows in the shapes.
+    leaves = [(replace(x, encodings=()), *(bool(each.knots) for each in x.encodings)) for x in architecture.fields]
+    schema = replace(architecture.schema, leaves=())
+    return (
+        shared,
+        terms,
+        *leaves,
+        replace(architecture, schema=schema, center=0, scale=1, support=(0, 0), limits=(0, 0)),
+    )
 
 
 class Population(nn.Module):

@@ -13,6 +13,7 @@ import offrl
 from offrl.models.table import TableScaler
 from offrl.schema import Encoding, Feature, Leaf
 from offrl.training.encodings import fit_encodings
+from offrl.training.population import step_shape
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY, random_log
 
@@ -175,6 +176,16 @@ def test_a_policy_with_masks_warns_when_it_gets_none(tmp_path, caplog):
     assert caplog.text.count("every action is allowed") == 2
 
 
+def test_a_sweep_over_splits_of_a_frame_makes_the_runs_that_train_does(tmp_path):
+    frame, options = customers(600, 0)[0], TINY | {"steps": 5, "field": FIELD, "categorical": "store", "one_step": True}
+    swept = offrl.sweep(frame, tmp_path / "sweep", seeds=[0, 1], **options)
+    alone = offrl.train(frame, tmp_path / "alone", seed=1, **options)
+
+    assert swept[0].schema != swept[1].schema == alone.schema
+    assert len({step_shape(policy.run.plan, policy.architecture) for policy in swept}) == 1
+    np.testing.assert_allclose(swept[1].q_values(frame), alone.q_values(frame), atol=1e-4)
+
+
 def test_encodings_are_learnt_from_the_given_rows_alone():
     frame = pd.DataFrame({"n": [1, 3, None, None] * 25 + [99], "tier": ["a"] * 72 + ["b"] * 25 + list("cdef")})
     data = offrl.load_dataset(frame.assign(action=0, reward=1), one_step=True)
@@ -195,7 +206,8 @@ def test_the_table_scaler_worked_by_hand():
     features.append(Feature(name="d", levels=("x",)))
     scaler = TableScaler(Leaf(key=(), shape=(4,), dtype="float32", features=tuple(features), encodings=encodings))
     rows = torch.tensor([[[10, 0.5, 1, 0], [torch.nan, 51, 2, 1], [2, 1e9, 3, 0], [7, 7, 1, 0]]])
-    # n, wild, n is missing, c is b, c is another, and d, whose unknown label counts as the average.
-    expected = [[2, -0.5, -0.5, 0.5, -0.5, 0, 0], [0, 1, 1.5, -1.5, 1.5, 0, 0], [0, 2, -0.5, -1.5, 1.5, 0, 0], [0] * 7]
+    # n, wild, n is missing, c is b, two idle inputs, c is pooled, and d, whose unknown label counts as the average.
+    expected = [[2, -0.5, -0.5, 0.5, 0, 0, -0.5], [0, 1, 1.5, -1.5, 0, 0, 1.5], [0, 2, -0.5, -1.5, 0, 0, 1.5], [0] * 7]
+    expected = [[*row, 0, 0] for row in expected]
 
     assert scaler(rows, torch.tensor([[False, False, False, True]]))[0].tolist() == expected
