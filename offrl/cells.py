@@ -151,6 +151,17 @@ class Cells:
         )
 
     @cached_property
+    def groups(self) -> NDArray[np.int64]:
+        """The same number, from 0, for rows with the same id. 7.0 is 7, and Unicode forms are alike."""
+        if self.words is None:
+            return self.ranks
+        ids = (
+            x[:-2] if x.endswith(".0") and x[:-2].isdecimal() else unicodedata.normalize("NFC", x) for x in self.words
+        )
+        places: dict[str, int] = defaultdict(count().__next__)
+        return np.asarray(np.fromiter(map(places.__getitem__, ids), np.int64)[self.values])
+
+    @cached_property
     def ranks(self) -> NDArray[np.int64]:
         """Each row's place among the distinct values, in their order. "day 2" comes before "day 10"."""
         if self.words is None:
@@ -184,6 +195,23 @@ class Cells:
             return None
         seconds = dict(zip(words, readings[0], strict=True))
         return np.asarray(np.array([seconds.get(word, np.nan) for word in self.words])[self.values])
+
+
+def filled(cells: Cells) -> Cells:
+    """``cells``, if no row is empty. An id may be NA."""
+    empty = cells.empty_rows if cells.words is None else np.array([not x for x in cells.words])[cells.values]
+    if empty.any():
+        raise DatasetError(f"{cells.name} is missing at row {empty.argmax():,}. Fill it in on every row.")
+    return cells
+
+
+def doubts_about_ids(cells: Cells) -> list[str]:
+    if len({word.casefold() for word in cells.words or ()}) == len(set(cells.words or ())):
+        return []
+    return [
+        f"Some values of {cells.name} differ only in letter case, and are read as different episodes. "
+        "If they are the same, spell them alike."
+    ]
 
 
 def parse_number(word: str, point: str = ".") -> float:

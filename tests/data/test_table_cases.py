@@ -137,6 +137,7 @@ def test_shards_unite_their_categories_and_actions(table, tmp_path):
 def test_what_the_sample_of_a_file_does_not_show_is_still_read(table, monkeypatch):
     monkeypatch.setattr(files, "_SAMPLED_ROWS", 2)
     monkeypatch.setattr(files, "_FETCHED_CELLS", 8)
+    monkeypatch.setattr(files, "_MANY_ROWS", 0)
     rows = ["7,1,0,1,1", "007,NA,1,1,1", '9007199254740993,"1,234.5",0,1,1', "9007199254740992,4,1,1,1"]
     data = table("\n".join(["episode,obs,action,reward,done", *rows]))
 

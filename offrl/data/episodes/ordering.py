@@ -1,14 +1,12 @@
 """Rows that a column assigns to episodes, brought into order."""
 
 import math
-import re
-import unicodedata
 from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
 
-from offrl.cells import Cells
+from offrl.cells import Cells, doubts_about_ids, filled
 from offrl.data.cache import Cache
 from offrl.data.columns import Column, is_large
 from offrl.data.log import Flags, Indices, Log, Places, flags, scalars
@@ -75,19 +73,8 @@ def _labels(log: Log, warnings: list[str]) -> Indices:
     ends = log.run_ends()
     label: Indices = np.cumsum(ends) - ends
     for column in (log.fields[role,] for role in ("env", "episode") if role in log.roles):
-        cells = _cells(column)
-        ranks = cells.values
-        if cells.words is not None:  # 7.0 is episode 7, and a name is the same in every Unicode form.
-            names = [unicodedata.normalize("NFC", re.sub(r"^(\d+)\.0$", r"\1", word)) for word in cells.words]
-            numbers = {name: number for number, name in enumerate(names)}
-            ranks = np.array(list(map(numbers.get, names)))[ranks]
-            if len({name.casefold() for name in numbers}) < len(numbers):
-                warnings.append(
-                    f"Some values of {column.name} differ only in letter case, and are read as different episodes. "
-                    "If they are the same, spell them alike."
-                )
-        else:
-            ranks = cells.ranks
+        ranks = (cells := _cells(column)).groups
+        warnings += doubts_about_ids(cells)
         if label.any():
             ranks = np.unique(label * len(log) + ranks, return_inverse=True)[1]
         firsts = np.full(ranks.max() + 1, len(log))
@@ -170,11 +157,7 @@ def _each_stretch_ends(log: Log, label: Indices) -> bool:
 
 
 def _cells(column: Column) -> Cells:
-    cells = Cells.of(column.name, scalars(column) if column.is_numeric or column.shape[1:] else column.read())
-    missing = cells.empty_rows if cells.words is None else np.array([not word for word in cells.words])[cells.values]
-    if missing.any():
-        raise DatasetError(f"{column.name} is missing at row {missing.argmax():,}. Fill it in on every row.")
-    return cells
+    return filled(Cells.of(column.name, scalars(column) if column.is_numeric or column.shape[1:] else column.read()))
 
 
 def _take(key: Key, column: Column, order: Indices, cache: Cache | None) -> Column:

@@ -27,6 +27,7 @@ SEPARATORS = ",;\t|"
 _HEADER_ROWS = 100  # How far down the header may be.
 _SAMPLED_ROWS = 1_000  # They say which columns hold plain numbers. One that later holds more is read again, as text.
 _FETCHED_CELLS = 2**24
+_MANY_ROWS = 20_000  # Above this, text is fetched as hashes, since a Python string for each cell is slow.
 _PLAIN = {mark: re.compile(rf"[-+]?(0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][-+]?\d+)?") for mark in NUMBERS}
 _AS_TEXT = (  # Lenient about line ends and short rows.
     "auto_detect=false, header=false, null_padding=true, strict_mode=false, parallel=false, "
@@ -95,9 +96,8 @@ def read_parquet(path: Path) -> Table:
 def _database(remedy: str) -> Iterator[Any]:
     import duckdb  # A command that reads no table does not wait for it.
 
-    # Past its limit it spills to the disk, so that memory holds a large table only once.
     with TemporaryDirectory(prefix="offrl-") as spill:
-        settings: Any = {"autoinstall_known_extensions": False, "temp_directory": spill, "memory_limit": "1GB"}
+        settings: Any = {"autoinstall_known_extensions": False, "temp_directory": spill}
         try:
             with duckdb.connect(config=settings) as connection:
                 connection.execute("SET enable_progress_bar = false")
@@ -184,6 +184,8 @@ def _scan(connection: Any, path: Path, top: _Top, names: dict[str, str], casts: 
     named = int(list(names)[-1][1:]) + 1
     labels = [f"c{place}" for place in range(named + 2)]
     compared = list(names)[-3:]
+    # Past this it spills to the disk, so that memory holds a large table only once.
+    connection.execute(f"SET memory_limit = '{600 + 10 * named}MB'")
     # An unquoted separator inside a cell moves the rest of its row past the header's last column.
     beyond = f"trim(concat({', '.join(labels[named:])})) <> ''"
     connection.execute(
@@ -203,26 +205,22 @@ def _scan(connection: Any, path: Path, top: _Top, names: dict[str, str], casts: 
 
 
 def _fetch(connection: Any, selected: dict[str, str], texts: set[str], names: dict[str, str]) -> dict[str, Cells]:
-    """Columns of ``steps``, several at a time. Text comes as hashes, since a Python string for each cell is slow."""
+    """Columns of ``steps``, several at a time."""
     rows = connection.execute("SELECT count(*) FROM steps").fetchone()[0]
+    selected = {label: f"coalesce({sql}, '')" if label in texts else sql for label, sql in selected.items()}
+    hashed = texts if rows > _MANY_ROWS else set()
     columns, labels, size = {}, list(selected), max(1, _FETCHED_CELLS // max(rows, 1))
     for group in (labels[start : start + size] for start in range(0, len(labels) * bool(rows), size)):
-        words = {label: f"coalesce({selected[label]}, '')" for label in group if label in texts}
-        values = [f"hash({words[x]}) AS x{x}" if x in words else f"{selected[x]} AS x{x}" for x in group]
+        values = (f"hash({selected[x]}) AS x{x}" if x in hashed else f"{selected[x]} AS x{x}" for x in group)
         arrays = connection.execute(f"SELECT {', '.join(values)} FROM steps").fetchnumpy()
-        lists = ", ".join(f"list(DISTINCT {sql})" for sql in words.values()) or "1"
-        hashed = "COLUMNS(*), list_transform(COLUMNS(*), lambda word: hash(word))" if words else "1"
-        distinct = connection.execute(f"SELECT {hashed} FROM (SELECT {lists} FROM steps) LIMIT 1").fetchone()
         for label in group:
-            array = arrays.pop(f"x{label}")
-            if label in words:
-                place = list(words).index(label)
-                hashes = np.array(distinct[len(words) + place], np.uint64)
-                order = hashes.argsort()
-                codes = order.astype(np.int32)[hashes[order].searchsorted(array)]
-                columns[label] = Cells(names[label], codes, tuple(word.strip() for word in distinct[place]))
+            if label in hashed:
+                query = f"SELECT DISTINCT hash({selected[label]}) AS key, {selected[label]} FROM steps ORDER BY key"
+                keys, words = connection.execute(query).fetchnumpy().values()
+                codes = keys.searchsorted(arrays.pop(f"x{label}")).astype(np.int32)
+                columns[label] = Cells(names[label], codes, tuple(map(str.strip, words)))
             else:
-                columns[label] = Cells.of(names[label], _filled(array))
+                columns[label] = Cells.of(names[label], _filled(arrays.pop(f"x{label}")))
     return columns
 
 

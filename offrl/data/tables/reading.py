@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offrl.cells import Array, Cells, parse_number
+from offrl.cells import Array, Cells, doubts_about_ids, filled, parse_number
 from offrl.data.columns import Column
 from offrl.data.layouts.bare import bare_roles, with_stand_ins
 from offrl.data.layouts.flat import gather
@@ -38,12 +38,14 @@ def table_log(
         require_decisions(table, roles)
         roles = roles if like else with_guesses(table, roles, options)
     fields: Fields = {}
-    for role in roles.columns:
-        fields |= {} if role.endswith("observation") else _read_role(table, roles, role)
+    warnings = list(roles.warnings)
+    unread = ("observation", "next_observation", *(LABEL_ROLES if options.one_step else ()))
+    for role in (role for role in roles.columns if role not in unread):
+        fields |= _read_role(table, roles, role, warnings)
     choice = choose_features(table, roles, options, like, None if like else _outcomes(table, roles, fields))
     if twice := table.repeated & {*choice.kinds, *(name for names in roles.columns.values() for name in names)}:
         raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
-    warnings = [*roles.warnings, *choice.warnings]
+    warnings += choice.warnings
     fields |= _read_features(table, choice.kinds, choice.following, like, warnings)
     for name in _kept(table, roles, keep):
         cells = table.columns[name]
@@ -68,19 +70,16 @@ def table_log(
     )
 
 
-def _read_role(table: Table, roles: Roles, role: str) -> Fields:
+def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fields:
     columns = [table.columns[name] for name in roles.columns[role]]
     name = roles.expressions[role].text if role in roles.expressions else ",".join(roles.columns[role])
     for cells in columns if role not in ("episode", "env", "time") else ():
         check_marks(table, cells)
     if role in LABEL_ROLES:
-        for cells in columns if len(columns) > 1 else ():
-            if (empty := cells.empty_rows).any():
-                raise DatasetError(f"{cells.name} is missing at row {empty.argmax():,}. Fill it in on every row.")
         if role in ("step", "time"):
-            return {(role,): Column.of(name, clock_of(columns))}
-        single = columns[0].text() if columns[0].words else columns[0].values
-        return {(role,): Column.of(name, single if len(columns) == 1 else codes_of(columns))}
+            return {(role,): Column.of(name, clock_of(list(map(filled, columns))))}
+        warnings += [doubt for cells in columns for doubt in doubts_about_ids(filled(cells))]
+        return {(role,): Column.of(name, codes_of(columns))}
     if role == "action":
         return _read_actions(columns)
     if role in roles.expressions:

@@ -101,11 +101,11 @@ def with_guesses(table: Table, roles: Roles, options: ReadOptions) -> Roles:
     return _with_end(table, roles, last, open_features) if unended and last is not None else roles
 
 
-def codes_of(columns: Sequence[Cells]) -> Array:
-    """One number for each combination of values, from 0 and in their order."""
+def codes_of(columns: Sequence[Cells], *, ordered: bool = False) -> Array:
+    """One number for each combination of values, from 0, and if asked in their order."""
     codes = np.zeros(len(columns[0]), np.int64)
     for cells in columns:
-        ranks = cells.ranks
+        ranks = cells.ranks if ordered else cells.groups
         codes = ranks if len(columns) == 1 else np.unique(codes * len(codes) + ranks, return_inverse=True)[1]
     return codes
 
@@ -113,7 +113,7 @@ def codes_of(columns: Sequence[Cells]) -> Array:
 def clock_of(columns: Sequence[Cells]) -> Array:
     """Numbers that rise with time, or else the text."""
     if len(columns) > 1:
-        return codes_of([Cells.of(cells.name, clock_of([cells])) for cells in columns])
+        return codes_of([Cells.of(cells.name, clock_of([cells])) for cells in columns], ordered=True)
     (cells,) = columns
     if not cells.text_rows.any() and not (cells.words and cells.kind):
         return cells.numbers()
@@ -155,7 +155,7 @@ def _with_time(table: Table, roles: Roles, episodes: Array, open_features: bool)
 def _last_rows(table: Table, roles: Roles, episodes: Array) -> Array:
     names = roles.columns.get("step") or roles.columns.get("time")
     clock = clock_of([table.columns[name] for name in names]) if names else np.arange(len(episodes))
-    order = np.lexsort((codes_of([Cells.of("", clock)]), episodes))
+    order = np.lexsort((Cells.of("", clock).ranks if clock.dtype == object else clock.ravel(), episodes))
     last = np.zeros(len(order), np.bool_)
     last[order[np.append(np.diff(episodes[order]) != 0, True)]] = True
     return last
