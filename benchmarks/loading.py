@@ -1,4 +1,4 @@
-"""Time and memory from a file to a validated dataset, beside the last release and d3rlpy 2.8.1.
+"""Time and memory from a file to a validated dataset, beside the last release, d3rlpy 2.8.1 and pandas.
 
 Each measurement is a fresh process with its imports done and the file in the page cache.
 """
@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import duckdb
 import h5py
 import numpy as np
 from harness import RELEASE, RESULTS, ROOT, importing_from, record, release_tree, rival_python, table
@@ -38,6 +39,14 @@ RIVAL_DUMP = MEASURE.format(
     imports="from d3rlpy.dataset import InfiniteBuffer, ReplayBuffer",
     load="with open(path, 'rb') as file: count = ReplayBuffer.load(file, InfiniteBuffer()).transition_count",
 )
+TABLE = MEASURE.format(
+    imports="import duckdb; from offrl import load_dataset",
+    load="count = len(load_dataset(path, field={'episode': 'customer', 'time': 'day'}).store.actions)",
+)
+PANDAS = MEASURE.format(
+    imports="import pandas",
+    load=f"rows = len(pandas.read_csv(path).sort_values('customer')); count = rows - rows // {2 * EPISODE_STEPS}",
+)
 WRITE_DUMP = """
 import sys, d3rlpy, h5py
 with h5py.File(sys.argv[1]) as file, open(sys.argv[2], "w+b") as dump:
@@ -53,6 +62,22 @@ def write_flat(path: Path, rows: int) -> Path:
         file["actions"] = rng.integers(0, 4, rows)
         file["rewards"] = rng.standard_normal(rows, np.float32)
         file["terminals"], file["timeouts"] = place == EPISODE_STEPS - 1, place == 2 * EPISODE_STEPS - 1
+    return path
+
+
+def write_table(path: Path, rows: int, columns: int) -> Path:
+    """A shuffled export. Of each five features, one is text, one has gaps, one is a count and two have decimals."""
+    kinds = (
+        "['basic', 'plus', 'pro'][1 + (hash(i, {0}) % 3)::INT]",
+        "if(hash(i, {0}) % 5 < 2, NULL, hash({0}, i) % 1000 / 10)",
+        "hash(i, {0}) % 12",
+        *["round(hash(i, {0}) % 2000000 / 1e4 - 100, 4)"] * 2,
+    )
+    features = ", ".join(f"{kinds[place % 5].format(place)} AS x{place}" for place in range(columns - 5))
+    steps = f"""SELECT 'C' || i // {EPISODE_STEPS} AS customer, DATE '2024-01-01' + (i % {EPISODE_STEPS})::INT AS day,
+        {features}, ['wait', 'mail', 'call'][1 + (hash(i) % 3)::INT] AS action, hash(-i) % 9999 / 100 AS reward,
+        i % {2 * EPISODE_STEPS} = {EPISODE_STEPS - 1} AS terminated FROM (SELECT i * 7919 % {rows} AS i FROM range({rows}) AS t(i))"""
+    duckdb.sql(steps).write_csv(str(path))
     return path
 
 
@@ -78,11 +103,37 @@ def measure(readers: dict[str, Reader], path: Path, rows: int, rounds: int) -> d
     return medians
 
 
+def tables(rounds: int) -> None:
+    """Guessing the features is included."""
+    ours, results, rows = {"offrl": Reader(sys.executable, TABLE, importing_from(ROOT))}, {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        for count, columns in (1_000, 20), (3_000, 20), (10_000, 20), (100, 20), (100, 200), (100, 1_000):
+            path, small = write_table(Path(folder, "log.csv"), count * 1_000, columns), count * columns <= 20_000
+            readers = ours | {"pandas": Reader(sys.executable, PANDAS)}
+            found = results[f"{count * 1_000:,} rows, {columns} columns"] = measure(
+                readers, path, count * 1_000, rounds if small else 1
+            )
+            own, rival = found["offrl"]["cpu_seconds"], found["pandas"]["cpu_seconds"]
+            rows.append(
+                [f"{count * 1_000:,}", columns, own, rival, f"{own / rival:.1f}", round(found["offrl"]["added_mib"])]
+            )
+    header = ["Rows", "Columns", "offrl, CPU s", "pandas, CPU s", "Ratio", "offrl's added memory, MiB"]
+    record(RESULTS / "loading_tables.json", results, table(header, rows))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-rivals", action="store_true", help="Leave out d3rlpy, and the file that it writes.")
-    parser.add_argument("--rounds", type=int, default=5, help="Of each flat file.")
+    parser.add_argument("--only", choices=("hdf5", "tables"), help="Time one kind of file.")
+    parser.add_argument("--rounds", type=int, default=5, help="Of each file but the largest.")
     options = parser.parse_args()
+    if options.only != "hdf5":
+        tables(options.rounds)
+    if options.only != "tables":
+        hdf5(options)
+
+
+def hdf5(options: argparse.Namespace) -> None:
     trees = {"offrl": ROOT, "release": release_tree()}
     ours = {name: Reader(sys.executable, OFFRL, importing_from(tree)) for name, tree in trees.items()}
     rival, million, results = None if options.no_rivals else rival_python(), 10**6, {}

@@ -39,6 +39,7 @@ _DATES: tuple[str, ...] = (
     "%b %d, %Y",
 )
 _DATES += ("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%Y-%m", "%Y/%m", "%b %Y", "%B %Y", "%d %B %Y", "%B %d, %Y")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _LIST = re.compile(r"\[[-+\d\s.,eE]*\d[-+\d\s.,eE]*\]|\([-+\d\s.eE]+, [-+\d\s.,eE]+\)")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 
@@ -46,7 +47,7 @@ _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p
 def _number_pattern(point: str, group: str) -> re.Pattern[str]:
     digits = rf"(\d+|[1-9]\d{{0,2}}([{group} '\xa0\u202f]\d{{3}})+)"
     number = rf"({digits}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?"
-    return re.compile(rf"[-+\u2212]?{number}|\({number}\)", re.ASCII)  # Accountants write -5 as (5).
+    return re.compile(rf"[-+\u2212]?{number}|\({number}\)|{number}-", re.ASCII)  # Ledgers write -5 as (5) or 5-.
 
 
 NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
@@ -201,7 +202,7 @@ def filled(cells: Cells) -> Cells:
     """``cells``, if no row is empty. An id may be NA."""
     empty = cells.empty_rows if cells.words is None else np.array([not x for x in cells.words])[cells.values]
     if empty.any():
-        raise DatasetError(f"{cells.name} is missing at row {empty.argmax():,}. Fill it in on every row.")
+        raise DatasetError(f"{cells.name} is missing at row {empty.argmax():,}. Fill it in, or remove the row.")
     return cells
 
 
@@ -215,10 +216,11 @@ def doubts_about_ids(cells: Cells) -> list[str]:
 
 
 def parse_number(word: str, point: str = ".") -> float:
+    word = word if word.isascii() else word.translate(_FULL_WIDTH)
     if not NUMBERS[point].fullmatch(word):
         return float(word) if word.lstrip("+-").casefold() in ("inf", "infinity") else math.nan
-    digits = re.sub(rf"[^-+\deE{point}]", "", word.replace("\u2212", "-").replace("(", "-"))
-    return float(digits.replace(",", "."))
+    digits = re.sub(rf"[^-+\deE{point}]", "", word.removesuffix("-").replace("\u2212", "-"))
+    return float(digits.replace(",", ".")) * (-1 if word[-1] in ")-" else 1)
 
 
 def spell(number: Any) -> str:
@@ -229,10 +231,11 @@ def spell(number: Any) -> str:
 
 
 def folded(word: str) -> str:
-    """What two spellings of one label have in common: case, Unicode form and the writing of a number do not count."""
+    """What two spellings of one label have in common: case, spaces, Unicode form and a full stop do not count."""
     if word[-1:].isdecimal() and len(word) < 16 and not math.isnan(number := parse_number(word)):
         return spell(number)
-    letters = unicodedata.normalize("NFC", word.strip()).casefold()
+    letters = " ".join(unicodedata.normalize("NFKC", word).casefold().replace("\0", "").split())
+    letters = letters[:-1] if letters[-1:] == "." and letters[-2:-1].isalpha() else letters
     return {"true": "1", "false": "0"}.get(letters, letters)
 
 

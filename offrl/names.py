@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -163,7 +164,12 @@ def assign_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, li
     given = {role: match_names(names, wanted) for role, wanted in field.items()}
     for role, matches in given.items():
         if not matches and field[role]:
-            raise MissingFieldError(f"--field {role}={field[role]} matches nothing. The fields are {listing(names)}.")
+            absent = next((part for part in split_names(field[role]) if not match_names(names, part)), "")
+            advice = "".join(f" Did you mean {name!r}?" for name in get_close_matches(absent, names, 1))
+            raise MissingFieldError(
+                f"--field {role}={field[role]} matches nothing: there is no {absent!r}.{advice} "
+                f"The fields are {listing(names, 40)}."
+            )
     roles = {role: matches for role, matches in given.items() if matches}
     # A feature can also order the rows.
     shared = {name for name in roles.get("observation", ()) if role_of(name) in ("episode", "step")}
