@@ -76,7 +76,8 @@ def write_table(path: Path, rows: int, columns: int) -> Path:
     features = ", ".join(f"{kinds[place % 5].format(place)} AS x{place}" for place in range(columns - 5))
     steps = f"""SELECT 'C' || i // {EPISODE_STEPS} AS customer, DATE '2024-01-01' + (i % {EPISODE_STEPS})::INT AS day,
         {features}, ['wait', 'mail', 'call'][1 + (hash(i) % 3)::INT] AS action, hash(-i) % 9999 / 100 AS reward,
-        i % {2 * EPISODE_STEPS} = {EPISODE_STEPS - 1} AS terminated FROM (SELECT i * 7919 % {rows} AS i FROM range({rows}) AS t(i))"""
+        i % {2 * EPISODE_STEPS} = {EPISODE_STEPS - 1} AS terminated
+        FROM (SELECT i * 7919 % {rows} AS i FROM range({rows}) AS t(i))"""
     duckdb.sql(steps).write_csv(str(path))
     return path
 

@@ -14,8 +14,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for page in PAGES}
 
 
-# The guide has a test of its own.
-@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks and name != "guide.md"])
+# The guides have tests of their own.
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks and not name.startswith("guide")])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
