@@ -19,7 +19,10 @@ from offrl.data.hdf5.groups import open_root
 from offrl.data.infer.assembly import assemble
 from offrl.data.infer.merging import merge
 from offrl.data.layouts.bare import read_observations
+from offrl.data.layouts.flat import read_attributes
+from offrl.data.layouts.frames import lone_table
 from offrl.data.layouts.recognition import read_log
+from offrl.data.log import Log
 from offrl.data.options import ReadOptions
 from offrl.data.tables.files import read_csv, read_parquet
 from offrl.data.tables.reading import table_log
@@ -94,25 +97,13 @@ def read_dataset(
     with Files() as files:
         for path in list[Path | None](sources) or [None]:
             with _blaming([path] if path else []):
-                if path is None or is_table(path):
-                    table = read_frame(source) if path is None else _read_table(path, options)
-                    log, cache = table_log(table, options, like=leaf, keep=keep, bare=bare), None
-                    del table  # It is larger than the log.
-                    if not parts:  # Later tables are read as the first was.
-                        pins, first = dict(log.pins), next(iter(log.leaves("observation").values()))
-                        leaf = leaf or Leaf(
-                            key=(), shape=first.shape[1:], dtype=first.dtype.name, features=first.features
-                        )
-                        guesses = {role: pins[role] for role in log.guessed}
-                        options = replace(options, field={**(options.field or {}), **guesses}) if guesses else options
-                elif keep:
-                    raise DatasetError(f"Only a table has columns to keep, such as {next(iter(keep))}.")
-                else:
-                    log = (read_observations if bare else read_log)(
-                        open_root(files, path, path.parent), options.field or {}
-                    )
-                    cache = Cache(list(files.touched), (options, path))
-                part = cut_episodes(log, options, cache)
+                log = _read_log(source if path is None else path, files, options, leaf, keep, bare)
+                if log.pins and not parts:  # Later tables are read as the first was.
+                    pins, first = dict(log.pins), next(iter(log.leaves("observation").values()))
+                    leaf = leaf or Leaf(key=(), shape=first.shape[1:], dtype=first.dtype.name, features=first.features)
+                    if guesses := {role: pins[role] for role in log.guessed}:
+                        options = replace(options, field={**(options.field or {}), **guesses})
+                part = cut_episodes(log, options, None if log.pins else Cache(list(files.touched), (options, path)))
             if bare:  # So that no row needs a next observation.
                 part = replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
             if path and len(sources) > 1:  # Observations are read later, all together.
@@ -125,10 +116,28 @@ def read_dataset(
     return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=options, pins=pins)
 
 
-def _read_table(path: Path, options: ReadOptions) -> Table:
-    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
-        return read_parquet(path)
-    return read_csv(path, options.field or {})
+def _read_log(
+    source: Any, files: Files, options: ReadOptions, like: Leaf | None, keep: Collection[str] | None, bare: bool
+) -> Log:
+    """The first two stages, for a frame or one file."""
+
+    def from_table(table: Table) -> Log:
+        return table_log(table, options, like=like, keep=keep, bare=bare)
+
+    field = options.field or {}
+    if is_frame(source):
+        return from_table(read_frame(source))
+    if is_table(source):
+        parquet = source.is_dir() or source.suffix.lower() in (".parquet", ".pq")
+        return from_table(read_parquet(source) if parquet else read_csv(source, field))
+    root = open_root(files, source, source.parent)
+    if len(root.names) == 1 and (table := lone_table(root, field)):
+        return read_attributes(
+            from_table(Table.of(*table)), root.group(root.names[0]) if table[0] != "records" else root
+        )
+    if keep:
+        raise DatasetError(f"Only a table has columns to keep, such as {next(iter(keep))}.")
+    return (read_observations if bare else read_log)(root, field)
 
 
 def is_table(path: Path) -> bool:

@@ -7,6 +7,7 @@ import unicodedata
 from pathlib import Path
 
 import duckdb
+import h5py
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -66,6 +67,15 @@ def test_every_form_of_a_table_gives_the_same_transitions_in_any_order(log, fiel
         data = load_dataset(form, field=field)
         assert (data.schema, episodes(data)) == (expected.schema, episodes(expected))
     assert load_dataset(tmp_path / "log.h5").fingerprint() == expected.fingerprint()
+
+
+def test_a_table_inside_hdf5_is_a_table_too(read):
+    tier = h5py.enum_dtype({"low": 1, "high": 2}, "u1")  # An R factor.
+    kinds = [("tier", tier), ("visits", "i4"), ("action", "i4"), ("reward", "f8")]
+    data = read({"frame": np.array([(1, -(2**31), 0, 1), (2, 3, 10, 0)], kinds)}, one_step=True)
+
+    np.testing.assert_array_equal(data.transitions()["observation"], [[1, np.nan], [0, 3]])
+    assert (data.schema.leaves[0].features[0].levels, data.num_actions) == (("high", "low"), 2)
 
 
 def test_inspect_shows_every_role_and_a_command_that_pins_them(log, tmp_path):
@@ -190,6 +200,19 @@ def test_an_environment_a_mask_or_a_count_makes_numbers_indices(read):
     assert read(tree, {"env_id": "Doses-v0"}).num_actions == 26
     assert load_dataset(columns(action=[0, 10, 25]), num_actions=30).num_actions == 30
     assert load_dataset(columns(action=[0, 10, 25], **masks), field={"action_mask": "can_*"}).num_actions == 26
+
+
+def test_actions_may_list_an_arrays_numbers_or_give_them_names(read):
+    listed, named = read(flat(), actions=[2, 1, 0, 7]), read(flat(), actions="stay,left,right")
+
+    assert (listed.schema.actions.titles, listed.logged.actions.tolist()) == (("2", "1", "0", "7"), [2, 1, 0, 0, 1, 2])
+    assert (named.action_names, named.logged.actions.tolist()) == (("stay", "left", "right"), [0, 1, 2, 2, 1, 0])
+
+
+def test_one_hot_columns_are_one_action_each():
+    data = load_dataset(columns(b=[1, 0, 1], a=[0, 1, 0], c=[0] * 3), field={"action": "b,a,c"})
+
+    assert (data.num_actions, data.store.actions.tolist()) == (3, [0, 1, 0])
 
 
 def test_a_continuous_action_is_still_refused():

@@ -79,7 +79,8 @@ def test_a_factor_names_actions_even_in_a_data_frame(read):
     data = read({"log": frame})
 
     assert named_actions(read(flat(actions=codes))) == named_actions(data) == names
-    assert data.transitions()["observation"].tolist() == codes.tolist()
+    (state,) = data.schema.leaves[0].features
+    assert state.decode(data.transitions()["observation"].numpy().ravel()).text().tolist() == names
 
 
 def test_an_enum_from_zero_keeps_its_numbers(read):

@@ -1,22 +1,45 @@
 """Actions that the log calls by labels: names, numbers such as 0, 10 and 25, or values in several columns."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from offrl.cells import Cells, folded, parse_number
-from offrl.data.columns import Column
+from offrl.data.columns import Column, stack
 from offrl.data.limits import MAX_ACTIONS
-from offrl.data.log import CONTINUOUS, MISSING_WORDS, SEVERAL_PARTS, Flags, Indices, Places
+from offrl.data.log import CONTINUOUS, MISSING_WORDS, SEVERAL_PARTS, Flags, Indices, Log, Places
+from offrl.data.options import ReadOptions
 from offrl.errors import DatasetError
 from offrl.names import MissingFieldError, listing, natural
-from offrl.schema import Actions, Label, Labels, title_key
+from offrl.schema import Actions, Array, Label, Labels, title_key
 
 _FEW_FRACTIONS, _ROWS_A_FRACTION = 16, 10  # More values than both allow are a continuous quantity.
 
 
-def read_labels(columns: Sequence[Column], steps: Flags, places: Places, warnings: list[str]) -> tuple[Indices, Labels]:
-    """Each row's place among the combinations that occur, and those combinations, sorted."""
+@dataclass(frozen=True, eq=False)
+class Taken:
+    """The action that each step took, numbered from 0, and what the file says about the choices."""
+
+    values: Indices
+    count: int | None  # Unless only the largest action hints at it.
+    base: int | None  # Unless nothing says where the numbers start.
+    labels: Labels | None
+    columns: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+    def as_numbers(self) -> Array | None:
+        """Each step's label, if every label is one number."""
+        actions = Actions(count=len(self.labels or ()), labels=self.labels)
+        return None if actions.names else actions.answers[self.values]
+
+
+def read_labels(log: Log, count: int | None, steps: Flags, places: Places) -> Taken:
+    """The actions are the combinations that occur, sorted, unless the columns are one-hot."""
+    columns, warnings = list(log.leaves("action_part").values()) or [log.fields["action",]], list[str]()
+    if len(columns) > 1 and all(column.is_numeric and len(column.shape) == 1 for column in columns):
+        flags, each = stack("", columns).read(), np.eye(len(columns), dtype=int)
+        if (flags == each[chosen := flags.argmax(axis=1)])[steps].all():
+            return Taken(chosen, max(count or 0, len(each)), 0, tuple(map(tuple, each.tolist())), log.action_columns)
     rows = np.flatnonzero(steps)
     parts = [_column(column, rows, places, warnings) for column in columns]
     codes = np.zeros(len(rows), np.int64)
@@ -37,11 +60,19 @@ def read_labels(columns: Sequence[Column], steps: Flags, places: Places, warning
         warnings.append(f"The action {title!r} occurs only once, at {place}. If it is a slip, correct it.")
     values = np.zeros(len(steps), np.int64)
     values[rows] = codes
-    return values, combinations
+    return Taken(values, max(count or 0, len(combinations)), 0, combinations, log.action_columns, tuple(warnings))
 
 
-def in_order(labels: Labels, listed: Sequence[str], name: str) -> tuple[Indices, Labels]:
-    """Each of ``labels``' places among those that the user ``listed``, and the listed ones, logged or not."""
+def in_listed_order(taken: Taken, options: ReadOptions, steps: Flags) -> Taken:
+    """With the actions that the user listed, logged or not. Words name the actions of a log that numbers them."""
+    listed, name = list(options.actions or ()), ",".join(taken.columns)
+    count = max(options.num_actions or 0, len(listed))
+    if not taken.labels:
+        numbers, values = np.unique(np.where(steps, taken.values, taken.values[steps][0]), return_inverse=True)
+        taken = replace(taken, values=values, labels=tuple((x,) for x in (numbers + (taken.base or 0)).tolist()))
+        if np.isnan(list(map(parse_number, listed))).all() and numbers[-1] < len(listed):
+            taken = replace(taken, labels=tuple((listed[number],) for number in numbers))
+    labels = taken.labels or ()
     keys = [title_key(title) for title in listed]
     if twice := [title for place, title in enumerate(listed) if keys.index(keys[place]) < place]:
         raise DatasetError(f"--actions lists {twice[0]!r} twice. List each action once.")
@@ -55,7 +86,8 @@ def in_order(labels: Labels, listed: Sequence[str], name: str) -> tuple[Indices,
         if len(words := title.split("/") if width > 1 else [title]) != width and key not in logged:
             raise DatasetError(f"--actions lists {title!r}, but an action has {width} parts, as in {titles[0]!r}.")
         ordered.append(logged.get(key) or tuple(map(_label, words, texts)))
-    return np.array([keys.index(key) for key in logged]), tuple(ordered)
+    values = np.array([keys.index(key) for key in logged])[taken.values]
+    return replace(taken, values=values, count=count, base=0, labels=tuple(ordered))
 
 
 def sort_key(labels: tuple[Label, ...]) -> list[tuple[float, list[str | int]]]:

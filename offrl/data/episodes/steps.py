@@ -1,5 +1,6 @@
 """One file's log as episodes, with each step's values checked and put in the store's types."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -8,34 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.cells import parse_number
 from offrl.data.cache import Cache
-from offrl.data.columns import Column, stack, without_gaps
-from offrl.data.episodes import labels as labelling
+from offrl.data.columns import Column, without_gaps
 from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
 from offrl.data.episodes.following import insert_rows, with_next_observations
 from offrl.data.episodes.gaps import check_reward_gaps
+from offrl.data.episodes.labels import Taken, in_listed_order, read_labels
 from offrl.data.episodes.masks import mask_width, may_be_advice, read_masks, with_final_masks
 from offrl.data.episodes.ordering import in_order, in_time_order
 from offrl.data.limits import MAX_ACTIONS, MAX_MAGNITUDE
 from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Flags, Indices, Log, Places, Use, numbers, scalars, within
 from offrl.data.options import ReadOptions
 from offrl.errors import DatasetError
-from offrl.schema import Array, Key, Labels
+from offrl.schema import Array, Key
 
 _SAMPLE_BYTES = 2**16
-
-
-@dataclass(frozen=True, eq=False)
-class Taken:
-    """The action that each step took, numbered from 0, and what the file says about the choices."""
-
-    values: Indices
-    count: int | None  # Unless only the largest action hints at it.
-    base: int | None  # Unless nothing says where the numbers start.
-    labels: Labels | None
-    columns: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -147,33 +135,26 @@ def _actions_and_masks(log: Log, options: ReadOptions, steps: Flags, places: Pla
 
 def _actions(log: Log, options: ReadOptions, count: int | None, steps: Flags, places: Places) -> Taken:
     """One action a row. Rows that are not ``steps`` may hold anything."""
-    column, warnings = log.fields["action",], list[str]()
-    parts = list(log.leaves("action_part").values())
+    column = log.fields["action",]
     base = options.action_base if log.action_base is None else log.action_base
-    stored_base, base, labels = base or 0, log.renumbered_from or base, log.action_labels
-    if parts and _are_one_hot(parts, steps):
-        column, labels = stack(column.name, parts), tuple(map(tuple, np.eye(len(parts), dtype=int).tolist()))
-        parts = []
-    if shape := tuple(size for size in column.shape[1:] if size != 1):
-        values, stored_base = _one_hot(column, shape, steps, places), 0
-        count = options.num_actions or shape[0]
+    counted = bool(count or log.env_id or base is not None)  # Then a number is a place, and not a label.
+    if "action_part" not in log.roles and math.prod(column.shape[1:]) != 1:
+        taken = _numbered(log, column, options.num_actions, base, steps, places)
+    elif "action_part" in log.roles or not column.is_numeric or not (counted or _are_places(log, steps)):
+        taken = read_labels(log, count, steps, places)
+        if counted and not options.actions and (written := taken.as_numbers()) is not None:  # Written as text.
+            taken = _numbered(log, Column.of(column.name, written), count, base, steps, places)
     else:
-        indices = bool(count or log.env_id or base is not None)
-        labelled = parts or not column.is_numeric or (options.actions and not labels and _listed_numbers(options))
-        if labelled or not (indices or _are_indices(scalars(column), steps, table=bool(log.uses))):
-            values, labels = labelling.read_labels(parts or [column], steps, places, warnings)
-            numeric = not parts and not any(isinstance(label, str) for (label,) in labels)
-            if numeric and indices and not options.actions:  # They were written as text.
-                values, labels = np.array(labels, float)[values, 0], None
-            else:
-                base, stored_base, count = None if numeric else 0, 0, max(count or 0, len(labels))
-        else:
-            values = scalars(column)
-    if options.actions and not labels:  # Names for the actions that the log numbers.
-        labels, count = tuple((name,) for name in options.actions), len(options.actions)
-    elif options.actions and labels:
-        order, labels = labelling.in_order(labels, options.actions, column.name)
-        values, count = order[values], max(options.num_actions or 0, len(labels))
+        taken = _numbered(log, column, count, base, steps, places)
+    return in_listed_order(taken, options, steps) if options.actions else taken
+
+
+def _numbered(log: Log, column: Column, count: int | None, base: int | None, steps: Flags, places: Places) -> Taken:
+    """Actions that are counted from ``base``, or one-hot."""
+    if shape := tuple(size for size in column.shape[1:] if size != 1):
+        values, stored_base, count = _one_hot(column, shape, steps, places), 0, count or shape[0]
+    else:
+        values, stored_base = scalars(column), base or 0
     if count is not None and not 1 <= count <= MAX_ACTIONS:
         raise DatasetError(f"{column.name}: {count:,} actions are declared, and the limit is {MAX_ACTIONS:,}.")
     if not steps.all():
@@ -187,31 +168,22 @@ def _actions(log: Log, options: ReadOptions, count: int | None, steps: Flags, pl
     remedy = f"Actions must be numbered from {stored_base}. Correct those rows, or see --action-base"
     remedy += " and --num-actions." if count else f". The limit is {MAX_ACTIONS:,} actions."
     places.check(column.name, values, remedy, stored_base, stored_base + (count or MAX_ACTIONS) - 1, whole=True)
-    return Taken(values.astype(np.int64) - stored_base, count, base, labels, log.action_columns, tuple(warnings))
+    values = values.astype(np.int64) - stored_base
+    return Taken(values, count, log.renumbered_from or base, log.action_labels, log.action_columns)
 
 
-def _listed_numbers(options: ReadOptions) -> bool:
-    return not any(np.isnan(parse_number(title)) for title in options.actions or ())
-
-
-def _are_indices(values: Array, steps: Flags, *, table: bool) -> bool:
+def _are_places(log: Log, steps: Flags) -> bool:
     """A table's numbers are labels. An array's are too, if they are far from 0, 1, 2 and none is a stray."""
+    if log.pins:
+        return False
+    values = scalars(log.fields["action",])
     values = values if steps.all() else values[steps]
-    if table or not np.isfinite(values).all():
-        return not table
-    if values.dtype.kind != "f" and within(values, 0, 3):
+    if (not np.isfinite(values).all()) if values.dtype.kind == "f" else within(values, 0, 3):
         return True
     plain = within(values, 0, MAX_ACTIONS - 1) and (values.dtype.kind != "f" or (values == np.floor(values)).all())
     counts = np.bincount(values.astype(np.int64, copy=False)) if plain else np.unique(values, return_counts=True)[1]
     used = counts[counts > 0]
     return bool(len(used) < 2 or used.min() < 2 or (2 * len(used) >= len(counts) if plain else len(used) > 100))
-
-
-def _are_one_hot(parts: list[Column], steps: Flags) -> bool:
-    if not all(part.is_numeric and len(part.shape) == 1 for part in parts):
-        return False
-    rows = stack("", parts).read()[steps]
-    return bool(((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all())
 
 
 def _one_hot(column: Column, shape: tuple[int, ...], steps: Flags, places: Places) -> Array:

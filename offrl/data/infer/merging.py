@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from offrl.data.columns import Column, concatenate
-from offrl.data.episodes.labels import sort_key
-from offrl.data.episodes.steps import Episodes, Taken
+from offrl.data.episodes.labels import Taken, sort_key
+from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_ACTIONS
 from offrl.errors import DatasetError
 from offrl.schema import Actions, title_key

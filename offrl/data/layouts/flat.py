@@ -73,7 +73,7 @@ def gather(
             fields |= leaves((role,), nodes[chosen[0]])
             continue
         columns = [node for node in nodes.values() if isinstance(node, Column) and len(node.shape) == 1]
-        numeric = [_decoded(role, column) for column in columns if column.is_numeric]
+        numeric = [decoded(role, column) for column in columns if column.is_numeric]
         if len(columns) == len(nodes) and len({column.shape for column in numeric}) == 1:
             fields[role,] = stack(f"{chosen[0]}..{chosen[-1]}", numeric)
             fields |= {(role, column.name): column for column in columns if not column.is_numeric}
@@ -86,7 +86,7 @@ def gather(
 
 def _computed(expression: Expression, get: Callable[[str], Group | Column]) -> Column:
     columns = {name: get(name) for name in expression.columns.values()}
-    arrays = {name: _decoded("reward", x).read() for name, x in columns.items() if isinstance(x, Column)}
+    arrays = {name: decoded("reward", x).read() for name, x in columns.items() if isinstance(x, Column)}
     if len(arrays) < len(columns) or len({array.shape for array in arrays.values()}) != 1:
         raise DatasetError(f"The expression {expression.text!r} needs one or more arrays, all of one shape.")
     values = expression.evaluate(lambda name: Cells.of(name, arrays[name].ravel()))
@@ -126,7 +126,7 @@ def leaves(key: Key, node: Group | Column) -> Fields:
     while pending:
         path, item = pending.pop()
         if isinstance(item, Column):
-            found[path] = _decoded(key[0], item)
+            found[path] = decoded(key[0], item)
             continue
         if (visited := visited + len(item.names)) > MAX_LEAVES:
             raise DatasetError(f"{node.name} holds more than {MAX_LEAVES:,} arrays and groups, which is the limit.")
@@ -135,14 +135,14 @@ def leaves(key: Key, node: Group | Column) -> Fields:
     return found
 
 
-def _decoded(role: str, column: Column) -> Column:
+def decoded(role: str, column: Column) -> Column:
     """A factor as its names, unless its codes serve as states. R's NA and pandas' NaT as NaN."""
     dtype, shape = column.dtype, column.shape[1:]
     if dtype.kind not in "iu" or not column.shape:
         return column
     levels = check_enum_dtype(dtype) or {}
     factor = min(levels.values(), default=0) == 1  # An enum from 0 holds an environment's own numbers.
-    if factor and role in ("action", "reward"):
+    if factor and role in ("action", "reward", "column"):
         names = {code: name for name, code in levels.items()}
         return column.map(np.vectorize(lambda code: names.get(code, ""), "O"), shape, object)
     if factor or levels.keys() == {"FALSE", "TRUE", "NA"}:

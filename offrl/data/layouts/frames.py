@@ -1,16 +1,17 @@
 """Tables inside HDF5: pandas frames in both formats, and arrays of records."""
 
 import pickletools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from operator import itemgetter
 
 import numpy as np
 
+from offrl.cells import Cells
 from offrl.data.columns import Column, as_text, is_large
 from offrl.data.hdf5.groups import Group
-from offrl.data.layouts.flat import pickled
+from offrl.data.layouts.flat import decoded, pickled
 from offrl.errors import DatasetError
 from offrl.schema import Array
 
@@ -24,6 +25,25 @@ def frame_columns(frame: Group) -> dict[str, Column]:
     else:
         columns, order = dict(_fixed(frame)), [as_text(name) for name in frame.column("axis0").read()]
     return {name: columns[name] for name in order if name in columns} | columns
+
+
+def lone_table(root: Group, field: Mapping[str, str]) -> tuple[str, list[Cells]] | None:
+    """The layout and cells of a file that is one frame or one array of records, to be read as any other table is.
+
+    None if the user points into it by a path, or if it holds vectors, a pickle, or more than fits in memory.
+    """
+    (name,) = root.names
+    if any(f"{name}/" in wanted for wanted in field.values()):
+        return None
+    if root.is_records(name):
+        layout, columns = "records", record_columns(root.column(name))
+    elif root.is_group(name) and (layout := LAYOUTS.get(root.group(name).text("pandas_type") or "", "")):
+        columns = frame_columns(root.group(name))
+    else:
+        return None
+    if is_large(columns.values()) or any(x.shape[1:] or x.name != label for label, x in columns.items()):
+        return None
+    return layout, [Cells.of(label, decoded("column", column).read()) for label, column in columns.items()]
 
 
 def record_columns(records: Column) -> dict[str, Column]:

@@ -102,6 +102,10 @@ def _database(remedy: str) -> Iterator[Any]:
             with duckdb.connect(config=settings) as connection:
                 connection.execute("SET enable_progress_bar = false")
                 yield connection
+        except RuntimeError as error:
+            if isinstance(error.__context__ or error.__cause__, KeyboardInterrupt):  # DuckDB wraps Ctrl-C.
+                raise KeyboardInterrupt from None
+            raise
         except (duckdb.Error, UnicodeDecodeError, gzip.BadGzipFile, EOFError) as error:
             reason = " ".join(str(error).partition("Possible")[0].partition("LINE 1")[0].split())[:400]
             raise DatasetError(f"The table cannot be read: {reason.rstrip('.')}. {remedy}") from error

@@ -167,6 +167,8 @@ def _read_features(
     if len(features) == 1 and not (features[0].levels or features[0].missing or (like and like.shape)):
         whole = (values := features[0].encode(both[0])) == np.floor(values + 0.0)
         rows = values.astype(np.int64) if whole.all() and np.abs(rows).max() < 2**53 else rows[:, 0]
+    elif like and like.dtype.startswith(("int", "uint", "bool")) and (rows == rows.astype(like.dtype)).all():
+        rows = rows.astype(like.dtype)  # As the earlier log has them, so that it is known again.
     name = now[0].name + f"..{now[-1].name}" * (len(now) > 1)
     fields: Fields = {("observation",): replace(Column.of(name, rows[: len(now[0])]), features=features)}
     if unknown is not None:
