@@ -1,6 +1,7 @@
 """Pins what a release writes and answers, for ``tests/test_compatibility.py`` to hold later releases to.
 
-With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N``. The folder must be new.
+With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. The folder must
+be new. The runs, by default all, must include those that the commands use.
 
 Each run is stopped partway, so that one folder pins both its answers and what it goes on to learn. The functions
 that ask the questions use only the public interface, and the tests ask through them too.
@@ -54,8 +55,10 @@ RUNS = {
     "text_feature": ("text_feature.csv", {"field": {"observation": "age,plan,dose"}}, {"quantiles": 3}),
     "interleaved": ("interleaved.csv", {"field": {**ROLES, "terminated": "left"}}, {"quantiles": 3}),
     "outlier": ("outlier.csv", {}, {"quantiles": 3}),
+    "mixed": ("mixed.csv", {"categorical": "store", "field": {"action": "channel,cut"}}, {"quantiles": 2}),
 }
-CONVERTED = ("dict.h5", "masked.h5", "many_states.h5", "next_observations.h5")
+CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")
+CONVERTED["mixed.csv"] = "--categorical store --field action=channel,cut"
 PLAYED = "--env CartPole-v1 --episodes 2"
 COMMANDS = (
     "inspect logs/vector.h5",
@@ -96,7 +99,8 @@ def first_rows(policy, log):
     """The first observations and masks as the file holds them, read without offrl."""
     if log.suffix == ".csv":
         rows = list(csv.DictReader(log.read_text().splitlines()))[:ASKED]
-        return np.array([[float(row[name]) for name in policy.feature_names] for row in rows]), None
+        cells = np.array([[row[name] for name in policy.feature_names] for row in rows], object)
+        return cells if log.name == "mixed.csv" else cells.astype(float), None
     with h5py.File(log) as file:
         stored = file["observations"]
         observations = each(lambda x: x[:ASKED], dict(stored) if isinstance(stored, h5py.Group) else stored)
@@ -182,7 +186,10 @@ def write_logs(folder):
         "interleaved": {name: np.array(column)[by_day] for name, column in visits.items()},
         "outlier": {"obs_age": age, "obs_dose": np.where(rows % 40 == 1, 1e9, dose), **steps},
     }
-    for name, columns in tables.items():
+    mixed = {"plan": np.array(["free", "plus", "NA"])[states % 3], "store": np.where(rows % 3, rows, 7) % 110}
+    mixed |= {"age": np.where(rows % 3 == 1, "", age), "spend": np.exp(4 * dose).round(3), "reward": rewards}
+    mixed |= {"channel": np.array(["call", "mail", "mail"])[actions], "cut": actions * 5, "done": ends.astype(int)}
+    for name, columns in (tables | {"mixed": mixed}).items():
         with (folder / f"{name}.csv").open("w") as file:
             csv.writer(file, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
 
@@ -224,20 +231,21 @@ def save(path, value):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def pin(home):
+def pin(home, runs):
     home.mkdir()
     for name in ("logs", "converted"):
         (home / name).mkdir()
     write_logs(home / "logs")
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         shutil.copytree(home / "logs", "logs")
-        for name in RUNS:
+        for name in runs:
             pin_run(name, home)
-        for name in CONVERTED:
-            command(f"convert logs/{name} {name}")
-            save(home / "converted" / f"{Path(name).stem}.json", contents(shutil.copy(name, home / "converted")))
+        for name, options in CONVERTED.items():
+            target = Path(name).with_suffix(".h5")
+            command(f"convert logs/{name} {target} {options}")
+            save(home / "converted" / f"{target.stem}.json", contents(shutil.copy(target, home / "converted")))
         save(home / "keys.json", {line: sorted(keys_of(command(line))) for line in COMMANDS})
 
 
 if __name__ == "__main__":
-    pin(Path(sys.argv[1]).resolve())
+    pin(Path(sys.argv[1]).resolve(), sys.argv[2:] or RUNS)

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from offrl.cells import BLANKS, Array, Cells, folded
+from offrl.data.limits import MAX_MAGNITUDE
 from offrl.errors import DatasetError
 from offrl.names import natural
 from offrl.schema import Feature
 
 _PRICE = re.compile(r"[-+(]*([$€£¥] ?-?[\d.,]+|[\d.,]+ ?[%$€£])\)?")
 _MEASURE = re.compile(r"[-+]?[\d.,]+ ?[^\W\d]{1,3}")
+_BLOCK_VALUES = 2**17  # Turned from columns into rows at a time, which keeps them in the cache.
 _FEW_MEASURES = 20  # Up to this many values such as 4G or 5 mg may well be labels.
 
 
@@ -52,24 +54,26 @@ def describe(cells: Cells, kind: str, warnings: list[str]) -> Feature:
 
 def matrix(features: Sequence[Feature], columns: Sequence[Cells], dtype: str | None) -> Array:
     """``[rows, features]``, in float32 unless that would blur a column, as it does a timestamp."""
-    if dtype not in ("float32", "float64"):
-        pairs = zip(features, columns, strict=True)
-        dtype = "float64" if any(not x.levels and _blurs(x.encode(cells)) for x, cells in pairs) else "float32"
-    rows = np.empty((len(columns[0]), len(features)), dtype)
-    for place, (feature, cells) in enumerate(zip(features, columns, strict=True)):
-        if (huge := np.abs(values := feature.encode(cells), dtype=np.float64) > 1e18).any():
-            row = int(huge.argmax())
+    encoded = [feature.encode(cells) for feature, cells in zip(features, columns, strict=True)]
+    ranges = [(float(np.fmin.reduce(values)), float(np.fmax.reduce(values))) for values in encoded]
+    for cells, values, (low, high) in zip(columns, encoded, ranges, strict=True):
+        if max(-low, high) > MAX_MAGNITUDE:
+            row = int((huge := np.abs(values) > MAX_MAGNITUDE).argmax())
             raise DatasetError(
                 f"{cells.name} is infinite or huge in {huge.sum():,} rows; the first is {values[row]}, at row {row:,}. "
                 "Correct those cells, or leave them empty."
             )
-        rows[:, place] = np.where(np.isnan(values), np.nan, values) if feature.missing else values  # One kind of NaN.
+    if dtype not in ("float32", "float64"):
+        wide = [ends for values, ends in zip(encoded, ranges, strict=True) if not np.can_cast(values.dtype, np.float32)]
+        dtype = "float64" if any(_blurs(*ends) for ends in wide) else "float32"
+    rows, size = np.empty((len(columns[0]), len(features)), dtype), max(1_024, _BLOCK_VALUES // len(features))
+    for start in range(0, len(rows), size):
+        block = np.stack([values[start : start + size] for values in encoded], dtype=dtype)
+        block[np.isnan(block)] = np.nan  # One kind of NaN, so that equal tables have equal bytes.
+        rows[start : start + size] = block.T
     return rows
 
 
-def _blurs(values: Array) -> bool:
-    if values.dtype.itemsize < 4 or values.dtype == np.float32:
-        return False
-    low, high = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+def _blurs(low: float, high: float) -> bool:
     size = max(abs(low), abs(high))
     return size > 2**24 or size / 2**24 > (high - low) / 10_000 > 0

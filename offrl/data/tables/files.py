@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,6 +25,7 @@ from offrl.names import find_roles, match_names
 
 SEPARATORS = ",;\t|"
 _HEADER_ROWS = 100  # How far down the header may be.
+_TITLE_ROWS = 12
 _SAMPLED_ROWS = 1_000  # They say which columns hold plain numbers. One that later holds more is read again, as text.
 _FETCHED_CELLS = 2**24
 _MANY_ROWS = 20_000  # Above this, text is fetched as hashes, since a Python string for each cell is slow.
@@ -53,7 +54,8 @@ def read_csv(path: Path, field: Mapping[str, str]) -> Table:
         top = max((_top(path, separator, field) for separator in SEPARATORS), key=lambda top: top.score)
         _check_header(top)
         names = {f"c{place}": name.strip() for place, name in enumerate(top.header) if name.strip()}
-        samples = {x: [row[int(x[1:])].strip() for row in top.rows if int(x[1:]) < len(row)] for x in names}
+        below = dict(enumerate(zip_longest(*top.rows, fillvalue="")))
+        samples = {x: list(dict.fromkeys(map(str.strip, below.get(int(x[1:]), ())))) for x in names}
         example = _point_example({names[label]: sample for label, sample in samples.items()}, top.separator)
         point = example[0] if example else "." if top.separator == "," else None
         casts = {label: _cast(label, sample, point) for label, sample in samples.items()}
@@ -122,7 +124,10 @@ def _top(path: Path, separator: str, field: Mapping[str, str]) -> _Top:
             rows = list(islice(filter(None, csv.reader(file, delimiter=separator, quotechar=None)), _HEADER_ROWS))
     if not any(cell.strip() for row in rows for cell in row):
         raise DatasetError("The table is empty. Download or write it again.")
-    scores = [_header_score(row, field) for row in rows[:_HEADER_ROWS]]
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows[:_HEADER_ROWS]]
+    # The header is not far below the first full row. Where the separator splits nothing, the first row will do.
+    reach = next(place for place, count in enumerate(filled) if 2 * count >= max(filled)) + _TITLE_ROWS
+    scores = [_header_score(row, field) for row in rows[: reach if max(filled) > 1 else 3]]
     place = scores.index(max(scores))
     header, below = rows[place], [row for row in rows[place + 1 :] if row != rows[place]]
     even = sum(len(row) == len(header) for row in below) * (len(header) > 1)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ _ID = re.compile(rf"(?i:(^|[\W_])(id|uuid|guid|key)$|^({'|'.join(OWNERS.split())
 _INDEX = re.compile(r"(?i)unnamed: \d+|_*index(_level_\d+)?_*|row(_?(number|names|no))?")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}\b.*")
 _CLOCK = re.compile(r"(?i)(^|_)(ts|at|epoch|time|timestamp|date)(_?ms)?$")
-SAMPLED_ROWS = 200_000
+SAMPLED_ROWS = 4_000
 FEWEST_ROWS = 20  # In fewer, any two columns may agree by chance.
 
 
@@ -44,9 +45,9 @@ class Outcomes:
             return None
         if self._names_rows(cells, kind):
             return "an id"
-        some = slice(None, None, len(cells) // SAMPLED_ROWS + 1)
         if kind == "text" and len(cells.words or ()) != 2:
             return "the end" if self._tells_end(cells.values) else None
+        some = self._sample
         values = (cells.values if kind == "text" else cells.numbers())[some]
         for name, outcome in (("the reward", self.rewards), ("the end", self.ended)):
             if outcome is not None and _correlation(values, outcome[some]) > 0.999:
@@ -65,25 +66,38 @@ class Outcomes:
         shares = (np.bincount(going, differs) / np.maximum(counts, 1))[counts >= FEWEST_ROWS]
         return bool(len(shares) and shares.min() == 0 and shares.max() > 0.9)
 
+    @cached_property
+    def _sample(self) -> Array:
+        """Some of all rows, and some of those with a reward or an end, however rare these are."""
+        kinds = [
+            np.arange(len(self.rewards)),
+            *(np.flatnonzero(x) for x in (self.rewards, self.ended) if x is not None),
+        ]
+        return np.unique(np.concatenate([rows[:: len(rows) // SAMPLED_ROWS + 1] for rows in kinds]))
+
     def _names_rows(self, cells: Cells, kind: str) -> bool:
         """Whether nearly every row, or every episode, has a value of its own."""
         named = is_named_like_an_id(cells.name) or _INDEX.fullmatch(cells.name)
         if kind == "number" and not named:  # Only a running number: other quantities are often distinct too.
-            values = cells.numbers().astype(np.float64)
-            return bool(np.ptp(values) == len(values) - 1 and (np.diff(np.sort(values)) == 1).all())
+            values = cells.numbers()
+            return bool(
+                float(values.max()) - float(values.min()) == len(values) - 1 and (np.diff(np.sort(values)) == 1).all()
+            )
         distinct = len(np.unique(cells.values) if cells.words is None else cells.words)
         if self.episodes is None or distinct >= 0.9 * len(cells):
             return distinct >= 0.9 * len(cells)
-        count = int(self.episodes.max()) + 1
+        if distinct < max(0.9 * (count := int(self.episodes.max()) + 1), FEWEST_ROWS):
+            return False
         each = np.zeros(count, cells.values.dtype)
         each[self.episodes] = cells.values
-        return distinct >= max(0.9 * count, FEWEST_ROWS) and bool((each[self.episodes] == cells.values).all())
+        return bool((each[self.episodes] == cells.values).all())
 
     def _tells_end(self, codes: Array) -> bool:
         """Whether no label is found both at an end and elsewhere, as in a status of active, left or expelled."""
         if self.ended is None or min(self.ended.sum(), (~self.ended).sum()) < FEWEST_ROWS:
             return False
-        return not np.isin(np.unique(codes[self.ended]), np.unique(codes[~self.ended])).any()
+        at_end = np.bincount(codes[self.ended], minlength=codes.max() + 1) > 0
+        return not at_end[codes[~self.ended]].any()
 
 
 def _in_epoch(values: Array) -> bool:
@@ -97,4 +111,4 @@ def _correlation(first: Array, second: Array) -> float:
     if both.sum() < FEWEST_ROWS:
         return 0.0
     a, b = (x[both] - x[both].mean(dtype=np.float64) for x in (first, second))
-    return float(abs(a @ b) / (np.sqrt((a @ a) * (b @ b)) or 1))
+    return float(abs((a * b).sum()) / (np.sqrt(np.square(a).sum() * np.square(b).sum()) or 1))
