@@ -9,6 +9,7 @@ import numpy as np
 from numba import prange
 
 from offrl.kernels.cpu_products import multiply
+from offrl.kernels.cpu_tiles import AHEAD, fetch_row
 from offrl.kernels.jit import ZERO, Floats, Kernel, jit, span, threaded
 from offrl.kernels.reference import NORM_EPSILON
 
@@ -42,6 +43,8 @@ def _forward(
         for row in range(a, b if norm or relu else a):
             y = out[member, row]
             if norm:
+                if keep:
+                    fetch_row(kept, member, row + AHEAD)
                 gain = _normalise(y)
                 if keep:
                     gains[member, row], normalised = gain, kept[member, row]
@@ -93,6 +96,9 @@ def _backward(
             continue
         total = np.zeros(width, np.float32)
         for row in range(rows):  # All of them, since each weight's gradient sums over all.
+            fetch_row(upstream, member, row + AHEAD)
+            fetch_row(kept, member, row + AHEAD)
+            fetch_row(x, member, row)
             slope, above, y = slopes[row], upstream[member, row], kept[member, row]
             for n in range(width):
                 slope[n] = ZERO if relu and y[n] <= ZERO else above[n]
@@ -103,7 +109,10 @@ def _backward(
         if c == 0 < d:
             for n in range(width):
                 to_bias[member, 0, n] = total[n]
-        multiply(x[member].T[c:d], slopes[:, ::1], zeros, to_weight[member, c:d])
+        if to_weight.strides[2] == to_weight.itemsize:
+            multiply(x[member].T[c:d], slopes[:, ::1], zeros, to_weight[member, c:d])
+        else:
+            multiply(slopes.T[:, ::1], x[member, :, c:d], zeros, to_weight[member].T[:, c:d])
         if to_input:
             multiply(slopes[a:b, ::1], weight[member].T, zeros, to_x[member, a:b])
 
@@ -141,6 +150,6 @@ FORWARD = Kernel(
 BACKWARD = Kernel(
     _backward,
     _backward_shares,
-    f"{WHOLE}, {ANY}, {ANY}, {WHOLE}, f4[:, ::1], b1, b1, b1, {WHOLE}, {WHOLE}, {WHOLE}",
+    f"{WHOLE}, {ANY}, {ANY}, {WHOLE}, f4[:, ::1], b1, b1, b1, {WHOLE}, {ANY}, {WHOLE}",
     lambda upstream, x, *_: upstream.size * x.shape[2] // 16,
 )

@@ -10,6 +10,7 @@ from numba import prange
 from numpy.typing import NDArray
 
 from offrl.kernels.cpu_products import multiply
+from offrl.kernels.cpu_tiles import fetch_row
 from offrl.kernels.jit import Floats, Kernel, jit, span, threaded
 
 Indices = NDArray[np.int64]
@@ -35,6 +36,13 @@ def _copy(source: Floats, rows: Indices, out: Floats, places: Indices) -> None:
 
 
 @jit
+def _fetch(matrices: Floats, matrix: int) -> None:
+    """In order, which is much faster than the order in which the groups will want the rows."""
+    for row in range(matrices.shape[1]):
+        fetch_row(matrices, matrix, row)
+
+
+@jit
 def _forward(
     part: int, parts: int, features: Floats, weight: Floats, bias: Floats, actions: Indices, out: Floats
 ) -> None:
@@ -42,6 +50,7 @@ def _forward(
     order, room = np.arange(size), np.empty(size, np.int64)
     inputs, outputs, start = np.empty_like(features[0]), np.empty_like(out[0]), np.empty_like(out[0, 0])
     for member in range(members):
+        _fetch(features, member)
         for action in range(*span(part, parts, members, member, weight.shape[1])):
             rows = _taking(actions[member], action, room)
             _copy(features[member], rows, inputs, order)
@@ -67,6 +76,7 @@ def _backward(
     order, room, zeros = np.arange(size), np.empty(size, np.int64), np.zeros(width, np.float32)
     inputs, slopes = np.empty_like(features[0]), np.empty_like(upstream[0])
     for member in range(members):
+        _fetch(features, member)
         for action in range(*span(part, parts, members, member, weight.shape[1])):
             rows = _taking(actions[member], action, room)
             _copy(features[member], rows, inputs, order)

@@ -51,18 +51,18 @@ class Kernel:
 
     def bound(self, *arguments: Any) -> Callable[[], None]:
         """A call on these tensors and numbers, to be made any number of times."""
-        values = tuple(x.numpy(force=True) if isinstance(x, Tensor) else x for x in arguments)
-        parts = shares(self.work(*values))
-        with _compiling:
-            if parts == 1:
-                return partial(_only_for(self.share, f"(i8, i8, {self.types})"), 0, 1, *values)
-            return partial(_only_for(self.all_shares, f"(i8, Tuple(({self.types})))"), parts, values)
+        values = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in arguments]
+        if (parts := shares(self.work(*values))) == 1:
+            return partial(_only_for(self.share, "(i8, i8, {})", self.types), 0, 1, *values)
+        return partial(_only_for(self.all_shares, "(i8, Tuple(({})))", self.types), parts, tuple(values))
 
 
 @cache
-def _only_for(function: Any, signature: str) -> Any:
-    function.compile(signature)
-    function.disable_compile()
+def _only_for(function: Any, form: str, types: str) -> Any:
+    with _compiling:
+        if function._can_compile:  # Unless another thread came first.
+            function.compile(form.format(types))
+            function.disable_compile()
     return function
 
 

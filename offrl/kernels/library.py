@@ -92,11 +92,10 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor, norm: bool, relu: bool, keep:
 def dense_backward(upstream: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
     """The gradients of ``x``, if ``to_input``, and of the weight and the bias."""
     members, inputs, width = weight.shape
-    return (
-        x.new_empty(members, x.shape[1] * rest[-1], inputs),
-        x.new_empty(weight.shape),
-        x.new_empty(members, 1, width),
-    )
+    # Transposed if the weight is, which spares a copy, or if it is narrow, which makes the product wide.
+    turned = weight.stride(2) > 1 or width <= 4
+    to_weight = x.new_empty(members, width, inputs).mT if turned else x.new_empty(weight.shape)
+    return x.new_empty(members, x.shape[1] * rest[-1], inputs), to_weight, x.new_empty(members, 1, width)
 
 
 @_op("(Tensor features, Tensor weight, Tensor bias, Tensor action) -> Tensor", cpu_picked.FORWARD)

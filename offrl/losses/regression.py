@@ -104,5 +104,5 @@ def bellman_target(rewards: Tensor, target: Tensor, terminals: Tensor, gamma: fl
     if terminals.is_floating_point():
         future = future * (1 - terminals)
     # Selected, since zero times an infinite target is NaN.
-    future = future.masked_fill(terminals if terminals.dtype == torch.bool else terminals == 1, 0)
+    future = torch.where(terminals if terminals.dtype == torch.bool else terminals == 1, 0, future)
     return (column("rewards", rewards, rows) + future).detach()

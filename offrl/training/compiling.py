@@ -6,6 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx, nn
 
+CPU_OPTIONS = {
+    "cpp_wrapper": True,  # One C++ file, with no Python between the kernels. On a GPU the capture does that.
+    # Each of these spares a first compilation about a third of its time.
+    "cpp.vec_isa_ok": True,  # Builds no trial programs. If the compiler lacks the processor's instructions, it fails.
+    "cpp_cache_precompile_headers": False,  # Headers that one file uses are not worth compiling apart.
+}
+
 
 def trace(module: nn.Module, example: Sequence[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
     """The forward and backward passes as one graph, and the module's own tensors, its first inputs.
@@ -33,8 +40,8 @@ def compiled(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Tens
 
     graph, own = trace(module, example)
     # Straight to Inductor: the graph is traced and its shapes are fixed, so guards would only cost time.
-    # The C++ wrapper takes Python out from between the kernels, which on a GPU the capture does.
-    options = {"cpp_wrapper": own[0].device.type == "cpu", "size_asserts": False}
+    options = {"size_asserts": False, **(CPU_OPTIONS if own[0].device.type == "cpu" else {})}
+    options = {name: value for name, value in options.items() if name in _inductor.list_options()}  # Versions differ.
     # Its advice, such as to lower the precision of products, is not for the person who trains.
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
         function = _inductor.compile(graph, [*own, *example], options)

@@ -93,10 +93,10 @@ class ActionLinear(nn.Module):
 
     def mean(self, features: Tensor) -> Tensor:
         """``[E, B, A]``: the mean of the outputs is the output of the mean weights."""
-        weight = self.weight.mean(2)
+        weight = self.weight.sum(2)  # Unlike a mean's, a sum's gradient is a view, and not a tensor of that size.
         if self.shared is not None:
-            weight = self.shared.mean(2).add(weight, alpha=OWN_SHARE)
-        return affine(features, weight, self.bias.mean(2))
+            weight = self.shared.sum(2).add(weight, alpha=OWN_SHARE)
+        return affine(features, weight / self.weight.shape[2], self.bias.mean(2))
 
     def picked(self, features: Tensor, action: Tensor) -> Tensor:
         """``[E * B, N]`` outputs of the ``[B]`` actions."""
