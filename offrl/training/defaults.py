@@ -9,7 +9,7 @@ from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
 from offrl.training.config import Config
 from offrl.training.plan import UNUSED, Plan
-from offrl.training.planning import plan_fields
+from offrl.training.planning import grid_axis
 from offrl.training.presets import PRESETS
 from offrl.training.world import World
 
@@ -22,7 +22,10 @@ COMPILE_STEPS = 200_000
 def decide(config: Config, data: Dataset, world: World) -> Plan:
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
-    images = any(field.grid_axis is not None for field in plan_fields(data, config["channels"]))
+    images = any(
+        grid_axis(leaf.shape, leaf.dtype.startswith("float"), config["channels"]) is not None
+        for leaf in data.schema.leaves
+    )
     batch_size = 128 if images or len(data) < 50_000 else 256
     chosen: dict[str, Any] = {
         "steps": steps,
