@@ -112,7 +112,9 @@ class Cells:
         if self.words is None:
             return np.zeros(len(self), np.bool_)
         words = [word.casefold() for word in self.words]
-        flags = FLAGS if all(word in FLAGS or word in BLANKS or word in ("0", "1") for word in words) else {}
+        letters = {word for word in words if len(word) == 1 and word in FLAGS}
+        paired = letters <= {"t", "f"} or letters <= {"y", "n"}  # F and N are two codes, and not two ways to say no.
+        flags = FLAGS if paired and all(x in FLAGS or x in BLANKS or x in ("0", "1") for x in words) else {}
         known = np.array([word in BLANKS or word in flags for word in words], np.bool_)
         return np.asarray((np.isnan(self.parsed) & ~known)[self.values])
 
@@ -129,6 +131,21 @@ class Cells:
         """Whether its words are lists of numbers."""
         return bool(self.words) and not self.kind and any(map(_LIST.fullmatch, (self.words or ())[:20]))
 
+    def with_vectors(self) -> "Cells":
+        """Text that holds a list of numbers in each cell, as JSON, NumPy or a tuple prints one, as those vectors."""
+        if not self.holds_lists:
+            return self
+        lists = [word.strip("[]()").replace(",", " ").split() for word in self.words or ()]
+        width = len(lists[self.values[0]])
+        parsed = [list(map(parse_number, items)) if len(items) == width else [np.nan] * width for items in lists]
+        vectors = np.array(parsed)[self.values]
+        if (faulty := np.isnan(vectors).any(axis=1) & ~self.empty_rows).any() or not width:
+            row = int(faulty.argmax())
+            raise DatasetError(
+                f"{self.name} must hold lists of numbers of one length, but row {row:,} holds {self.text()[row][:60]}."
+            )
+        return Cells(self.name, vectors)
+
     def numbers(self, remedy: str = "") -> Array:
         """One number a row, with NaN where it is blank, or an error that names the first row of text."""
         if self.words is None:
@@ -136,7 +153,8 @@ class Cells:
         if self.kind not in ("", "code"):
             raise DatasetError(f"{self.name} is of type {self.kind}, which offrl cannot use. Store it as numbers.")
         if self.text_rows.any():
-            raise self.refusal(self.text_rows, remedy)
+            others = self.text_rows & np.array([word.casefold() not in FLAGS for word in self.words])[self.values]
+            raise self.refusal(others if others.any() else self.text_rows, remedy)
         flags = np.array([FLAGS.get(word.casefold(), np.nan) for word in self.words])
         return np.asarray(np.where(np.isnan(flags), self.parsed, flags)[self.values])
 
@@ -177,6 +195,12 @@ class Cells:
         distinct, codes = np.unique(self.values, return_inverse=True)
         show = _spell_time if self.kind == "time" else spell
         return Cells(self.name, codes.reshape(self.values.shape), tuple(map(show, distinct)))
+
+    def head(self, rows: int) -> "Cells":
+        if self.words is None:
+            return replace(self, values=self.values[:rows])
+        used, codes = np.unique(self.values[:rows], return_inverse=True)
+        return replace(self, values=codes, words=tuple(self.words[place] for place in used))
 
     def text(self) -> Array:
         """One string a row."""
@@ -237,6 +261,11 @@ def folded(word: str) -> str:
     letters = " ".join(unicodedata.normalize("NFKC", word).casefold().replace("\0", "").split())
     letters = letters[:-1] if letters[-1:] == "." and letters[-2:-1].isalpha() else letters
     return {"true": "1", "false": "0"}.get(letters, letters)
+
+
+def level_key(word: str) -> str:
+    """As ``folded``, but the digits of a code all count: 01234 is not 1234, and 1.10 is not 1.1."""
+    return word.removesuffix(".0") if word.replace(".", "", 1).isdecimal() and word.isascii() else folded(word)
 
 
 def _is_absent(item: Any) -> bool:

@@ -6,7 +6,7 @@ It needs torch only for its specs, so reading a clean file does not wait for tor
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.cells import Array as Array
-from offrl.cells import Cells, folded, spell
+from offrl.cells import Cells, folded, level_key, spell
 from offrl.errors import DatasetError
 from offrl.names import listing, natural, plain
 
@@ -48,16 +48,21 @@ class Feature:
         if not self.levels:
             return cells.numbers()
         cells = cells.as_words()
-        places = {folded(level): place for place, level in enumerate(self.levels)}
+        exact, alike = ({key(level): place for place, level in enumerate(self.levels)} for key in (level_key, folded))
         gap = next((self.levels.index(word) for word in GAPS if word in self.levels), len(self.levels))
-        codes = [places.get(folded(word), gap if word in GAPS else len(self.levels)) for word in cells.words or ()]
+        codes = [  # A code may have lost its zeros on the way, as it does in pandas.
+            exact[key]
+            if (key := level_key(x)) in exact
+            else alike.get(folded(x), gap if x in GAPS else len(self.levels))
+            for x in cells.words or ()
+        ]
         return np.asarray(np.array(codes, np.float32)[cells.values])
 
     def united(self, other: "Feature") -> "Feature":
         """With the categories and gaps of the same feature in another part of the log."""
         if bool(self.levels) != bool(other.levels):
             raise DatasetError(f"{self.name} holds categories in one part of the log, and numbers in another.")
-        levels = {folded(level): level for level in (*other.levels, *self.levels)}
+        levels = {level_key(level): level for level in (*other.levels, *self.levels)}
         return replace(self, levels=tuple(sorted(levels.values(), key=natural)), missing=self.missing or other.missing)
 
     def decode(self, values: Array) -> Cells:
@@ -135,15 +140,21 @@ class Actions:
         )
 
     @cached_property
+    def one_hot(self) -> bool:
+        """Whether each has a column of its own. It is then known by its place."""
+        return len(self.columns) == self.count > 1 and self.labels == tuple(map(tuple, np.eye(self.count).tolist()))
+
+    @cached_property
     def names(self) -> tuple[str, ...] | None:
         """The titles, unless each action is one number."""
         numbers = not self.labels or all(len(row) == 1 and not isinstance(row[0], str) for row in self.labels)
-        return None if numbers else self.titles
+        return None if numbers or self.one_hot else self.titles
 
     @cached_property
     def answers(self) -> Array:
         """The number that a policy gives for each: the log's own, or the place of a name."""
-        return self.base + np.arange(self.count) if self.names or not self.labels else np.array(self.labels)[:, 0] + 0
+        counted = self.names or self.one_hot or not self.labels
+        return self.base + np.arange(self.count) if counted else np.array(self.labels)[:, 0] + 0
 
     def by_column(self) -> dict[str, Array]:
         """Each action column's labels."""
@@ -156,7 +167,8 @@ class Actions:
         """For each of another log's actions, its number here."""
         if found.names and not self.labels:
             raise DatasetError("The log names its actions, and the policy's log numbered them. Number them alike.")
-        if found.labels or (self.labels and not self.names):
+        by_place = (found.one_hot and not self.labels) or (not found.labels and (self.names or self.one_hot))
+        if (found.labels or self.labels) and not by_place:
             known = {title_key(title): index for index, title in enumerate(self.titles)}
             if unknown := [title for title in found.titles if title_key(title) not in known]:
                 raise DatasetError(
@@ -184,6 +196,8 @@ class Schema:
     leaves: tuple[Leaf, ...]
     actions: Actions
     masked: bool = False  # Whether the log says which actions were allowed.
+    # If the log was a table: each role with its columns or expression, as --field gives them.
+    pins: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Schema":
@@ -192,7 +206,8 @@ class Schema:
             features = tuple(Feature(**feature) for feature in leaf["features"])
             encodings = tuple(Encoding(**encoding) for encoding in leaf.get("encodings", ()))
             leaves.append(Leaf(**leaf | {"features": features, "encodings": encodings}))
-        return cls(leaves=tuple(leaves), actions=Actions(**frozen(values["actions"])), masked=values["masked"])
+        actions, pins = Actions(**frozen(values["actions"])), frozen(values.get("pins", ()))
+        return cls(leaves=tuple(leaves), actions=actions, masked=values["masked"], pins=pins)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -263,11 +278,11 @@ def as_array(value: Any) -> Array:
         return np.empty((), object)
 
 
-def column_names(value: Any) -> list[str]:
-    """Those of a frame, a series, a dict or a record array. None if any of them is not text."""
+def column_names(value: Any) -> list[Any]:
+    """Those of a frame, a series, a dict or a record array. Numbers alone are places, and not names."""
     records = getattr(getattr(value, "dtype", None), "names", None)
-    names = list(records or getattr(value, "columns", value.keys() if hasattr(value, "keys") else ()))
-    return names if all(isinstance(name, str) for name in names) else []
+    keys = list(records or getattr(value, "columns", value.keys() if hasattr(value, "keys") else ()))
+    return keys if any(isinstance(key, str) for key in keys) else []
 
 
 def feature_order(
@@ -310,7 +325,8 @@ def _by_name(leaf: Leaf, value: Any) -> Array:
         order = feature_order([feature.name for feature in features], wanted, renamed=value.renamed)
         columns = [features[place].decode(rows.reshape(len(rows), len(features))[:, place]) for place in order]
     elif wanted and (found := column_names(value)):
-        columns = [Cells.of(found[place], value[found[place]]) for place in feature_order(found, wanted)]
+        order = feature_order(list(map(str, found)), wanted)
+        columns = [Cells.of(str(found[place]), value[found[place]]) for place in order]
     elif (array := as_array(value)).dtype.kind in "OU" and wanted and array.shape[-1:] == (len(wanted),):
         columns = [Cells.of(name, array[..., place]) for place, name in enumerate(wanted)]
     else:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ class Dataset(Contents):
 
     sources: tuple[str, ...]
     options: ReadOptions  # Those that were given, and the roles that were guessed from a table's content.
-    pins: Mapping[str, str] = field(default_factory=dict)  # For a table: the --field options for all its roles.
+    is_table: bool = False
 
     @classmethod
     def from_arrays(
@@ -77,6 +77,10 @@ class Dataset(Contents):
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} transitions, {self.num_episodes:,} episodes, {self.num_actions} actions)"
+
+    @property
+    def pins(self) -> Mapping[str, str]:
+        return dict(self.schema.pins) if self.is_table else {}
 
     @property
     def num_episodes(self) -> int:
@@ -205,4 +209,4 @@ def aligned(data: Dataset, schema: Schema, *, renamed: bool = False) -> Dataset:
             f"order. Its masks must be over the policy's actions: {listing(schema.actions.titles)}."
         )
     logged = replace(logged, observations=observations, actions=numbers[logged.actions])
-    return replace(data, logged=logged, schema=replace(schema, masked=data.schema.masked))
+    return replace(data, logged=logged, schema=replace(schema, masked=data.schema.masked, pins=data.schema.pins))

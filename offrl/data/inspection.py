@@ -18,7 +18,7 @@ from offrl.names import join_names, natural
 
 def roles(data: Dataset) -> dict[str, Any]:
     uses = dict(data.uses)
-    if not data.pins and data.sources:
+    if not data.is_table and data.sources:
         uses = {name: Use("unused", "") for name in _unused(Path(data.sources[0]), set(uses))} | uses
     return {
         "roles": {name: use.role for name, use in uses.items()},

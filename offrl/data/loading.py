@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,11 @@ from offrl.data.layouts.recognition import read_log
 from offrl.data.log import Log
 from offrl.data.options import ReadOptions
 from offrl.data.tables.files import read_csv, read_parquet
+from offrl.data.tables.joining import joined, names_owners
 from offrl.data.tables.reading import table_log
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
-from offrl.names import natural
+from offrl.names import join_names, natural
 from offrl.schema import Leaf, Schema
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -92,52 +93,88 @@ def read_dataset(
         keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
     """
-    sources = [] if is_frame(source) else find_files(source)
-    leaf, parts, pins = like.leaves[0] if like else None, list[Episodes](), dict[str, str]()
+    sources, parts, reader = (
+        [] if is_frame(source) else find_files(source),
+        list[Episodes](),
+        _Reader(options, keep, bare),
+    )
+    if like:
+        reader.leaf, reader.pinned = like.leaves[0], dict(like.pins)
     with Files() as files:
-        for path in list[Path | None](sources) or [None]:
-            with _blaming([path] if path else []):
-                log = _read_log(source if path is None else path, files, options, leaf, keep, bare)
-                if log.pins and not parts:  # Later tables are read as the first was.
-                    pins, first = dict(log.pins), next(iter(log.leaves("observation").values()))
-                    leaf = leaf or Leaf(key=(), shape=first.shape[1:], dtype=first.dtype.name, features=first.features)
-                    if guesses := {role: pins[role] for role in log.guessed}:
-                        options = replace(options, field={**(options.field or {}), **guesses})
-                part = cut_episodes(log, options, None if log.pins else Cache(list(files.touched), (options, path)))
+        for paths, origin in (inputs := reader.inputs(sources) if sources else [([], source)]):
+            with _blaming(paths):
+                log = reader.log(origin, files)
+                if not parts:
+                    tabular, pins = log.is_table, tuple(log.pins.items())
+                    reader.follow(log)
+                cache = None if log.is_table else Cache(list(files.touched), (reader.options, origin))
+                part = cut_episodes(log, reader.options, cache)
             if bare:  # So that no row needs a next observation.
                 part = replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
-            if path and len(sources) > 1:  # Observations are read later, all together.
-                blamed = {key: replace(x, pick=_blaming([path])(x.pick)) for key, x in part.observations.items()}
+            if len(inputs) > 1:  # Observations are read later, all together.
+                blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}
                 part = replace(part, observations=blamed)
             parts.append(part)
         with _blaming(sources):
             episodes = merge(parts, sources) if len(parts) > 1 else parts[0]
             contents = assemble(episodes, Cache(sources + list(files.touched), options) if files.touched else None)
-    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=options, pins=pins)
+    contents = replace(contents, schema=replace(contents.schema, pins=pins))
+    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, is_table=tabular)
 
 
-def _read_log(
-    source: Any, files: Files, options: ReadOptions, like: Leaf | None, keep: Collection[str] | None, bare: bool
-) -> Log:
-    """The first two stages, for a frame or one file."""
+@dataclass
+class _Reader:
+    """The first two stages, for a frame or for each file in turn."""
 
-    def from_table(table: Table) -> Log:
-        return table_log(table, options, like=like, keep=keep, bare=bare)
+    options: ReadOptions
+    keep: Collection[str] | None
+    bare: bool
+    leaf: Leaf | None = None  # Those of the log that a table must be like.
+    pinned: Mapping[str, str] | None = None
 
-    field = options.field or {}
-    if is_frame(source):
-        return from_table(read_frame(source))
-    if is_table(source):
-        parquet = source.is_dir() or source.suffix.lower() in (".parquet", ".pq")
-        return from_table(read_parquet(source) if parquet else read_csv(source, field))
-    root = open_root(files, source, source.parent)
-    if len(root.names) == 1 and (table := lone_table(root, field)):
-        return read_attributes(
-            from_table(Table.of(*table)), root.group(root.names[0]) if table[0] != "records" else root
-        )
-    if keep:
-        raise DatasetError(f"Only a table has columns to keep, such as {next(iter(keep))}.")
-    return (read_observations if bare else read_log)(root, field)
+    @property
+    def field(self) -> dict[str, str]:
+        return {**(self.pinned or {}), **(self.options.field or {})}
+
+    def inputs(self, sources: list[Path]) -> list[tuple[list[Path], Any]]:
+        """Each file, or one table for all if they continue each other's episodes."""
+        if len(sources) > 1 and all(map(is_table, sources)) and names_owners(self.field.get("episode", "")):
+            tables = [_blaming([path])(self.table)(path) for path in sources]
+            if table := joined(tables, self.field):
+                return [(sources, table)]
+        return [([path], path) for path in sources]
+
+    def table(self, path: Path) -> Table:
+        if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+            return read_parquet(path)
+        known = [feature.name for feature in (self.leaf.features if self.leaf else ()) if feature.levels]
+        return read_csv(path, self.field, [join_names([name]) for name in (*(self.options.categorical or ()), *known)])
+
+    def log(self, origin: Any, files: Files) -> Log:
+        if is_frame(origin):
+            return self._table_log(read_frame(origin))
+        if isinstance(origin, Table) or is_table(origin):
+            return self._table_log(origin if isinstance(origin, Table) else self.table(origin))
+        root, field = open_root(files, origin, origin.parent), self.options.field or {}
+        if len(root.names) == 1 and (table := lone_table(root, field)):
+            owner = root if table[0] == "records" else root.group(root.names[0])
+            return read_attributes(self._table_log(Table.of(*table)), owner)
+        if self.keep:
+            raise DatasetError(f"Only a table has columns to keep, such as {next(iter(self.keep))}.")
+        return (read_observations if self.bare else read_log)(root, field)
+
+    def follow(self, first: Log) -> None:
+        """Read later tables as the first was read."""
+        if first.is_table:
+            column = next(iter(first.leaves("observation").values()))
+            self.leaf = self.leaf or Leaf(
+                key=(), shape=column.shape[1:], dtype=column.dtype.name, features=column.features
+            )
+            if guesses := {role: first.pins[role] for role in first.guessed}:
+                self.options = replace(self.options, field={**(self.options.field or {}), **guesses})
+
+    def _table_log(self, table: Table) -> Log:
+        return table_log(table, self.options, like=self.leaf, pinned=self.pinned or {}, keep=self.keep, bare=self.bare)
 
 
 def is_table(path: Path) -> bool:
@@ -154,6 +191,8 @@ def find_files(paths: Paths) -> list[Path]:
     named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not named:
         raise DatasetError("No dataset was given. Name a file or a folder.")
+    if any(map(is_frame, named)):
+        raise DatasetError("Several data frames are not read as one. Join them first, as pandas.concat does.")
     try:
         files = [file for path in named for file in _expand(os.fspath(path))]
     except OSError as error:

@@ -58,6 +58,7 @@ class Log:
     env_id: str | None = None
     env_setup: str | None = None  # JSON: its kwargs, and any max_episode_steps and additional_wrappers.
     # For a table: what each column is used for, the --field options that say the same, and which were guessed.
+    # A file that was converted from one has only the pins.
     uses: Mapping[str, Use] = field(default_factory=dict)
     pins: Mapping[str, str] = field(default_factory=dict)
     guessed: tuple[str, ...] = ()
@@ -69,6 +70,10 @@ class Log:
     @property
     def roles(self) -> set[str]:
         return {key[0] for key in self.fields}
+
+    @property
+    def is_table(self) -> bool:
+        return bool(self.uses)
 
     def warned(self, warning: str) -> "Log":
         return replace(self, warnings=(*self.warnings, warning))

@@ -54,6 +54,7 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
         "features": json.dumps([asdict(feature) for leaf in data.schema.leaves for feature in leaf.features]),
         "actions": json.dumps({"labels": data.schema.actions.labels, "columns": data.schema.actions.columns}),
+        "pins": json.dumps(dict(data.schema.pins)) if data.schema.pins else None,
         "num_states": json.dumps(states) if states else None,
     }
     with _creating(check_output(path, data.sources), attributes) as file:

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.cells import Cells
 from offrl.errors import DatasetError
+from offrl.names import match_names
 from offrl.schema import Leaf, align, as_array
 
 
@@ -50,6 +52,20 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def checked(value: Any, leaf: Leaf, leading: tuple[str | int, ...], advice: str = "") -> Tensor:
     return as_tensor(align(leaf, value, leading, advice), leaf.label)
+
+
+def with_index(frame: Any) -> Any:
+    """With the named levels of a pandas index as columns."""
+    names = frame.index.names if hasattr(type(frame), "iloc") else ()
+    levels = [name for name in names if name is not None and name not in frame.columns]
+    return frame.reset_index(levels) if levels else frame
+
+
+def mask_in(frame: Any, wanted: str) -> Any:
+    """``[B, A]`` from the columns that held the log's masks, if the frame has them."""
+    if not wanted or not (names := match_names((x for x in frame.columns if isinstance(x, str)), wanted)):
+        return None
+    return np.column_stack([Cells.of(name, frame[name]).with_vectors().numbers() for name in names])
 
 
 def checked_mask(value: Any, shape: tuple[int, ...]) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from offrl.data.columns import is_frame
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
-from offrl.policy.observations import checked, checked_mask, leaves_of, unpadded
+from offrl.policy.observations import checked, checked_mask, leaves_of, mask_in, unpadded, with_index
 from offrl.policy.oddities import UNMASKED, warn_of_oddities
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
@@ -55,7 +55,7 @@ class Policy:
         """For a pandas or Polars frame of raw rows, one of the same kind and index with the decisions.
 
         It has the action's columns, under the log's names and with its labels, and the decision's expected return
-        as ``value``. Features are found by name, and other columns are ignored.
+        as ``value``. Features and masks are found by name, and other columns are ignored.
         """
         if not is_frame(frame):
             raise DatasetError(f"decide takes a data frame, got {type(frame).__name__}. For arrays, use predict.")
@@ -65,7 +65,10 @@ class Policy:
                 "Use `offrl predict`, which follows each episode, or policy.actor()."
             )
         frame = frame.collect() if hasattr(type(frame), "collect") else frame
-        answers = self._answer(self._valued, frame, None, action_mask, acts=True)
+        rows = with_index(frame)
+        if action_mask is None:
+            action_mask = mask_in(rows, dict(self.schema.pins).get("action_mask", ""))
+        answers = self._answer(self._valued, rows, None, action_mask, acts=True)
         columns = {name: labels[answers[:, 0].astype(int)] for name, labels in self.schema.actions.by_column().items()}
         if self.readout.network.head is not None:
             columns["expected_value" if "value" in columns else "value"] = answers[:, 1]

@@ -52,7 +52,7 @@ def with_column_inputs(model: Any, leaf: Leaf) -> Any:
     initializers = [*graph.initializer, helper.make_tensor("offrl.last_axis", TensorProto.INT64, [1], [-1])]
     parts = [*nodes, *graph.node], graph.name, [*inputs, *masks], list(graph.output), initializers
     graph.CopyFrom(helper.make_graph(*parts, value_info=list(graph.value_info)))
-    model.opset_import.append(helper.make_opsetid(_ML, 2))
+    model.opset_import.append(helper.make_opsetid(_ML, 4))  # The first in which NaN finds its key.
     return model
 
 

@@ -86,7 +86,7 @@ def _predictions(
     rows, steps, episodes = torch.from_numpy(store.rows), torch.from_numpy(store.steps), store.episodes
     # Interleaved episodes go back to the file's own order.
     order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(rows))
-    labels = actions.by_column() if data.pins else {}
+    labels = actions.by_column() if data.is_table or policy.schema.pins else {}
     with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
         for batch in batches(policy, order):
             decision, index = policy.readout(transitions.policy_input(rows[batch], steps[batch])), batch.numpy()
@@ -102,7 +102,9 @@ def _predictions(
                 columns |= {"values": q_values[np.arange(len(action)), action], "q_values": q_values}
                 if quantiles:
                     columns["quantiles"] = decision.quantiles.numpy()
-            columns = _flattened(columns, action, actions.titles) if as_table else columns
+            columns = (
+                _flattened(columns, action, actions.names or list(map(spell, actions.answers))) if as_table else columns
+            )
             own = {f"recommended_{name}": column[action] for name, column in labels.items()}
             kept = {f"input_{x}" if x in columns or x in own else x: column[index] for x, column in data.kept.items()}
             yield kept | own | columns

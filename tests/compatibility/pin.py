@@ -1,7 +1,7 @@
 """Pins what a release writes and answers, for ``tests/test_compatibility.py`` to hold later releases to.
 
-With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. The folder must
-be new. The runs, by default all, must include those that the commands use.
+With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. The folder
+must be new. The runs, by default all, must include those that the commands use.
 
 Each run is stopped partway, so that one folder pins both its answers and what it goes on to learn. The functions
 that ask the questions use only the public interface, and the tests ask through them too.

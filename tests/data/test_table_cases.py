@@ -121,11 +121,11 @@ def test_text_is_categories_and_na_among_countries_is_a_country(table):
         "ok": False,
         "sex": ("F", "M"),
         "state": ("CA", "TX"),
-        "zip": ("", "99", "1234"),
+        "zip": ("", "99", "01234", "1234"),
     }
-    expected = [[2, 1, np.nan, 1, 1, 1, 2], [1, 2, 7, 0, 0, 0, 1], [0, 1, np.nan, 1, 0, 1, 2], [0, 0, 9, 0, 0, 1, 0]]
+    expected = [[2, 1, np.nan, 1, 1, 1, 2], [1, 2, 7, 0, 0, 0, 1], [0, 1, np.nan, 1, 0, 1, 3], [0, 0, 9, 0, 0, 1, 0]]
     np.testing.assert_array_equal(data.transitions()["observation"], expected)
-    assert "'tx' is read as 'TX'" in said(data)
+    assert "'tx' is read as 'TX'" in said(data) and "'01234' and '1234' are two categories" in said(data)
 
 
 def test_next_features_share_their_categories_and_may_be_empty_at_the_end(table):

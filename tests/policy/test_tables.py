@@ -211,3 +211,38 @@ def test_the_table_scaler_worked_by_hand():
     expected = [[*row, 0, 0] for row in expected]
 
     assert scaler(rows, torch.tensor([[False, False, False, True]]))[0].tolist() == expected
+
+
+@pytest.fixture(scope="module")
+def masked(tmp_path_factory):
+    """Trained on a converted table. A call is best, where it is allowed."""
+    folder, rng = tmp_path_factory.mktemp("masked"), np.random.default_rng(0)
+    frame = pd.DataFrame({"who": range(600), "zone": rng.choice([10, 20, np.nan], 600), "x": rng.normal(size=600)})
+    frame = frame.assign(can_call=rng.choice(["yes", "no"], 600), can_mail="yes")
+    frame["how"] = np.where((frame.can_call == "yes") & (rng.random(600) < 0.5), "call", "mail")
+    frame.assign(gain=1 * (frame.how == "call")).to_csv(folder / "log.csv", index=False)
+    fields = ["episode=who", "action=how", "reward=gain", "observation=zone,x", "action_mask=can_call,can_mail"]
+    options = [*(f"--field={field}" for field in fields), "--categorical=zone", "--one-step"]
+    facts("convert", folder / "log.csv", folder / "log.h5", *options)
+    return offrl.train(folder / "log.h5", folder / "run", **QUICK), frame.drop(columns="how")
+
+
+def test_masks_and_ids_are_found_by_the_names_that_the_table_had(masked, tmp_path):
+    policy, frame = masked
+    expected = np.where(frame.can_call == "yes", "call", "mail")
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    facts("predict", policy.run.path, "--dataset", tmp_path / "new.csv", "--out", tmp_path / "out.csv")
+    found = pd.read_csv(tmp_path / "out.csv")
+
+    assert (found.recommended_how == expected).all() and (found.who == frame.who).all()
+    # A feature may be in the index, and another column may be called by a number.
+    assert (policy.decide(frame.set_index("x").rename(columns={"who": 0})).how == expected).all()
+
+
+def test_onnx_takes_a_code_that_is_missing(masked, tmp_path):
+    policy, frame = masked
+    offrl.export(policy, tmp_path / "policy.onnx")
+    feed = {name: frame[name].to_numpy("f4") for name in ("zone", "x")} | {"action_mask": np.ones((600, 2), bool)}
+    values = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, feed)[1]
+
+    np.testing.assert_allclose(values.reshape(600, 2), policy.q_values(frame), atol=1e-4)

@@ -36,11 +36,13 @@ def checked_rows(log: Log, options: ReadOptions) -> Log:
     log = replace(log, features=next(iter(log.leaves("observation").values())).features)
     if options.one_step:
         log = _one_step(log)
-    if not (log.roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps):
+    if not (
+        log.roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps or options.episode_end == "truncated"
+    ):
         raise MissingFieldError(
-            "The field terminals is missing, so nothing says where episodes end. Name the flag with "
-            "--field terminated=NAME or an episode column with --field episode=NAME, or give "
-            "--max-episode-steps if all episodes have one length. If each row is a whole episode, give --one-step."
+            "The field terminals is missing, so nothing says where episodes end. Name the flag with --field "
+            "terminated=NAME or an episode column with --field episode=NAME. Or give --max-episode-steps if all have "
+            "one length, --one-step if each row is one, or --episode-end truncated if the log is one that goes on."
         )
     return log if log.trailing or log.runs is not None else _without_unused_tail(log)
 

@@ -41,7 +41,7 @@ def in_order(log: Log, cache: Cache | None) -> Log:
 
 
 def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
-    """A log with no episode column, oldest row first. A time that was not ``named`` only turns the log round."""
+    """A log with no episode column, oldest row first. A time that was not ``named`` may be a countdown."""
     clock = log.fields["time",]
     if not clock.is_numeric or clock.shape[1:] or np.isnan(clock.read()).any():
         return log if not named or (np.diff(_cells(clock).ranks) >= 0).all() else _refuse_text(clock)
@@ -50,14 +50,14 @@ def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
     if not (falls & ~_flagged(log)[:-1]).any():  # It rises, or starts again with each episode.
         return log
     order = np.argsort(times, kind="stable") if (np.diff(times) > 0).any() else np.arange(len(log))[::-1]
-    if (np.diff(times) > 0).any() and (not named or (np.diff(times[order]) == 0).any()):
+    if not named or ((np.diff(times) > 0).any() and (np.diff(times[order]) == 0).any()):
         doubt = (
             f"{clock.name} falls at row {falls.argmax() + 1:,}, and no column names the episodes. Name one with "
             "--field episode=NAME, or keep the file's order with --field time=."
         )
         if named:
             raise DatasetError(f"Several rows share a time, so their order is in doubt: {doubt}")
-        return log.warned(doubt)
+        return log.warned(f"{doubt} To sort the rows by it, give --field time={clock.name}.")
     return _reordered(log.warned(f"The rows were put in the order of {clock.name}."), order, cache)
 
 

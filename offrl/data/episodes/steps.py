@@ -110,7 +110,8 @@ def _uses(log: Log, options: ReadOptions) -> dict[str, Use]:
     uses: dict[str, Use] = {}
     for (role, *_), column in log.fields.items():
         reason = f"--field {role}" if role in (options.field or {}) else "its name"
-        uses |= dict.fromkeys([x.name for x in column.features] or [column.name], Use(role, reason))
+        names = [] if log.settled else [x.name for x in column.features]  # offrl's own files hold them as one array.
+        uses |= dict.fromkeys(names or [column.name], Use(role, reason))
     return uses
 
 
@@ -174,7 +175,7 @@ def _numbered(log: Log, column: Column, count: int | None, base: int | None, ste
 
 def _are_places(log: Log, steps: Flags) -> bool:
     """A table's numbers are labels. An array's are too, if they are far from 0, 1, 2 and none is a stray."""
-    if log.pins:
+    if log.is_table:
         return False
     values = scalars(log.fields["action",])
     values = values if steps.all() else values[steps]

@@ -36,7 +36,7 @@ def _leaves(key: Key, name: str, value: Any) -> Fields:
             path: leaf for part, inner in parts for path, leaf in _leaves((*key, part), f"{name}/{part}", inner).items()
         }
     if key[0].endswith("observation") and not hasattr(value, "to_frame") and column_names(value):
-        columns = [Column.of(part, as_array(value[part])) for part in column_names(value)]
+        columns = [Column.of(str(part), as_array(value[part])) for part in column_names(value)]
         if all(column.is_numeric and len(column.shape) == 1 for column in columns):
             return {key: stack(name, columns)}
     if (array := as_array(value)).dtype == object and not array.shape:

@@ -41,11 +41,13 @@ def read_observations(root: Group, field: Mapping[str, str]) -> Log:
 
 def bare_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, str]:
     """``field``, without the roles that scoring does not use and the optional fields that the file lacks."""
-    kept = {role: name for role, name in field.items() if role == "observation" or not name or _has(names, role, name)}
+    kept = {
+        role: name for role, name in field.items() if role == "observation" or not name or has_field(names, role, name)
+    }
     return kept | dict.fromkeys(_UNUSED, "")
 
 
-def _has(names: Iterable[str], role: str, wanted: str) -> bool:
+def has_field(names: Iterable[str], role: str, wanted: str) -> bool:
     try:
         return bool(expressions_in({role: wanted}, list(names)) or match_names(names, wanted))
     except MissingFieldError:

@@ -42,6 +42,7 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
         renumbered_from=root.integer("original_action_base"),
         action_labels=actions.get("labels", named),
         action_columns=actions.get("columns", ("action",)),
+        pins=json.loads(root.text("pins") or "{}"),
         num_states={tuple(key): int(count) for key, count in json.loads(root.text("num_states") or "[]")},
     )
     return read_attributes(log, root)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from offrl.cells import Cells
 from offrl.data.log import Use
 from offrl.data.options import ReadOptions
@@ -15,6 +17,13 @@ from offrl.names import MissingFieldError, join_names, listing, match_names, nat
 from offrl.schema import Leaf, feature_order
 
 _KINDS = {"number": "a number", "time": "a time", "text": "a category", "code": "a category", "vector": "a vector"}
+_ROLE_LEAKS = {
+    "reward": "the reward",
+    "terminated": "the end",
+    "done": "the end",
+    "episode": "an id",
+    "time": "a clock",
+}
 _HARMS = {
     "a clock": "Later rows will lie outside the times that the policy learnt from",
     "an id": "The policy would learn it by heart, and new ones will not match",
@@ -56,17 +65,17 @@ def choose_features(
     why = "--field observation" if listed else "its name"
     uses = {name: Use("observation", f"{why}; {_KINDS[kind]}") for name, kind in kinds.items()}
     warnings = [f"{x} is not a feature, so --categorical has no effect on it." for x in declared if x not in kinds]
+    others = [name for name in roles.free(table) if not is_named_like_an_id(name)]
+    if not (listed or following) and len(others) > len(named) + 1:
+        warnings.append(
+            f"Only {listing(named)} is taken as observed, for its name, and not {listing(others)}. To choose, give "
+            "--field observation=NAME,NAME. To use every column that may be a feature, give --field observation=."
+        )
     for name, kind in kinds.items():
+        leak = next((x for role, x in _ROLE_LEAKS.items() if roles.columns.get(role) == [name]), None)
         # A log in RL's own terms may well hold its reward or its clock in the observation.
-        leak = outcomes.leak(table.columns[name], kind) if outcomes and listed and kind != "vector" else None
-        same = {
-            "reward": "the reward",
-            "terminated": "the end",
-            "done": "the end",
-            "episode": "an id",
-            "time": "a clock",
-        }
-        leak = next((x for role, x in same.items() if roles.columns.get(role) == [name]), leak)
+        if not leak and outcomes and listed and kind != "vector":
+            leak = outcomes.leak(table.columns[name], kind)
         if leak:
             warnings.append(f"The feature {name} looks like {leak}, which is a leak. {_HARMS[leak]}, so leave it out.")
         elif kind == "number" and is_named_like_an_id(name):
@@ -85,20 +94,22 @@ def _guess(table: Table, roles: Roles, declared: list[str], outcomes: Outcomes |
             reason = f"it is of type {cells.kind or 'list'}"
         elif cells.empty_rows.all():
             reason = "it is empty"
-        elif name not in declared and is_named_like_an_id(name):
+        elif name not in declared and is_named_like_an_id(name) and len(np.unique(cells.values)) > 2:
             reason = "it looks like an id"
         else:
             kind = _kind(table, cells, name in declared)
-            leak = outcomes.leak(cells, kind) if outcomes and name not in declared else None
-            after = outcomes and outcomes.follows_decision(cells)
-            reason = (
-                f"it looks like {leak}" if leak else "it seems to be recorded after the decision" if after else None
-            )
+            if outcomes and name not in declared and (leak := outcomes.leak(cells, kind)):
+                reason = f"it looks like {leak}"
+            elif outcomes and outcomes.follows_decision(cells):
+                reason = "it seems to be recorded after the decision"
         if reason:
             uses[name] = Use("unused", reason)
         else:
             kinds[name], uses[name] = kind, Use("observation", f"it has no other role; {_KINDS[kind]}")
-    left = "; ".join(f"{name}, since {use.reason}" for name, use in list(uses.items()) if use.role == "unused")[:600]
+    reasons = {x: f"the field {role} reads it" for role in roles.expressions for x in roles.columns[role]}
+    reasons = {name: reason for name, reason in reasons.items() if name not in roles.columns.get("action", ())}
+    reasons |= {name: use.reason for name, use in uses.items() if use.role == "unused"}
+    left = "; ".join(f"{name}, since {reason}" for name, reason in reasons.items())[:600]
     if not kinds:
         raise MissingFieldError(
             f"Found no observations: no column is left to be a feature. The fields are {listing(table.columns, 40)}. "

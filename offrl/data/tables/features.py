@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offrl.cells import BLANKS, Array, Cells, folded
+from offrl.cells import BLANKS, Array, Cells, folded, level_key
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.errors import DatasetError
 from offrl.names import natural
@@ -20,8 +20,9 @@ _FEW_MEASURES = 20  # Up to this many values such as 4G or 5 mg may well be labe
 def kind_of(cells: Cells, declared: bool) -> str:
     """The ``kind`` of feature that the column is. Numbers with some text among them are refused."""
     if declared or cells.kind == "code":
-        long = any(len(word) > 15 for word in cells.words or ())
-        return "text" if long or cells.kind == "time" or cells.text_rows.any() else "code"
+        spelt = [word for word in cells.words or () if word.casefold() not in BLANKS]
+        blurred = any(len(x) > 15 for x in spelt) or len({*map(folded, spelt)}) < len({*map(level_key, spelt)})
+        return "text" if blurred or cells.kind == "time" or cells.text_rows.any() else "code"
     if cells.words is None or cells.kind or not cells.text_rows.any():
         return "time" if cells.kind == "time" else "number"
     if cells.times is not None:
@@ -44,11 +45,17 @@ def describe(cells: Cells, kind: str, warnings: list[str]) -> Feature:
     ).as_words()
     words = cells.words or ()
     levels: dict[str, str] = {}
-    merged = []
+    doubts = []
     for _, word in sorted(zip(-np.bincount(cells.values, minlength=len(words)), words, strict=True)):
-        if (level := levels.setdefault(folded(word), word)) != word:
-            merged.append(f"In {cells.name}, {word!r} is read as {level!r}.")
-    warnings += merged[:3]
+        if (level := levels.setdefault(level_key(word), word)) != word:
+            doubts.append(f"In {cells.name}, {word!r} is read as {level!r}.")
+    alike: dict[str, str] = {}
+    for word in levels.values():
+        if (other := alike.setdefault(folded(word), word)) != word:
+            doubts.append(
+                f"In {cells.name}, {other!r} and {word!r} are two categories. If they are one, spell them alike."
+            )
+    warnings += doubts[:3]
     return Feature(name=cells.name, kind=kind, levels=tuple(sorted(levels.values(), key=lambda x: (natural(x), x))))
 
 

@@ -7,7 +7,7 @@ import csv
 import glob
 import gzip
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
@@ -34,6 +34,7 @@ _AS_TEXT = (  # Lenient about line ends and short rows.
     "auto_detect=false, header=false, null_padding=true, strict_mode=false, parallel=false, "
     "quote='\"', escape='\"', comment='', hive_partitioning=false"
 )
+_YEAR = re.compile(r"(19|20)\d\d")
 _NUMERIC = re.compile(r"boolean|u?(tiny|small|big|huge)int|u?integer|float|double|decimal")
 
 
@@ -48,7 +49,7 @@ class _Top:
     score: tuple[int, ...]
 
 
-def read_csv(path: Path, field: Mapping[str, str]) -> Table:
+def read_csv(path: Path, field: Mapping[str, str], categories: Collection[str] = ()) -> Table:
     remedy = "Save it as CSV in UTF-8, with the same columns in every row."
     with _database(remedy) as connection:
         top = max((_top(path, separator, field) for separator in SEPARATORS), key=lambda top: top.score)
@@ -58,7 +59,8 @@ def read_csv(path: Path, field: Mapping[str, str]) -> Table:
         samples = {x: list(dict.fromkeys(map(str.strip, below.get(int(x[1:]), ())))) for x in names}
         example = _point_example({names[label]: sample for label, sample in samples.items()}, top.separator)
         point = example[0] if example else "." if top.separator == "," else None
-        casts = {label: _cast(label, sample, point) for label, sample in samples.items()}
+        spelt = _spelt(tuple(names.values()), field, categories)
+        casts = {x: _cast_id(x, y) if names[x] in spelt else _cast(x, y, point) for x, y in samples.items()}
         if not (columns := _scan(connection, path, top, names, casts)):
             return Table.of("csv", [])
         if again := {x: x for x, cells in columns.items() if cells.words is None and not _all_read(cells)}:
@@ -152,7 +154,8 @@ def _check_header(top: _Top) -> None:
             "cells, and close or remove any quote that is left open."
         )
     numbers = [name for name in names if any(pattern.fullmatch(name) for pattern in NUMBERS.values())]
-    if numbers and not top.score[0] and numbers != list(map(str, range(len(numbers)))):
+    titles = numbers == list(map(str, range(len(numbers)))) or all(map(_YEAR.fullmatch, numbers))
+    if not top.score[0] and not titles:
         raise DatasetError(
             f"The table seems to have no header row: it starts with {top.separator.join(names)[:60]!r}. Add a first "
             "line that names each column, and then choose among them with --field action=NAME --field reward=NAME."
@@ -169,6 +172,23 @@ def _point_example(samples: Mapping[str, list[str]], separator: str) -> tuple[st
     return None
 
 
+def _spelt(names: tuple[str, ...], field: Mapping[str, str], categories: Collection[str]) -> set[str]:
+    """The columns of labels, in which 1.10 may not be 1.1, and none is a word."""
+    roles = ("episode", "env", "action")
+    usual = {name for role in roles for family in find_roles(names).get(role, ()) for name in family}
+    return usual.union(
+        *(match_names(names, x) for x in (*categories, *(field[role] for role in roles if role in field)))
+    )
+
+
+def _cast_id(label: str, sample: list[str]) -> str:
+    """As ``_cast``, for whole numbers that lose nothing of their spelling."""
+    if not all(cell.isdecimal() and _PLAIN["."].fullmatch(cell) for cell in filter(None, sample)) or not any(sample):
+        return label
+    number = f"TRY_CAST({label} AS BIGINT)"
+    return f"CASE WHEN {label} IS NULL THEN 'nan'::DOUBLE WHEN {number}::VARCHAR = {label} THEN {number} ELSE 'inf' END"
+
+
 def _cast(label: str, sample: list[str], point: str | None) -> str:
     """SQL for a column of plain numbers, with infinity where a cell is anything else. Other columns stay text."""
     blanks = {cell for cell in sample if cell.casefold() in BLANKS}
@@ -177,7 +197,7 @@ def _cast(label: str, sample: list[str], point: str | None) -> str:
         return label
     number = f"""TRY_CAST({f"replace({label}, ',', '.')" if point == "," else label} AS DOUBLE)"""
     doubts = [] if point == "." else [f"contains({label}, '.')"]
-    doubts += [f"({label} >= '00' AND {label} < '0:')"] * all(cell.isdecimal() for cell in cells)  # An id such as 007.
+    doubts += [f"({label} >= '00' AND {label} < '0:')"] * all(cell.isdecimal() for cell in cells)  # A kept id: 007.
     otherwise = "'inf'" if blanks <= {""} else f"if(list_contains({sorted(blanks)}, {label}), 'nan'::DOUBLE, 'inf')"
     cases = "".join(f" WHEN {doubt} THEN {otherwise}" for doubt in doubts)
     return f"CASE WHEN {label} IS NULL THEN 'nan'::DOUBLE{cases} ELSE coalesce({number}, {otherwise}) END"
@@ -245,7 +265,10 @@ def _check_quotes(columns: list[Cells], top: _Top) -> None:
     """A quote that is never closed swallows the following rows, up to the next quote, into one cell."""
     for cells in columns:
         for place, word in enumerate(cells.words or ()):
-            if "\n" in word and word.count(top.separator) + 1 >= max(3, len(top.header)):
+            # In prose, a space follows each comma.
+            if "\n" in word and len(re.findall(f"[{top.separator}](?! [^\\W\\d])", word)) + 1 >= max(
+                3, len(top.header)
+            ):
                 row = int((cells.values == place).argmax())
                 raise DatasetError(f"A cell in row {row:,} opens a quote that runs on over later rows. Close it.")
 

@@ -5,28 +5,38 @@ from dataclasses import replace
 
 import numpy as np
 
-from offrl.cells import Array, Cells, doubts_about_ids, filled, parse_number
+from offrl.cells import Array, Cells, doubts_about_ids, filled
 from offrl.data.columns import Column
-from offrl.data.layouts.bare import bare_roles, with_stand_ins
+from offrl.data.layouts.bare import bare_roles, has_field, with_stand_ins
 from offrl.data.layouts.flat import gather
 from offrl.data.log import MISSING_WORDS, Fields, Log, Use
 from offrl.data.options import ReadOptions
 from offrl.data.tables.choosing import choose_features
 from offrl.data.tables.features import describe, matrix
-from offrl.data.tables.leaks import Outcomes
+from offrl.data.tables.leaks import Outcomes, is_named_like_an_id
 from offrl.data.tables.marks import check_marks, with_decimal_mark
 from offrl.data.tables.roles import Roles, clock_of, codes_of, named_roles, require_decisions, with_guesses
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
-from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, join_names, listing, match_names
+from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, join_names, listing, match_names, role_of
 from offrl.schema import Leaf
 
 
 def table_log(
-    table: Table, options: ReadOptions, *, like: Leaf | None, keep: Collection[str] | None, bare: bool
+    table: Table,
+    options: ReadOptions,
+    *,
+    like: Leaf | None,
+    pinned: Mapping[str, str],
+    keep: Collection[str] | None,
+    bare: bool,
 ) -> Log:
-    """See ``read_dataset`` for the arguments. Nothing is guessed about a table that must be ``like`` another."""
-    field = dict(options.field or {})
+    """See ``read_dataset`` for the arguments.
+
+    Nothing is guessed about a table that must be ``like`` another, whose roles are ``pinned`` where this has them too.
+    """
+    inherited = {x: text for x, text in pinned.items() if "observation" not in x and has_field(table.columns, x, text)}
+    field = inherited | dict(options.field or {})
     if like and like.features and "observation" in field and not match_names(table.columns, field["observation"]):
         del field["observation"]  # Its features say better which is missing.
     field = bare_roles(table.columns, field) if bare else field
@@ -38,7 +48,7 @@ def table_log(
         require_decisions(table, roles)
         roles = roles if like else with_guesses(table, roles, options)
     fields: Fields = {}
-    warnings = list(roles.warnings)
+    warnings = [*table.warnings, *roles.warnings]
     unread = ("observation", "next_observation", *(LABEL_ROLES if options.one_step else ()))
     for role in (role for role in roles.columns if role not in unread):
         fields |= _read_role(table, roles, role, warnings)
@@ -46,12 +56,12 @@ def table_log(
     if twice := table.repeated & {*choice.kinds, *(name for names in roles.columns.values() for name in names)}:
         raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
     warnings += choice.warnings
-    fields |= _read_features(table, choice.kinds, choice.following, like, warnings)
+    fields |= _read_features(table, choice.kinds, choice.following, like, "observation" in roles.columns, warnings)
     for name in _kept(table, roles, keep):
         cells = table.columns[name]
         fields["kept", name] = Column.of(name, cells.text() if cells.words or cells.kind == "time" else cells.values)
     uses = dict(choice.uses)
-    for role, names in roles.columns.items():
+    for role, names in sorted(roles.columns.items(), key=lambda item: item[0] not in roles.expressions):
         reason = f"--field {role}" if role in field else roles.guessed.get(role, "its name")
         uses |= {} if role.endswith("observation") else dict.fromkeys(names, Use(role, reason))
     chosen = {**roles.columns, "observation": list(choice.kinds), "next_observation": choice.following}
@@ -89,7 +99,7 @@ def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fi
     elif len(columns) > 1 and role in ("reward", *FLAG_ROLES):
         raise DatasetError(f"{name} are several columns for the field {role}. Choose one, or join them with + or 'or'.")
     else:
-        numbers = [_numbers(cells) for cells in columns]
+        numbers = [cells.with_vectors().numbers() for cells in columns]
         values = np.nan_to_num(np.stack(numbers, -1) if len(numbers) > 1 else numbers[0], posinf=np.inf, neginf=-np.inf)
     fields: Fields = {(role,): Column.of(name, values)}
     for cells in (cells for cells in columns if cells.empty_rows.any() and not role.startswith("next_")):
@@ -102,7 +112,7 @@ def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fi
 
 def _read_actions(columns: Sequence[Cells]) -> Fields:
     parts = {}
-    for cells in map(_vectors, columns):
+    for cells in map(Cells.with_vectors, columns):
         words = [word for word in cells.words or () if word.casefold() not in MISSING_WORDS]
         named = cells.kind == "time" or np.isnan(replace(cells, words=tuple(words)).parsed).any()
         values = cells.text() if named and cells.kind in ("", "code", "time") else cells.numbers()
@@ -111,27 +121,6 @@ def _read_actions(columns: Sequence[Cells]) -> Fields:
         parts[cells.name] = Column.of(cells.name, values)
     first = next(iter(parts.values()))
     return {("action",): first} | {("action_part", name): column for name, column in parts.items() if len(parts) > 1}
-
-
-def _numbers(cells: Cells) -> Array:
-    return _vectors(cells).numbers()
-
-
-def _vectors(cells: Cells) -> Cells:
-    """Text that holds a list of numbers in each cell, as JSON, NumPy or a tuple prints one, as those vectors."""
-    if not cells.holds_lists:
-        return cells
-    lists = [word.strip("[]()").replace(",", " ").split() for word in cells.words or ()]
-    width = len(lists[cells.values[0]])
-    parsed = [list(map(parse_number, items)) if len(items) == width else [np.nan] * width for items in lists]
-    if (
-        faulty := np.isnan(vectors := np.array(parsed)[cells.values]).any(axis=1) & ~cells.empty_rows
-    ).any() or not width:
-        row = int(faulty.argmax())
-        raise DatasetError(
-            f"{cells.name} must hold lists of numbers of one length, but row {row:,} holds {cells.text()[row][:60]}."
-        )
-    return Cells(cells.name, vectors)
 
 
 def _outcomes(table: Table, roles: Roles, fields: Fields) -> Outcomes | None:
@@ -149,7 +138,12 @@ def _outcomes(table: Table, roles: Roles, fields: Fields) -> Outcomes | None:
 
 
 def _read_features(
-    table: Table, kinds: Mapping[str, str], following: Sequence[str], like: Leaf | None, warnings: list[str]
+    table: Table,
+    kinds: Mapping[str, str],
+    following: Sequence[str],
+    like: Leaf | None,
+    named: bool,
+    warnings: list[str],
 ) -> Fields:
     now, after = ([table.columns[name] for name in names] for names in (kinds, following))
     for cells in after:
@@ -157,7 +151,9 @@ def _read_features(
     if "vector" in kinds.values() or (after and len(after) != len(now)):
         chosen = {"observation": join_names(kinds), "next_observation": join_names(following)}
         texts = {name for name, kind in kinds.items() if kind == "text"}
-        columns = {x.name: Column.of(x.name, x.text() if x.name in texts else _numbers(x)) for x in now + after}
+        columns = {
+            x.name: Column.of(x.name, x.text() if x.name in texts else x.with_vectors().numbers()) for x in now + after
+        }
         return gather(list(columns), columns.__getitem__, chosen)
     # An episode's last row may have no next observation at all.
     unknown = np.logical_and.reduce([cells.empty_rows for cells in after]) if after else None
@@ -165,8 +161,8 @@ def _read_features(
     features = tuple(describe(cells, kind, warnings) for cells, kind in zip(both, kinds.values(), strict=True))
     rows = matrix(features, both, like.dtype if like else None)
     if len(features) == 1 and not (features[0].levels or features[0].missing or (like and like.shape)):
-        whole = (values := features[0].encode(both[0])) == np.floor(values + 0.0)
-        rows = values.astype(np.int64) if whole.all() and np.abs(rows).max() < 2**53 else rows[:, 0]
+        values = features[0].encode(both[0])
+        rows = values.astype(np.int64) if _are_states(now[0].name, values, like, named) else rows[:, 0]
     elif like and like.dtype.startswith(("int", "uint", "bool")) and (rows == rows.astype(like.dtype)).all():
         rows = rows.astype(like.dtype)  # As the earlier log has them, so that it is known again.
     name = now[0].name + f"..{now[-1].name}" * (len(now) > 1)
@@ -182,6 +178,15 @@ def _read_features(
     return fields
 
 
+def _are_states(name: str, values: Array, like: Leaf | None, named: bool) -> bool:
+    """Whether a lone feature's numbers stand for states, and not for amounts such as ages."""
+    if (values != np.floor(values + 0.0)).any() or float(values.max()) >= 2**53 or float(values.min()) <= -(2**53):
+        return False
+    if like:
+        return like.dtype.startswith("int")
+    return role_of(name) == "observation" or (named and float(values.min()) <= 1)
+
+
 def _joined(now: Cells, after: Cells, known: Array) -> Cells:
     """A feature and its next value as one column, so that both get the same categories."""
     if now.words is None and after.words is None:
@@ -195,6 +200,8 @@ def _kept(table: Table, roles: Roles, keep: Collection[str] | None) -> list[str]
     if keep is None:
         return []
     names = [name for role in ("episode", "step", "time") for name in roles.columns.get(role, ())]
+    if "episode" not in roles.columns:
+        names += filter(is_named_like_an_id, roles.free(table))
     for wanted in keep:
         if not (found := match_names(table.columns, wanted)):
             raise DatasetError(f"There is no column {wanted!r}. The columns are {listing(table.columns, 40)}.")

@@ -17,6 +17,8 @@ from offrl.names import FLAG_ROLES, TERMINATION_ROLES, MissingFieldError, assign
 
 _VAGUE_EPISODES = ("session", "sessions", "sessionid")
 _VAGUE_ENDS = ("term", "terms", "ended", "finished")
+_PERIOD = re.compile(r"(?i)(^|[\W_])(year|quarter|month|week|day|date|period|visit|wave|round)(_?(no|number))?$")
+_COUNTED = re.compile(r"\D*\d+\D*|\d{4}[- ]?[A-Za-z]\d\d?")  # Such as week 8, or 2023Q1.
 _LUCK = 1e-3  # The chance at which a flag is no longer thought to fall on last rows alone by accident.
 
 
@@ -52,6 +54,9 @@ def named_roles(table: Table, field: Mapping[str, str]) -> Roles:
     usual = [table.columns[name] for name in columns.get("observation", ())]
     if "observation" not in field and len(usual) == 1 and _is_place(usual[0]) and "next_observation" not in columns:
         del columns["observation"]  # Such as the state in an address: one feature among others.
+    vague = ("t", "steps") if field.get("time") else ("steps",) * ("observation" not in columns)
+    if "step" not in field and plain(columns.get("step", [""])[0]) in vague:
+        del columns["step"]  # Such as a temperature, or the steps that were walked.
     if "observation" not in columns and "next_observation" not in field:
         columns.pop("next_observation", None)
     columns |= {role: list(expression.columns.values()) for role, expression in expressions.items()}
@@ -117,11 +122,19 @@ def clock_of(columns: Sequence[Cells]) -> Array:
     (cells,) = columns
     if not cells.text_rows.any() and not (cells.words and cells.kind):
         return cells.numbers()
-    return cells.text() if cells.times is None else cells.times
+    if cells.times is not None:
+        return cells.times
+    words = cells.words or ()
+    counted = all(map(_COUNTED.fullmatch, words)) and len({re.sub(r"\d+", "0", word) for word in words}) == 1
+    return cells.ranks if counted else cells.text()
 
 
 def _is_place(cells: Cells) -> bool:
-    return plain(cells.name) in ("state", "screen", "image", "feature") and bool(cells.text_rows.all())
+    return plain(cells.name) in ("state", "screen", "image", "feature") and _is_text(cells)
+
+
+def _is_text(cells: Cells) -> bool:
+    return bool(cells.text_rows.any() and np.isnan(cells.parsed).all())
 
 
 def _checked_episode(table: Table, roles: Roles, open_features: bool) -> Roles:
@@ -149,7 +162,25 @@ def _with_time(table: Table, roles: Roles, episodes: Array, open_features: bool)
     scattered = np.count_nonzero(np.diff(episodes)) > episodes.max()
     if len(clocks) > 1 and (open_features or scattered):
         _ask("Which column gives the order of an episode's rows?", "time", clocks)
-    return roles.guess("time", clocks[0], "it holds each row's date") if len(clocks) == 1 else roles
+    if len(clocks) == 1:
+        return roles.guess("time", clocks[0], "it holds each row's date")
+    if periods := [x for x in roles.free(table) if _PERIOD.search(x) and _would_reorder(table.columns[x], episodes)]:
+        if open_features:
+            _ask(f"An episode's rows are not in the order of {periods[0]}. Should they be?", "time", periods)
+        warning = (
+            f"An episode's rows are not in the order of {periods[0]}. To sort them, give --field time={periods[0]}."
+        )
+        return replace(roles, warnings=(*roles.warnings, warning))
+    return roles
+
+
+def _would_reorder(cells: Cells, episodes: Array) -> bool:
+    """Whether each row of an episode has a value of its own, and these fall somewhere in the file's order."""
+    if cells.values.ndim > 1 or codes_of([Cells("", episodes), cells]).max() + 1 < len(episodes):
+        return False
+    order = np.argsort(episodes, kind="stable")
+    falls = (np.diff(cells.ranks[order]) < 0)[np.diff(episodes[order]) == 0]
+    return bool(len(falls) and falls.mean() > 0.3)  # A calendar's month falls now and then.
 
 
 def _last_rows(table: Table, roles: Roles, episodes: Array) -> Array:

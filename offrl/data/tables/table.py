@@ -1,12 +1,15 @@
 """A table with its cells read, whatever it came from."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from offrl.cells import Cells
 from offrl.data.limits import MAX_COLUMNS
 from offrl.errors import DatasetError
+
+_TOTAL = re.compile(r"(?i)((grand|sub)\s?)?(totals?|sum|summe|gesamt|totale|totaal):?")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -16,6 +19,7 @@ class Table:
     repeated: frozenset[str] = frozenset()  # Names that several columns have. Only the first of each is here.
     doubtful_marks: str = ","  # Those that could set off decimals or thousands, if no number tells.
     point_example: tuple[str, str] | None = None  # A mark that the numbers were read with, and one that shows it.
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, layout: str, columns: list[Cells], **facts: Any) -> "Table":
@@ -23,6 +27,9 @@ class Table:
             raise DatasetError(f"There are {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}.")
         if not columns or not len(columns[0]):
             raise DatasetError("There are no transitions: the table has 0 rows.")
+        if word := _total(columns):
+            facts["warnings"] = (f"The last row is left out, since it says {word!r} and so is not a decision.",)
+            columns = [cells.head(len(cells) - 1) for cells in columns]
         named: dict[str, Cells] = {}
         repeated = frozenset(cells.name for cells in columns if named.setdefault(cells.name, cells) is not cells)
         return cls(layout=layout, columns=named, repeated=repeated, **facts)
@@ -35,4 +42,22 @@ def read_frame(frame: Any) -> Table:
         series = [*((name, frame.index.get_level_values(name)) for name in levels), *frame.items()]
         return Table.of("pandas", [Cells.of(str(name), column) for name, column in series])
     frame = frame.collect() if hasattr(frame, "collect") else frame
-    return Table.of("polars", [Cells.of(name, frame[name]) for name in frame.columns])
+    return Table.of("polars", [cells for name in frame.columns for cells in _members(name, frame[name])])
+
+
+def _members(name: str, series: Any) -> Iterator[Cells]:
+    """A Polars struct's members are columns, as they are in Parquet."""
+    if not hasattr(series.dtype, "fields"):
+        yield Cells.of(name, series)
+        return
+    for member in series.struct.fields:
+        yield from _members(f"{name}.{member}", series.struct.field(member))
+
+
+def _total(columns: list[Cells]) -> str | None:
+    """The word with which a last row of sums starts. No other row has it, and the row holds no other text."""
+    texts = [x for x in columns if x.words and x.values.ndim == 1 and x.words[x.values[-1]][:1].isalpha()]
+    if len(texts) != 1 or len(cells := texts[0]) < 3 or (cells.values[:-1] == cells.values[-1]).any():
+        return None
+    word = (cells.words or ())[cells.values[-1]]
+    return word if _TOTAL.fullmatch(word) else None

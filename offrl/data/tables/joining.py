@@ -1,0 +1,65 @@
+"""Tables that continue each other's episodes, as monthly exports of the same customers do, joined into one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from offrl.cells import Cells
+from offrl.data.tables.leaks import is_named_like_an_id
+from offrl.data.tables.marks import check_marks, with_decimal_mark
+from offrl.data.tables.roles import codes_of
+from offrl.data.tables.table import Table
+from offrl.names import LABEL_ROLES, assign_roles, match_names, role_of
+
+
+def names_owners(episode: str) -> bool:
+    """Whether the ids mean the same in every file, as a customer's does. An episode's number may start again."""
+    return any(is_named_like_an_id(name) and not role_of(name) for name in episode.split(","))
+
+
+def joined(tables: Sequence[Table], field: Mapping[str, str]) -> Table | None:
+    """None unless they have the same columns, and some episode is in several of them at different times."""
+    names = tables[0].columns.keys()
+    if any(table.columns.keys() != names for table in tables):
+        return None
+    roles = assign_roles(names, {role: x if match_names(names, x) else "" for role, x in field.items()})
+    ids, clocks = roles.get("episode"), roles.get("step", roles.get("time", []))
+    if not ids:
+        return None
+    labels = [name for role in LABEL_ROLES for name in roles.get(role, ())]
+    tables = [with_decimal_mark(table, labels) for table in tables]
+    columns = {name: _end_to_end(tables, name, name in labels) for name in names}
+    files = Cells("", np.repeat(np.arange(len(tables)), [len(table.columns[ids[0]]) for table in tables]))
+
+    def recur(keys: list[str]) -> bool:
+        cells = [columns[name] for name in keys]
+        return bool(codes_of([*cells, files]).max() > codes_of(cells).max())
+
+    if not recur(ids) or (clocks and recur(ids + clocks)):
+        return None
+    warning = (
+        f"Some values of {','.join(ids)} are in several files, so the files are read as one table, with its rows "
+        "counted on from one file to the next."
+    )
+    return replace(
+        tables[0],
+        columns=columns,
+        repeated=frozenset().union(*(table.repeated for table in tables)),
+        point_example=next(filter(None, (table.point_example for table in tables)), None),
+        warnings=(*(text for table in tables for text in table.warnings), warning),
+    )
+
+
+def _end_to_end(tables: Sequence[Table], name: str, label: bool) -> Cells:
+    parts = [table.columns[name] for table in tables]
+    spelt = [cells.words is not None for cells in parts]
+    if not any(spelt):
+        return replace(parts[0], values=np.concatenate([cells.values for cells in parts]))
+    if label or all(spelt) or any(cells.text_rows.any() for cells in parts):
+        return replace(
+            Cells.of(name, np.concatenate([cells.text() for cells in parts])), kind=parts[spelt.index(True)].kind
+        )
+    for table in tables:
+        check_marks(table, table.columns[name])
+    return Cells(name, np.concatenate([cells.numbers() for cells in parts]))
