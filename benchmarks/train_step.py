@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,11 @@ MODES = {
         "offrl bfloat16": {"compile": True, "precision": "bfloat16"},
     },
 }
-Timed = Callable[[int], float]  # From a number of updates to the seconds that they took for each model.
+
+
+class Timed(NamedTuple):
+    seconds: Callable[[int], float]  # That a number of updates take.
+    members: int = 1
 
 
 class Bench:
@@ -81,9 +85,9 @@ class Bench:
             for _ in range(updates):
                 update()
             wait()
-            return (time.perf_counter() - began) / members
+            return time.perf_counter() - began
 
-        return run
+        return Timed(run, members)
 
     def other(self, name: str, threads: int, stack: ExitStack) -> tuple[Timed, Any]:
         """A contender in a process of its own, and its first answer: a version, or the release's losses."""
@@ -101,10 +105,10 @@ class Bench:
             print(updates, file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
-        return run, json.loads(process.stdout.readline())
+        return Timed(run), json.loads(process.stdout.readline())
 
-    def floors(self, members: int) -> dict[str, Timed]:
-        step = self.step(members, capture=False)
+    def floors(self) -> dict[str, Timed]:
+        step = self.step(capture=False)
         with Products() as products:
             step()
         if self.world.device.type == "cpu":
@@ -113,17 +117,15 @@ class Bench:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 products.in_torch()()
             floors = {"products": graph.replay}
-        return {name: self.timed(floor, members) for name, floor in floors.items()}
+        return {name: self.timed(floor) for name, floor in floors.items()}
 
 
 def in_turns(contenders: Mapping[str, Timed], rounds: int, seconds: float) -> dict[str, dict[str, float]]:
-    """Milliseconds an update, from turns of about that many seconds."""
+    """Milliseconds for an update of one model, from turns of about that many seconds."""
 
-    def turn(run: Timed) -> Callable[[], float]:
-        began = time.perf_counter()
-        each = run(2) / 2
-        updates = max(round(seconds / min((time.perf_counter() - began) / 2, each * MEMBERS)), 1)
-        return lambda: 1e3 * run(updates) / updates
+    def turn(timed: Timed) -> Callable[[], float]:
+        updates = max(round(seconds * 3 / timed.seconds(3)), 1)
+        return lambda: 1e3 * timed.seconds(updates) / updates / timed.members
 
     return interleave({name: turn(run) for name, run in contenders.items()}, rounds)
 
@@ -141,11 +143,11 @@ def time_steps(bench: Bench, threads: int, rounds: int, versions: dict[str, str]
             (losses if name.startswith("release") else versions)[name] = answer
         for mode, step in steps.items():
             contenders[mode] = bench.timed(step, len(step.totals))
-            contenders[mode](5)
+            contenders[mode].seconds(5)
             losses[mode] = step.totals[0].tolist()
         for mode, found in losses.items():  # Every form must make the same five updates.
             torch.testing.assert_close(found, losses["offrl eager"], rtol=3e-2 if "bfloat" in mode else 2e-3, atol=0)
-        contenders |= bench.floors(1)
+        contenders |= bench.floors()
         return {"workload": bench.name, "threads": threads, "milliseconds": in_turns(contenders, rounds, 0.25)}
 
 
@@ -158,21 +160,24 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
-def time_cores(bench: Bench, members: int, busy: bool, rounds: int) -> dict[str, Any]:
-    """The default threads against ``--threads 1``, chosen and run as training does it."""
+def time_cores(bench: Bench, members: int, rounds: int) -> Iterator[dict[str, Any]]:
+    """The default threads against ``--threads 1``, chosen and run as training does it: alone, then under load."""
 
     def run(learners: list[Learner], updates: int) -> float:
         with assembled(learners, lambda _: bench.transitions, bench.world) as crew:
-            return bench.timed(partial(crew, updates), members)(1)
+            return bench.timed(partial(crew, updates)).seconds(1)
 
     settings = {"--threads 1": {"threads": 1}, "default": {}}
-    contenders = {name: partial(run, bench.learners(members, **options)) for name, options in settings.items()}
+    contenders = {
+        name: Timed(partial(run, bench.learners(members, **options)), members) for name, options in settings.items()
+    }
     with ExitStack() as stack:
         for name, threads in zip(settings, (1, min(torch.get_num_threads(), 8)), strict=True) if members == 1 else ():
             contenders[f"release, {name}"] = bench.other("release eager", threads, stack)[0]
-        with busy_process() if busy else nullcontext():
-            times = in_turns(contenders, rounds, 0.5)
-    return {"workload": bench.name, "members": members, "busy": busy, "milliseconds": times}
+        for busy in False, True:
+            with busy_process() if busy else nullcontext():
+                times = in_turns(contenders, rounds, 0.5)
+            yield {"workload": bench.name, "members": members, "busy": busy, "milliseconds": times}
 
 
 def steps_table(results: list[dict[str, Any]]) -> str:
@@ -223,7 +228,7 @@ def main() -> None:
     if "cores" in args.parts and device.type == "cpu":
         sizes = {"table": (MEMBERS, 1), "wide": (1,), "pixels": (1,)}
         cases = [(bench, members) for bench in benches for members in sizes.get(bench.name, ())]
-        results = [time_cores(*case, busy, args.rounds) for case in cases for busy in (False, True)]
+        results = [result for case in cases for result in time_cores(*case, args.rounds)]
         record(args.out / "train_step_cores.json", {"results": results}, cores_table(results))
 
 
