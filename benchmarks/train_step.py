@@ -226,7 +226,7 @@ def main() -> None:
         shown = {r["workload"]: r["milliseconds"] for r in results if r["threads"] == args.threads[0]}
         bars(path.with_suffix(".png"), shown, "ms an update")
     if "cores" in args.parts and device.type == "cpu":
-        sizes = {"table": (MEMBERS, 1), "wide": (1,), "pixels": (1,)}
+        sizes = {"table": (MEMBERS, 2, 1), "wide": (1,), "pixels": (1,)}
         cases = [(bench, members) for bench in benches for members in sizes.get(bench.name, ())]
         results = [result for case in cases for result in time_cores(*case, args.rounds)]
         record(args.out / "train_step_cores.json", {"results": results}, cores_table(results))

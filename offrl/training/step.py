@@ -45,7 +45,7 @@ class Step:
         # On a GPU the sampler is part of the step. On the host it feeds the step.
         self.population = population = Population(learners, draw, sampler if sampler.keys.is_cuda else None)
         self.totals, self.compiled, self.captured = population.totals, False, False
-        self._share = world.average if world.joined else None
+        self._share = world.average if world.size > 1 else None
         self._adam = adam_for(device)
         self._settings = torch.tensor([learner.adam for learner in learners], dtype=torch.float64, device=device)
         self._gradient: Callable[..., Tensor] = population.forward
@@ -125,7 +125,7 @@ def _sampler(learners: Sequence[Learner], transitions: Transitions, world: World
         rank=world.rank,
         ranks=world.size,
     )
-    size = sum(column.nbytes for column in sampler.buffers())
+    size = sum(column.nbytes for column in transitions.buffers())
     fits = world.device.type == "cuda" and size < RESIDENT_SHARE * free_bytes(world.device)
     # Another population may have taken the same transitions there already.
     return sampler.to(world.device) if fits or transitions.links.is_cuda else sampler

@@ -18,7 +18,6 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    joined: bool = False  # Whether it is in a process group, even one of a single process.
 
     @property
     def leads(self) -> bool:
@@ -80,7 +79,7 @@ def join(device: torch.device, *, patient: bool = False) -> Iterator[World]:
         timeout = timedelta(days=7) if patient else None
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     if distributed.is_initialized():
-        yield World(device, distributed.get_rank(), distributed.get_world_size(), joined=True)
+        yield World(device, distributed.get_rank(), distributed.get_world_size())
     else:
         yield World(device)
     # Not after a failure: leaving the group can wait for ranks that are waiting for this one.

@@ -112,10 +112,13 @@ def test_an_all_reduce_is_captured_with_the_step(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
     try:
-        data, world = random_log(), World(torch.device("cuda"), joined=True)
-        step = step_module.Step([learner(data, "cuda")], Transitions(data.store, gamma=0.99), world)
+        data, world = random_log(), World(torch.device("cuda"), size=2)  # The first of two, whose partner adds nothing.
+        step, plain = (
+            step_module.Step([learner(data, "cuda")], Transitions(data.store, gamma=0.99), world, capture=capture)
+            for capture in (True, False)
+        )
         assert step.captured
-        torch.testing.assert_close(losses_after(step), losses_after(single_step(random_log(), "cuda")))
+        torch.testing.assert_close(losses_after(step), losses_after(plain))
     finally:
         torch.distributed.destroy_process_group()
 
