@@ -5,10 +5,9 @@ It answers each line on standard input, a number of updates, with the seconds th
 
 import json
 import sys
-import time
 
 import torch
-from workloads import WORKLOADS
+from workloads import WORKLOADS, clock
 
 import offrl
 from offrl.training.config import Config
@@ -19,7 +18,8 @@ from offrl.training.world import World
 
 
 def main() -> None:
-    name, workload, threads = sys.argv[1:]
+    name, workload, threads, kind = sys.argv[1:]
+    now = clock(kind)
     torch.set_num_threads(int(threads))
     data, world = offrl.Dataset.from_arrays(**WORKLOADS[workload].log()), World(torch.device("cpu"))
     config = resolve(Config(**WORKLOADS[workload].options(), compile="compiled" in name), data, world)
@@ -31,10 +31,10 @@ def main() -> None:
         step()
     print(json.dumps(step.totals.tolist()), flush=True)
     for line in sys.stdin:
-        began = time.perf_counter()
+        began = now()
         for _ in range(int(line)):
             step()
-        print(time.perf_counter() - began, flush=True)
+        print(now() - began, flush=True)
 
 
 if __name__ == "__main__":

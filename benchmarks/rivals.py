@@ -6,13 +6,12 @@ It answers each line on standard input, a number of updates, with the seconds th
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 
 import numpy as np
 import torch
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Workload, clock
 
 
 def d3rlpy_update(workload: Workload) -> Callable[[], float]:
@@ -74,7 +73,8 @@ def sb3_update(workload: Workload) -> Callable[[], float]:
 
 
 def main() -> None:
-    rival, workload, threads = sys.argv[1:]
+    rival, workload, threads, kind = sys.argv[1:]
+    now = clock(kind)
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # d3rlpy logs to standard output.
     torch.set_num_threads(int(threads))
@@ -83,10 +83,10 @@ def main() -> None:
         raise SystemExit(f"{rival} gave a loss that is not finite")
     print(json.dumps(version(rival)), file=answers)
     for line in sys.stdin:
-        began = time.perf_counter()
+        began = now()
         for _ in range(int(line)):
             update()
-        print(time.perf_counter() - began, file=answers)
+        print(now() - began, file=answers)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 from harness import RESULTS, bars, importing_from, interleave, record, release_tree, rival_python, table
 from products import Products
-from workloads import WORKLOADS
+from workloads import WORKLOADS, clock
 
 import offrl
 from offrl.replay.transitions import Transitions
@@ -53,7 +52,8 @@ class Timed(NamedTuple):
 class Bench:
     """One workload's log, and the steps that are timed on it."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, clock: str = "wall") -> None:
+        self.clock = clock
         self.name, self.workload, self.world = name, WORKLOADS[name], World(device)
         self.data = offrl.Dataset.from_arrays(**self.workload.log())
         self.transitions = Transitions(self.data.store, gamma=0.99, window=self.workload.window)
@@ -81,11 +81,11 @@ class Bench:
 
         def run(updates: int) -> float:
             wait()
-            began = time.perf_counter()
+            began = clock(self.clock)()
             for _ in range(updates):
                 update()
             wait()
-            return time.perf_counter() - began
+            return clock(self.clock)() - began
 
         return Timed(run, members)
 
@@ -98,7 +98,7 @@ class Bench:
             command, environment = [rival_python(), HERE / "rivals.py"], None
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         process = stack.enter_context(
-            subprocess.Popen([*command, name, self.name, str(threads)], env=environment, **pipes)
+            subprocess.Popen([*command, name, self.name, str(threads), self.clock], env=environment, **pipes)
         )
 
         def run(updates: int) -> float:
@@ -148,7 +148,8 @@ def time_steps(bench: Bench, threads: int, rounds: int, versions: dict[str, str]
         for mode, found in losses.items():  # Every form must make the same five updates.
             torch.testing.assert_close(found, losses["offrl eager"], rtol=3e-2 if "bfloat" in mode else 2e-3, atol=0)
         contenders |= bench.floors()
-        return {"workload": bench.name, "threads": threads, "milliseconds": in_turns(contenders, rounds, 0.25)}
+        times = in_turns(contenders, rounds, 0.25)
+    return {"workload": bench.name, "threads": threads, "clock": bench.clock, "milliseconds": times}
 
 
 @contextmanager
@@ -218,16 +219,24 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     device, versions = hardware.choose_device(args.device), {}
-    benches = [Bench(name, device) for name in args.workloads]
     if "steps" in args.parts:
-        results = [time_steps(bench, count, args.rounds, versions) for count in args.threads for bench in benches]
+        results = [
+            time_steps(
+                Bench(name, device, "cpu" if (count, device.type) == (1, "cpu") else "wall"),
+                count,
+                args.rounds,
+                versions,
+            )
+            for count in args.threads
+            for name in args.workloads
+        ]
         path = args.out / f"train_step_{args.device}.json"
         record(path, {"rivals": versions, "results": results}, steps_table(results))
         shown = {r["workload"]: r["milliseconds"] for r in results if r["threads"] == args.threads[0]}
         bars(path.with_suffix(".png"), shown, "ms an update")
     if "cores" in args.parts and device.type == "cpu":
         sizes = {"table": (MEMBERS, 2, 1), "wide": (1,), "pixels": (1,)}
-        cases = [(bench, members) for bench in benches for members in sizes.get(bench.name, ())]
+        cases = [(Bench(name, device), members) for name in args.workloads for members in sizes.get(name, ())]
         results = [result for case in cases for result in time_cores(*case, args.rounds)]
         record(args.out / "train_step_cores.json", {"results": results}, cores_table(results))
 

@@ -1,8 +1,15 @@
 """The workloads of ``train_step.py``, on random logs."""
 
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+
+def clock(name: str) -> Callable[[], float]:
+    """``"cpu"`` leaves out the time that other processes take, and so suits one thread. ``"wall"`` does not."""
+    return {"cpu": time.process_time, "wall": time.perf_counter}[name]
 
 
 class Workload(NamedTuple):
