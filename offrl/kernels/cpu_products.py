@@ -65,7 +65,7 @@ def _by_dots(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
     turned = np.zeros((4, depth), np.float32)
     _copy(right.T[:, ::1], turned[:columns, ::1])
     for row in range(len(left)):
-        fetch_row(left[None], 0, row + 2 * AHEAD)
+        fetch_row(left[None, :, :], 0, row + 2 * AHEAD)
         values = gapless(left[row])
         a = b = c = d = ZERO
         for k in range(depth):

@@ -158,7 +158,7 @@ class _OneHot(_Slots):
 
     def forward(self, x: Tensor) -> Tensor:
         slots = super().forward(x).index_select(-1, self.owners)
-        return ((slots == self.numbers).float() - self.shares) * (FLAG_GAIN * (slots != self.unlearnt))
+        return ((slots == self.numbers).float() - self.shares) * torch.where(slots == self.unlearnt, 0.0, FLAG_GAIN)
 
 
 def _features(leaf: Leaf) -> Sequence[Feature]:

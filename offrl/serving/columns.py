@@ -22,18 +22,20 @@ def with_column_inputs(model: Any, leaf: Leaf) -> Any:
     from onnx import TensorProto, compose, helper
 
     # A column may be called anything, so the graph's own names move aside.
-    compose.add_prefix_graph(
-        model.graph, "offrl.", rename_nodes=False, rename_inputs=False, rename_outputs=False, inplace=True
-    )
+    public = {f"offrl.{value.name}": value.name for value in (*model.graph.input[1:], *model.graph.output)}
+    compose.add_prefix_graph(model.graph, "offrl.", rename_nodes=False, inplace=True)
     graph, nodes, inputs = model.graph, [], []
     matrix, *masks = graph.input
+    for value in (*masks, *graph.output):
+        value.name = public[value.name]
     if clash := {x.name for x in leaf.features} & {value.name for value in (*masks, *graph.output)}:
         raise OffrlError(
             f"The graph has a value called {min(clash)}, so no feature may be. Rename it, and train again."
         )
     shape = [size.dim_param or size.dim_value for size in matrix.type.tensor_type.shape.dim[:-1]]
-    for node in graph.node:
-        node.input[:] = ["offrl.features" if name == matrix.name else name for name in node.input]
+    renamed = public | {matrix.name: "offrl.features"}
+    for names in (names for node in graph.node for names in (node.input, node.output)):
+        names[:] = [renamed.get(name, name) for name in names]
     for place, feature in enumerate(leaf.features):
         text, source = takes_text(feature), feature.name
         inputs.append(helper.make_tensor_value_info(source, TensorProto.STRING if text else TensorProto.FLOAT, shape))
