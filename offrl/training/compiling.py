@@ -2,15 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, fx, nn
 
-CPU_OPTIONS = {
-    "cpp_wrapper": True,  # One C++ file, with no Python between the kernels. On a GPU the capture does that.
-    # Each of these spares a first compilation about a third of its time.
-    "cpp.vec_isa_ok": True,  # Builds no trial programs. If the compiler lacks the processor's instructions, it fails.
-    "cpp_cache_precompile_headers": False,  # Headers that one file uses are not worth compiling apart.
+from offrl.training.tape import Untapeable, noted, taped
+
+OPTIONS = {
+    "size_asserts": False,
+    # Builds no trial programs, which take a third of a first compilation. If the compiler lacks the
+    # processor's instructions, it fails instead.
+    "cpp.vec_isa_ok": True,
 }
 
 
@@ -40,8 +44,7 @@ def compiled(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Tens
 
     graph, own = trace(module, example)
     # Straight to Inductor: the graph is traced and its shapes are fixed, so guards would only cost time.
-    options = {"size_asserts": False, **(CPU_OPTIONS if own[0].device.type == "cpu" else {})}
-    options = {name: value for name, value in options.items() if name in _inductor.list_options()}  # Versions differ.
+    options = {name: value for name, value in OPTIONS.items() if name in _inductor.list_options()}  # Versions differ.
     # Its advice, such as to lower the precision of products, is not for the person who trains.
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
         function = _inductor.compile(graph, [*own, *example], options)
@@ -51,4 +54,22 @@ def compiled(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Tens
         return result
 
     run(*example)
-    return run
+    return _replayed(run, example, own) if own[0].device.type == "cpu" else run
+
+
+def _replayed(run: Callable[..., Tensor], example: Sequence[Tensor], own: list[Tensor]) -> Callable[..., Tensor]:
+    """A tape of the compiled step, whose calls of offrl's kernels otherwise cost as much as fusing has saved."""
+    from torch._inductor.codecache import PyCodeCache
+
+    with ExitStack() as restore:
+        for module in PyCodeCache.modules:
+            for name, loop in list(vars(module).items()):
+                if name.startswith("cpp_fused"):
+                    restore.callback(setattr, module, name, loop)
+                    setattr(module, name, partial(noted, loop))
+        try:
+            replay = taped(run, [torch.zeros_like(tensor) for tensor in example], own)
+        except Untapeable:  # A custom encoder's dropout.
+            return run
+    # Those names are Inductor's own affair. If they change, the tape misses the loops, and gives another answer.
+    return replay if torch.allclose(replay(*example), run(*example), rtol=1e-4, atol=1e-7) else run

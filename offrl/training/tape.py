@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offrl.kernels.library import CPU_KERNELS
@@ -20,6 +20,10 @@ from offrl.kernels.library import CPU_KERNELS
 aten = torch.ops.aten
 
 READ_ONLY_A_SHAPE = {aten.ones_like, aten.zeros_like, aten.empty_like, aten.new_zeros, aten.new_empty}
+
+
+class Untapeable(RuntimeError):
+    """The code does something that a replay would not repeat."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,19 @@ class Place:
 class Call:
     """One op, with places for its tensors."""
 
-    op: Any
+    op: Any  # Or a plain function, which may write in any of its arguments.
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     results: tuple[Place | None, ...]
 
     @property
+    def in_place(self) -> bool:
+        return not hasattr(self.op, "_schema") or self.op._schema.is_mutable
+
+    @property
     def reads(self) -> set[int]:
-        return set() if self.op.overloadpacket in READ_ONLY_A_SHAPE else _blocks((self.arguments, self.options))
+        blind = not self.in_place and self.op.overloadpacket in READ_ONLY_A_SHAPE
+        return set() if blind else _blocks((self.arguments, self.options))
 
     @property
     def writes(self) -> set[int]:
@@ -65,7 +74,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(func.tags):
-            raise RuntimeError(f"{func} reads a value on the host or draws a random number")
+            raise Untapeable(f"{func} reads a value on the host or draws a random number")
         arguments, options = tree_map_only(Tensor, self.place, (args, kwargs or {}))
         result = func(*args, **(kwargs or {}))
         results = tree_map_only(Tensor, self.place, tuple(result) if isinstance(result, tuple | list) else (result,))
@@ -83,6 +92,14 @@ class Recorder(TorchDispatchMode):
         return torch.empty(0, dtype=place.dtype).set_(
             self.memory[place.block], place.offset, place.shape, place.strides
         )
+
+
+def noted(function: Callable[..., None], *arguments: Tensor) -> None:
+    """Call a function that torch does not see, such as a compiled loop, so that a tape records it too."""
+    function(*arguments)
+    if isinstance(recorder := _get_current_dispatch_mode(), Recorder):
+        places = tuple(map(recorder.place, arguments))
+        recorder.calls.append(Call(function, places, {}, places))
 
 
 def taped(
@@ -110,7 +127,7 @@ def taped(
 
 def _varying(calls: list[Call], changing: set[int]) -> list[Call]:
     """Without the calls whose results are the same every time, and so are already in place."""
-    changing = changing.union(*(call.writes for call in calls if call.op._schema.is_mutable))
+    changing = changing.union(*(call.writes for call in calls if call.in_place))
     kept = []
     for call in calls:
         if changing & (call.reads | call.writes):
@@ -140,8 +157,8 @@ def _replay(call: Call, tensor: Callable[[Place], Tensor]) -> Callable[[], objec
     arguments, options, results = tree_map_only(Place, tensor, (call.arguments, call.options, call.results))
     if op in CPU_KERNELS:
         return CPU_KERNELS[op].bound(*arguments, *results)
-    if op._schema.is_mutable:
-        return partial(op._op, *arguments, **options)
+    if call.in_place:
+        return partial(getattr(op, "_op", op), *arguments, **options)
     if op.overloadpacket in (aten.clone, aten._to_copy):
         return partial(results[0].copy_, arguments[0])
     if (found := _out_form(op)) and all(result is not None for result in results):

@@ -43,6 +43,7 @@ def test_a_compiled_population_makes_the_eager_ones_updates():
     for _ in range(20):
         eager(), compiled()
     assert compiled.compiled and not eager.compiled
+    assert compiled._gradient.__module__ == taped.__module__, "the tape no longer finds Inductor's loops"
     torch.testing.assert_close(compiled.totals, eager.totals, rtol=1e-4, atol=0)
     torch.testing.assert_close(compiled.population.state[:, 0], eager.population.state[:, 0], rtol=0, atol=1e-3)
 
