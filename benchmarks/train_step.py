@@ -177,7 +177,7 @@ def time_cores(bench: Bench, members: int, rounds: int) -> Iterator[dict[str, An
             contenders[f"release, {name}"] = bench.other("release eager", threads, stack)[0]
         for busy in False, True:
             with busy_process() if busy else nullcontext():
-                times = in_turns(contenders, rounds, 0.5)
+                times = in_turns(contenders, rounds, 0.7)
             yield {"workload": bench.name, "members": members, "busy": busy, "milliseconds": times}
 
 

@@ -1,7 +1,6 @@
 """The device and the threads of a run, and whether the run fits in them."""
 
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from offrl.errors import ConfigError
 from offrl.models.inputs import grid
 from offrl.models.network import Architecture, Network
 from offrl.training.plan import Plan
+from offrl.training.spinning import yielding_under_load
 
 # Small products gain nothing from more threads, and lose time waking them.
 MOST_THREADS = 8
@@ -64,39 +64,14 @@ def lanes_and_threads(plan: Plan, architectures: Sequence[Architecture], device:
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
-    """Give torch that many threads, which sleep while they wait."""
+    """Give torch that many threads, which make way for other processes."""
     before = torch.get_num_threads()
     try:
-        with _no_spinning() if count > 1 else nullcontext():
-            torch.set_num_threads(count)
+        torch.set_num_threads(count)
+        with yielding_under_load(count) if count > 1 else nullcontext():
             yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextmanager
-def _no_spinning() -> Iterator[None]:
-    """Keep OpenMP's waiting threads from spinning, which beside a busy process starves the one that they wait for.
-
-    The variable for this is read only when torch is imported. But GNU OpenMP also stops spinning while it
-    has more threads than cores (see GOMP_SPINCOUNT in its manual), so an idle team of that size is kept.
-    """
-    started, finished = threading.Event(), threading.Event()
-
-    def keep_a_team() -> None:
-        try:
-            torch.set_num_threads((os.cpu_count() or 1) + 1)
-            torch.ones(2**16)  # Large enough to start the team.
-        finally:
-            started.set()
-        finished.wait()
-
-    threading.Thread(target=keep_a_team, daemon=True).start()
-    try:
-        started.wait()
-        yield
-    finally:
-        finished.set()
 
 
 def free_bytes(device: torch.device) -> int:

@@ -4,10 +4,13 @@ import os
 import resource
 import subprocess
 import sys
+import threading
 
 import pytest
+import torch
 
 import offrl
+from offrl.training import hardware, spinning
 from tests.logs import TINY, random_log, single_step
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -43,3 +46,21 @@ def test_with_numbas_compiler_off_plain_torch_trains():
     step = single_step(random_log(actions=16), quantiles=64)
     step(), step()
     assert list(map(float, output.stdout.split())) == pytest.approx(step.totals[0].tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_an_idle_team_stops_the_spinning_only_while_threads_stand_in_line(monkeypatch, crowded):
+    looks, enough = [], threading.Event()
+
+    def seconds_in_line():
+        looks.append(threading.current_thread())
+        if len(looks) >= 5:
+            enough.set()
+        return 100.0 * len(looks) * crowded
+
+    monkeypatch.setattr(spinning, "_seconds_in_line", seconds_in_line)
+    monkeypatch.setattr(spinning, "HOLD_SECONDS", 0.01)
+    with hardware.threads(2):
+        assert enough.wait(60) and torch.get_num_threads() == 2
+    assert len(set(looks)) == 1 + crowded and not any(thread.is_alive() for thread in looks)
+    assert torch.get_num_threads() == 1
