@@ -15,8 +15,8 @@ from offrl.training.world import World
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
 HOLDOUT_EPISODES = 100
-# The updates by which compiling has repaid its time on a GPU. On a CPU the tape is about as fast.
-COMPILE_STEPS = 200_000
+# The updates by which compiling has repaid its time, with a cold cache.
+COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
 
 
 def decide(config: Config, data: Dataset, world: World) -> Plan:
@@ -34,7 +34,7 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
         "hidden": (128, 128),
         "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
         "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES else 0.0,
-        "compile": config["encoder"] != "custom" and world.device.type == "cuda" and steps >= COMPILE_STEPS,
+        "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[world.device.type],
         # With more actions, more of them are rare, and each already pays a higher price.
         "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
     }

@@ -43,7 +43,7 @@ class Plan:
     polyak: float = option(MISSING, float, "How far the target moves to the weights an update.", 1e-9, 1)
     weight_decay: float = option(0.0, float, "Decoupled weight decay, as in AdamW.")
     precision: str = option("float32", ("float32", "bfloat16"), "Of the encoder's products.")
-    compile: bool = option(MISSING, bool, "Compile the step. By default, for a long run on a GPU.")
+    compile: bool = option(MISSING, bool, "Compile the step. By default, when the run is long.")
     device: str = option("auto", str, "auto, cpu, cuda or cuda:N.")
     threads: int = option(MISSING, int, "CPU threads.", 1, 1024)
     checkpoint_every: int = option(MISSING, int, "Updates between saves. By default, each minute.", 1)
