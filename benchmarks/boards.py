@@ -63,7 +63,9 @@ def exact_value(policy: offrl.Policy) -> float:
 
 def trained_value(games: int, seed: int, **options: object) -> float:
     with tempfile.TemporaryDirectory() as out:
-        return exact_value(offrl.train(random_games(games, seed), out, gamma=1, seed=seed, threads=1, **options))
+        return exact_value(
+            offrl.train(random_games(games, seed), out, gamma=1, seed=seed, threads=1, folds=0, **options)
+        )
 
 
 def main() -> None:

@@ -26,7 +26,20 @@ CARTPOLE = ROOT / "datasets/cartpole.h5"
 
 
 def start(dataset: Path, out: Path, options: str) -> subprocess.Popen:
-    command = [*OFFRL, "train", "--dataset", dataset, "--out", out, "--device", "cpu", "--json", *options.split()]
+    command = [
+        *OFFRL,
+        "train",
+        "--dataset",
+        dataset,
+        "--out",
+        out,
+        "--device",
+        "cpu",
+        "--folds",
+        "0",
+        "--json",
+        *options.split(),
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE)
 
 

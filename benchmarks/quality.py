@@ -90,7 +90,7 @@ def trained(contender: str, data: offrl.Dataset, **options: Any) -> Iterator[tup
     with tempfile.TemporaryDirectory() as folder:
         if not algo.startswith("d3rlpy"):
             began = time.process_time()
-            policy = offrl.train(data, folder, algo=algo, **options)
+            policy = offrl.train(data, folder, algo=algo, folds=0, **options)
             yield policy.predict, time.process_time() - began
             return
         write_dataset(data, path := Path(folder) / "log.h5")

@@ -1,107 +1,179 @@
-"""How often the interval holds the exact value, and the verdict is right, over many logs of small MDPs."""
+"""How often intervals hold the truth and verdicts are right, over many fresh logs of each problem.
 
-from itertools import product
-from pathlib import Path
+    python benchmarks/verdicts.py choosing|reporting [--logs 50] [--problems NAME,NAME]
+
+Every fourth log is thin, and half lack their chances. Each judges one learnt policy and one rule. The last
+release judges the learnt ones on the first logs. Rows are kept under ``build/verdicts``,
+so a stopped run goes on from there. Delete them after changing the estimator.
+"""
+
+import argparse
+import json
+import sys
+import time
+from functools import partial
 
 import numpy as np
-from mdps import KINDS, MDPS, Mdp
+import torch
+from harness import RESULTS, record, table
+from problems import CACHE, HALVES, LEARNT, RULES, TAILS, Problem, with_release
 
-import offrl
-from offrl.evaluation.offline import estimate
-
-# The policy, the logger's value over the policy's, the logger's share of random actions, and the log's size.
-CASES = {
-    "gain of a fifth": ("trained", 1 / 1.2, 0.4, 1.0),
-    "no gain": ("middling", 1.0, 0.4, 0.3),
-    "loss": ("middling", 1.15, 0.4, 0.3),
-    "thin, no gain": ("middling", 1.0, 0.03, 0.1),
-    "thin, gain": ("trained", 1 / 1.2, 0.03, 0.1),
-}
-EPISODES = {"short": 2_000, "long": 300, "deadline": 1_000, "ledge": 2_000, "ridge": 500}
+RUINOUS = 0.5  # A loss of this many standard deviations of the logged returns.
+RELEASE_LOGS = 16  # Of each problem.
 
 
-def policies(name: str, kind: str, folder: Path) -> dict[str, offrl.Policy]:
-    """QR-DQN trained on a log of its own, and a clone of a table that is about as good as acting at random."""
-    mdp, rng = MDPS[name], np.random.default_rng(0)
-    states, actions = mdp.moves.shape[:2]
-    uniform, best = np.full((states, actions), 1 / actions), mdp.extreme(1)
-    tables = [_either(best, np.eye(actions)[rng.integers(actions, size=states)], rng) for _ in range(50)]
-    middling = min(tables, key=lambda table: abs(mdp.value(table) - 0.6 * mdp.value(uniform) - 0.4 * mdp.value(best)))
-    recipes = {
-        "trained": (0.7 * uniform + 0.3 * best, {"steps": 1_500}),
-        "middling": (0.4 * uniform + 0.6 * middling, {"steps": 500, "algo": "bc"}),
-    }
+def case(number):
+    """The log's kind, and the policies that it judges. Over 32 logs, every combination occurs."""
+    kind = {"thin": number % 4 == 3, "chances": (number // 4 + number) % 2 == 0}
+    return kind, list(LEARNT)[(number // 8 + number // 2) % 2], RULES[(number + number // 4 + number // 16) % 4]
+
+
+def row(problem, number, role, found, seconds):
+    kind, own = case(number)[0], problem.truth[role]
+    logger = problem.truth["thin" if kind["thin"] else "covered"]
     return {
-        role: offrl.train(
-            mdp.log(table, EPISODES[name], kind, rng), folder / f"{name}-{kind}-{role}", gamma=mdp.gamma, **options
-        )
-        for role, (table, options) in recipes.items()
+        "problem": problem.name,
+        "log": number,
+        "policy": role,
+        **kind,
+        "truth": own["value"] - logger["value"],
+        "doubt": float(np.hypot(own["error"], logger["error"])),  # The truth's own standard error.
+        "ruinous": bool(role == "ruinous" or own["value"] < logger["value"] - RUINOUS * logger["spread"]),
+        "true_tails": [own["tails"], logger["tails"]],
+        "seconds": seconds,
+    } | {key: found.get(key) for key in ("verdict", "gain", "gain_interval", "tails", "support", "estimators")}
+
+
+def candidates_for(problem, number, data):
+    from offrl.evaluation.offline import candidates
+
+    _, learnt, rule = case(number)
+    chances = problem.policy(rule)(data.store.observations[()]).astype(np.float32)
+    return {
+        learnt: candidates.trained(problem.run(learnt)),
+        rule: candidates.given(lambda rows: chances[rows]),
     }
 
 
-def logger(mdp: Mdp, value: float, randomness: float, rng: np.random.Generator) -> np.ndarray:
-    """A random policy that is worth ``value``, or as near to it as its share of random actions allows."""
-    states, actions = mdp.moves.shape[:2]
-    noise, order = rng.dirichlet(np.full(actions, 8), states), rng.permutation(states)
-    best, worst = mdp.extreme(1), mdp.extreme(-1)
-    low, high = 0.0, 1.0
-    for _ in range(25):
-        skill = (low + high) / 2
-        # With little randomness, it is right in some states and wrong in the others, so that coverage has holes.
-        share = np.clip(skill * states - order, 0, 1)[:, None] if randomness < 0.1 else skill
-        table = randomness * noise + (1 - randomness) * (share * best + (1 - share) * worst)
-        low, high = (skill, high) if mdp.value(table) < value else (low, skill)
-    return table
+def judged(problem, number):
+    from offrl.evaluation.offline import Judge, assess
+
+    data, began = problem.log(f"judged {number}", **case(number)[0]), time.process_time()
+    judge = Judge(data, gamma=problem.world.gamma)
+    found = {role: assess(judge, each).to_json() for role, each in candidates_for(problem, number, data).items()}
+    return [row(problem, number, role, each, (time.process_time() - began) / 2) for role, each in found.items()]
 
 
-def trials(name: str, kind: str, judged: dict[str, offrl.Policy], repeats: int, seed: int = 0) -> list[dict]:
-    """One row for each fresh log. Every other log lacks its action probabilities."""
-    mdp, rows = MDPS[name], []
-    truths = {role: mdp.value(mdp.table_of(policy, kind)) for role, policy in judged.items()}
-    for (number, (case, (role, ratio, randomness, size))), repeat in product(enumerate(CASES.items()), range(repeats)):
-        rng = np.random.default_rng([seed, list(MDPS).index(name), KINDS.index(kind), number, repeat])
-        table = logger(mdp, truths[role] * ratio, randomness, rng)
-        log = mdp.log(table, round(size * EPISODES[name]), kind, rng, probabilities=repeat % 2 == 0)
-        found = estimate(judged[role], log, distribution=False)
-        truth, gain = truths[role], truths[role] - mdp.value(table)
-        rows.append(
-            {
-                "mdp": name,
-                "observations": kind,
-                "case": case,
-                "probabilities": "logged" if repeat % 2 == 0 else "fitted",
-                "holds": found.interval[0] <= truth <= found.interval[1],
-                "holds_gain": found.gain_interval[0] <= gain <= found.gain_interval[1],
-                "gain": gain / (truth - gain),
-                "verdict": found.verdict,
-                "error": (found.value - truth) / truth,
-                "width": (found.interval[1] - found.interval[0]) / truth,
-            }
-        )
+def judged_by_the_release(problem, number, *, share=1.0):
+    """Its bare `offrl eval` had a tenth of the log to go on."""
+    from offrl.evaluation.offline import estimate
+
+    kind, learnt, _ = case(number)
+    data, began = problem.log(f"judged {number}", **kind), time.process_time()
+    episodes = range(round(share * data.num_episodes))
+    found = estimate(problem.run(learnt), data, episodes=episodes, distribution=False).to_json()
+    return [row(problem, number, learnt, found, time.process_time() - began)]
+
+
+def kept(label, names, logs, work=None):
+    """The rows of the first ``logs`` logs of each problem. Those that are not on disk yet come from ``work``."""
+    rows, problems = [], {}
+    for number in range(logs):
+        for name in names:
+            path = CACHE / name / label / f"{number}.json"
+            if not path.exists() and work:
+                problems[name] = problems.get(name) or Problem(name)
+                found = work(problems[name], number)
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(json.dumps(found))
+            rows += json.loads(path.read_text()) if path.exists() else []
     return rows
 
 
-def summary(rows: list[dict]) -> dict:
-    """Shares of the logs. A wrong "better" is counted among the logs with no true gain."""
+def holds(interval, truth):
+    return interval[0] <= truth <= interval[1]
 
-    def share(flags: list[bool]) -> float | None:
-        return round(float(np.mean(flags)), 3) if flags else None
 
-    level = [row["verdict"] == "better" for row in rows if row["gain"] < 1e-4]
-    ahead = [row["verdict"] == "better" for row in rows if row["case"] == "gain of a fifth" and row["gain"] < 0.201]
+def summary(rows):
+    """Widths are of well-covered logs, against the width that would just hold 95% of the errors of such cases."""
+
+    def share(flags):
+        return round(float(np.mean(flags)), 3) if len(flags) else None
+
+    level = [row for row in rows if row["truth"] < 2 * row["doubt"]]
+    ahead = [row for row in rows if row["truth"] >= 2 * row["doubt"] and not row["thin"]]
+    groups = {}
+    for row in rows:
+        if not row["thin"]:
+            groups.setdefault((row["problem"], row["policy"]), []).append(row)
+    ratios = [
+        np.ptp(row["gain_interval"]) / (3.92 * np.sqrt(np.mean([(x["gain"] - x["truth"]) ** 2 for x in group])) or 1)
+        for group in groups.values()
+        for row in group
+    ]
+    tails = [
+        (holds(tail["interval"], own), holds(tail["gain_interval"], own - logger))
+        for row in rows
+        if row["tails"]
+        for tail, own, logger in zip((row["tails"][str(x)] for x in TAILS), *row["true_tails"], strict=True)
+    ]
     return {
-        "logs": len(rows),
-        "holds": share([row["holds"] for row in rows]),
-        "holds_gain": share([row["holds_gain"] for row in rows]),
-        "logs_without_gain": len(level),
-        "wrongly_better": share(level),
-        "logs_with_a_fifth": len(ahead),
-        "gain_found": share(ahead),
+        "logs": len({(row["problem"], row["log"]) for row in rows}),
+        "verdicts": len(rows),
+        "holds": share([holds(row["gain_interval"], row["truth"]) for row in rows]),
+        "no_gain": len(level),
+        "wrongly_better": sum(row["verdict"] == "better" for row in level),
+        "ruinous": sum(row["ruinous"] for row in rows),
+        "ruinous_better": sum(row["ruinous"] and row["verdict"] == "better" for row in rows),
         "inconclusive": share([row["verdict"] == "inconclusive" for row in rows]),
-        "median_error": round(float(np.median([abs(row["error"]) for row in rows])), 3),
-        "median_width": round(float(np.median([row["width"] for row in rows])), 3),
+        "gains_found": share([row["verdict"] == "better" for row in ahead]),
+        "width_over_need": round(float(np.median(ratios)), 2) if ratios else None,
+        "tails_hold": share([own for own, _ in tails]),
+        "tail_gains_hold": share([gain for _, gain in tails]),
+        "seconds": round(float(np.mean([row["seconds"] for row in rows])), 2),
     }
 
 
-def _either(first: np.ndarray, second: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return np.where(rng.random((len(first), 1)) < rng.random(), first, second)
+def beside_the_release(rows, theirs):
+    """On the verdicts that both gave."""
+    ours = {(row["problem"], row["log"], row["policy"]): row for row in rows}
+    pairs = [(ours[key], row) for row in theirs if (key := (row["problem"], row["log"], row["policy"])) in ours]
+    widths = [np.ptp(a["gain_interval"]) / (np.ptp(b["gain_interval"]) or 1) for a, b in pairs if not a["thin"]]
+    now, then = map(summary, zip(*pairs, strict=True))
+    return {"now": now | {"width_over_release": round(float(np.median(widths)), 2)}, "release": then}
+
+
+def text(named):
+    keys = list(dict.fromkeys(key for each in named.values() for key in each))
+    return table(["", *keys], [[name, *(each.get(key, "") for key in keys)] for name, each in named.items()])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("half", choices=list(HALVES))
+    parser.add_argument("--logs", type=int, default=50, help="for each problem")
+    parser.add_argument("--problems", type=lambda names: names.split(","), help="some of them, with no record kept")
+    parser.add_argument("--as-release", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    names = options.problems or list(HALVES[options.half])
+    torch.set_num_threads(1)
+    if options.as_release:
+        kept("release", names, min(options.logs, RELEASE_LOGS), judged_by_the_release)
+        kept("release_tenth", names, min(options.logs, RELEASE_LOGS), partial(judged_by_the_release, share=0.1))
+        return
+    rows = kept("now", names, options.logs, judged)
+    with_release(__file__, *sys.argv[1:], "--as-release")
+    groups = {"all": rows} | {name: [row for row in rows if row["problem"] == name] for name in names}
+    groups |= {name: [row for row in rows if row["thin"] == thin] for name, thin in (("covered", 0), ("thin", 1))}
+    groups |= {name: [row for row in rows if row["chances"] == flag] for name, flag in (("logged", 1), ("fitted", 0))}
+    results = {
+        "groups": {name: summary(group) for name, group in groups.items() if group},
+        "learnt_policies": beside_the_release(rows, kept("release", names, options.logs)),
+        "release_on_a_tenth": beside_the_release(rows, kept("release_tenth", names, options.logs)),
+    }
+    shown = "\n\n".join(map(text, results.values()))
+    print(shown) if options.problems else record(RESULTS / f"verdicts_{options.half}.json", results, shown)
+
+
+if __name__ == "__main__":
+    main()

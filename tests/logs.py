@@ -12,7 +12,7 @@ from offrl.training.planning import plan_network
 from offrl.training.step import Step
 from offrl.training.world import World
 
-TINY = {"hidden": (16,), "batch_size": 16, "device": "cpu"}
+TINY = {"hidden": (16,), "batch_size": 16, "device": "cpu", "folds": 0}
 
 
 def random_log(shape=(3,), dtype="float32", actions=4, rows=240, masks=False, seed=0, highest=5):

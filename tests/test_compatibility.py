@@ -198,7 +198,9 @@ def test_an_ensemble_that_shared_an_embedding_resumes(copied):
 @pytest.mark.parametrize("run", TABLE_RUNS, ids=label)
 def test_a_run_from_a_table_knows_its_log_and_its_held_out_episodes(copied):
     run, log, pinned = copied
-    assert pin.held_out_estimate(run, log) == pytest.approx(pinned["held_out"], rel=1e-4)
+    found, then = pin.command(f"eval {run} --dataset {log} --held-out"), pinned["held_out"]
+    assert found["interval"][0] < then.pop("value") < found["interval"][1]  # An estimate, from another estimator.
+    assert {name: found[name] for name in then} == pytest.approx(then, rel=1e-4)
 
 
 @pytest.mark.parametrize("run", TABLE_RUNS, ids=label)

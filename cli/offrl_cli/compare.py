@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import evidence_options, risk_option
+from offrl_cli.options import column_option, evidence_options, risk_option
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 
 @click.command("compare")
-@click.argument("paths", metavar="RUN RUN...", nargs=-1, required=True)
+@click.argument("paths", metavar="RUN RUN...", nargs=-1)
+@column_option
 @evidence_options
 @risk_option
 @json_option
@@ -20,12 +21,13 @@ def command(paths: tuple[str, ...], request: "Request", risk: str | None, as_jso
     """Rank runs on the same evidence, and admit ties.
 
     They play the same seeds in one environment, or are estimated from the same logged episodes. The
-    evidence is chosen as by `offrl eval`. A sweep's folder stands for all its runs.
+    evidence is chosen as by `offrl eval`. A sweep's folder stands for all its runs, and each
+    --policy-column is ranked beside them.
     """
     from offrl.evaluation.comparison import compare
     from offrl.training.runs.run import open_runs
 
-    if len(runs := open_runs(paths)) < 2:
-        raise click.UsageError("Name two runs or more.")
+    if len(runs := open_runs(paths)) + len(request.columns) < 2:
+        raise click.UsageError("Name two runs or more. Each --policy-column counts as one.")
     comparison = compare(runs, request, risk)
     emit(comparison.to_json(), comparison.text(), as_json=as_json)

@@ -12,6 +12,12 @@ Command = Callable[..., None]
 
 run_argument = click.argument("path", metavar="[RUN]", required=False)
 risk_option = click.option("--risk", metavar="mean|cvar:LEVEL", help="What to act on. By default, as in training.")
+column_option = click.option(
+    "--policy-column",
+    multiple=True,
+    metavar="NAME",
+    help="Judge the actions in this column of the log. For an action in several columns, give NAME,NAME.",
+)
 
 _PLAYING: dict[str, dict[str, Any]] = {
     "env": {"metavar": "ID", "help": "A Gymnasium environment, or MODULE:ID if a module registers it."},
@@ -55,14 +61,18 @@ def evidence_options(function: Command) -> Command:
 
     @playing_options
     @click.option("--dataset", multiple=True, metavar="PATH", help="A log to estimate from. Repeat it for several.")
-    @click.option("--held-out", is_flag=True, help="Estimate from the episodes that training left out.")
+    @click.option("--held-out", is_flag=True, help="Estimate from the run's own log, on episodes that were left out.")
+    @click.option(
+        "--gamma", type=float, metavar="G", help="The discount of an estimate. By default the run's, or 0.99."
+    )
     @reading_options
     @wraps(function)
     def command(*args: Any, dataset: tuple[str, ...], **kwargs: Any) -> None:
         from offrl.evaluation.evidence import Request
 
-        given = {name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading")}
-        if given["environment"] and (dataset or given["held_out"]):
+        given = {name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading", "gamma")}
+        given["columns"] = kwargs.pop("policy_column", ())
+        if given["environment"] and (dataset or given["held_out"] or given["columns"] or given["gamma"] is not None):
             raise click.UsageError("Give either an environment or logged episodes (--dataset, --held-out), not both.")
         function(*args, request=Request(data=dataset or None, **given), **kwargs)
 

@@ -79,6 +79,8 @@ def command(
         if outcome.updates
         else f"All {run.plan.steps:,} updates were already made."
     )
+    if run.plan.folds and outcome.updates:
+        summary += f"\nBeside it, {run.plan.folds} models each left out a fold, so `offrl eval` can use every episode."
     if scored := [row for row in run.metrics() if "score" in row]:
         best = max(reversed(scored), key=lambda row: row["score"])
         result["best"] = {"step": best["step"], "score": best["score"]}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.evaluation.evidence import Request, estimate_from
+from offrl.evaluation.evidence import Request, described, estimates
 from offrl.evaluation.offline import difference
 from offrl.evaluation.offline.verdict import withheld
 from offrl.evaluation.online.environments import Environment
@@ -118,28 +118,25 @@ def _in_environment(
 
 
 def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) -> Comparison:
-    each, gamma, results = request.episodes_for(policies), policies[0].gamma, []
-    if any(policy.gamma != gamma for policy in policies):
-        logger.warning("The runs have different discounts. All are judged by the first's, %g.", gamma)
-    for logged, policy in zip(each, policies, strict=True):
-        policy.gamma = gamma
-        results.append(estimate_from(logged, policy, request.schedule.seed, distribution=False))
-    obstacles = [withheld(result.episodes, result.support) for result in results]
+    each, names = request.episodes_for(policies), [*(run.name for run in runs), *request.columns]
+    results = estimates(each, request.discount(policies), request.schedule.seed)
+    obstacles = [
+        "It learnt from these episodes." if logged.candidate.trained_on else withheld(result.episodes, result.support)
+        for logged, result in zip(each, results, strict=True)
+    ]
     differences = {
         (a, b): None if obstacles[a] or obstacles[b] else difference(x, y)
         for (a, x), (b, y) in combinations(enumerate(results), 2)
     }
-    notes = [f"{run.name} cannot be ranked. {why}" for run, why in zip(runs, obstacles, strict=True) if why]
+    notes = [f"{name} cannot be ranked. {why}" for name, why in zip(names, obstacles, strict=True) if why]
     for note in dict.fromkeys(note for result in results for note in result.notes):
-        names = [run.name for run, result in zip(runs, results, strict=True) if note in result.notes]
-        notes.append(note if len(names) == len(runs) else f"{', '.join(names)}: {note}")
-    details = [
-        {"trained_on": logged.trained_on} | result.to_json() for logged, result in zip(each, results, strict=True)
-    ]
-    seen = [run.name for run, logged in zip(runs, each, strict=True) if logged.trained_on]
+        whose = [name for name, result in zip(names, results, strict=True) if note in result.notes]
+        notes.append(note if len(whose) == len(names) else f"{', '.join(whose)}: {note}")
+    details = [described(logged, result) for logged, result in zip(each, results, strict=True)]
+    seen = [name for name, logged in zip(names, each, strict=True) if logged.candidate.trained_on]
     return Comparison(
         evidence=each[0].describe() + f", which {', '.join(seen)} trained on" * bool(seen),
         logged_value=details[0]["logged_value"],
-        runs=rank([run.name for run in runs], [entry["value"] for entry in details], details, differences),
+        runs=rank(names, [entry["value"] for entry in details], details, differences),
         notes=notes,
     )

@@ -6,17 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Paths
+from offrl.data.loading import Source, find_files, is_table
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
-from offrl.evaluation.offline import Estimate, estimate
+from offrl.evaluation.offline import Estimate, Judge, assess
 from offrl.evaluation.online.environments import Env, Environment, given_environment, logged_environment
 from offrl.evaluation.online.played import Played, score
 from offrl.evaluation.online.rollouts import Schedule
+from offrl.evaluation.rules import Rule, from_column, from_function
+from offrl.names import join_names
 from offrl.policy.policy import Policy
-from offrl.training.config import check_names
+from offrl.training.config import check_names, checked_option
+from offrl.training.plan import Plan
 from offrl.training.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -27,14 +31,20 @@ class Request:
     """What the user asked for. With nothing, the log's environment is played, or else its held-out episodes used."""
 
     environment: Environment | None = None
-    data: Dataset | Paths | None = None
+    data: Dataset | Source | None = None
     held_out: bool = False
     reading: Mapping[str, Any] = field(default_factory=dict)
     schedule: Schedule = field(default_factory=Schedule)
+    columns: Sequence[str] = ()  # Each names the column or columns in which the log holds a rule's actions.
+    gamma: float | None = None  # For estimates. By default, the first run's.
+
+    def __post_init__(self) -> None:
+        if self.gamma is not None:
+            checked_option("gamma", self.gamma)
 
     def environment_for(self, runs: Sequence[Run]) -> Environment | None:
         """None if logged episodes are to judge."""
-        asks_for_logs = self.data is not None or self.held_out
+        asks_for_logs = self.data is not None or self.held_out or bool(self.columns) or self.gamma is not None
         if self.environment and asks_for_logs:
             raise ConfigError("Give either an environment to play or logged episodes to estimate from, not both.")
         if self.data is None and (unused := set(self.reading) - {"max_episode_steps"}):
@@ -53,70 +63,118 @@ class Request:
         return replace(self.schedule, max_steps=self.schedule.max_steps or limit)
 
     def episodes_for(self, policies: Sequence[Policy]) -> list[Logged]:
+        """One for each policy, and then one for each of the columns."""
         runs = [run_of(policy) for policy in policies]
-        if self.data is not None:
-            return choose_episodes(policies, read_log(runs[0], self.data, self.reading), held_out=self.held_out)
-        if len({run.data.fingerprint for run in runs}) > 1:
+        if self.data is None and len({run.data.fingerprint for run in runs}) > 1:
             raise ConfigError("The runs were trained on different logs. Give --dataset or --env to judge them all.")
-        return choose_episodes(policies, runs[0].dataset(), held_out=True)
+        if self.data is not None or not runs or (self.columns and runs[0].data.sources):
+            data = self.read(runs[0] if runs else None)
+        else:
+            data = runs[0].dataset()
+        chosen = choose_episodes(policies, data, held_out=self.held_out or self.data is None) if runs else []
+        data, episodes = (chosen[0].data, chosen[0].episodes) if chosen else (data, None)
+        return chosen + [Logged(data=data, candidate=from_column(data, x), episodes=episodes) for x in self.columns]
+
+    def read(self, run: Run | None) -> Dataset:
+        if run is None and (self.data is None or self.held_out):
+            raise ConfigError("A rule is judged on a log, and has no held-out episodes. Give --dataset, or data=.")
+        source: Any = run.data.sources if run and self.data is None else self.data
+        tabular = (
+            self.columns and not isinstance(source, Dataset) and (is_frame(source) or is_table(find_files(source)[0]))
+        )
+        return read_log(run, source, self.reading, self.columns if tabular else None)
+
+    def discount(self, policies: Sequence[Policy]) -> float:
+        if self.gamma is not None:
+            return self.gamma
+        gamma = policies[0].gamma if policies else Plan.gamma
+        if any(policy.gamma != gamma for policy in policies):
+            logger.warning("The runs have different discounts. All are judged by the first's, %g.", gamma)
+        return gamma
 
 
-def judge(policy: Policy, request: Request) -> tuple[Played | Estimate, dict[str, Any]]:
-    """The result, and its JSON form with what it rests on."""
-    run = run_of(policy)
-    facts: dict[str, Any] = {"run": run.name}
-    result: Played | Estimate
-    if environment := request.environment_for([run]):
-        result = score(environment, policy, request.schedule_for(run), run.data.mean_return)
+def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Estimate, dict[str, Any]]:
+    """The result, and its JSON form with what it rests on. With no policy, the request's column is judged."""
+    policies = [policy] if isinstance(policy, Policy) else []
+    runs = list(map(run_of, policies))
+    facts: dict[str, Any] = {"run": runs[0].name if runs else None}
+    if environment := request.environment_for(runs):
+        if not runs:
+            raise ConfigError("A function is judged from a log. Give data= and gamma=, and no environment.")
+        played = score(environment, policies[0], request.schedule_for(runs[0]), runs[0].data.mean_return)
+        return played, facts | played.to_json()
+    if policy is None or isinstance(policy, Policy):
+        (logged,) = request.episodes_for(policies)
     else:
-        (logged,) = request.episodes_for([policy])
-        result = estimate_from(logged, policy, request.schedule.seed)
-        facts |= {"evidence": logged.describe(), "trained_on": logged.trained_on}
-    return result, facts | result.to_json()
+        data, library = request.read(None), type(request.data).__module__.partition(".")[0]
+        logged = Logged(data=data, candidate=from_function(data, policy, library if is_frame(request.data) else None))
+    (result,) = estimates([logged], request.discount(policies), request.schedule.seed)
+    return result, facts | {"evidence": logged.describe()} | described(logged, result)
 
 
-def estimate_from(logged: Logged, policy: Policy, seed: int, *, distribution: bool = True) -> Estimate:
-    logger.info("Estimating from %s.", logged.describe())
-    return estimate(
-        policy,
-        logged.data,
-        episodes=logged.episodes,
-        trained_on=logged.trained_on,
-        seed=seed,
-        distribution=distribution,
-    )
+def estimates(each: Sequence[Logged], gamma: float, seed: int, *, tails: bool = True) -> list[Estimate]:
+    """On the same episodes of one log. Those that read it alike share a judge."""
+    logger.info("Estimating from %s.", each[0].describe())
+    judges, results = dict[object, Judge](), []
+    for logged in each:
+        schema, window = logged.data.schema, logged.candidate.window
+        reading = schema.actions, window, *((leaf.key, leaf.features) for leaf in schema.leaves)
+        if reading not in judges:
+            judges[reading] = Judge(logged.chosen, gamma=gamma, window=window, seed=seed)
+        result = assess(judges[reading], logged.candidate, tails=tails)
+        results.append(replace(result, notes=logged.notes() + result.notes))
+    return results
+
+
+def described(logged: Logged, result: Estimate) -> dict[str, Any]:
+    return {"trained_on": logged.candidate.trained_on, "overlap": logged.overlap} | result.to_json()
 
 
 def evaluate(
-    policy: Policy | str | os.PathLike[str],
+    policy: Policy | Rule | str | os.PathLike[str] | None,
     *,
     env: str | Env | Callable[[], Env] | None = None,
-    data: Dataset | Paths | None = None,
+    data: Dataset | Source | None = None,
     held_out: bool = False,
     episodes: int = Schedule.episodes,
     max_steps: int | None = None,
     parallel: int = Schedule.parallel,
     seed: int = 0,
+    gamma: float | None = None,
+    policy_column: str | Sequence[str] | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Score a policy or a run folder, and return what ``offrl eval --json`` prints.
+    """Score a policy, a run folder or a function, and return what ``offrl eval --json`` prints.
 
-    With neither ``env`` nor ``data``: the environment that its log names, else its held-out episodes.
+    With neither ``env`` nor ``data``: the environment that its log names, else the log that it was trained on.
+    A function gets the features of ``data``, as a frame for a table and otherwise as an array. It gives
+    actions in the log's labels, or ``[B, A]`` chances.
 
     Args:
         env: An environment to play: a Gymnasium id, an instance, or a function that makes one.
-        data: A log to estimate from: a dataset, or its path or paths.
-        held_out: Estimate from the episodes of its own log that training left out.
+        data: A log to estimate from: a dataset, a data frame, or its path or paths.
+        held_out: Estimate from its own log, by models that did not learn from the episodes that judge them.
         episodes: How many to play.
         max_steps: The step cap. By default the time limit, or 10,000 if there is none.
         parallel: The most instances of the environment at once.
+        gamma: The discount of an estimate. By default the run's, or else 0.99.
+        policy_column: With a ``policy`` of None, the column or columns of ``data`` that hold the actions to judge.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
     check_names(reading, (entry.name for entry in fields(ReadOptions)))
     schedule = Schedule(episodes=episodes, seed=seed, max_steps=max_steps, parallel=parallel)
-    if not isinstance(policy, Policy):
+    if (policy is None) == (not policy_column):
+        raise ConfigError("Give either a policy, or None and a policy_column.")
+    if isinstance(policy, str | os.PathLike):
         policy = Run.open(policy).policy()
+    columns = [policy_column if isinstance(policy_column, str) else join_names(policy_column)] if policy_column else []
     request = Request(
-        environment=given_environment(env), data=data, held_out=held_out, reading=reading, schedule=schedule
+        environment=given_environment(env),
+        data=data,
+        held_out=held_out,
+        reading=reading,
+        schedule=schedule,
+        columns=columns,
+        gamma=gamma,
     )
     return judge(policy, request)[1]

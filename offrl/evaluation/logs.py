@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,11 @@ from offrl.data.dataset import Dataset
 from offrl.data.loading import Source, read_dataset
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
+from offrl.evaluation.offline.candidates import Candidate, trained
+from offrl.evaluation.overlap import overlap
 from offrl.policy.oddities import warn_of_oddities
 from offrl.policy.policy import Policy
+from offrl.policy.readout import Readout
 from offrl.training.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
@@ -27,21 +29,35 @@ BATCH_VALUES = 2**22
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Logged:
-    """The episodes of a log that judge a run."""
+    """The episodes of a log that judge a policy."""
 
-    data: Dataset  # The whole log, aligned with the run.
-    episodes: NDArray[np.int64] | None  # None for all.
-    trained_on: bool
+    data: Dataset  # The whole log, aligned with the run if there is one.
+    candidate: Candidate
+    episodes: NDArray[np.int64] | None = None  # None for all.
+    overlap: float = 0.0  # The share of the whole log's episodes that the policy learnt from.
+    folds: int = 0  # The models that choose in its place on those.
+    left_out: int = 0  # Episodes that were asked for, and are not judged since a run learnt from them.
 
     @property
     def chosen(self) -> Dataset:
         return self.data if self.episodes is None else self.data.select(self.episodes)
 
     def describe(self) -> str:
-        log = file_names(self.data.sources) or "the log"
-        if self.episodes is None:
-            return f"all {len(self.data.store.first_rows):,} episodes of {log}"
-        return f"{len(self.episodes):,} held-out episodes of {log}"
+        log, usable = file_names(self.data.sources) or "the log", len(self.data.store.first_rows)
+        if self.episodes is not None:
+            return f"{len(self.episodes):,} held-out episodes of {log}"
+        return f"all {usable:,} episodes of {log}" + " that have a whole step" * (usable < self.data.num_episodes)
+
+    def notes(self) -> list[str]:
+        total, short = self.data.num_episodes, self.data.num_episodes - len(self.data.store.first_rows)
+        notes = {
+            f"The policy learnt from {self.overlap:.0%} of these episodes. Each of those judges the one of its "
+            f"{self.folds} fold models that did not.": self.folds and self.overlap,
+            f"{self.left_out:,} of the log's episodes are left out, because they were trained on.": self.left_out,
+            f"{short:,} of the log's {total:,} episodes stop after one row, with no next observation, so they cannot "
+            "be used.": short,
+        }
+        return [note for note, applies in notes.items() if applies]
 
 
 def file_names(sources: Sequence[str]) -> str:
@@ -56,18 +72,19 @@ def run_of(policy: Policy) -> Run:
 
 
 def read_log(
-    run: Run, source: Dataset | Source, reading: Mapping[str, Any], keep: Collection[str] | None = None
+    run: Run | None, source: Dataset | Source, reading: Mapping[str, Any], keep: Collection[str] | None = None
 ) -> Dataset:
-    """A log, read with the run's own reading options unless ``reading`` gives others."""
+    """A log, read with any run's own reading options unless ``reading`` gives others."""
     if isinstance(source, Dataset):
         if reading:
             raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
         return source
-    from_one = run.architecture.schema.actions.base == 1
-    options: dict[str, Any] = ({"action_base": 1} if from_one else {}) | run.data.reading_with(reading)
+    options, like = dict(reading), run.architecture.schema if run else None
+    if run and like:
+        options = ({"action_base": 1} if like.actions.base == 1 else {}) | run.data.reading_with(reading)
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         logger.info("Reading as in training, with %s.", ", ".join(f"{name}={v}" for name, v in remembered.items()))
-    data = read_dataset(source, ReadOptions(**options), like=run.architecture.schema, keep=keep)
+    data = read_dataset(source, ReadOptions(**options), like=like, keep=keep)
     for warning in data.warnings:
         logger.warning("%s", warning)
     return data
@@ -84,33 +101,42 @@ def align(data: Dataset, policy: Policy) -> Dataset:
 
 
 def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool) -> list[Logged]:
-    """The same episodes for each run: all, or with ``held_out`` those that none trained on, if there are enough."""
-    runs = [run_of(policy) for policy in policies]
-    logs = [align(data, policy) for policy in policies]
+    """The same episodes for each run: those that each either never saw or has a fold for, if there are enough."""
+    runs, logs = [run_of(policy) for policy in policies], [align(data, policy) for policy in policies]
     owned = [log.fingerprint() == run.data.fingerprint for run, log in zip(runs, logs, strict=True)]
-    owners = list(compress(runs, owned))
-    episodes = None
-    if held_out:
-        if not owners:
-            raise ConfigError("--held-out needs the very log that was trained on. For another log, leave it out.")
-        each = [set(run.data.held_out) for run in owners]
-        shared = set.intersection(*each)
-        if shared and len(shared) >= min(FEWEST_SHARED, *map(len, each)):
-            episodes = np.array(sorted(shared), np.int64)
-        elif all(each):
+    if held_out and not any(owned):
+        raise ConfigError("--held-out needs the very log that was trained on. For another log, leave it out.")
+    overlaps = [overlap(*each) for each in zip(runs, logs, owned, strict=True)]
+    # A run that leaves no episode would leave none for the others, so it is judged on what it learnt from.
+    usable = [~found.flattering for found in overlaps if not found.flattering.all()]
+    shared, episodes = np.flatnonzero(np.all(usable, 0)), None
+    if usable and len(shared) < len(usable[0]):
+        if len(shared) and len(shared) >= min(FEWEST_SHARED, *(int(x.sum()) for x in usable)):
+            episodes = shared
+        else:
             logger.warning("The runs share only %d held-out episodes; one --seed and --holdout share all.", len(shared))
-    chosen = []
-    for run, log, same in zip(runs, logs, owned, strict=True):
-        # A file that was trained on, now beside others, changed or read another way.
-        related = not same and not set(run.data.sources).isdisjoint(data.sources)
-        if related:
-            logger.warning("%s was trained on a file of this log, so its episodes count as trained on.", run.name)
-        elif same and episodes is None:
-            remedy = "--held-out uses only the others" if run.data.held_out else "--holdout in training keeps some out"
-            advice = "Give a fresh log as --dataset" if held_out and run.data.held_out else remedy
-            logger.warning("%s was trained on these episodes, which can flatter it. %s.", run.name, advice)
-        chosen.append(Logged(data=log, episodes=episodes, trained_on=related or (same and episodes is None)))
+    chosen, judged = [], slice(None) if episodes is None else episodes
+    for policy, run, log, found in zip(policies, runs, logs, overlaps, strict=True):
+        if trained_on := bool(found.flattering[judged].any()):
+            logger.warning(
+                "%s was trained on these episodes, which can flatter it. Give a fresh log as --dataset.", run.name
+            )
+        folds = [(_twin(fold, policy), log.store.first_rows[unseen]) for fold, unseen in found.folds]
+        logged = Logged(
+            data=log,
+            candidate=trained(policy, folds, trained_on=trained_on),
+            episodes=episodes,
+            overlap=float(found.learnt[judged if held_out else slice(None)].mean()),
+            folds=len(folds),
+            left_out=0 if held_out or episodes is None else len(found.learnt) - len(episodes),
+        )
+        chosen.append(logged)
     return chosen
+
+
+def _twin(fold: Run, policy: Policy) -> Policy:
+    """The fold's model, acting on the same risk as ``policy``."""
+    return Policy(Readout(fold.policy().readout.network, policy.readout.rule), gamma=policy.gamma)
 
 
 def batches(policy: Policy, order: NDArray[np.int64]) -> Iterator[torch.Tensor]:

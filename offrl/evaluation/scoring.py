@@ -4,13 +4,13 @@ import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
-from offrl.evaluation.offline import quick_value
+from offrl.evaluation.offline import quick_judge, quick_value
 from offrl.evaluation.online.environments import Environment, given_environment, logged_environment
 from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
@@ -63,4 +63,4 @@ def _score(
             "Give --eval-env ID, --eval-env-factory MODULE:FUNCTION or --holdout FRACTION."
         )
     say("Scoring by the estimated value on %d held-out episodes.", len(run.data.held_out))
-    return lambda policy: quick_value(policy, data, np.array(run.data.held_out))
+    return partial(quick_value, quick_judge(untrained, data, np.array(run.data.held_out)))

@@ -43,6 +43,9 @@ class Config:
             self["kappa"] == 0 and "kappa" in preset.defaults and not preset.distribution,
             f"--kappa 0 makes the Huber loss of {algo} zero everywhere. Give a positive one, or leave it out.",
         )
+        yield self["folds"] == 1, "--folds needs 2 or more, or 0 for none."
+        yield self["folds"] and self["holdout"], "--folds holds every episode out of one model, so leave --holdout out."
+        yield self["folds"] and self["encoder"] == "custom", "A custom encoder cannot be cross-fitted. Use holdout."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
         yield self["encoder"] == "gru" and self["window"] == 1, "--encoder gru needs a --window of 2 or more."
 

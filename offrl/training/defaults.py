@@ -17,6 +17,8 @@ from offrl.training.world import World
 HOLDOUT_EPISODES = 100
 # The updates by which compiling has repaid its time, with a cold cache.
 COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
+# With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
+FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 
 
 def decide(config: Config, data: Dataset, world: World) -> Plan:
@@ -27,18 +29,32 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
         for leaf in data.schema.leaves
     )
     batch_size = 128 if images or len(data) < 50_000 else 256
+    folds = _folds(config, data, world, images)
     chosen: dict[str, Any] = {
         "steps": steps,
         "batch_size": -(-batch_size // world.size) * world.size,
         "split_seed": config["seed"],
         "hidden": (128, 128),
         "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
-        "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES else 0.0,
         "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[world.device.type],
+        "folds": folds,
+        "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES and not folds else 0.0,
         # With more actions, more of them are rare, and each already pays a higher price.
         "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
     }
     return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
+
+
+def _folds(config: Config, data: Dataset, world: World, images: bool) -> int:
+    episodes, asked = len(data.store.first_rows), config["folds"]
+    if asked and asked > episodes:
+        raise ConfigError(f"--folds {asked} needs as many episodes, and the log has {episodes}. Lower it.")
+    if asked and world.size > 1:
+        raise ConfigError("--folds cannot be shared among processes. Use --holdout, or one process.")
+    # Choosing a checkpoint needs episodes that the served model has not seen.
+    split_once = config["holdout"] is not None or config["eval_every"] or config["encoder"] == "custom"
+    dear = images or len(data) > FOLD_TRANSITIONS or world.size > 1
+    return int(asked) if asked is not None else 0 if split_once or dear or episodes < FOLD_EPISODES else FOLDS
 
 
 def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:

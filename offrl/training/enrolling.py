@@ -15,7 +15,7 @@ from offrl.errors import ConfigError
 from offrl.training.defaults import decide, split
 from offrl.training.hardware import check_fits
 from offrl.training.job import Job
-from offrl.training.member import Member, Scorer
+from offrl.training.member import Fold, Member, Scorer
 from offrl.training.planning import plan_augment, plan_network
 from offrl.training.runs.data_record import DataRecord
 from offrl.training.runs.resuming import continued
@@ -50,6 +50,7 @@ def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bo
         if job.encoder is None:
             check_fits(run.architecture, run.plan.batch_size // world.size, world.device)
         members.append(Member(run, job.out, begun=bool(job.previous), encoder=job.encoder, scorer=scorer))
+        members[-1].folds = [Fold(members[-1], fold, len(data.store.first_rows)) for fold in range(run.plan.folds)]
     return members, data
 
 

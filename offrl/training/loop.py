@@ -38,6 +38,7 @@ class Loop:
 
     def advance(self, members: Sequence[Member], until: int | None = None) -> None:
         """Take each member to update ``until`` or to its last, unless it diverges, and save it there."""
+        members = [model for member in members for model in (member, *member.folds)]
         ends = {member: min(member.run.plan.steps, until or member.run.plan.steps) for member in members}
         parts = list(self._parts([member for member in members if _goes_on(member, ends)]))
         total, done = sum(ends.values()), sum(min(member.done, end) for member, end in ends.items())

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from offrl.policy.policy import Policy
 from offrl.training.learner import Learner
 from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
 from offrl.training.runs.folder import MetricsFile, claim, write_record
-from offrl.training.runs.run import BEST, LAST, Run
+from offrl.training.runs.folds import planned_fold
+from offrl.training.runs.run import BEST, LAST, RECORD, SEEN, Run
+from offrl.training.runs.seen import Seen
 from offrl.training.world import World
 
 LOG_EVERY = 200  # Updates. The host waits for the device only then.
@@ -45,6 +47,7 @@ class Member:
         done: Updates so far, those before a resume included.
         updates: Those made by this process.
         failure: Why it stopped, if it diverged.
+        folds: The members that train beside it, each without one fold of the episodes.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Member:
         self.run, self.encoder, self._out, self._begun, self._scorer = run, encoder, out, begun, scorer
         self.done = self._saved = run.saved_steps() if begun else 0
         self.updates, self.failure = 0, ""
+        self.folds: list[Member] = []
         self._learner: Learner | None = None
         self._score: Callable[[Policy], float] | None = None
         self._metrics: MetricsFile | None = None  # Only in the process that writes.
@@ -81,7 +85,7 @@ class Member:
             if fresh:
                 self._restore(world)
             self._saved_at = time.monotonic()
-            self._stack, self._metrics = stack, None
+            self._stack, self._metrics, self._data = stack, None, data
             yield
 
     def begin(self, *, compiled: bool, leads: bool) -> None:
@@ -92,11 +96,14 @@ class Member:
         self.learner.plan = self.run.plan
         if leads and not self._metrics:
             write_record(self.run)
+            self._remember()
             self._metrics, self._begun = self._stack.enter_context(closing(MetricsFile(self.run, self.done))), True
 
     def release(self) -> None:
         """Free the learner's memory. It is read from the checkpoint if it is needed again."""
         self._learner = None
+        for fold in self.folds:
+            fold.release()
 
     def policy(self) -> Policy:
         return self.run.serve(self._learner.snapshot()) if self._learner else self.run.policy(encoder=self.encoder)
@@ -141,6 +148,10 @@ class Member:
         write_checkpoint(self.run.path / LAST, tensors, facts)
         self._saved, self._saved_at = self.done, time.monotonic()
 
+    def _remember(self) -> None:
+        if not (self.run.path / SEEN).exists():
+            Seen.of(self._data).write(self.run.path)
+
     def _due(self, period: int) -> bool:
         return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)
 
@@ -173,3 +184,20 @@ class Member:
             self._best = read_checkpoint(path / BEST, "online.")[1]["score"]
         world.follow(*state.values())
         self._logged, self.done = world.highest(self._logged), int(self.learner.weights.count)
+
+
+class Fold(Member):
+    """Its folder lies in its parent's, which has a name only once the parent is open."""
+
+    def __init__(self, parent: Member, number: int, episodes: int) -> None:
+        self._parent, self._number, run = parent, number, planned_fold(parent.run, number, episodes)
+        super().__init__(run, None, begun=parent._begun and (run.path / RECORD).exists(), encoder=None, scorer=None)
+
+    def opened(self, data: Dataset, world: World) -> AbstractContextManager[None]:  # type: ignore[override]
+        if not self._parent._begun:  # A folder that holds a fold and no record could not be resumed.
+            write_record(self._parent.run)
+        self._out = planned_fold(self._parent.run, self._number, len(data.store.first_rows)).path
+        return super().opened(data, world)
+
+    def _remember(self) -> None:
+        """The parent does."""

@@ -34,6 +34,7 @@ class Plan:
     augment: bool = option(False, bool, "Train on the symmetries of a board whose cells are the actions.")
     risk: str = option("mean", str, "mean, or cvar:LEVEL to act on the worst share of returns.")
     holdout: float = option(MISSING, float, "Share of the episodes kept for evaluation.", 0, 0.99)
+    folds: int = option(MISSING, int, "Models that each leave out a part of the log, so that all can judge.", 0, 20)
     seed: int = option(0, int, "Seed of the weights and the batches.", 0, 2**63 - 1)
     split_seed: int = option(MISSING, int, "Seed of which episodes are held out. By default, --seed.", 0, 2**63 - 1)
     encoder: str = option("stack", ("stack", "gru", "custom"), "How the steps of a window are joined.")

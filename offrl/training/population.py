@@ -16,7 +16,7 @@ from offrl.training.weights import ALIGNMENT, padding, trainable
 
 # The options that reach a step only as the values of tensors, or not at all.
 OWN_OPTIONS = (
-    *("seed", "split_seed", "holdout", "steps", "lr", "polyak", "weight_decay"),
+    *("seed", "split_seed", "holdout", "folds", "steps", "lr", "polyak", "weight_decay"),
     *("cql_weight", "behavior_weight", "pessimism", "risk"),
 )
 

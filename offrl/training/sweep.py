@@ -96,7 +96,7 @@ def fit_all(
             logger.info("The runs hold out different episodes. To compare them on the same ones, give --split-seed.")
         loop = Loop(data, World(device), quiet=not world.leads)
         racing, diverged = _race(loop, members, world, period, keep or 1.0)
-        updates = int(world.summed([sum(member.updates for member in members)])[0])
+        updates = int(world.summed([sum(x.updates for member in members for x in (member, *member.folds))])[0])
         seconds = world.highest(round(loop.seconds * 1e6)) / 1e6
     if len(diverged) == len(members):
         raise RunError("Every model diverged. Try a lower --lr, and look for extreme values with `offrl inspect`.")

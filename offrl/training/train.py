@@ -73,9 +73,9 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
         _check_world(member.run, world)
         loop = Loop(data, world)
         loop.advance([member])
-        if member.failure:
-            raise RunError(member.failure)
-        if member.done < member.run.plan.steps:
+        if failures := [model.failure for model in (member, *member.folds) if model.failure]:
+            raise RunError(failures[0])
+        if any(model.done < model.run.plan.steps for model in (member, *member.folds)):
             world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
             raise Interrupted(_advice(member) if world.leads else "", loop.signal)
     return Outcome(

@@ -37,8 +37,9 @@ def test_runs_of_different_logs_need_named_evidence_and_share_one_discount(bets,
     entries = facts("compare", bets / "bold", tmp_path / "other", "--dataset", bets / "fresh.h5")["runs"]
     assert {(entry["run"], entry["details"]["trained_on"], entry["details"]["gamma"]) for entry in entries} == {
         (str(bets / "bold"), False, 0.99),
-        (str(tmp_path / "other"), True, 0.99),
+        (str(tmp_path / "other"), False, 0.99),
     }
+    assert {entry["details"]["episodes"] for entry in entries} == {100}  # Those that the second held out.
 
 
 def test_too_few_episodes_name_no_winner(bets):

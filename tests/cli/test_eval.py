@@ -64,12 +64,12 @@ def test_the_log_that_was_trained_on_is_known_under_any_name(bets, tmp_path):
 
     def judged(*options):
         result = facts("eval", bets / "bold", *options)
-        return result["episodes"], result["trained_on"]
+        return result["episodes"], result["trained_on"], result["overlap"]
 
-    assert judged("--dataset", copy) == (1000, True)
-    assert judged("--dataset", copy, "--held-out") == (300, False)
-    assert judged("--dataset", bets / "fresh.h5") == (1000, False)
-    assert judged("--dataset", bets / "fresh.h5", "--dataset", bets / "log.h5") == (2000, True)
+    assert judged("--dataset", copy) == (300, False, 0.7)
+    assert judged("--dataset", copy, "--held-out") == (300, False, 0)
+    assert judged("--dataset", bets / "fresh.h5") == (1000, False, 0)
+    assert judged("--dataset", bets / "fresh.h5", "--dataset", bets / "log.h5") == (1300, False, 0.35)
 
 
 def test_a_new_log_is_read_as_the_run_read_its_own(tmp_path):
@@ -92,7 +92,7 @@ def test_python_gives_what_the_command_prints(bets):
         "environment": "Walk"
     }
     assert offrl.evaluate(bets / "bold") == facts("eval", bets / "bold")
-    assert offrl.evaluate(policy, data=offrl.load_dataset(bets / "log.h5"))["trained_on"]
+    assert offrl.evaluate(policy, data=offrl.load_dataset(bets / "log.h5"))["overlap"] == 0.7
     with pytest.raises(offrl.ConfigError, match="episodes must be a whole number"):
         offrl.evaluate(policy, env=Walk, episodes=0)
 

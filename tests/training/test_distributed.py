@@ -16,7 +16,15 @@ from offrl.training.runs.run import LAST, METRICS, Run
 from tests.logs import random_log
 from tests.processes import Command
 
-OPTIONS = {"algo": "iqn", "hidden": "16", "batch_size": 12, "cql_weight": 0.5, "device": "cpu", "threads": 1}
+OPTIONS = {
+    "folds": 0,
+    "algo": "iqn",
+    "hidden": "16",
+    "batch_size": 12,
+    "cql_weight": 0.5,
+    "device": "cpu",
+    "threads": 1,
+}
 
 
 @pytest.fixture(autouse=True)

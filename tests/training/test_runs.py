@@ -116,10 +116,21 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, at_update, varian
     assert saved(tmp_path / "parts") == saved(tmp_path / "whole")
 
 
+def test_interrupted_folds_resume_to_the_same_bits(tmp_path, at_update):
+    options = {"steps": 30, "folds": 2, "checkpoint_every": 10}
+    train(tmp_path / "whole", **options)
+    at_update(15, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted):
+        train(tmp_path / "parts", **options)
+    offrl.train(random_log(), tmp_path / "parts", resume=True)
+    for model in (".", "folds/1", "folds/2"):
+        assert saved(tmp_path / "parts" / model) == saved(tmp_path / "whole" / model)
+
+
 def test_sigterm_saves_and_its_advice_works(tmp_path, at_update, log_file):
     at_update(5, lambda: signal.raise_signal(signal.SIGTERM))
     stopped = CliRunner().invoke(
-        main, ["train", "--dataset", str(log_file), "--out", str(tmp_path / "a"), "--steps", "9"]
+        main, ["train", "--dataset", str(log_file), "--out", str(tmp_path / "a"), "--steps", "9", "--folds", "0"]
     )
     assert stopped.exit_code == 143
     assert "4 updates" in CliRunner().invoke(main, stopped.stderr.partition("To go on: offrl ")[2]).stdout

@@ -52,12 +52,15 @@ def table_log(
     unread = ("observation", "next_observation", *(LABEL_ROLES if options.one_step else ()))
     for role in (role for role in roles.columns if role not in unread):
         fields |= _read_role(table, roles, role, warnings)
-    choice = choose_features(table, roles, options, like, None if like else _outcomes(table, roles, fields))
+    kept = _kept(table, roles, keep)
+    # A column that is kept for another use is never guessed to be a feature.
+    offered = roles if "observation" in roles.columns else replace(roles, columns={**roles.columns, "kept": kept})
+    choice = choose_features(table, offered, options, like, None if like else _outcomes(table, roles, fields))
     if twice := table.repeated & {*choice.kinds, *(name for names in roles.columns.values() for name in names)}:
         raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
     warnings += choice.warnings
     fields |= _read_features(table, choice.kinds, choice.following, like, "observation" in roles.columns, warnings)
-    for name in _kept(table, roles, keep):
+    for name in kept:
         cells = table.columns[name]
         fields["kept", name] = Column.of(name, cells.text() if cells.words or cells.kind == "time" else cells.values)
     uses = dict(choice.uses)

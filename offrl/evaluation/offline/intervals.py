@@ -1,17 +1,13 @@
-"""From a fit to a 95% interval: sampling, fitting, missing support and bias."""
+"""Estimates with 95% intervals, from each episode's influence."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offrl.evaluation.offline.cells import Cells
-from offrl.evaluation.offline.decisions import DecisionPoints, Floats
-from offrl.evaluation.offline.fitted import Fit
+from offrl.evaluation.offline.points import Floats, Points
 
 Z = 1.959964
-# A logger may shun an action because it is ruinous. The interval allows for that in this many cells.
-DISASTERS = 5
 ROUNDING = 1e-6
 
 
@@ -45,6 +41,10 @@ class Uncertain:
         unsteadiness = count * float((parts / variance).var())
         return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5))) * math.sqrt(variance)
 
+    def reaching(self, other: float) -> "Uncertain":
+        """With room for a bias as large as the distance to ``other``."""
+        return replace(self, below=max(self.below, self.mean - other), above=max(self.above, other - self.mean))
+
     def interval(self) -> tuple[float, float]:
         return self.mean - self.margin - self.below, self.mean + self.margin + self.above
 
@@ -55,37 +55,7 @@ def student(freedom: float) -> float:
     return 12.706 if freedom < 2 else sum(term / freedom**power for power, term in enumerate(terms))
 
 
-def uncertainty(points: DecisionPoints, cells: Cells, fit: Fit, *, actions: int, trained_on: bool) -> Uncertain:
-    """The fit's value, with all that the differences between episodes leave out."""
-    weights, errors, matched = fit.weights, fit.errors, points.matched
-    index, used = cells.index[: len(weights)], weights != 0
-    # A fit absorbs part of its own noise, and all of it in a cell with one step. The pooled noise replaces that.
-    noise = float(np.square(errors[used]).sum() / max((1 - fit.leverages[used]).sum(), 1))
-    # A cell's whole error is bounded by the chance of reaching it, however long the policy then stays.
-    stays = np.bincount(index, weights * points.discounts * (cells.index[points.following] == index))
-    entries = np.bincount(index, weights) - stays
-    spread = max(float(np.ptp(fit.values[: len(errors)] + errors)), float(np.ptp(points.returns())))
-    squares = np.square(weights)
-    # Rare outcomes may be missing from the log, so one step in all is allowed the largest surprise seen.
-    unseen = noise * fit.leverages + squares / squares.sum() * np.square(errors).max()
-    variance = float(np.minimum(np.bincount(index, squares * unseen), np.square(entries * spread / 2)).sum())
-
-    # Where other actions stood in, the policy's may differ from them in each cell, and in all cells alike.
-    borrowed = np.bincount(index, weights * ~matched)
-    others = errors[~matched]
-    if len(others):
-        shunned = 1 - (1 - 1 / (4 * actions)) ** np.bincount(index)
-        worst = np.sort(np.square(borrowed * shunned * spread / Z))[-DISASTERS:]
-        variance += float(np.square(borrowed).sum() * np.square(others).mean() + worst.sum())
-    compared = errors[~matched & (np.bincount(index, matched)[index] > 0)]
-    advantage = abs(float(compared.mean())) if len(compared) else 0.0
-    bias = float(np.abs(borrowed).sum()) * advantage + ROUNDING * float(np.abs(fit.values).max())
-    # A policy that saw these episodes took, in each cell, the best of several noisy averages.
-    optimism = math.sqrt(noise * math.log(actions)) * float(np.abs(weights) @ np.sqrt(np.abs(fit.leverages)))
-    return Uncertain(fit.influence, variance, bias + trained_on * optimism, bias)
-
-
-def possible(points: DecisionPoints) -> tuple[float, float]:
+def possible(points: Points) -> tuple[float, float]:
     """The least and the most that any sequence of the logged rewards can return."""
     store, gamma = points.store, points.gamma
     longest = int(store.lengths.max()) * (1 if points.timed else 10)
@@ -97,3 +67,9 @@ def possible(points: DecisionPoints) -> tuple[float, float]:
 
     rewards = store.rewards.astype(np.float64)
     return -most(-rewards), most(rewards)
+
+
+def effective_size(weights: Floats) -> float:
+    """Kish's number of equally weighted items that would be as informative."""
+    largest = np.abs(weights).max()
+    return float((weights / largest).sum() ** 2 / np.square(weights / largest).sum()) if largest else 0.0

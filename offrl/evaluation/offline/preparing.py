@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.policy.policy import Policy
 
 
-def sample(data: Dataset, policy: Policy, *, steps: int, values: int, seed: int) -> Dataset:
+def sample(data: Dataset, *, steps: int, values: int, seed: int) -> Dataset:
     """Random whole episodes, of about ``steps`` steps and ``values`` observed numbers at most."""
-    size = policy.window * sum(math.prod(field.shape) for field in policy.architecture.fields)
+    size = sum(math.prod(leaf.shape) for leaf in data.schema.leaves)
     budget, lengths = max(min(steps, values // size), 100), data.store.lengths
     if len(data) <= budget:
         return data

@@ -1,19 +1,33 @@
-"""The verdict, and the sentences that go with it."""
+"""The verdict, its reason, and what would help if there is none."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
-from offrl.data.dataset import Dataset
-from offrl.evaluation.offline.decisions import DecisionPoints
+from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.result import Verdict
 
 FEWEST_EPISODES = 10
 MOST_UNSUPPORTED = 0.15  # The share of the policy's steps.
 MOST_NEVER_LOGGED = 0.05  # Steps in an episode.
+MOST_EXTRAPOLATED = 0.05  # The negative share of the weights.
+RARELY = 0.1  # A logger that leaves its usual action less often than this hardly explores.
+
+NEARER = "A policy that stays nearer to the log would help most. In training, raise --behavior-weight."
+EXPLORE = "More exploration would help most: take other actions at random now and then, and log their chances."
+FRESH = "Episodes that it did not learn from would help most: give a fresh log, or train with --folds or --holdout."
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    reason: str
+    advice: str | None = None
+    episodes_needed: int | None = None
 
 
 def lacks_support(support: dict[str, Any]) -> bool:
-    """Whether the policy often does what the log did not."""
-    return bool(support["unsupported_share"] > MOST_UNSUPPORTED or support["never_logged_steps"] > MOST_NEVER_LOGGED)
+    """Whether the policy often does what the log did not, or goes where it did not."""
+    unseen = support["unsupported_share"] + (support["drift_share"] or 0)
+    return bool(unseen > MOST_UNSUPPORTED or support["never_logged_steps"] > MOST_NEVER_LOGGED)
 
 
 def withheld(episodes: int, support: dict[str, Any]) -> str | None:
@@ -31,6 +45,11 @@ def withheld(episodes: int, support: dict[str, Any]) -> str | None:
         return f"{', and '.join(found).capitalize()}."
     if lacks_support(support):
         return f"The log has too little support: {_thin(support)}."
+    if support["extrapolated_share"] > MOST_EXTRAPOLATED:
+        return (
+            "The estimate reaches beyond the log's situations, and no learnt simulator bears "
+            "it out, so it may be far too high."
+        )
     if effective < FEWEST_EPISODES * (1 - 1e-9):
         return (
             f"The log has too little support: the estimate rests on an effective sample of {effective:.1f} "
@@ -39,53 +58,47 @@ def withheld(episodes: int, support: dict[str, Any]) -> str | None:
     return None
 
 
-def decide(gain: tuple[float, float], episodes: int, support: dict[str, Any]) -> tuple[Verdict, str]:
-    if reason := withheld(episodes, support):
-        return "inconclusive", reason
-    span = f"The 95% interval of the gain, {gain[0]:.3g} to {gain[1]:.3g},"
-    if gain[0] > 0:
-        return "better", f"{span} lies above zero."
-    if gain[1] < 0:
-        return "worse", f"{span} lies below zero."
-    if support["unsupported_steps"] > 0.25 and support["unsupported_share"] > 0.01:
-        return "inconclusive", f"{span} includes zero, and thin support widens it: {_thin(support)}."
-    return "inconclusive", f"{span} includes zero, so these episodes cannot tell the policy from the log."
+def decide(
+    gain: Uncertain, interval: tuple[float, float], support: dict[str, Any], *, explored: float, trained_on: bool
+) -> Decision:
+    """``explored`` is how often the logger leaves its likeliest action."""
+    episodes, span = len(gain.terms), f"The 95% interval of the gain, {interval[0]:.3g} to {interval[1]:.3g},"
+    # Leaving the log tends to flatter a policy, so it does not excuse one that loses even so.
+    if interval[1] < 0 and not withheld(episodes, support | {"drift_share": None, "extrapolated_share": 0}):
+        return Decision("worse", f"{span} lies below zero.")
+    if (reason := withheld(episodes, support)) is None:
+        if interval[0] > 0 and not trained_on:
+            return Decision("better", f"{span} lies above zero.")
+        reason = f"{span} includes zero, so these episodes cannot tell the policy from the log."
+    if trained_on and interval[0] > 0:
+        return Decision(
+            "inconclusive", "The policy learnt from these episodes, so its gain on them may be luck.", FRESH
+        )
+    blind = lacks_support(support) or support["extrapolated_share"] > MOST_EXTRAPOLATED
+    needed = None if trained_on or blind else episodes_needed(gain, support["effective_episodes"])
+    if blind or (needed is None and max(gain.below, gain.above) > gain.margin):
+        thin = support["unsupported_share"] + (support["drift_share"] or 0) > 0.01 and interval[0] <= 0 <= interval[1]
+        if thin and not withheld(episodes, support):
+            reason = f"{span} includes zero, and thin support widens it: {_thin(support)}."
+        return Decision("inconclusive", reason, EXPLORE if explored < RARELY else NEARER)
+    if explored < RARELY and support["effective_episodes"] < RARELY * episodes:
+        return Decision("inconclusive", reason, EXPLORE, needed)
+    count = f": about {needed:,} in all, if the gain is as estimated" if needed else ", though any gain looks small"
+    return Decision("inconclusive", reason, f"More episodes would help most{count}.", needed)
+
+
+def episodes_needed(gain: Uncertain, effective: float) -> int | None:
+    """Noise falls as the root of the episodes, and the room for bias does not. To two figures, rounded up."""
+    episodes, clear = len(gain.terms), gain.mean - gain.below if gain.mean > 0 else -gain.mean - gain.above
+    if clear <= 0 or not math.isfinite(gain.margin):
+        return None
+    needed = max(episodes * max((gain.margin / clear) ** 2, FEWEST_EPISODES / effective), episodes + 1)
+    unit = 10 ** max(math.floor(math.log10(needed)) - 1, 0)
+    return int(math.ceil(needed / unit) * unit)
 
 
 def _thin(support: dict[str, Any]) -> str:
-    share = support["unsupported_share"]
+    share, drift = support["unsupported_share"], support["drift_share"] or 0
+    if drift > share:
+        return f"simulated, the policy drifts into situations unlike the log's, for {drift:.0%} of its steps"
     return f"at {share:.0%} of the policy's steps, its action was rarely or never logged in such a situation"
-
-
-def caveats(
-    points: DecisionPoints,
-    judged: Dataset,
-    *,
-    of: Dataset,
-    trained_on: bool,
-    unmasked: bool,
-    limited: bool,
-    corrected: bool,
-    baseline: float,
-) -> list[str]:
-    """What a reader must know to trust the figures. ``judged`` is a sample ``of`` the log."""
-    store, truncated = points.store, of.num_episodes - of.logged.terminated.sum()
-    cut = f"{truncated:,} of {of.num_episodes:,} episodes were truncated" if truncated else "Long episodes were sampled"
-    notes = {
-        "The policy was trained on these episodes, which flatters it, so the interval reaches further down. "
-        "Fresh or held-out episodes are better evidence.": trained_on,
-        "The log has no action_probs, so the estimates use a fitted logging policy.": store.action_probs is None,
-        "The policy was trained with action masks and this log has none, so every action counts as allowed.": unmasked,
-        f"{cut}, so the logged return is not "
-        "comparable with the policy's value. The gain is measured from the log's value with those episodes "
-        f"continued, {baseline:.4g}.": len(points.cut) > 0,
-        "The return does not settle without a time limit, or the log cannot show that it does, so values are "
-        f"truncated at {store.lengths.max():,} steps, the length of the longest episode.": limited,
-        f"Episodes terminate at {store.lengths.max():,} steps and none is longer, so that is taken as the task's "
-        "deadline.": points.timed and not limited,
-        "The estimators disagree: importance weights show a bias in the fitted values. The value is corrected "
-        "for it, and the interval is wider.": corrected,
-        f"The estimates use a random sample of {len(judged):,} of the {len(of):,} steps.": len(judged) < len(of),
-        "The estimates assume that the log records everything that the logger acted on (no hidden confounding).": True,
-    }
-    return [note for note, applies in notes.items() if applies]

@@ -1,4 +1,4 @@
-"""Importance sampling, alone and as a correction of the fitted values."""
+"""Importance sampling: the classical estimates, and a witness that relies on the fitted values less and less."""
 
 import math
 from collections.abc import Iterator
@@ -7,87 +7,72 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.evaluation.offline.decisions import DecisionPoints, Floats
-from offrl.evaluation.offline.fitted import Fit
-from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, Z
+from offrl.evaluation.offline.intervals import ROUNDING, Uncertain, Z, effective_size
+from offrl.evaluation.offline.points import Floats, Points
 
 DEPTHS = (1, 2, 4, 8, 16, 32)
-# Two estimates disagree when they are this many 95% margins apart, and both rest on this many episodes.
-DISAGREEMENT, FEWEST_WITNESSES = 1.4, 10
+DISAGREEMENT = 1.4  # 95% margins: about the 5% point of the largest of six.
+FEWEST_WITNESSES = 10  # Effective episodes.
 
 
 class Sampled(NamedTuple):
-    """The first two are None if no episode follows the policy to its end."""
+    """Each is None if it rests on too few episodes."""
 
     weighted: float | None
     per_decision: float | None
-    doubly_robust: float
+    doubly_robust: float | None
     effective_sample_size: float
 
 
-def effective_size(weights: Floats) -> float:
-    """Kish's number of equally weighted items that would be as informative."""
-    largest = np.abs(weights).max()
-    return float((weights / largest).sum() ** 2 / np.square(weights / largest).sum()) if largest else 0.0
-
-
-def importance_sampling(points: DecisionPoints, ratios: Floats, fit: Fit) -> Sampled:
+def importance_sampling(points: Points, ratios: Floats, rewards: Floats, values: Floats) -> Sampled:
     """Self-normalised estimates (Precup et al. 2000; Thomas and Brunskill 2016).
 
     An episode that has ended keeps its last weight, and one that was cut off goes on at its fitted value.
     """
     store = points.store
     steps, last = store.steps, store.offsets[1:] - 1
-    logs, departures = (_running(points, terms) for terms in (np.log(np.maximum(ratios, 1)), ratios == 0))
+    logs, departures = (_running(points, terms) for terms in (np.log(np.where(ratios > 0, ratios, 1)), ratios == 0))
     products = np.where(departures > 0, 0, np.exp(np.minimum(logs, 600)))
     final = products[last]
+    if not final.any():
+        return Sampled(None, None, None, 0.0)
     totals = np.bincount(steps, products) + np.bincount(store.lengths, final).cumsum()[:-1]
-    shares = points.gamma ** steps.astype(np.float64) * products / np.maximum(totals, 1e-300)[steps]
-    rewards = store.rewards.astype(np.float64)
-    rewards[last] += (points.discounts * fit.values[points.following])[last]
+    shares = points.decay[: points.acted] * products / np.maximum(totals, 1e-300)[steps]
+    ahead = points.discounts * values[points.following]
     return Sampled(
-        weighted=float(final @ points.returns(fit.values) / final.sum()) if final.any() else None,
-        per_decision=float(shares @ rewards) if final.any() else None,
-        doubly_robust=float(fit.values[store.offsets[:-1]].mean() + shares @ fit.errors),
+        weighted=float(final @ points.returns(rewards, values) / final.sum()),
+        per_decision=float(shares @ rewards + shares[last] @ ahead[last]),
+        doubly_robust=float(values[points.starts].mean() + shares @ (rewards + ahead - values[: points.acted])),
         effective_sample_size=effective_size(final),
     )
 
 
-def reconcile(points: DecisionPoints, ratios: Floats, fit: Fit, evidence: Uncertain) -> tuple[Uncertain, bool]:
-    """Test the fit against doubly robust estimates that rely on it less and less, and say whether it failed.
+def missed(points: Points, ratios: Floats, weights: Floats, errors: Floats) -> float:
+    """What the fitted value misses, if longer stretches of the log show that it does, and otherwise 0.
 
-    If the fitted values are right, all have one expectation. The first that no deeper one contradicts is
-    taken (Lepski's rule; Su et al. 2020).
+    If the values are right, their errors have a mean of zero under any weights, so every rung of the ladder gives
+    the same estimate. The first that no deeper one contradicts is taken (Lepski's rule; Su et al. 2020).
     """
-    episodes, used = len(points.store.lengths), fit.weights != 0
-    starts, noise = fit.values[points.store.offsets[:-1]], float(np.square(fit.errors[used]).mean())
-    ladder = list(_ladder(points, ratios, fit.weights))
+    episodes, noise = len(points.starts), float(np.square(errors[weights != 0]).mean())
+    ladder, rounding = list(_ladder(points, ratios, weights)), ROUNDING * float(np.abs(points.store.rewards).max())
 
-    def contradicts(deeper: Floats, weights: Floats) -> bool:
-        gap = Uncertain(episodes * points.per_episode((deeper - weights) * fit.errors))
+    def contradicts(deeper: Floats, rung: Floats) -> bool:
+        gap = Uncertain(episodes * points.per_episode((deeper - rung) * errors))
         # Heavy weights that happened to miss a rare outcome look steady. The pooled noise knows better.
-        margin = max(gap.margin, Z * math.sqrt(noise * np.square(deeper - weights).sum()))
-        return abs(gap.mean) > DISAGREEMENT * margin + ROUNDING * abs(fit.value)
+        margin = max(gap.margin, Z * math.sqrt(noise * np.square(deeper - rung).sum()))
+        return abs(gap.mean) > DISAGREEMENT * margin + rounding
 
-    depth = next(k for k, rung in enumerate(ladder) if not any(contradicts(x, rung) for x in ladder[k + 1 :]))
-    terms = starts + episodes * points.per_episode(ladder[depth] * fit.errors)
-    # The correction may be a false alarm, or may have removed only part of the bias.
-    shift = abs(float(terms.mean()) - fit.value)
-    # Features always leave some bias. The next correction, significant or not, says which way.
-    rest = 0.0
-    if fit.method != "table" and depth + 1 < len(ladder):
-        rest = float((ladder[depth + 1] - ladder[depth]) @ fit.errors)
-    below, above = evidence.below + shift + max(-rest, 0), evidence.above + shift + max(rest, 0)
-    return Uncertain(terms, evidence.variance, below, above), depth > 0
+    taken = next(rung for k, rung in enumerate(ladder) if not any(contradicts(x, rung) for x in ladder[k + 1 :]))
+    return float((taken - weights) @ errors)
 
 
-def _ladder(points: DecisionPoints, ratios: Floats, weights: Floats) -> Iterator[Floats]:
+def _ladder(points: Points, ratios: Floats, weights: Floats) -> Iterator[Floats]:
     """At depth ``k`` a step's weight is the fitted one of ``k`` steps earlier, carried forward by the ratios."""
     yield weights
-    first, longest = points.store.offsets[:-1], int(points.store.lengths.max())
+    longest = int(points.store.lengths.max())
     for depth in range(1, min(DEPTHS[-1], longest) + 1):
         carried = points.gamma * np.roll(weights, 1)
-        carried[first] = 1 / len(first)
+        carried[points.starts] = 1 / len(points.starts)
         weights = carried * ratios
         if depth in DEPTHS or depth == longest:
             if effective_size(points.per_episode(np.abs(weights))) < FEWEST_WITNESSES:
@@ -95,8 +80,8 @@ def _ladder(points: DecisionPoints, ratios: Floats, weights: Floats) -> Iterator
             yield weights
 
 
-def _running(points: DecisionPoints, terms: NDArray[np.float64 | np.bool_]) -> Floats:
+def _running(points: Points, terms: NDArray[np.float64 | np.bool_]) -> Floats:
     """``[N]`` sums within each episode, up to and with each step."""
     totals = terms.cumsum(dtype=np.float64)
-    running: Floats = totals - np.repeat((totals - terms)[points.store.offsets[:-1]], points.store.lengths)
+    running: Floats = totals - np.repeat((totals - terms)[points.starts], points.store.lengths)
     return running

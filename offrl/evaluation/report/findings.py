@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from offrl.data.summary import summarise
 from offrl.errors import OffrlError
-from offrl.evaluation.evidence import Request, estimate_from
+from offrl.evaluation.evidence import Request, estimates
 from offrl.evaluation.logs import run_of
-from offrl.evaluation.offline.distribution import summarise as summarise_returns
 from offrl.evaluation.offline.intervals import Uncertain
+from offrl.evaluation.offline.tails import summarise as summarise_returns
 from offrl.evaluation.offline.verdict import FEWEST_EPISODES
 from offrl.evaluation.online.calibration import Calibration
 from offrl.evaluation.online.environments import Environment
@@ -39,6 +39,7 @@ class Findings:
     details: dict[str, str]
     notes: list[str]
     distribution: dict[str, Any] | None  # Quantiles and CVaR, of the policy and of the log.
+    tails: dict[str, dict[str, Any]] | None = None  # With intervals, if they are estimates.
     calibration: Calibration | None
     # Both are None if the log can no longer be read.
     summary: dict[str, Any] | None
@@ -52,7 +53,7 @@ def gather(policy: Policy, request: Request) -> Findings:
 
 def _from_log(policy: Policy, request: Request) -> Findings:
     (logged,) = request.episodes_for([policy])
-    result = estimate_from(logged, policy, request.schedule.seed)
+    (result,) = estimates([logged], request.discount([policy]), request.schedule.seed)
     departures, calibration = study(policy, logged.chosen)
     details = {
         name.replace("_", " ").capitalize().replace(" q", " Q"): value for name, value in result.estimators.items()
@@ -62,9 +63,9 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         run=run_of(policy),
         risk=_risk(policy),
         verdict=result.verdict,
-        reason=result.reason,
+        reason=f"{result.reason} {result.advice or ''}".strip(),
         evidence=f"Estimated from {logged.describe()}",
-        measure=f"return, discounted by {policy.gamma:g}" if policy.gamma < 1 else "return",
+        measure=f"return, discounted by {result.gamma:g}" if result.gamma < 1 else "return",
         value=result.value,
         interval=result.interval,
         baseline=result.baseline,
@@ -73,6 +74,7 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         | {"Steps without support": f"{result.support['unsupported_share']:.1%}"},
         notes=result.notes,
         distribution=result.distribution,
+        tails=result.tails,
         calibration=calibration,
         summary=summarise(logged.data),
         departures=departures,

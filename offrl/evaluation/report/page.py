@@ -108,8 +108,9 @@ def _returns(found: Findings) -> Element:
         return _section(title, "They need the log, which cannot be read now.")
     tails, count = spread["cvar"], len(spread["levels"])
     shown = _rounding(found)
+    doubts = {level: " ({} to {})".format(*map(shown, x["interval"])) for level, x in (found.tails or {}).items()}
     rows = [
-        (f"Mean of the worst {level:.0%} (CVaR)", shown(own), shown(log))
+        (f"Mean of the worst {level:.0%} (CVaR)", shown(own) + doubts.get(str(level), ""), shown(log))
         for level, own, log in zip(tails["levels"], tails["policy"], tails["log"], strict=True)
     ]
     for level in (0.1, 0.25, 0.5, 0.75, 0.9):

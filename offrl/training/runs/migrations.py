@@ -24,5 +24,5 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     architecture["shared_embedding"] = True
     # It did not tell what was asked from what was decided, and had nulls for the options not in use.
     asked = {name: value for name, value in record["config"].items() if value is not None}
-    plan = {**UNUSED, "split_seed": asked["seed"], **PRESETS[asked["algo"]].fixed, **asked}
+    plan = {**UNUSED, "folds": 0, "split_seed": asked["seed"], **PRESETS[asked["algo"]].fixed, **asked}
     return record | {"asked": asked, "config": plan, "data": data, "architecture": architecture}

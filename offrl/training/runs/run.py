@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
+SEEN, FOLDS = "episodes.safetensors", "folds"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ class Run:
     @property
     def files(self) -> list[Path]:
         """Its own files and its log's, which no output may replace."""
-        return [*(self.path / name for name in (RECORD, METRICS, LAST, BEST)), *map(Path, self.data.sources)]
+        return [*(self.path / name for name in (RECORD, METRICS, LAST, BEST, SEEN)), *map(Path, self.data.sources)]
 
     def to_json(self) -> dict[str, Any]:
         parts = {name: asdict(getattr(self, name)) for name in ("architecture", "data")}

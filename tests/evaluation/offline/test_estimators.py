@@ -4,26 +4,36 @@ import numpy as np
 import pytest
 
 import offrl
-from offrl.evaluation.offline import estimate, fitted
-from offrl.evaluation.offline.cells import Cells, partition
-from offrl.evaluation.offline.decisions import observe
-from offrl.evaluation.offline.distribution import cvar, tilt
+from offrl.evaluation.offline import Judge, estimate
+from offrl.evaluation.offline.basis import Features, _ahead
+from offrl.evaluation.offline.candidates import trained as candidate
 from offrl.evaluation.offline.intervals import Uncertain, possible, student
-from offrl.evaluation.offline.logger import fitted_chances, fitting_ratios, importance_ratios
+from offrl.evaluation.offline.judge import _unseen, span
+from offrl.evaluation.offline.points import Points
+from offrl.evaluation.offline.solving import solve
+from offrl.evaluation.offline.tails import cvars, tilt
+from offrl.evaluation.offline.verdict import episodes_needed
+from offrl.evaluation.offline.weighting import importance_sampling
 from tests.evaluation.offline.logs import holds, log, taking, trained
 
 
 def study(policy, data):
-    seen = observe(policy, data.store, timed=False)
-    cells = partition(seen, np.random.default_rng(0))
-    return seen, cells, fitting_ratios(seen, cells, importance_ratios(seen, cells))
+    judge = Judge(data, gamma=policy.gamma)
+    return judge, judge.weigh(candidate(policy).choose(judge.points).chances)
+
+
+def wandering(episodes, ending, seed):
+    rng = np.random.default_rng(seed)
+    return log(
+        *[[(*rng.integers((3, 2)), rng.random()) for _ in range(rng.geometric(ending))] for _ in range(episodes)]
+    )
 
 
 def test_episodes_of_unequal_length_count_alike_when_the_policy_is_the_logger():
     wait, win = (0, 0, 0), (1, 0, 1)
     found = estimate(taking(0, 0), log([wait], [wait, win], [wait] * 4 + [win], probabilities=1.0))
 
-    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 2 / 3))
+    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 2 / 3) | {"simulated": None})
     assert found.support["effective_sample_size"] == pytest.approx(3)
 
 
@@ -33,20 +43,63 @@ def test_importance_sampling_weights_whole_episodes_or_each_decision():
     # second    3, 8      4, 0     4, 0
     # third     2         1        1, and still 1 once it has ended
     episodes = [(0, 0, 1), (1, 0, 4)], [(0, 0, 3), (1, 1, 8)], [(0, 0, 2)]
-    found = estimate(taking(0, 0, gamma=0.5), log(*episodes, probabilities=[0.5, 0.5, 0.25, 0.5, 1.0]))
+    points = Points.of(log(*episodes).store, gamma=0.5)
+    found = importance_sampling(points, np.array([2.0, 2, 4, 0, 1]), np.array([1.0, 4, 3, 8, 2]), np.ones(5))
 
-    assert found.estimators["weighted_importance_sampling"] == pytest.approx((4 * 3 + 1 * 2) / 5)
-    assert found.estimators["per_decision_importance_sampling"] == pytest.approx((2 + 12 + 2) / 7 + 0.5 * 16 / 5)
-    assert found.support["effective_sample_size"] == pytest.approx(5**2 / (16 + 1))
+    assert found.weighted == pytest.approx((4 * 3 + 1 * 2) / 5)
+    assert found.per_decision == pytest.approx((2 + 12 + 2) / 7 + 0.5 * 16 / 5)
+    # With every value at 1, the errors are 0.5, 3, 2.5, 7 and 1.
+    assert found.doubly_robust == pytest.approx(1 + (2 * 0.5 + 4 * 2.5 + 1) / 7 + 0.5 * 4 * 3 / 5)
+    assert found.effective_sample_size == pytest.approx(5**2 / (16 + 1))
 
 
-def test_doubly_robust_corrects_a_fit_that_borrowed_from_other_actions():
-    # Agreement once: 2/3 of that step's 3, and 1/3 of the mean 2. Its error of 1/3 has all the importance weight.
-    found = estimate(taking(0), log([(0, 0, 3)], [(0, 1, 1)], probabilities=0.5))
+def test_importance_sampling_that_rests_on_one_episode_is_left_out():
+    strays = [[(0, first, 0), (1, 1 - first, 1)] for first in (0, 1)] * 20
+    found = estimate(taking(0, 0), log([(0, 0, 0), (1, 0, 1)], *strays, probabilities=0.5))
 
-    assert found.estimators["fitted_q"] == pytest.approx(8 / 3)
-    assert found.estimators["doubly_robust"] == pytest.approx(3)
-    assert found.support["unsupported_share"] == pytest.approx(1 / 6)
+    assert found.support["effective_sample_size"] == pytest.approx(1)
+    assert [name for name, value in found.estimators.items() if value is not None] == ["fitted_q"]
+    assert "weighted" not in found.text(details=True)
+
+
+def test_the_logger_stands_in_for_what_truncating_the_ratios_cuts_off():
+    # Of 16 steps, one takes the policy's action. Its ratio of 16 is cut to 4, so 3/4 goes to the log's mean of 1.
+    judge, weights = study(taking(1), log([(0, 1, 16)], *[[(0, 0, 0)]] * 15))
+    value = weights.value(judge.rewards)
+
+    assert weights.ratios.used == pytest.approx([4.75] + [0.75] * 15)
+    assert value.mean == pytest.approx(16 / 4 + 3 / 4)
+    assert value.below == value.above == pytest.approx(0.75 * 2 * 15**0.5, rel=1e-4)  # Two standard deviations.
+
+
+def test_what_an_unsupported_step_may_cost_is_at_least_all_that_is_usually_earned():
+    points = Points.of(log([(0, 0, 1)] * 2, cut=True).store, gamma=0.9)
+
+    assert span(points, np.ones(2)) == pytest.approx(10)
+
+
+def test_the_variance_that_errors_cannot_show():
+    # Two steps, each with half the weight and half the leverage, and errors of 1 and -1: the pooled noise is 2.
+    _, weights = study(taking(0), log([(0, 0, 3)], [(0, 0, 1)]))
+
+    assert _unseen(weights.solution, weights.visits, np.array([1.0, -1])) == pytest.approx(2 * 0.25 * (2 * 0.5 + 0.5))
+
+
+def test_one_judge_values_any_reward_column_from_any_episodes():
+    episodes = [[(start, action, 0), (2, 0, 0)] for start in (0, 1) for action in (0, 1)] * 10
+    judge, weights = study(taking(1, 0, 0, gamma=0.5), log(*episodes))
+    store = judge.points.store
+    cost, first = np.where(store.steps, 2.0, 10.0 * store.actions), store.observations[()][store.first_rows] == 0
+
+    assert [weights.value(cost, among).mean for among in (None, first, ~first)] == pytest.approx([6, 11, 1])
+    assert judge.baseline(cost, first).mean == pytest.approx(6)
+    assert np.ptp(weights.value(cost, first).terms) == pytest.approx(0)
+
+
+def test_the_sums_of_rewards_to_come_stop_with_their_episode():
+    points = Points.of(log([(0, 0, 1), (0, 0, 2), (0, 0, 4)], [(0, 0, 8)]).store, gamma=1)
+
+    assert _ahead(points, 0.5).tolist() == [3, 4, 4, 8]
 
 
 def test_the_fit_joins_steps_that_no_one_episode_took():
@@ -61,7 +114,7 @@ def test_the_fit_joins_steps_that_no_one_episode_took():
 def test_a_time_limit_is_not_the_end_and_not_a_gain(gamma):
     found = estimate(taking(0, gamma=gamma), log(*[[(0, 0, 1)] * 5] * 20, cut=True))
 
-    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 1 / (1 - gamma)))
+    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 1 / (1 - gamma)) | {"simulated": None})
     assert found.logged_value == pytest.approx((1 - gamma**5) / (1 - gamma))
     assert found.verdict == "inconclusive"
     assert holds(found.gain_interval, 0)
@@ -100,51 +153,52 @@ def test_two_states_that_seem_to_lead_only_to_each_other_do_not_make_a_trap():
 
 def test_a_log_without_probabilities_gets_a_fitted_logger_and_says_so():
     data = log([(0, 0, 1)], *[[(0, 1, 0)]] * 3, [(1, 1, 3)], [(1, 0, 0)])
-    seen, cells, _ = study(taking(0, 1), data)
     found = estimate(taking(0, 1), data)
 
-    assert fitted_chances(seen, cells).tolist() == [0.25] * 4 + [0.5] * 2
-    assert found.estimators["weighted_importance_sampling"] == pytest.approx((4 * 1 + 2 * 3) / 6)
+    assert study(taking(0, 1), data)[1].ratios.plain.tolist() == [4, 0, 0, 0, 2, 0]
     assert any("fitted logging policy" in note for note in found.notes)
     assert not any("fitted" in note for note in estimate(taking(0), log([(0, 0, 1)], probabilities=1.0)).notes)
 
 
-def test_the_fitted_logger_follows_a_trend_inside_a_cell():
-    rng = np.random.default_rng(0)
-    trend = rng.normal(size=5_000)
-    chances = 1 / (1 + np.exp(-trend))
-    seen, cells, _ = study(taking(1), log(*[[(0, int(taken), 0)] for taken in rng.random(5_000) < chances]))
+def test_features_that_span_the_table_give_its_values_and_weights():
+    judge, table = study(taking(0, 1, 0, gamma=0.9), wandering(200, 0.2, 0))
+    columns = np.column_stack([np.ones(len(judge.basis.index)), np.eye(3)[judge.basis.index, 1:]])
+    points, rewards = judge.points, judge.rewards
+    other = solve(points, Features(columns.astype(np.float32), None), table.ratios.used, 1e-9)
 
-    found = fitted_chances(seen, Cells(cells.index, trend[:, None].astype(np.float32), trends=1))
+    assert table.steps @ rewards == pytest.approx(table.value(rewards).mean)
+    np.testing.assert_allclose(other.values(rewards), table.values(rewards), rtol=1e-5)
+    np.testing.assert_allclose(other.visits(np.full(200, 1 / 200), points.starts), table.visits, rtol=1e-5)
+    np.testing.assert_allclose(other.leverages, table.solution.leverages, rtol=0.02)
 
-    assert np.abs(found - chances).max() < 0.03
 
+def test_a_wrong_forecast_is_corrected_to_the_same_value():
+    judge, weights = study(taking(0, 1, 0, gamma=0.9), wandering(200, 0.2, 0))
+    corrected = weights.value(judge.rewards, forecast=7.0 * judge.basis.index - 30)
 
-def test_squaring_sweeping_and_least_squares_reach_the_same_values_and_weights(monkeypatch):
-    rng = np.random.default_rng(0)
-    episodes = [[(*rng.integers((3, 2)), rng.random()) for _ in range(rng.geometric(0.2))] for _ in range(200)]
-    seen, cells, ratios = study(taking(0, 1, 0, gamma=0.9), log(*episodes))
-    squared = fitted.fit(seen, cells, ratios)
-    monkeypatch.setattr(fitted, "DENSE_CELLS", 0)
-    monkeypatch.setattr(fitted, "RIDGES", [(1e-6, 1e-6)])
-    features = np.column_stack([np.ones(len(cells.index)), np.eye(3)[cells.index]]).astype(np.float32)
-
-    assert squared.weights @ seen.store.rewards == pytest.approx(squared.value)
-    for other in (fitted.fit(seen, cells, ratios), fitted.fit(seen, Cells(cells.index, features), ratios)):
-        for name in ("values", "weights", "leverages", "influence"):
-            np.testing.assert_allclose(getattr(other, name), getattr(squared, name), atol=1e-5)
-    assert other.method == "features"
+    np.testing.assert_allclose(corrected.terms, weights.value(judge.rewards).terms)
 
 
 def test_an_episodes_influence_is_what_leaving_it_out_would_change():
-    rng = np.random.default_rng(1)
-    episodes = [[(*rng.integers((3, 2)), rng.random()) for _ in range(rng.geometric(0.3))] for _ in range(500)]
-    data, policy = log(*episodes), taking(0, 1, 0, gamma=0.9)
-    whole = fitted.fit(*study(policy, data))
+    def value(data):
+        judge, weights = study(taking(0, 1, 0, gamma=0.9), data)
+        return weights.value(judge.rewards)
+
+    data = wandering(500, 0.3, 1)
+    whole = value(data)
 
     for episode in range(5):
-        rest = fitted.fit(*study(policy, data.select(np.delete(np.arange(500), episode))))
-        assert 499 * (whole.value - rest.value) == pytest.approx(whole.influence[episode] - whole.value, abs=0.06)
+        rest = value(data.select(np.delete(np.arange(500), episode)))
+        assert 499 * (whole.mean - rest.mean) == pytest.approx(whole.terms[episode] - whole.mean, abs=0.06)
+
+
+def test_the_episodes_needed_shrink_the_margin_to_the_gain_that_bias_leaves():
+    # A margin of 1.98 * 0.1005 = 0.1994 must shrink to 0.15 - 0.05, which takes 398 episodes.
+    terms = np.tile([1.15, -0.85], 50)
+
+    assert episodes_needed(Uncertain(terms, below=0.05), 100) == 400
+    assert episodes_needed(Uncertain(-terms, above=0.05), 100) == 400
+    assert episodes_needed(Uncertain(terms, below=0.2), 100) is None
 
 
 @pytest.mark.parametrize(("freedom", "point"), [(1, 12.706), (2, 4.303), (5, 2.571), (30, 2.042), (1e9, 1.96)])
@@ -161,17 +215,17 @@ def test_an_interval_adds_unseen_variance_under_the_root_and_bias_outside_it():
 
 def test_the_possible_returns_follow_from_the_rewards():
     # The least is to end at once with -3, and the most to earn 2 for ever.
-    seen = observe(taking(0, gamma=0.5), log([(0, 0, 2), (0, 0, -1), (0, 0, -3)]).store, timed=False)
+    seen = Points.of(log([(0, 0, 2), (0, 0, -1), (0, 0, -3)]).store, gamma=0.5)
 
     assert possible(seen) == (-3, 4)
 
 
 def test_cvar_counts_the_part_of_an_outcome_that_lies_in_the_tail():
-    assert cvar(np.array([1.0, 0.0]), np.array([0.8, 0.2]), 0.25) == pytest.approx(0.05 / 0.25)
+    assert cvars(np.array([1.0, 0.0]), np.array([0.8, 0.2])) == pytest.approx([0, 0, 0.05 / 0.25])
 
 
 def test_tilting_moves_the_mean_and_keeps_the_outcomes():
-    assert tilt(np.array([0.0, 0, 1, 1]), 0.8) == pytest.approx([0.1, 0.1, 0.4, 0.4])
+    assert tilt(np.array([0.0, 0, 1, 1]), 0.8) == pytest.approx([0.1, 0.1, 0.4, 0.4], rel=1e-5)
 
 
 def test_the_distribution_is_the_policys_and_not_the_logs():
@@ -184,7 +238,7 @@ def test_the_distribution_is_the_policys_and_not_the_logs():
     assert found["cvar"]["policy"] == pytest.approx([0, 0, 0], abs=0.05)
 
 
-def test_the_distribution_keeps_a_deadline_between_clusters():
+def test_the_distribution_keeps_a_deadline_between_features():
     rng = np.random.default_rng(0)
     data = offrl.Dataset.from_arrays(
         observations=rng.normal(size=(2_000, 2)),
@@ -206,7 +260,7 @@ def test_one_endless_episode_at_gamma_1_is_inconclusive_and_no_error():
 
 
 def test_episodes_that_only_the_sample_cuts_are_not_called_truncated(monkeypatch):
-    monkeypatch.setattr("offrl.evaluation.offline.judging.FULL", (100, 10**6))
+    monkeypatch.setattr("offrl.evaluation.offline.judge.FULL", (100, 10**6))
     notes = " ".join(estimate(taking(0, gamma=0.9), log(*[[(0, 0, 1)] * 50] * 10)).notes)
 
     assert "were truncated" not in notes

@@ -7,7 +7,8 @@ import pytest
 
 import offrl
 from offrl.evaluation.offline import estimate
-from offrl.evaluation.offline.decisions import observe
+from offrl.evaluation.offline.candidates import trained as candidate
+from offrl.evaluation.offline.points import Points
 from tests.evaluation.offline.logs import log, taking, trained
 
 STEPS, LENGTH = 120, 4
@@ -54,7 +55,7 @@ def test_the_evaluator_sees_the_actions_that_the_actor_takes(observations, masks
     found = json.loads(json.dumps(estimate(policy, data).to_json(), allow_nan=False))
 
     assert len(set(served)) > 1
-    assert observe(policy, data.store, timed=False).chosen.tolist() == served
+    assert candidate(policy).choose(Points.of(data.store, gamma=0.7)).chances.argmax(1).tolist() == served
     assert found["diagnostics"]["agreement"] == pytest.approx(np.mean(np.equal(served, ACTIONS)))
     assert (found["diagnostics"]["bellman_loss"] is None) == (options.get("algo") == "bc")
     assert found["logged_value"] == pytest.approx((data.store.rewards.reshape(-1, 4) @ 0.7 ** np.arange(4)).mean())

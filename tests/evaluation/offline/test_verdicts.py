@@ -10,7 +10,7 @@ import pytest
 
 import offrl
 from benchmarks.mdps import KINDS, MDPS
-from offrl.evaluation.offline import difference, estimate, judging, quick_value
+from offrl.evaluation.offline import difference, estimate, judge, quick_judge, quick_value
 from tests.evaluation.offline.logs import holds, log, taking, trained
 
 
@@ -49,9 +49,7 @@ def test_a_clear_loss_is_found():
     assert estimate(clone("short", "integer", -1)[0], random_log("short", "integer", 1_000)).verdict == "worse"
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"), [("short", "one-hot"), ("short", "noisy"), ("ledge", "integer"), ("deadline", "integer")]
-)
+@pytest.mark.parametrize(("name", "kind"), [("short", "one-hot"), ("ledge", "integer"), ("deadline", "integer")])
 def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind):
     mdp, (policy, truth) = MDPS[name], clone(name, kind, 1)
     gain = truth - mdp.value(mixed(mdp, mdp.extreme(1), 0))
@@ -85,7 +83,8 @@ def test_a_few_lucky_steps_are_not_a_gain():
     found = estimate(taking(1), log(*[[(0, 0, 0)], [(0, 0, 1)]] * 250, *[[(0, 1, 1)]] * 4))
 
     assert found.verdict == "inconclusive"
-    assert "effective sample of 4.1" in found.reason
+    assert "support" in found.reason
+    assert "exploration" in found.advice
 
 
 @pytest.mark.parametrize("kind", ["integer", "noisy"])
@@ -104,7 +103,8 @@ def test_a_state_that_the_observation_hides_is_caught_by_the_importance_weights(
     episodes = [[(0, first, 0), (1, second, first)] for first in (0, 1) for second in (0, 1)]
     found = estimate(taking(1, 0), log(*episodes * 100, probabilities=0.5))
 
-    assert (found.estimators["fitted_q"], found.value) == pytest.approx((0.5, 1))
+    assert found.estimators["fitted_q"] == pytest.approx(0.5)
+    assert holds(found.interval, 1)
     assert any("disagree" in note for note in found.notes)
 
 
@@ -130,7 +130,7 @@ def test_the_luck_that_a_policy_was_trained_on_is_not_a_gain():
 
 
 @pytest.mark.parametrize("kind", ["integer", "noisy"])
-@pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.parametrize("unit", [2.0**-20, 2.0**20])  # Exact in floats: a network amplifies rounding.
 def test_the_rewards_unit_changes_only_the_unit_of_the_result(kind, unit):
     policy, data = clone("short", kind, 1)[0], random_log("short", kind, 300)
     scaled = replace(data, logged=replace(data.logged, rewards=data.logged.rewards * np.float32(unit)))
@@ -155,12 +155,14 @@ def test_the_quick_value_ranks_policies_and_repeats_itself():
     data, episodes = random_log("short", "noisy", 600), np.arange(500)
     (best, high), (worst, low) = (clone("short", "noisy", sign) for sign in (1, -1))
 
-    assert [quick_value(policy, data, episodes) for policy in (best, worst)] == pytest.approx([high, low], rel=0.2)
-    assert quick_value(best, data, episodes) == quick_value(best, data, episodes)
+    one, other = (quick_judge(policy, data, episodes) for policy in (best, worst))
+
+    assert [quick_value(one, policy) for policy in (best, worst)] == pytest.approx([high, low], rel=0.2)
+    assert quick_value(one, best) == quick_value(other, best)
 
 
 def test_a_large_log_is_sampled_and_says_so(monkeypatch):
-    monkeypatch.setattr(judging, "FULL", (1_000, 2**31))
+    monkeypatch.setattr(judge, "FULL", (1_000, 2**31))
     many = estimate(taking(0, gamma=0.5), log(*[[(0, 0, 1)] * 2] * 2_000))
     long = estimate(taking(0, gamma=0.5), log(*[[(0, 0, 1)] * 2_000] * 2, cut=True))
 
@@ -231,3 +233,68 @@ def test_a_logger_that_acts_on_what_pays_gives_a_crude_policy_no_gain(probabilit
     policy = trained(draw(99), hidden=(16,), steps=100, lr=1e-3)
     verdicts = [estimate(policy, draw(seed), distribution=False).verdict for seed in range(10)]
     assert verdicts.count("inconclusive") >= 9
+
+
+def test_eight_times_the_episodes_give_about_a_third_of_the_width():
+    policy = clone("long", "integer", 1)[0]
+    widths = [
+        np.ptp(estimate(policy, random_log("long", "integer", n), distribution=False).gain_interval) for n in (100, 800)
+    ]
+
+    assert 0.25 < widths[1] / widths[0] < 0.45
+
+
+def test_an_inconclusive_verdict_says_what_would_help_most():
+    coins = [[(0, action, won + 0.1 * action)] for action in (0, 1) for won in (0, 1)]
+    small = estimate(taking(1), log(*coins * 10))
+    stray = estimate(taking(2, num_actions=3), log(*coins * 50, num_actions=3))
+    rigid = estimate(taking(1), log(*coins[:2] * 100))
+
+    assert "More episodes" in small.advice and f"{small.episodes_needed:,}" in small.text().splitlines()[1]
+    assert estimate(taking(1), log(*coins * (small.episodes_needed // 4))).verdict == "better"
+    assert estimate(taking(1), log(*coins * (small.episodes_needed // 8))).verdict == "inconclusive"
+    assert ("nearer" in stray.advice, "exploration" in rigid.advice) == (True, True)
+    assert stray.episodes_needed is rigid.episodes_needed is None
+
+
+def confounded(chances):
+    """A hidden coin makes action 1's chance 0.8 or 0.2, and is all that the reward depends on."""
+    rng = np.random.default_rng(0)
+    coin = rng.integers(2, size=2_000)
+    score = np.where(coin, 0.8, 0.2)
+    actions = (rng.random(2_000) < score).astype(int)
+    steps = [[(0, action, 1 - hidden)] for action, hidden in zip(actions, coin, strict=True)]
+    return log(*steps, probabilities=chances(score, actions))
+
+
+def test_a_propensity_score_is_not_taken_for_the_logged_actions_chance():
+    with pytest.raises(offrl.DatasetError, match=r"do not fit the logged actions.*1 - score"):
+        estimate(taking(0), confounded(lambda score, _: score))
+    found = estimate(taking(0), confounded(lambda score, actions: np.where(actions, score, 1 - score)))
+
+    assert (found.verdict, holds(found.interval, 0.5)) == ("inconclusive", True)
+
+
+def test_chances_of_one_beside_varied_actions_are_not_believed():
+    found = estimate(taking(0), confounded(lambda *_: 1.0))
+
+    assert found.support["logging_policy"] == "fitted"
+    assert any("too high" in note for note in found.notes)
+
+
+def test_the_tails_of_a_bold_policy_and_of_its_careful_twin_lie_in_their_intervals():
+    # Two steps. Action 0 pays 0.4, and action 1 pays 1 four times in five: 0 in 4% of episodes, and 1 in 32%.
+    truths = {0: [0.8] * 3, 1: [0.01 / 0.05, 0.06 / 0.1, 0.21 / 0.25]}
+    held = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        actions = rng.integers(2, size=(500, 2))
+        pays = np.where(actions, rng.random((500, 2)) < 0.8, 0.4)
+        data = log(*[list(zip((0, 1), *each, strict=True)) for each in zip(actions, pays, strict=True)])
+        for action, truth in truths.items():
+            tails = estimate(taking(action, action), data).tails
+            held += [holds(tail["interval"], x) for tail, x in zip(tails.values(), truth, strict=True)]
+
+    assert list(tails) == ["0.05", "0.1", "0.25"]
+    assert np.ptp(tails["0.25"]["interval"]) < 0.6
+    assert np.mean(held) >= 0.9

@@ -1,0 +1,167 @@
+"""The problems that verdicts are measured on: their logs, the policies that are judged, and the truth.
+
+Learnt policies and true values are kept under ``build/verdicts``, so each is worked out once. The last release
+trains the policies, so that it can judge them too: ``python benchmarks/problems.py NAME ROLE`` does that.
+"""
+
+import json
+import subprocess
+import sys
+import zlib
+from functools import cached_property
+
+import numpy as np
+import worlds
+from harness import ROOT, importing_from, release_tree
+from mdps import MDPS
+from worlds import draw
+
+import offrl
+
+CACHE = ROOT / "build" / "verdicts"
+# Every constant of the estimator was chosen on the first half.
+HALVES = {
+    "choosing": {
+        "short": lambda: worlds.Chain(MDPS["short"], "noisy", 1_500),
+        "ledge": lambda: worlds.Chain(MDPS["ledge"], "integer", 1_000),
+        "ridge": lambda: worlds.Chain(MDPS["ridge"], "noisy", 300),
+        "jackpots": lambda: worlds.Offers(0, features=6, pays=(1.0, 5.0, 40.0), rate=0.3, episodes=8_000),
+        "stock": worlds.Stock,
+        "cartpole": worlds.CartPole,
+        "lunarlander": worlds.LunarLander,
+        "subscriptions": worlds.Subscriptions,
+    },
+    "reporting": {
+        "long": lambda: worlds.Chain(MDPS["long"], "one-hot", 200),
+        "deadline": lambda: worlds.Chain(MDPS["deadline"], "noisy", 700),
+        "clicks": lambda: worlds.Offers(1, features=12, pays=(1.0,) * 5, rate=0.02, episodes=10_000),
+        "machine": worlds.Machine,
+        "mountaincar": worlds.MountainCar,
+        "sepsis": worlds.Sepsis,
+    },
+}
+RULES = ("good", "level", "worse", "ruinous")
+LEARNT = {"learnt": {}, "reckless": {"behavior_weight": 0.0}}
+TAILS = (0.05, 0.1, 0.25)
+THIN = 0.05  # A thin log's share of random actions. It also has a third of the episodes.
+
+
+class Problem:
+    def __init__(self, name):
+        self.name, self.folder = name, CACHE / name
+        self.world = (HALVES["choosing"] | HALVES["reporting"])[name]()
+        self.sure = np.eye(self.world.actions)
+
+    def rng(self, *purpose):
+        return np.random.default_rng(zlib.crc32(repr((self.name, *purpose)).encode()))
+
+    def blend(self, skill, pattern):
+        """The good rule in about that share of the situations, and the ruinous one in the others."""
+        world, (middle, spread) = self.world, self._scale
+        direction = self.rng(pattern).normal(size=len(middle)) * 1.5 / spread / len(middle) ** 0.5
+
+        def chances(seen):
+            if skill in (0, 1):
+                return self.sure[(world.good if skill else world.ruinous)(seen)]
+            place = np.abs((seen.reshape(len(seen), -1) - middle) @ direction % 2 - 1)
+            good = np.clip(11 * skill - 10 * place, 0, 1)[:, None]
+            return good * self.sure[world.good(seen)] + (1 - good) * self.sure[world.ruinous(seen)]
+
+        return chances
+
+    @cached_property
+    def _scale(self):
+        world, rng, seen = self.world, self.rng("scale"), []
+        state = world.start(100, rng)
+        while len(state) and len(seen) < 50:
+            seen.append(world.observe(state, rng).reshape(len(state), -1))
+            state, _, ended = world.step(state, rng.integers(world.actions, size=len(state)), rng)
+            state = state[~ended]
+        rows = np.concatenate(seen)
+        return rows.mean(0), np.where(rows.std(0) > 0, rows.std(0), 1)
+
+    def logger(self, thin):
+        """A policy, and the range of an episode's share of random actions."""
+        usual, rng = self.blend(self.world.skill, "logger"), self.rng("practice")
+        if not thin and self.world.practice(self.world.observe(self.world.start(1, rng), rng)) is not None:
+            return self.world.practice, (0, 0)
+        return usual, (THIN, THIN) if thin else self.world.randomness
+
+    def play(self, policy, randomness, count, steps, rng):
+        """For each step, the columns of the episodes that still go on."""
+        world = self.world
+        episode, state, noise = np.arange(count), world.start(count, rng), rng.uniform(*randomness, (count, 1))
+        seen = world.observe(state, rng)
+        for step in range(1, steps + 1):
+            chances = (1 - noise[episode]) * policy(seen) + noise[episode] / world.actions
+            action = draw(chances, rng)
+            state, reward, ended = world.step(state, action, rng)
+            ended, following = ended | (step == world.deadline), world.observe(state, rng)
+            chance = chances[np.arange(len(action)), action]
+            yield episode, seen, action, reward, ended, ~ended & (step == steps), following, chance
+            episode, state, seen = episode[~ended], state[~ended], following[~ended]
+            if not len(episode):
+                return
+
+    def log(self, seed, *, thin=False, chances=True, size=1.0):
+        count = round(self.world.episodes * size / (3 if thin else 1))
+        steps = self.play(*self.logger(thin), count, self.world.cut or 1_000, self.rng("log", seed))
+        episode, *columns = map(np.concatenate, zip(*steps, strict=True))
+        names = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations", "action_probs")
+        arrays = {name: column[episode.argsort(kind="stable")] for name, column in zip(names, columns, strict=True)}
+        return offrl.Dataset.from_arrays(
+            **arrays | ({} if chances else {"action_probs": None}), num_actions=self.world.actions
+        )
+
+    def measure(self, policy, randomness=(0, 0), share=1.0):
+        """The true value, with its standard error, the spread of the returns and their tails."""
+        gamma, count = self.world.gamma, round(self.world.trials * share)
+        returns, steps = np.zeros(count), 1_000 if gamma == 1 else round(7 / (1 - gamma))
+        for step, (episode, _, _, reward, *_) in enumerate(self.play(policy, randomness, count, steps, self.rng())):
+            returns[episode] += gamma**step * reward
+        tails = [np.sort(returns)[: round(level * count)].mean() for level in TAILS]
+        return {"value": returns.mean(), "error": returns.std() / count**0.5, "spread": returns.std(), "tails": tails}
+
+    def acting(self, policy):
+        return lambda seen: self.sure[policy.predict(seen)]
+
+    def run(self, role):
+        if not (self.folder / role).exists():
+            with_release(__file__, self.name, role)
+        return offrl.load_policy(self.folder / role)
+
+    def policy(self, role):
+        return self.acting(self.run(role)) if role in LEARNT else self.blend(self.truth[role]["skill"], "rule")
+
+    @cached_property
+    def truth(self):
+        """By policy, and for the two loggers. "level" is worth what the logger is, and "worse" a little less."""
+        path = self.folder / "truth.json"
+        if not path.exists():
+            found = {name: self.measure(*self.logger(name == "thin"), share=2) for name in ("covered", "thin")}
+            found |= {role: self.measure(self.acting(self.run(role))) for role in LEARNT}
+            skills = np.linspace(0, 1, 9)
+            values = np.maximum.accumulate([self.measure(self.blend(x, "rule"), share=0.2)["value"] for x in skills])
+            logged = found["covered"]["value"]
+            level, worse = np.interp([logged, logged - 0.1 * (values[-1] - values[0])], values, skills)
+            for role, skill in zip(RULES, (1, level, worse, 0), strict=True):
+                found[role] = self.measure(self.blend(skill, "rule")) | {"skill": skill}
+            path.write_text(json.dumps(found))
+        return json.loads(path.read_text())
+
+
+def with_release(script, *arguments):
+    environment = importing_from(release_tree())
+    del environment["PYTHONSAFEPATH"]  # The script's own folder holds its imports, and no offrl.
+    subprocess.run([sys.executable, script, *map(str, arguments)], env=environment, check=True)
+
+
+def learn(problem, role):
+    """For few updates, except for LunarLander's default policy. "careless" is one that gains nothing there."""
+    steps = None if (problem.name, role) == ("lunarlander", "learnt") else 1_500
+    options = {"steps": steps} | LEARNT.get(role, {"behavior_weight": 0.0, "seed": 2, "steps": 1_000})
+    offrl.train(problem.log("training"), problem.folder / role, gamma=problem.world.gamma, threads=1, **options)
+
+
+if __name__ == "__main__":
+    learn(Problem(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,93 @@
+"""The solve's estimate, with room for what the other witnesses say against it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from offrl.evaluation.offline.candidates import Choices
+from offrl.evaluation.offline.intervals import Uncertain
+from offrl.evaluation.offline.judge import Judge, Weights, span
+from offrl.evaluation.offline.points import Floats, Matrix
+from offrl.evaluation.offline.weighting import missed
+from offrl.evaluation.offline.witness import Testimony
+
+EXTRAPOLATING = 0.1  # The negative share of the weights from which the simulator is relied on in full.
+FAITHFUL = 0.8  # The share of the logged errors that a simulator must foresee, to vouch for an extrapolation.
+AGREEING = 0.125  # Or else the share of the gain within which it must agree with the solve.
+
+
+class Hearing(NamedTuple):
+    """The policy's value, once every witness has spoken."""
+
+    value: Uncertain
+    fitted: float  # Before they did.
+    values: Floats  # [M]
+    testimony: Testimony | None
+    credit: float  # How far the simulator is believed, from 0 to 1.
+    guessed: float  # The negative share of the weights, unless the simulator vouches for the estimate.
+    doubted: bool  # Whether a witness lay outside the interval.
+
+
+def hear(judge: Judge, choices: Choices, weights: Weights) -> Hearing:
+    """``weights`` are those of the chances in ``choices``."""
+    heard = _as_served(judge, choices, _hear(judge, choices.chances, weights))
+    if heard.testimony is None:
+        return heard
+    answers = heard.value.mean, heard.fitted, float(heard.testimony.returns.mean())
+    agreed = np.ptp(answers) < AGREEING * (heard.value.mean - judge.baseline(judge.rewards).mean)
+    return heard._replace(guessed=0.0) if agreed else heard
+
+
+def _hear(judge: Judge, chances: Matrix, weights: Weights) -> Hearing:
+    points, rewards, witness = judge.points, judge.rewards, judge.witness
+    testimony = witness.testify(chances, weights.ratios.used > 0, judge.seed) if witness else None
+    forecast = testimony.forecast if testimony else None
+    value, values = weights.value(rewards, forecast=forecast), weights.values(rewards, forecast)
+    fitted, errors, unknown, doubts = value.mean, weights.solution.errors(rewards, values), 0.0, []
+    credit = explained = 0.0
+    if testimony:
+        # The simulator moves the estimate only where the solve extrapolates. A faithful one is heard anywhere.
+        reliance = min(weights.extrapolation / EXTRAPOLATING, 1)
+        explained = _explained(weights, weights.solution.errors(rewards, testimony.forecast), testimony.errors)
+        credit = max(reliance, explained)
+        value = _calibrated(value, weights, testimony, reliance)
+        errors = errors - reliance * weights.solution.errors(testimony.errors, weights.values(testimony.errors))
+        doubts.append(credit * float(testimony.returns.mean() - value.mean))
+        unknown = testimony.drift * span(points, rewards)
+    # Longer stretches of the log may show only a part of what the fit misses.
+    doubts.append(2 * missed(points, weights.ratios.used, weights.steps, errors))
+    # A witness has noise of its own, so only what lies beyond one standard error counts.
+    below, above = (max(sign * doubt - value.margin / 2 for doubt in doubts) for sign in (-1, 1))
+    widened = replace(value, below=value.below + unknown + max(below, 0), above=value.above + unknown + max(above, 0))
+    guessed = weights.extrapolation * (explained < FAITHFUL)
+    return Hearing(widened, fitted, values, testimony, credit, guessed, doubted=max(below, above) > value.margin / 2)
+
+
+def _as_served(judge: Judge, choices: Choices, heard: Hearing) -> Hearing:
+    """From the value of the fold models to that of the served policy, which these episodes can only flatter.
+
+    If it still looks worse than they do, it may be. If it looks better, a part of that is real: with K folds,
+    1 / (2K - 1), if the loss from too few episodes and the flattery both fall as one over their number.
+    """
+    if choices.served is None or (weights := judge.weigh(choices.served, correcting=judge.simulable)) is None:
+        return heard
+    value, own = heard.value, _hear(judge, choices.served, weights)
+    below = max(value.below, value.mean - own.value.mean + own.value.below)
+    above = value.above + max(own.value.mean - value.mean, 0) / (2 * choices.folds - 1)
+    guessed = max(heard.guessed, own.guessed)
+    return heard._replace(value=replace(value, below=below, above=above), testimony=own.testimony, guessed=guessed)
+
+
+def _explained(weights: Weights, logged: Floats, simulated: Floats) -> float:
+    """The share of the variance of a forecast's ``[N]`` logged errors that its simulated errors foresee."""
+    (own, shared), (_, other) = np.cov(logged, simulated, aweights=np.abs(weights.steps), ddof=0)
+    return float(max(shared, 0) ** 2 / (own * other)) if own * other else 0.0
+
+
+def _calibrated(value: Uncertain, weights: Weights, testimony: Testimony, reliance: float) -> Uncertain:
+    """Take off that share of the error which the same solve makes in the simulator, where the answer is known."""
+    returns, starts = testimony.returns, weights.solution.points.starts
+    mistakes = testimony.forecast[starts].mean() + weights.value(testimony.errors).terms - returns.mean()
+    noise = reliance**2 * returns.var() / len(returns)
+    return replace(value, terms=value.terms - reliance * mistakes, variance=value.variance + noise)

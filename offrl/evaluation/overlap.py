@@ -1,0 +1,57 @@
+"""Which of a log's episodes a run learnt from, and which of its folds can judge them."""
+
+import logging
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.data.dataset import Dataset
+from offrl.errors import OffrlError
+from offrl.training.runs.folds import trained_folds
+from offrl.training.runs.run import SEEN, Run
+from offrl.training.runs.seen import Seen
+
+logger = logging.getLogger(__name__)
+
+Flags = NDArray[np.bool_]
+
+
+class Overlap(NamedTuple):
+    learnt: Flags  # [E], whole or in part.
+    folds: list[tuple[Run, Flags]]  # Each with those of them that it did not learn from.
+
+    @property
+    def flattering(self) -> Flags:
+        """``[E]`` the episodes that no model is innocent of."""
+        return np.zeros_like(self.learnt) if self.folds else self.learnt
+
+
+def overlap(run: Run, log: Dataset, same: bool) -> Overlap:
+    """``log`` is aligned with the run, and ``same`` says that it is the very log that was trained on."""
+    count, related = len(log.store.first_rows), not set(run.data.sources).isdisjoint(log.sources)
+    if same:
+        found = np.arange(count)
+    elif seen := _seen(run):
+        found = seen.find(Seen.of(log), related=related)
+    else:
+        logger.warning(
+            "%s has no record of its episodes, and its log cannot be read as it was. %s",
+            run.name,
+            "It was trained on a file of this log, so all count as trained on."
+            if related
+            else "Any that recur here go unnoticed.",
+        )
+        return Overlap(np.full(count, related), [])
+    learnt = (found >= 0) & ~np.isin(found, run.data.held_out)
+    folds = trained_folds(run) if learnt.any() else []
+    return Overlap(learnt, [(fold, np.isin(found, fold.data.held_out)) for fold in folds])
+
+
+def _seen(run: Run) -> Seen | None:
+    if (run.path / SEEN).exists():
+        return Seen.read(run.path)
+    try:
+        return Seen.of(run.dataset())
+    except OffrlError:
+        return None

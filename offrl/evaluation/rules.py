@@ -1,0 +1,130 @@
+"""Policies that were not trained here: a function, or a column of what a rule would do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from offrl.cells import Cells
+from offrl.data.columns import is_frame
+from offrl.data.dataset import Dataset
+from offrl.data.loading import read_dataset
+from offrl.errors import ConfigError, DatasetError
+from offrl.evaluation.offline.candidates import Candidate, given
+from offrl.evaluation.offline.points import Indices, Matrix, chunks
+from offrl.names import listing, match_names
+from offrl.schema import Actions, Array, as_array, title_key
+
+Rule = Callable[[Any], Any]
+
+
+def from_column(data: Dataset, names: str) -> Candidate:
+    """``names`` is one column, or with commas one for each part of the action. A table must have ``kept`` them."""
+    if data.is_table:
+        if not (found := match_names(data.kept, names)):
+            raise ConfigError(f"The dataset was loaded without the column {names}. Give its path or its frame.")
+        columns = [data.kept[name] for name in found]
+    else:  # Any layout can read another array as its actions.
+        options = replace(data.options, field={**(data.options.field or {}), "action": names, "action_prob": ""})
+        other = read_dataset(data.sources, options)
+        columns = [np.array(other.schema.actions.titles, object)[other.logged.actions]]
+    by_row = np.zeros(data.logged.rows.max() + 1, np.int64)
+    by_row[data.logged.rows] = _numbers(columns, data.schema.actions, f"The column {names} holds")
+    sure = np.eye(data.num_actions, dtype=np.float32)
+    return given(lambda rows: sure[by_row[rows]])
+
+
+def from_function(data: Dataset, function: Rule, library: str | None = None) -> Candidate:
+    """It gets the features: a frame of ``library`` for a table, else an array, or a dict of them."""
+
+    def chances(rows: Indices) -> Matrix:
+        width = sum(leaf[:1].size for leaf in data.store.observations.values()) // 16
+        parts = (rows[part] for part in chunks(len(rows), width))
+        return np.concatenate(
+            [_chances(function(_features(data, x, library)), len(x), data.schema.actions) for x in parts]
+        )
+
+    return given(chances)
+
+
+def _features(data: Dataset, rows: Indices, library: str | None) -> Any:
+    leaves, features = data.store.observations, data.schema.leaves[0].features
+    if not (data.is_table and features):
+        nested: dict[str, Any] = {}
+        for key, leaf in leaves.items():
+            if not key:
+                return leaf[rows]
+            place = nested
+            for name in key[:-1]:
+                place = place.setdefault(name, {})
+            place[key[-1]] = leaf[rows]
+        return nested
+    library = library or next((name for name in ("pandas", "polars") if find_spec(name)), None)
+    if library is None:
+        raise ConfigError("A function gets a table's features as a data frame. Run: pip install pandas")
+    columns: dict[str, Any] = {}
+    for feature, values in zip(features, leaves[()][rows].reshape(len(rows), -1).T, strict=True):
+        cells = feature.decode(values)
+        if feature.kind == "text":
+            columns[feature.name] = [word or None for word in cells.text()]
+        elif feature.kind == "time":
+            columns[feature.name] = (values.astype(np.float64) * 1e6).astype("datetime64[us]")
+        else:
+            columns[feature.name] = cells.numbers() if feature.levels else _as_written(values)
+    frame = import_module(library).DataFrame(columns)
+    return frame.fill_nan(None) if library == "polars" else frame
+
+
+def _as_written(values: Array) -> Array:
+    """The doubles that the table's digits stand for, so that ``price >= 1.99`` holds where the table says 1.99."""
+    distinct, index = np.unique(values, return_inverse=True)
+    return np.asarray(distinct.astype(str).astype(np.float64)[index] if values.dtype.kind == "f" else values)
+
+
+def _chances(answer: Any, rows: int, actions: Actions) -> Matrix:
+    """``[B, A]`` from labels in one column or several, or from chances."""
+    names = list(answer.columns if is_frame(answer) else answer if isinstance(answer, dict) else ())
+    if set(actions.columns) <= set(names) or len(names) == 1:
+        columns = [answer[name] for name in (actions.columns if len(names) > 1 else names)]
+    else:
+        array = np.array(answer, object) if isinstance(answer, list) else as_array(answer)
+        if (
+            array.shape == (rows, actions.count)
+            and actions.count > 1
+            and (chances := _probabilities(array)) is not None
+        ):
+            return chances
+        columns = list(array.T) if array.shape == (rows, len(actions.columns)) else [array]
+    if any(np.shape(column) != (rows,) for column in columns):
+        raise ConfigError(
+            f"For {rows:,} rows, the function gave shape {list(np.shape(columns[0]))}. It must give one action for "
+            f"each row, or [{rows}, {actions.count}] chances that are not negative and add up to 1 in each row."
+        )
+    sure: Matrix = np.eye(actions.count, dtype=np.float32)[_numbers(columns, actions, "The function gave")]
+    return sure
+
+
+def _probabilities(array: Array) -> Matrix | None:
+    try:
+        chances = array.astype(np.float32)
+    except (TypeError, ValueError):
+        return None
+    totals = chances.sum(1, keepdims=True)
+    return chances / totals if (chances >= 0).all() and (np.abs(totals - 1) < 1e-3).all() else None
+
+
+def _numbers(columns: Sequence[Any], actions: Actions, source: str) -> Indices:
+    """Each row's action, numbered from 0."""
+    parts = [Cells.of("", column).as_words() for column in columns]
+    distinct, index = np.unique(np.stack([part.values for part in parts], 1), axis=0, return_inverse=True)
+    titles = ["/".join((part.words or ())[code] for part, code in zip(parts, row, strict=True)) for row in distinct]
+    known = {title_key(title): number for number, title in enumerate(actions.titles)}
+    if unknown := [title for title in titles if title_key(title) not in known]:
+        raise DatasetError(
+            f"{source} {repr(unknown[0]) if unknown[0].strip('/') else 'an empty action'}, but the log's actions are "
+            f"{listing(map(repr, actions.titles))}. Give one of them for every row, or list others with --actions."
+        )
+    return np.array([known[title_key(title)] for title in titles])[index.ravel()]

@@ -1,0 +1,105 @@
+"""The judge's own networks, and the simulator that sees a policy drift out of the log."""
+
+import numpy as np
+import pytest
+import torch
+
+import offrl
+from offrl.evaluation.offline import Judge
+from offrl.evaluation.offline.intervals import Uncertain
+from offrl.evaluation.offline.networks import Perceptron, cross_entropy
+from offrl.evaluation.offline.verdict import decide
+from tests.evaluation.offline.logs import holds
+
+
+def test_the_written_out_gradient_is_autograds():
+    rng = np.random.default_rng(0)
+    network = Perceptron(3, 5, 2, rng)
+    network.weights.copy_(torch.from_numpy(rng.normal(size=len(network.weights))))
+    inputs, chances = torch.from_numpy(rng.normal(size=(7, 3))).float(), torch.eye(2)[rng.integers(2, size=7)]
+    network.differentiate(inputs, torch.arange(7), lambda logits, rows: cross_entropy(logits, chances[rows]))
+    a, b, c, d, e, f, g = layers = [layer.clone().requires_grad_() for layer in network._layers]
+    logits = ((inputs @ a + b).relu() @ c + d).relu() @ e + inputs @ f + g
+    slopes = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, chances, reduction="sum"), layers)
+
+    torch.testing.assert_close(network.slopes, torch.cat([x.flatten() for x in slopes]), atol=1e-4, rtol=1e-4)
+
+
+def test_the_fitted_logger_follows_a_trend():
+    rng = np.random.default_rng(0)
+    trend = rng.normal(size=(5_000, 1))
+    chances = 1 / (1 + np.exp(-trend[:, 0]))
+    actions = (rng.random(5_000) < chances).astype(int)
+    data = offrl.Dataset.from_arrays(
+        observations=trend, actions=actions, rewards=actions * 1.0, terminals=np.ones(5_000)
+    )
+
+    assert np.abs(Judge(data, gamma=1).logger[:, 1] - chances).mean() < 0.03
+
+
+def moved(heights, ups, rng):
+    return 0.9 * heights + 0.05 * (2 * ups - 1) + rng.normal(0, 0.01, len(heights))
+
+
+@pytest.fixture(scope="module")
+def climbs():
+    """A coin moves a height that sinks back towards 0, and going up pays. Of great heights the log says nothing."""
+    rng = np.random.default_rng(0)
+    actions, heights = rng.integers(2, size=(200, 30)), [rng.normal(0, 0.1, 200)]
+    for ups in actions.T:
+        heights.append(moved(heights[-1], ups, rng))
+    seen = np.stack([np.transpose(heights), rng.normal(size=(200, 31))], 2)
+    return offrl.Dataset.from_arrays(
+        observations=seen[:, :-1].reshape(-1, 2),
+        next_observations=seen[:, 1:].reshape(-1, 2),
+        actions=actions.ravel(),
+        rewards=actions.ravel() * 1.0,
+        terminals=np.zeros(6_000),
+        timeouts=np.arange(6_000) % 30 == 29,
+    )
+
+
+def test_a_policy_that_leaves_the_log_by_supported_steps_is_not_better(climbs):
+    found = offrl.evaluate(lambda seen: np.ones(len(seen), int), data=climbs, gamma=0.97)
+
+    assert found["support"]["unsupported_share"] < 0.01 < 0.15 < found["support"]["drift_share"]
+    assert (found["verdict"], "drifts" in found["reason"], "nearer" in found["advice"]) == ("inconclusive", True, True)
+
+
+def test_a_policy_that_stays_inside_the_log_is_valued(climbs):
+    found = offrl.evaluate(lambda seen: (seen[:, 0] < 0.15).astype(int), data=climbs, gamma=0.9)
+    rng, truth = np.random.default_rng(1), 0
+    heights = rng.normal(0, 0.1, 10_000)
+    for step in range(100):
+        truth += 0.9**step * np.mean(heights < 0.15)
+        heights = moved(heights, heights < 0.15, rng)
+
+    assert (found["verdict"], holds(found["interval"], truth)) == ("better", True)
+    assert found["estimators"]["simulated"] == pytest.approx(truth, rel=0.05)
+
+
+def test_images_are_judged_without_a_simulator_and_a_note_says_so():
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=400)
+    data = offrl.Dataset.from_arrays(
+        observations=rng.integers(256, size=(400, 40, 40), dtype=np.uint8),
+        actions=actions,
+        rewards=actions * 1.0,
+        terminals=np.arange(400) % 2 == 1,
+    )
+    found = offrl.evaluate(lambda seen: np.ones(len(seen), int), data=data, gamma=1)
+
+    assert found["support"]["drift_share"] is found["estimators"]["simulated"] is None
+    assert any("No simulator" in note for note in found["notes"])
+    assert holds(found["interval"], 2)
+
+
+@pytest.mark.parametrize(
+    ("gain", "extrapolated", "verdict"), [(5, 0.04, "better"), (5, 0.06, "inconclusive"), (-5, 0.06, "worse")]
+)
+def test_an_extrapolation_that_nothing_vouches_for_is_never_better(gain, extrapolated, verdict):
+    support = dict.fromkeys(("unsupported_share", "drift_share", "never_logged_steps"), 0)
+    support |= {"never_logged_actions": [], "effective_episodes": 100, "extrapolated_share": extrapolated}
+    terms = Uncertain(gain + np.tile([-1.0, 1], 50))
+
+    assert decide(terms, terms.interval(), support, explored=0.5, trained_on=False).verdict == verdict
