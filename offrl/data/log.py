@@ -11,10 +11,11 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.actions import Labels
 from offrl.data.columns import Column, as_text
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.errors import DatasetError
-from offrl.schema import Array, Feature, Key, Labels
+from offrl.schema import Array, Feature, Key
 
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]

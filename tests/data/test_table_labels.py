@@ -8,7 +8,7 @@ import pytest
 from offrl import DatasetError, load_dataset
 from offrl.data.inspection import roles
 from offrl.data.writing import write_dataset
-from tests.data.test_table_cases import DECISIONS, ROLES, WORLD, columns, episodes, said
+from tests.data.tables import DECISIONS, ROLES, WORLD, columns, episodes, said
 
 
 def saved(frame, folder):

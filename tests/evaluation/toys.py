@@ -9,11 +9,12 @@ import torch
 from click.testing import CliRunner
 from gymnasium import spaces
 
+from offrl.actions import Actions
 from offrl.models.network import Architecture, Network
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.policy.rule import Rule
-from offrl.schema import Actions, Leaf, Schema
+from offrl.schema import Leaf, Schema
 from offrl_cli.main import main
 
 

@@ -5,11 +5,12 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
+from offrl.actions import Actions
 from offrl.losses.regression import bellman_target
 from offrl.models.network import Architecture, Network
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import Batch, PolicyInput
-from offrl.schema import Actions, Leaf, Schema
+from offrl.schema import Leaf, Schema
 from offrl.training.objective import Objective
 
 

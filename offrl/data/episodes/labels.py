@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from offrl.actions import Actions, Label, Labels, title_key
 from offrl.cells import Cells, folded, parse_number
 from offrl.data.columns import Column, stack
 from offrl.data.limits import MAX_ACTIONS
@@ -11,7 +12,7 @@ from offrl.data.log import CONTINUOUS, MISSING_WORDS, SEVERAL_PARTS, Flags, Indi
 from offrl.data.options import ReadOptions
 from offrl.errors import DatasetError
 from offrl.names import MissingFieldError, listing, natural
-from offrl.schema import Actions, Array, Label, Labels, title_key
+from offrl.schema import Array
 
 _FEW_FRACTIONS, _ROWS_A_FRACTION = 16, 10  # More values than both allow are a continuous quantity.
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from offrl.actions import Actions, Labels
 from offrl.data.columns import Column
 from offrl.data.log import Flags, Indices, Log, Places, numbers
 from offrl.data.options import ReadOptions
 from offrl.errors import DatasetError
 from offrl.names import listing, role_of
-from offrl.schema import Actions, Labels
 
 
 def mask_width(column: Column) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offrl.actions import Actions
 from offrl.data.cache import Cache
 from offrl.data.columns import Column, is_large
 from offrl.data.episodes.steps import Episodes
@@ -12,7 +13,7 @@ from offrl.data.limits import MAX_STATES
 from offrl.data.log import Flags, Indices, Places, Use
 from offrl.data.store import Store
 from offrl.names import MissingFieldError, listing
-from offrl.schema import Actions, Array, Key, Leaf, Schema
+from offrl.schema import Array, Key, Leaf, Schema
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

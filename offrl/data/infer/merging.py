@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from offrl.actions import Actions, title_key
 from offrl.data.columns import Column, concatenate
 from offrl.data.episodes.labels import Taken, sort_key
 from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_ACTIONS
 from offrl.errors import DatasetError
-from offrl.schema import Actions, title_key
 
 
 def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
