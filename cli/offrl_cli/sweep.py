@@ -11,7 +11,7 @@ from offrl_cli.train import job_options
 @click.command("sweep", epilog="A default that is not shown is chosen from the log's shape and size.")
 @click.option("--out", metavar="DIR", help="The folder for the runs. By default, a new one under runs/.")
 @click.option("--resume", is_flag=True, help="Continue the runs in --out, and start any that are not there.")
-@click.option("--seeds", metavar="0,1,2", help="Train every combination with each of these seeds.")
+@click.option("--seeds", multiple=True, metavar="0,1,2", help="Train every combination with each of these seeds.")
 @click.option(
     "--vary",
     multiple=True,
@@ -25,7 +25,7 @@ def command(
     given: dict[str, Any],
     config: str | None,
     environment: tuple[str | None, str | None],
-    seeds: str | None,
+    seeds: tuple[str, ...],
     vary: tuple[str, ...],
     keep: float | None,
     as_json: bool,
@@ -40,7 +40,9 @@ def command(
     from offrl.evaluation.scoring import scorer
     from offrl.training.sweep import fit_all
 
-    done = fit_all(given, config, scorer(*environment), seeds=seeds, vary=varied, keep=keep)
+    done = fit_all(
+        given, config, scorer(*environment), seeds=",".join(seeds) if seeds else None, vary=varied, keep=keep
+    )
     if not done.leads:
         return
     paths = {name: [str(run.path) for run in getattr(done, name)] for name in ("runs", "dropped", "diverged")}

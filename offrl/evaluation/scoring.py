@@ -32,7 +32,7 @@ def scorer(env_id: str | None, factory: str | None) -> Scorer:
     def make(run: Run, data: Dataset, untrained: Policy) -> Callable[[Policy], float]:
         return _score(given if flags == run.score_flags else _begun_in(run, flags), run, data, untrained, say)
 
-    return Scorer(make, flags)
+    return Scorer(make, flags, lambda data: not (given or logged_environment(data.env_id, data.env_setup)))
 
 
 def _begun_in(run: Run, given: list[str]) -> Environment:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from offrl.errors import ConfigError
@@ -40,9 +40,13 @@ def combinations(seeds: Any, vary: Mapping[str, Any], given: Mapping[str, Any]) 
 
 def _values(name: str, values: Any) -> list[Any]:
     if isinstance(values, str):
-        values = [_parsed(name, text.strip()) for text in values.split(",") if text.strip()]
-    if not isinstance(values, Iterable) or not (found := [checked_option(name, value) for value in values]):
+        values = [text.strip() for text in values.split(",") if text.strip()]
+    listed = list(islice(values, MOST_RUNS + 1)) if isinstance(values, Iterable) else []
+    if not listed:
         raise ConfigError(f"A sweep needs a list of values for {flag(name)}, got {values!r}.")
+    if len(listed) > MOST_RUNS:
+        raise ConfigError(f"{flag(name)} has more values than the {MOST_RUNS:,} runs that a sweep takes.")
+    found = [checked_option(name, _parsed(name, x) if isinstance(x, str) else x) for x in listed]
     if len(set(map(_in_name, found))) < len(found):
         raise ConfigError(f"The values of {flag(name)} hold one twice: {', '.join(map(_in_name, found))}.")
     return found

@@ -33,6 +33,7 @@ class Scorer:
     # Given the run, its whole log and an untrained policy to check, makes the function that scores.
     make: Callable[[Run, Dataset, Policy], Callable[[Policy], float]]
     flags: list[str] | None = None  # Those of `offrl train` that chose it; None for a Python function.
+    on_log: Callable[[Dataset], bool] = lambda _: False  # Whether each run is scored on its own held-out episodes.
 
 
 class Member:

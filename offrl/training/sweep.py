@@ -20,7 +20,7 @@ from offrl.training.job import Job, Location, gathered
 from offrl.training.loop import Loop
 from offrl.training.member import Member, Scorer
 from offrl.training.runs.folder import check_sweep_out, new_name
-from offrl.training.runs.run import Run
+from offrl.training.runs.run import RECORD, Run
 from offrl.training.world import World, join
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def fit_all(
         raise ConfigError("--resume needs --out, the folder of the sweep to continue.")
     out = Path(options.get("out") or new_name()).expanduser()
     check_sweep_out(out, resume=bool(options.get("resume")))
-    jobs = [Job.of(options | own | {"out": out / name}) for name, own in combinations(seeds, vary, given).items()]
+    jobs = _jobs(options, combinations(seeds, vary, given), out)
     for job in jobs:
         check_scorer(job, scorer)
     period = _racing_period(jobs, keep)
@@ -92,6 +92,8 @@ def fit_all(
             raise ConfigError("Under torchrun a sweep needs --out, so that every process writes to one folder.")
         # Each process takes whole members, so to a member it is alone.
         members, data = enrol(jobs, scorer, World(device), quiet=not world.leads)
+        if period and scorer and scorer.on_log(data):
+            _check_comparable(members)
         if world.leads and len({tuple(member.run.data.held_out) for member in members}) > 1:
             logger.info("The runs hold out different episodes. To compare them on the same ones, give --split-seed.")
         loop = Loop(data, World(device), quiet=not world.leads)
@@ -111,6 +113,26 @@ def fit_all(
         seconds=time.perf_counter() - began,
         updates_per_second=updates / seconds if updates else 0.0,
     )
+
+
+def _jobs(options: dict[str, Any], grid: Mapping[str, dict[str, Any]], out: Path) -> list[Job]:
+    """On a resume, runs are found in whatever order the options are varied, and new ones get the options of those."""
+    folders = {tuple(sorted(record.parent.name.split("_"))): record.parent for record in out.glob(f"*/{RECORD}")}
+    begun = {name: path for name in grid if (path := folders.get(tuple(sorted(name.split("_")))))}
+    earlier = dict(Run.open(next(iter(begun.values()))).config.given) if begun else {}
+    if folders and not begun:
+        logger.warning("None of the runs in %s is one of these combinations, so all start afresh.", out)
+    return [
+        Job.of(({} if name in begun else earlier) | options | own | {"out": begun.get(name, out / name)})
+        for name, own in grid.items()
+    ]
+
+
+def _check_comparable(members: Sequence[Member]) -> None:
+    if len({member.run.plan.gamma for member in members}) > 1:
+        raise ConfigError("--keep cannot rank values at different --gamma. Sweep each apart, or give --eval-env.")
+    if len({tuple(member.run.data.held_out) for member in members}) > 1:
+        raise ConfigError("--keep must score all models on the same episodes. Give one --split-seed and --holdout.")
 
 
 def _racing_period(jobs: Sequence[Job], keep: float | None) -> int:

@@ -88,6 +88,22 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits_and_can_gain_seeds(tmp_pa
     assert all_saved(tmp_path) == whole
 
 
+def test_a_resume_finds_its_runs_in_any_order_and_new_ones_take_their_options(tmp_path, whole):
+    offrl.sweep(random_log(), tmp_path, **{**GRID, "seeds": [1]}, **OPTIONS)
+    offrl.sweep(random_log(), tmp_path, resume=True, vary={"seed": [0, 1], "lr": GRID["vary"]["lr"]})
+    assert {"_".join(sorted(name.split("_"))): run for name, run in all_saved(tmp_path).items()} == whole
+
+
+@pytest.mark.parametrize(
+    ("varied", "named"), [("--vary gamma=0.5,0.9", "--gamma"), ("--seeds 0 --seeds 1", "--split-seed")]
+)
+def test_models_are_not_dropped_for_scores_that_do_not_compare(tmp_path, varied, named):
+    write_dataset(random_log(), tmp_path / "log.h5")
+    command = f"sweep --dataset {tmp_path}/log.h5 --out {tmp_path}/all --holdout 0.3 --eval-every 5 --keep 0.5 {varied}"
+    assert named in CliRunner().invoke(main, command).stderr
+    assert not (tmp_path / "all").exists()
+
+
 def test_a_member_that_diverges_is_reported_and_stops_alone(tmp_path, whole, caplog, sizes):
     options = {**OPTIONS, "checkpoint_every": 10}
     policies = offrl.sweep(random_log(), tmp_path, seeds=[0], vary={"lr": [0.001, 1e30, 0.01]}, **options)
@@ -129,13 +145,15 @@ def test_custom_encoders_train_in_turn_as_each_would_alone(tmp_path):
         ({"vary": {"ensemble": [1, 2]}, "augment": True}, "--augment needs one board"),
         ({"seeds": [0, 1], "seed": 3}, "--seed is set twice"),
         ({"seeds": range(200), "vary": {"lr": np.linspace(0.1, 1, 200)}}, "40,000 runs"),
+        ({"seeds": range(10**12)}, "more values than"),
+        ({"vary": {"hidden": ["8x8", (8, 8)]}, "hidden": None}, "hold one twice"),
         ({"seeds": [0, 1], "keep": 0.5}, "--eval-every"),
         ({"seeds": [0, 1], "keep": 2}, "--keep must be"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(tmp_path, options, named):
     with pytest.raises(offrl.ConfigError, match=named):
-        offrl.sweep(random_log(), tmp_path / "a", **options, **OPTIONS)
+        offrl.sweep(random_log(), tmp_path / "a", **OPTIONS | options)
     assert not (tmp_path / "a").exists()
 
 

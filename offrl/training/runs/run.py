@@ -201,6 +201,9 @@ def open_runs(paths: Iterable[str]) -> list[Run]:
     for run in runs:
         if run not in trained:
             logger.warning("%s is left out, since it has no weights: it diverged, or has not been trained.", run.path)
+        elif run.checkpoint == LAST and (done := run.saved_steps()) < run.plan.steps:
+            reason = "it diverged, was dropped or was interrupted"
+            logger.warning("%s has made only %d of its %d updates: %s.", run.path, done, run.plan.steps, reason)
     return trained
 
 
