@@ -1,7 +1,6 @@
 """A validated log of decisions."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -77,10 +76,6 @@ class Dataset(Contents):
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} transitions, {self.num_episodes:,} episodes, {self.num_actions} actions)"
-
-    @property
-    def pins(self) -> Mapping[str, str]:
-        return dict(self.schema.pins) if self.is_table else {}
 
     @property
     def num_episodes(self) -> int:

@@ -30,7 +30,7 @@ def roles(data: Dataset) -> dict[str, Any]:
 def _command(data: Dataset) -> str:
     options = asdict(data.options)
     words = ["offrl", "train", *(word for source in data.sources for word in ("--dataset", source))]
-    for role, text in {**(options.pop("field") or {}), **data.pins}.items():
+    for role, text in {**(options.pop("field") or {}), **dict(data.schema.pins if data.is_table else ())}.items():
         words += ["--field", f"{role}={text}"]
     for name, value in options.items():
         if value is not None and value is not False:

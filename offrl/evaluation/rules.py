@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from offrl.actions import Actions, title_key
 from offrl.cells import Cells
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
@@ -16,7 +17,7 @@ from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.offline.candidates import Candidate, given
 from offrl.evaluation.offline.points import Indices, Matrix, chunks
 from offrl.names import listing, match_names
-from offrl.schema import Actions, Array, as_array, title_key
+from offrl.schema import Array, as_array
 
 Rule = Callable[[Any], Any]
 

@@ -43,6 +43,7 @@ RUNS = {
     "window": ("vector.h5", {}, {"quantiles": 3, "window": 3, "n_step": 2}),
     "gru": ("vector.h5", {}, {"quantiles": 3, "window": 3, "encoder": "gru"}),
     "ensemble": ("vector.h5", {}, {"quantiles": 3, "ensemble": 2, "pessimism": 0.5}),
+    "folds": ("vector.h5", {}, {"quantiles": 3, "holdout": None, "folds": 2}),
     "image": ("image.h5", {}, {"quantiles": 3, "hidden": (3,)}),
     "dict": ("dict.h5", {}, {"quantiles": 3}),
     "few_states": ("few_states.h5", {}, {"quantiles": 3}),
