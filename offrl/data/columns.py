@@ -190,6 +190,12 @@ def without_gaps(column: Column, features: Sequence[Feature]) -> Column:
     return column.map(lambda rows: np.where(np.isnan(rows) & gaps, 0, rows), column.shape[1:], column.dtype)
 
 
+def index_levels(frame: Any) -> list[Any]:
+    """The named levels of a pandas index, which count as columns unless a column has that name."""
+    names = frame.index.names if hasattr(type(frame), "iloc") else ()
+    return [name for name in names if name is not None and name not in frame.columns]
+
+
 def is_frame(value: Any) -> bool:
     return hasattr(type(value), "columns")
 

@@ -93,13 +93,9 @@ def read_dataset(
         keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
     """
-    sources, parts, reader = (
-        [] if is_frame(source) else find_files(source),
-        list[Episodes](),
-        _Reader(options, keep, bare),
-    )
-    if like:
-        reader.leaf, reader.pinned = like.leaves[0], dict(like.pins)
+    sources = [] if is_frame(source) else find_files(source)
+    reader = _Reader(options, keep, bare, like.leaves[0] if like else None, dict(like.pins if like else ()))
+    parts: list[Episodes] = []
     with Files() as files:
         for paths, origin in (inputs := reader.inputs(sources) if sources else [([], source)]):
             with _blaming(paths):
@@ -129,12 +125,12 @@ class _Reader:
     options: ReadOptions
     keep: Collection[str] | None
     bare: bool
-    leaf: Leaf | None = None  # Those of the log that a table must be like.
-    pinned: Mapping[str, str] | None = None
+    leaf: Leaf | None  # Those of the log that a table must be like.
+    pinned: Mapping[str, str]
 
     @property
     def field(self) -> dict[str, str]:
-        return {**(self.pinned or {}), **(self.options.field or {})}
+        return {**self.pinned, **(self.options.field or {})}
 
     def inputs(self, sources: list[Path]) -> list[tuple[list[Path], Any]]:
         """Each file, or one table for all if they continue each other's episodes."""
@@ -174,7 +170,7 @@ class _Reader:
                 self.options = replace(self.options, field={**(self.options.field or {}), **guesses})
 
     def _table_log(self, table: Table) -> Log:
-        return table_log(table, self.options, like=self.leaf, pinned=self.pinned or {}, keep=self.keep, bare=self.bare)
+        return table_log(table, self.options, like=self.leaf, pinned=self.pinned, keep=self.keep, bare=self.bare)
 
 
 def is_table(path: Path) -> bool:

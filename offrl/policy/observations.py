@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offrl.cells import Cells
+from offrl.data.columns import index_levels
 from offrl.errors import DatasetError
 from offrl.names import match_names
 from offrl.schema import Leaf, align, as_array
@@ -56,8 +57,7 @@ def checked(value: Any, leaf: Leaf, leading: tuple[str | int, ...], advice: str 
 
 def with_index(frame: Any) -> Any:
     """With the named levels of a pandas index as columns."""
-    names = frame.index.names if hasattr(type(frame), "iloc") else ()
-    levels = [name for name in names if name is not None and name not in frame.columns]
+    levels = index_levels(frame)
     return frame.reset_index(levels) if levels else frame
 
 

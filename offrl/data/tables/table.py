@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from offrl.cells import Cells
+from offrl.data.columns import index_levels
 from offrl.data.limits import MAX_COLUMNS
 from offrl.errors import DatasetError
 
@@ -38,8 +39,7 @@ class Table:
 def read_frame(frame: Any) -> Table:
     """A pandas or Polars frame. The named levels of a pandas index are columns too."""
     if hasattr(type(frame), "iloc"):
-        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        series = [*((name, frame.index.get_level_values(name)) for name in levels), *frame.items()]
+        series = [*((name, frame.index.get_level_values(name)) for name in index_levels(frame)), *frame.items()]
         return Table.of("pandas", [Cells.of(str(name), column) for name, column in series])
     frame = frame.collect() if hasattr(frame, "collect") else frame
     return Table.of("polars", [cells for name in frame.columns for cells in _members(name, frame[name])])
