@@ -1,9 +1,10 @@
-"""Estimates with 95% intervals, from each episode's influence."""
+"""Estimates with intervals, from each episode's influence."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtrit  # type: ignore[import-untyped, unused-ignore]
 
 from offrl.evaluation.offline.points import Floats, Points
 
@@ -30,6 +31,10 @@ class Uncertain:
 
     @property
     def margin(self) -> float:
+        """Half the width that noise alone gives a 95% interval."""
+        return self.margin_at(0.95)
+
+    def margin_at(self, level: float) -> float:
         """Student's, at Satterthwaite's degrees of freedom: a few dominant episodes count as few."""
         count = len(self.terms)
         if count < 2:
@@ -39,20 +44,17 @@ class Uncertain:
         if not variance:
             return 0.0
         unsteadiness = count * float((parts / variance).var())
-        return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5))) * math.sqrt(variance)
+        return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5)), level) * math.sqrt(variance)
 
-    def reaching(self, other: float) -> "Uncertain":
-        """With room for a bias as large as the distance to ``other``."""
-        return replace(self, below=max(self.below, self.mean - other), above=max(self.above, other - self.mean))
-
-    def interval(self) -> tuple[float, float]:
-        return self.mean - self.margin - self.below, self.mean + self.margin + self.above
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """It holds the truth with that chance. The room for bias is the same at any level."""
+        margin = self.margin_at(level)
+        return self.mean - margin - self.below, self.mean + margin + self.above
 
 
-def student(freedom: float) -> float:
-    """The 97.5% point of Student's t, by its expansion about the normal. Within 1% from 2 degrees of freedom."""
-    terms = (Z, 2.372272, 2.822499, 2.555850, 1.589534)
-    return 12.706 if freedom < 2 else sum(term / freedom**power for power, term in enumerate(terms))
+def student(freedom: float, level: float = 0.95) -> float:
+    """The standard errors on each side that give an interval that chance, by Student's t."""
+    return float(stdtrit(freedom, (1 + level) / 2))
 
 
 def possible(points: Points) -> tuple[float, float]:

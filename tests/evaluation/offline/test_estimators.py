@@ -203,7 +203,7 @@ def test_the_episodes_needed_shrink_the_margin_to_the_gain_that_bias_leaves():
 
 @pytest.mark.parametrize(("freedom", "point"), [(1, 12.706), (2, 4.303), (5, 2.571), (30, 2.042), (1e9, 1.96)])
 def test_students_points_match_the_tables(freedom, point):
-    assert student(freedom) == pytest.approx(point, rel=0.01)
+    assert student(freedom) == pytest.approx(point, abs=5e-4)
 
 
 def test_an_interval_adds_unseen_variance_under_the_root_and_bias_outside_it():
@@ -211,6 +211,13 @@ def test_an_interval_adds_unseen_variance_under_the_root_and_bias_outside_it():
     interval = Uncertain(np.array([0.0, 2, 0, 2]), variance=2 / 3, below=1, above=2).interval()
 
     assert interval == pytest.approx((1 - 3.18 - 1, 1 + 3.18 + 2), abs=0.01)
+
+
+def test_a_higher_level_widens_the_noise_and_not_the_bias():
+    # The standard error is 1, and the tables' 99.5% point of t(3) is 5.841.
+    interval = Uncertain(np.array([0.0, 2, 0, 2]), variance=2 / 3, below=1, above=2).interval(level=0.99)
+
+    assert interval == pytest.approx((1 - 5.841 - 1, 1 + 5.841 + 2), abs=0.001)
 
 
 def test_the_possible_returns_follow_from_the_rewards():
