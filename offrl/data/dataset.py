@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from offrl.cells import Cells
 from offrl.data.episodes.steps import cut_episodes
 from offrl.data.infer.assembly import Contents, assemble
 from offrl.data.layouts.arrays import read_arrays
 from offrl.data.log import Indices
+from offrl.data.lookup import Lookup
 from offrl.data.options import ReadOptions
 from offrl.data.store import Store, spread
 from offrl.errors import DatasetError
@@ -35,7 +37,7 @@ class Dataset(Contents):
 
     sources: tuple[str, ...]
     options: ReadOptions  # Those that were given, and the roles that were guessed from a table's content.
-    is_table: bool = False
+    lookup: Lookup
 
     @classmethod
     def from_arrays(
@@ -69,7 +71,7 @@ class Dataset(Contents):
         )
         reading = ReadOptions(**options)
         contents = assemble(cut_episodes(replace(log, env_id=env_id), reading, None), None)
-        return cls(**vars(contents), sources=(), options=reading)
+        return cls(**vars(contents), sources=(), options=reading, lookup=Lookup(contents))
 
     def __len__(self) -> int:
         return int(self._usable.sum())
@@ -163,6 +165,19 @@ class Dataset(Contents):
             file_rows=self.file_rows[rows],
             kept={name: column[rows] for name, column in self.kept.items()},
         )
+
+    def amounts(self, expression: str, store: Store | None = None) -> NDArray[np.float64]:
+        """``[N]`` a column or an expression at each transition, or at those of a ``store`` made from this dataset."""
+        return self.lookup.amounts(expression, store or self.store)
+
+    def at_starts(self, column: str, store: Store | None = None) -> Cells:
+        """``[E]`` a column at the first step of each of the store's episodes."""
+        return self.lookup.cells(column, (store or self.store).first_rows)
+
+    def charged(self, expression: str, price: float) -> "Dataset":
+        """With ``reward - price * expression`` as its rewards."""
+        rewards = self.logged.rewards - price * self.amounts(expression, self.logged)
+        return replace(self, logged=replace(self.logged, rewards=rewards.astype(np.float32)))
 
     def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
         """The discounted return of each of the store's episodes, with the reward of a left-out last step."""

@@ -1,19 +1,14 @@
 """What ``offrl inspect`` says about each column or array of a file, and the command that pins those roles."""
 
-import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from offrl.data.dataset import Dataset
-from offrl.data.hdf5.files import HDF5_ERRORS, Files
-from offrl.data.hdf5.groups import Group, open_root
-from offrl.data.layouts import frames
-from offrl.data.limits import MAX_COLUMNS
+from offrl.data.layouts.extras import array_names, starred
 from offrl.data.log import Use
-from offrl.names import join_names, natural
+from offrl.names import join_names
 
 
 def roles(data: Dataset) -> dict[str, Any]:
@@ -41,32 +36,6 @@ def _command(data: Dataset) -> str:
 
 def _unused(path: Path, used: set[str]) -> list[str]:
     """The arrays of an HDF5 file that were not read. Those of numbered episodes are listed once, with a ``*``."""
-    shapes = {_starred(name) for name in used if "*" in name}
-    with Files() as files:
-        try:
-            names = list(_arrays(open_root(files, path, path.parent), set()))
-        except HDF5_ERRORS:  # What is not used may be damaged, or be a link that is not followed.
-            return []
-    unused = [x for x in names if x not in used and _starred(x) not in shapes]
-    return list(dict.fromkeys(_starred(name) if shapes else name for name in unused))
-
-
-def _arrays(group: Group, seen: set[Group]) -> Iterator[str]:
-    seen.add(group)
-    if group.text("pandas_type") in frames.LAYOUTS:
-        yield from frames.frame_columns(group)
-        return
-    names = sorted(group.names, key=natural)
-    if len(names) > 1_000:  # One episode stands for all.
-        names = list({_starred(name): name for name in names}.values())[:MAX_COLUMNS]
-    for name in names:
-        if group.is_group(name):
-            yield from () if (inner := group.group(name)) in seen else _arrays(inner, seen)
-        elif group.is_records(name):
-            yield from frames.record_columns(group.column(name))
-        else:
-            yield f"{group.name}/{name}".lstrip("/")
-
-
-def _starred(name: str) -> str:
-    return re.sub(r"\d+", "*", name)
+    shapes = {starred(name) for name in used if "*" in name}
+    unused = [x for x in array_names(path) if x not in used and starred(x) not in shapes]
+    return list(dict.fromkeys(starred(name) if shapes else name for name in unused))

@@ -19,10 +19,12 @@ from offrl.data.hdf5.groups import open_root
 from offrl.data.infer.assembly import assemble
 from offrl.data.infer.merging import merge
 from offrl.data.layouts.bare import read_observations
+from offrl.data.layouts.extras import ExtraArrays
 from offrl.data.layouts.flat import read_attributes
 from offrl.data.layouts.frames import lone_table
 from offrl.data.layouts.recognition import read_log
 from offrl.data.log import Log
+from offrl.data.lookup import Lookup, Part
 from offrl.data.options import ReadOptions
 from offrl.data.tables.files import read_csv, read_parquet
 from offrl.data.tables.joining import joined, names_owners
@@ -96,12 +98,13 @@ def read_dataset(
     sources = [] if is_frame(source) else find_files(source)
     reader = _Reader(options, keep, bare, like.leaves[0] if like else None, dict(like.pins if like else ()))
     parts: list[Episodes] = []
+    shares: list[Part] = []
     with Files() as files:
         for paths, origin in (inputs := reader.inputs(sources) if sources else [([], source)]):
             with _blaming(paths):
                 log = reader.log(origin, files)
                 if not parts:
-                    tabular, pins = log.is_table, tuple(log.pins.items())
+                    pins = tuple(log.pins.items())
                     reader.follow(log)
                 cache = None if log.is_table else Cache(list(files.touched), (reader.options, origin))
                 part = cut_episodes(log, reader.options, cache)
@@ -111,11 +114,17 @@ def read_dataset(
                 blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}
                 part = replace(part, observations=blamed)
             parts.append(part)
+            shares.append(Part(log.extras or _extra_arrays(paths[0], log, options), part.file_rows, part.reward_rows))
         with _blaming(sources):
             episodes = merge(parts, sources) if len(parts) > 1 else parts[0]
             contents = assemble(episodes, Cache(sources + list(files.touched), options) if files.touched else None)
     contents = replace(contents, schema=replace(contents.schema, pins=pins))
-    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, is_table=tabular)
+    lookup = Lookup(contents, tuple(shares))
+    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, lookup=lookup)
+
+
+def _extra_arrays(path: Path, log: Log, options: ReadOptions) -> ExtraArrays:
+    return ExtraArrays(path, options.field or {}, log.fields["action",].name, path.stat().st_mtime_ns)
 
 
 @dataclass

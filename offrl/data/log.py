@@ -6,12 +6,13 @@ Two extremes prove most fields clean. Only a faulty one goes to its spec, which 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offrl.actions import Labels
+from offrl.cells import Cells
 from offrl.data.columns import Column, as_text
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.errors import DatasetError
@@ -34,6 +35,16 @@ _ROW = re.compile(r"(?<=, at )row (\d+(?:,\d{3})*)")
 class Use(NamedTuple):
     role: str  # Or "unused".
     reason: str
+
+
+class Extras(Protocol):
+    """What one file holds beside its features."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def cells(self, name: str, rows: Indices, outcome_rows: Indices | None) -> Cells:
+        """At the steps in those rows of the file or, given ``outcome_rows``, what those steps led to."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,6 +74,7 @@ class Log:
     uses: Mapping[str, Use] = field(default_factory=dict)
     pins: Mapping[str, str] = field(default_factory=dict)
     guessed: tuple[str, ...] = ()
+    extras: Extras | None = None
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:

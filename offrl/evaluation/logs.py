@@ -35,7 +35,8 @@ class Logged:
     candidate: Candidate
     episodes: NDArray[np.int64] | None = None  # None for all.
     overlap: float = 0.0  # The share of the whole log's episodes that the policy learnt from.
-    folds: int = 0  # The models that choose in its place on those.
+    # The fold models that choose in its place on those, each with the first rows of its episodes.
+    models: Sequence[tuple[Policy, NDArray[np.int64]]] = ()
     left_out: int = 0  # Episodes that were asked for, and are not judged since a run learnt from them.
 
     @property
@@ -52,7 +53,7 @@ class Logged:
         total, short = self.data.num_episodes, self.data.num_episodes - len(self.data.store.first_rows)
         notes = {
             f"The policy learnt from {self.overlap:.0%} of these episodes. Each of those judges the one of its "
-            f"{self.folds} fold models that did not.": self.folds and self.overlap,
+            f"{len(self.models)} fold models that did not.": self.models and self.overlap,
             f"{self.left_out:,} of the log's episodes are left out, because they were trained on.": self.left_out,
             f"{short:,} of the log's {total:,} episodes stop after one row, with no next observation, so they cannot "
             "be used.": short,
@@ -127,7 +128,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
             candidate=trained(policy, folds, trained_on=trained_on),
             episodes=episodes,
             overlap=float(found.learnt[judged if held_out else slice(None)].mean()),
-            folds=len(folds),
+            models=folds,
             left_out=0 if held_out or episodes is None else len(found.learnt) - len(episodes),
         )
         chosen.append(logged)

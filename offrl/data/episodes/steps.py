@@ -37,11 +37,13 @@ class Episodes:
     action_probs: NDArray[np.float32] | None  # [S]
     terminated: Flags  # [S]
     file_rows: Indices  # [S]
+    reward_rows: Indices  # [S], the file's rows that the rewards are in.
     lengths: Indices  # [E]
     first_rows: Indices  # [E]
     has_final: Flags  # [E], whether the observation after the last step is there.
     num_states: Mapping[Key, int]  # Where the file declares them.
     layout: str
+    is_table: bool
     env_id: str | None
     env_setup: str | None
     kept: Mapping[str, Array]  # [S], other columns that were asked for.
@@ -85,6 +87,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
         leaves = {key: insert_rows(leaf, following[key], inserted) for key, leaf in leaves.items()}
     first = next(iter(leaves))
     keep = slice(None) if steps.all() else steps
+    file_rows = np.arange(len(log)) if log.file_rows is None else log.file_rows
     return Episodes(
         observations=leaves | {first: replace(leaves[first], features=log.features)},
         action_masks=None if masks is None else with_final_masks(log, masks, inserted, places),
@@ -92,12 +95,14 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
         rewards=(np.roll(rewards, -1) if bounds.arrival else rewards)[keep].astype(np.float32),
         action_probs=None if probabilities is None else probabilities[keep],
         terminated=bounds.terminated[keep],
-        file_rows=(np.arange(len(log)) if log.file_rows is None else log.file_rows)[keep],
+        file_rows=file_rows[keep],
+        reward_rows=(np.roll(file_rows, -1) if bounds.arrival else file_rows)[keep],
         lengths=lasts - starts + 1,
         first_rows=log.observation_rows(starts) + np.searchsorted(inserted, starts),
         has_final=bounds.followed[lasts],
         num_states=log.num_states,
         layout=log.layout,
+        is_table=log.is_table,
         env_id=log.env_id,
         env_setup=log.env_setup,
         kept={key[0]: column.read()[keep] for key, column in log.leaves("kept").items()},

@@ -25,6 +25,7 @@ class Contents:
     file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
     schema: Schema
     layout: str
+    is_table: bool
     env_id: str | None
     env_setup: str | None
     kept: Mapping[str, Array]  # For each logged step, the other columns that were asked for.
@@ -78,6 +79,7 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
         file_rows=episodes.file_rows,
         schema=schema,
         layout=episodes.layout,
+        is_table=episodes.is_table,
         env_id=episodes.env_id,
         env_setup=episodes.env_setup,
         kept=episodes.kept,

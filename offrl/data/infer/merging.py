@@ -31,7 +31,7 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         masks = np.concatenate(
             [x if p.action_masks is None else p.action_masks for p, x in zip(parts, free, strict=True)]
         )
-    plain = ("rewards", "terminated", "file_rows", "lengths", "has_final")
+    plain = ("rewards", "terminated", "file_rows", "reward_rows", "lengths", "has_final")
     shifts = np.cumsum([0, *sizes[:-1]])
     return Episodes(
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in plain},
@@ -42,6 +42,7 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         first_rows=np.concatenate([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
         num_states={key: max(part.num_states.get(key, 0) for part in parts) for key in parts[0].observations},
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
+        is_table=parts[0].is_table,
         env_id=next(iter(env_ids), None),
         env_setup=next(iter(setups), None),
         kept={x: np.concatenate([p.kept[x] for p in parts]) for x in parts[0].kept if all(x in p.kept for p in parts)},

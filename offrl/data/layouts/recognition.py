@@ -149,7 +149,7 @@ def _chosen_group(root: Group, field: Mapping[str, str]) -> Holder | None:
     """The group that a path in ``--field`` points into."""
     for wanted in field.values():
         parent, _, _ = wanted.partition(",")[0].rpartition("/")
-        if parent and isinstance(group := root.find(parent), Group):
+        if parent not in ("", "next") and isinstance(group := root.find(parent), Group):  # TorchRL's is a part.
             inner = _relative(field, group)
             if group.text("pandas_type") in frames.LAYOUTS:
                 return group, frames.frame_columns(group)

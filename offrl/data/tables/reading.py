@@ -12,6 +12,7 @@ from offrl.data.layouts.flat import gather
 from offrl.data.log import MISSING_WORDS, Fields, Log, Use
 from offrl.data.options import ReadOptions
 from offrl.data.tables.choosing import choose_features
+from offrl.data.tables.extras import ExtraColumns
 from offrl.data.tables.features import describe, matrix
 from offrl.data.tables.leaks import Outcomes, is_named_like_an_id
 from offrl.data.tables.marks import check_marks, with_decimal_mark
@@ -71,6 +72,7 @@ def table_log(
     pins = {
         x: roles.expressions[x].text if x in roles.expressions else join_names(names) for x, names in chosen.items()
     }
+    held = {feature.name for column in fields.values() for feature in column.features}
     return Log(
         layout=table.layout,
         fields=with_stand_ins(fields) if bare else fields,
@@ -79,6 +81,7 @@ def table_log(
         uses={name: uses.get(name, Use("unused", "")) for name in table.columns},
         pins={role: text for role, text in pins.items() if text},
         guessed=tuple(roles.guessed),
+        extras=ExtraColumns(replace(table, columns={x: y for x, y in table.columns.items() if x not in held})),
         warnings=tuple(warnings),
     )
 

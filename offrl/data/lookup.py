@@ -1,0 +1,159 @@
+"""Any column of a log by its name, whether or not it plays a role.
+
+A step is known by the row of its observation, which no selection, sample or alignment changes.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.cells import Array, Cells
+from offrl.data.infer.assembly import Contents
+from offrl.data.limits import MAX_MAGNITUDE
+from offrl.data.log import Extras, Indices
+from offrl.data.store import Store
+from offrl.errors import ConfigError, DatasetError
+from offrl.expressions import Expression
+from offrl.names import LABEL_ROLES, MissingFieldError, listing, plain
+from offrl.schema import Feature
+
+logger = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """One file's share of the steps."""
+
+    extras: Extras
+    rows: Indices  # [S], in the file.
+    reward_rows: Indices  # [S]
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    contents: Contents  # As it was read.
+    parts: tuple[Part, ...] = ()
+
+    def amounts(self, expression: str, store: Store) -> NDArray[np.float64]:
+        """``[N]`` the value of a column or an expression at each of the store's steps. An empty cell counts as 0."""
+        text = expression.strip()
+        parsed = Expression.parse(f"`{text}`" if self._matches(text) else text, self.names)
+        steps = self._steps[store.rows]
+        columns = {name: self._cells(name, outcome=True) for name in parsed.columns.values()}
+        values = np.broadcast_to(parsed.evaluate(columns.__getitem__), len(self.contents.file_rows))[steps]
+        if (faulty := ~(np.abs(values) <= MAX_MAGNITUDE)).any():
+            raise DatasetError(
+                f"{text} is infinite, huge or undefined in {faulty.sum():,} rows; the first is row "
+                f"{self.contents.file_rows[steps[faulty]].min():,}. Correct those rows, and do not divide by 0."
+            )
+        for name in parsed.summed:
+            if empty := np.count_nonzero(columns[name].empty_rows[steps]):
+                logger.warning("%s is empty in %s of %s rows, which count as 0.", name, f"{empty:,}", f"{len(steps):,}")
+        return values
+
+    def cells(self, column: str, rows: Indices) -> Cells:
+        """A column at the steps whose observations are in those rows, under the log's own name for it."""
+        if len(found := self._matches(column.strip().strip("`"))) != 1:
+            close = found or get_close_matches(column, self.names, 1)
+            raise MissingFieldError(
+                f"There is no column {column!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
+                f"The columns are {listing(self.names, 40)}."
+            )
+        cells = self._cells(found[0], outcome=False)
+        return replace(cells, values=cells.values[self._steps[rows]])
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list({**self._extras, **self._held})
+
+    def _matches(self, name: str) -> list[str]:
+        if not name:
+            raise ConfigError(f"A column's name or an expression is empty. The columns are {listing(self.names, 40)}.")
+        if name in self.names:
+            return [name]
+        spelt = name.replace(" ", "").replace("_", "").isalnum()  # Or else -cost would be taken for cost.
+        return [other for other in self.names if spelt and plain(other) == plain(name)]
+
+    @cached_property
+    def _steps(self) -> Indices:
+        """``[R]`` the logged step that each row of observations belongs to."""
+        rows = self.contents.logged.rows
+        steps = np.zeros(rows.max() + 1, np.int64)
+        steps[rows] = np.arange(len(rows))
+        return steps
+
+    @cached_property
+    def _extras(self) -> dict[str, str]:
+        """From each name to its column in every file. ``infos/cost`` is also ``cost``, unless another is too."""
+        counts = Counter(name for part in self.parts for name in part.extras.names)
+        names = [name for name, count in counts.items() if count == len(self.parts)]
+        tails = Counter(name.rpartition("/")[2] for name in names if not self.contents.is_table)
+        short = {tail: name for name in names if tails[tail := name.rpartition("/")[2]] == 1}
+        return {name: name for name in names} | short
+
+    @cached_property
+    def _held(self) -> dict[str, Callable[[], Cells]]:
+        """What the store holds already: the features, and the roles unless a table has columns of their names."""
+        logged, schema = self.contents.logged, self.contents.schema
+        roles = {"reward": logged.rewards, "terminated": logged.terminated}
+        pins = {text: roles[role] for role, text in schema.pins if role in roles and text.isidentifier()}
+        held = {name: partial(_numbers, name, values) for name, values in (roles | pins).items()}
+        actions = schema.actions.by_column()
+        for name, labels in actions.items():
+            held[name] = partial(_labels, name, labels, logged.actions)
+        if self.contents.is_table:
+            held = {name: get for name, get in held.items() if plain(name) not in map(plain, self._extras)}
+        elif "action" in held:  # An array cannot be read as the actions and as something else.
+            held |= {name: held["action"] for name in self._extras.values() if self._role(name) == "action"}
+        for leaf in schema.leaves:
+            for place, feature in enumerate(leaf.features):
+                held[feature.name] = partial(_feature, feature, logged.observations[leaf.key], place, logged)
+        return dict(held)
+
+    def _role(self, name: str) -> str:
+        uses = self.contents.uses
+        paths = [name] if name in uses else [x for x in uses if f"/{x.rstrip('_-*')}".endswith(f"/{name}")]
+        return uses[paths[0]].role if paths else "unused"
+
+    def _cells(self, name: str, *, outcome: bool) -> Cells:
+        """At every logged step. As an ``outcome``, it is read where the step's reward is."""
+        if name in self._held:
+            return self._held[name]()
+        name = self._extras[name]
+        outcome = outcome and self._role(name) not in ("action", "observation", *LABEL_ROLES)
+        each = [part.extras.cells(name, part.rows, part.reward_rows if outcome else None) for part in self.parts]
+        if len(each) == 1:
+            return each[0]
+        if any(cells.text_rows.any() or (cells.words and cells.point == ".") for cells in each):
+            return Cells.of(name, np.concatenate([cells.text() for cells in each]))
+        return Cells(name, np.concatenate([cells.numbers() for cells in each]), kind=each[0].kind)
+
+
+def as_written(values: Array) -> Array:
+    """The doubles that the table's digits stand for, so that ``price >= 1.99`` holds where the table says 1.99."""
+    if values.dtype != np.float32:
+        return values
+    distinct, index = np.unique(values, return_inverse=True)
+    return np.asarray(distinct.astype(str).astype(np.float64)[index])
+
+
+def _numbers(name: str, values: Array) -> Cells:
+    return Cells(name, as_written(values))
+
+
+def _labels(name: str, labels: Array, actions: Indices) -> Cells:
+    cells = Cells.of(name, labels)
+    return replace(cells, values=cells.values[actions])
+
+
+def _feature(feature: Feature, leaf: Array, place: int, store: Store) -> Cells:
+    values = leaf.reshape(len(leaf), -1)[store.rows, place]
+    if feature.levels:
+        return Cells(feature.name, values.astype(np.int32), feature.levels, kind="code" * (feature.kind == "code"))
+    return feature.decode(as_written(values))
