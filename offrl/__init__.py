@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from offrl.data.dataset import Dataset
     from offrl.data.loading import load_dataset
     from offrl.evaluation.evidence import evaluate
+    from offrl.evaluation.explaining import explain
     from offrl.policy.actor import Actor
     from offrl.policy.policy import Policy
     from offrl.serving.export import export
@@ -27,6 +28,7 @@ __all__ = [
     "Policy",
     "RunError",
     "evaluate",
+    "explain",
     "export",
     "load_dataset",
     "load_policy",
@@ -40,6 +42,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Policy": "policy.policy",
     "evaluate": "evaluation.evidence",
+    "explain": "evaluation.explaining",
     "export": "serving.export",
     "load_dataset": "data.loading",
     "load_policy": "training.runs.run",

@@ -17,7 +17,19 @@ from offrl.errors import Interrupted
 from offrl.files import SCRATCH_FILES
 
 # Each is a module of this package with a `command`, and imports the library only when it runs.
-COMMANDS = ("inspect", "train", "sweep", "eval", "compare", "report", "predict", "export", "convert", "collect")
+COMMANDS = (
+    "inspect",
+    "train",
+    "sweep",
+    "eval",
+    "compare",
+    "explain",
+    "report",
+    "predict",
+    "export",
+    "convert",
+    "collect",
+)
 
 
 def _stop(number: int, _: object) -> None:

@@ -1,0 +1,47 @@
+"""``offrl explain``"""
+
+from typing import Any
+
+import click
+
+from offrl_cli.options import risk_option, run_argument
+from offrl_cli.output import emit, json_option
+from offrl_cli.reading import reading_options
+
+
+@click.command("explain")
+@run_argument
+@click.option(
+    "--rules", type=click.IntRange(min=1), metavar="N", help="The most rules, with the last one.  [default: 8]"
+)
+@click.option(
+    "--dataset", multiple=True, metavar="PATH", help="A log in place of the run's own. Repeat it for several."
+)
+@click.option("--gamma", type=float, metavar="G", help="The discount of the estimates. By default, the run's.")
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Seed of every draw.")
+@reading_options
+@risk_option
+@json_option
+def command(
+    path: str | None,
+    rules: int | None,
+    dataset: tuple[str, ...],
+    gamma: float | None,
+    seed: int,
+    reading: dict[str, Any],
+    risk: str | None,
+    as_json: bool,
+) -> None:
+    """Say what a policy does, and to whom.
+
+    It gives the features that drive the decisions, who gets which action beside the log's practice, and a few
+    short rules that come near the policy, with their own estimated gain. RUN is as for `offrl eval`.
+    """
+    from offrl.evaluation.evidence import Request
+    from offrl.evaluation.explaining.explaining import RULES, explained
+    from offrl.evaluation.online.rollouts import Schedule
+    from offrl.training.runs.run import Run
+
+    request = Request(data=dataset or None, reading=reading, schedule=Schedule(seed=seed), gamma=gamma)
+    text, facts = explained(Run.open(path).policy(risk=risk), request, rules or RULES)
+    emit(facts, text, as_json=as_json)
