@@ -11,10 +11,9 @@ from offrl.evaluation.explaining.conditions import Flags
 from offrl.evaluation.explaining.fitting import fit_rules
 from offrl.evaluation.explaining.rules import Clause, Columns, follow
 from offrl.evaluation.explaining.variables import Variable
-from offrl.evaluation.logs import Logged, _twin, run_of
+from offrl.evaluation.logs import Logged
 from offrl.evaluation.offline.candidates import Candidate, Choices
 from offrl.evaluation.offline.points import Indices, Points
-from offrl.evaluation.overlap import overlap
 from offrl.policy.policy import Policy
 
 FITTED_ROWS = 10_000
@@ -48,7 +47,7 @@ class Distiller:
 
         An episode that it learnt from judges the rules of the fold model that did not. ``clauses`` are what is served.
         """
-        folds = [(self.clauses(model, allowed), first_rows) for model, first_rows in _fold_models(policy, logged)]
+        folds = [(self.clauses(model, allowed), first_rows) for model, first_rows in logged.models]
 
         def choose(points: Points) -> Choices:
             store, sure = points.store, np.eye(policy.num_actions, dtype=np.float32)
@@ -62,10 +61,3 @@ class Distiller:
         return Candidate(
             choose=choose, window=policy.window, uses_masks=policy.uses_masks, trained_on=logged.candidate.trained_on
         )
-
-
-def _fold_models(policy: Policy, logged: Logged) -> list[tuple[Policy, Indices]]:
-    """Each with the first rows of the episodes that it did not learn from."""
-    run, log = run_of(policy), logged.data
-    folds = overlap(run, log, log.fingerprint() == run.data.fingerprint).folds if logged.folds else []
-    return [(_twin(fold, policy), log.store.first_rows[unseen]) for fold, unseen in folds]

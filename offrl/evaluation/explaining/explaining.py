@@ -56,20 +56,22 @@ def explanation(
         actions=actions.titles,
         everyone=group("All rows", np.ones(len(store.actions), bool)),
         groups={variable.feature.name: tuple(_groups(variable, store, group)) for variable in leading},
-        notes=_notes(policy, each, answers, driven=costs.any()),
+        notes=_notes(policy, each, answers, driven=bool(costs.any())),
     )
     if not spoken:
         return found
     distiller = Distiller(store, spoken, rules, rng)
     clauses = distiller.clauses(policy, answers.allowed)
     chosen, deciders = distiller.follow(clauses, store, answers.allowed)
-    said = worded(clauses, actions, ~answers.allowed.all(0))
+    said = worded(clauses, actions, np.asarray(~answers.allowed.all(0)))
     return replace(
         found,
         rules=said,
         decided=tuple(group(rule.sentence, deciders == number) for number, rule in enumerate(said)),
         agreement=float((chosen == answers.chosen).mean()),
-        estimate=judge and assess(judge, distiller.candidate(clauses, policy, logged, answers.allowed), tails=False),
+        estimate=assess(judge, distiller.candidate(clauses, policy, logged, answers.allowed), tails=False)
+        if judge
+        else None,
     )
 
 
@@ -108,7 +110,7 @@ def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[s
     if any(variable.single for variable in variables(policy.schema)):
         judge = Judge(logged.chosen, gamma=request.discount([policy]), window=policy.window, seed=seed)
     found, name = explanation(policy, logged, judge, rules=rules, seed=seed), run_of(policy).name
-    own = judge and assess(judge, logged.candidate, tails=False)
+    own = assess(judge, logged.candidate, tails=False) if judge else None
     facts = {"run": name, "evidence": logged.describe(), "trained_on": logged.candidate.trained_on}
     gains = {f"policy_{key}": own and own.to_json()[key] for key in ("gain", "gain_interval", "verdict")}
     text = f"Run: {name}\n\n{found.text(own, logged.describe())}"

@@ -97,7 +97,7 @@ class _Search:
     def deciders(self, drafts: Sequence[Draft]) -> Indices:
         """``[N]`` the rule that decides each row, or one past the last."""
         applies = [self._cover(draft.splits) & self.allowed[:, draft.action] for draft in drafts]
-        return np.stack([*applies, np.ones(len(self.regrets), bool)], 1).argmax(1)
+        return np.asarray(np.stack([*applies, np.ones(len(self.regrets), bool)], 1).argmax(1))
 
     def ranking(self, rows: Flags) -> Indices:
         """The actions, from the one that loses least in those of the rows that allow it."""
@@ -120,7 +120,7 @@ class _Search:
         left = deciders == len(drafts)
         ranking, chosen = self.ranking(left), np.array([*(draft.action for draft in drafts), 0])[deciders]
         chosen[left] = ranking[self.allowed[left][:, ranking].argmax(1)]
-        return self.regrets[np.arange(len(chosen)), chosen]
+        return np.take_along_axis(self.regrets, chosen[:, None], 1)[:, 0]
 
     def _cover(self, splits: Iterable[Split]) -> Flags:
         cover = np.ones(len(self.regrets), bool)
@@ -138,8 +138,9 @@ class _Search:
         ranks = np.stack([np.argsort(order)[self.features[x].codes] for x, order in orders], 1, dtype=np.float32)
         model = DecisionTreeClassifier(max_depth=DEPTH, random_state=0)
         tree, paths = model.fit(ranks, gains > 0, sample_weight=np.abs(gains)).tree_, dict[int, tuple[Split, ...]]()
-        for node in np.flatnonzero(tree.children_left >= 0):  # A parent comes before its children.
-            sides = _sides(*orders[tree.feature[node]], int(tree.threshold[node]) + 1)
+        for node in np.flatnonzero(tree.children_left >= 0).tolist():  # A parent comes before its children.
+            feature, order = orders[tree.feature[node]]
+            sides = _sides(feature, order, int(tree.threshold[node]) + 1)
             for child, side in zip((tree.children_left[node], tree.children_right[node]), sides, strict=True):
                 paths[child] = (*paths.get(node, ()), side)
         return list(paths.values())

@@ -71,13 +71,13 @@ class Explanation:
         rows = [(self.actions[x], f"{policy[x]:6.0%}", f"{logged[x]:4.0%}") for x in shown]
         rows += [(f"{len(policy) - SHOWN:,} more", "", "")] * (len(policy) > SHOWN)
         lines = _table([("Action", "Policy", " Log"), *rows])
-        rows = [
+        where = [
             (x.title, f"{x.share:4.0%}", self._commonest(x.policy), self._commonest(x.logged))
             for groups in self.groups.values()
             for x in groups
         ]
         return lines + (
-            ["", *_table([("Where", "Rows", "The policy mostly", "The log mostly"), *rows])] if rows else []
+            ["", *_table([("Where", "Rows", "The policy mostly", "The log mostly"), *where])] if where else []
         )
 
     def _commonest(self, shares: Sequence[float]) -> str:
