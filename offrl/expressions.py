@@ -22,7 +22,7 @@ from offrl.names import COMPUTED_ROLES, MissingFieldError, listing, match_names,
 MAX_LENGTH, MAX_DEPTH = 2_000, 100
 LANGUAGE = "column names, numbers, quoted text, + - * /, comparisons, in (...), and, or, not, and missing(column)"
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -76,9 +76,13 @@ class Expression:
         known, columns = list(names), {}
         for node in (node for node in ast.walk(tree) if isinstance(node, ast.Name)):
             node.id = ticked.get(node.col_offset, node.id)
-            columns[node.id] = _column(text, node.id, known)
+            columns[node.id] = _column(text, node, known)
         asked = {name for node in ast.walk(tree) if isinstance(node, ast.Call) for name in _summed(node.args[0])}
         return cls(text, tree, columns, tuple(dict.fromkeys(columns[x] for x in _summed(tree) if x not in asked)))
+
+    def place(self, node: ast.expr) -> int:
+        """The character at which a part of the tree starts, from 1."""
+        return _place(self.text, node) + 1
 
     def evaluate(self, get: Callable[[str], Cells]) -> Array:
         """One number a row. An empty cell counts as 0 in a sum, and a comparison with one is false."""
@@ -115,17 +119,17 @@ class _Evaluation:
                 values = self.columns[name].numbers(f"To use it as text, compare it: {name} == 'a word'.")
                 result = np.where(np.isnan(values), empty, values)
             case ast.BinOp(left=left, op=op, right=right):
-                result = _OPERATORS[type(op)](self.number(left, empty), self.number(right, empty))
+                result = OPERATORS[type(op)](self.number(left, empty), self.number(right, empty))
             case ast.UnaryOp(op=op, operand=operand):
-                result = _OPERATORS[type(op)](self.number(operand, 0.0 if isinstance(op, ast.Not) else empty))
+                result = OPERATORS[type(op)](self.number(operand, 0.0 if isinstance(op, ast.Not) else empty))
             case ast.BoolOp(op=op, values=parts):
-                result = reduce(_OPERATORS[type(op)], (self.number(part, 0.0) for part in parts))
+                result = reduce(OPERATORS[type(op)], (self.number(part, 0.0) for part in parts))
             case ast.Call(args=[ast.Name(id=name)]):
                 result = self.columns[name].empty_rows
             case ast.Compare(left=left, ops=ops, comparators=others):
                 result = reduce(np.logical_and, map(self.compare, (left, *others), ops, others))
             case _:
-                _refuse(self.text, node.col_offset, "uses text as a number")
+                _refuse(self.text, _place(self.text, node), "uses text as a number")
         return np.asarray(result, np.float64)
 
     def compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Any:
@@ -133,7 +137,7 @@ class _Evaluation:
             items = right.elts if isinstance(right, ast.Tuple | ast.List) else [right]
             join, each = (np.logical_or, ast.Eq()) if isinstance(op, ast.In) else (np.logical_and, ast.NotEq())
             return reduce(join, (self.compare(left, each, item) for item in items))
-        sides, compare = [self.cells(node) for node in (left, right)], _OPERATORS[type(op)]
+        sides, compare = [self.cells(node) for node in (left, right)], OPERATORS[type(op)]
         if all(side.times is not None for side in sides):
             sides = [Cells.of(side.name, side.times) for side in sides]
         # Quoted text is never missing, even if it reads NA.
@@ -142,7 +146,7 @@ class _Evaluation:
             first, second = (side.numbers() for side in sides)
             return compare(first, second) & ~np.isnan(first) & ~np.isnan(second)
         if not isinstance(op, ast.Eq | ast.NotEq):
-            _refuse(self.text, left.col_offset, "puts text in order, but text is only equal or not")
+            _refuse(self.text, _place(self.text, left), "puts text in order, but text is only equal or not")
         labels = {"": 0}
         first, second = [
             np.array([labels.setdefault(folded(word), len(labels)) for word in side.words or ()])[side.values]
@@ -165,7 +169,7 @@ def _check(text: str, node: ast.expr, depth: int) -> None:
             parts = []
         case ast.Constant(value=value) if isinstance(value, str) or (isinstance(value, int | float) and value < 1e300):
             parts = []
-        case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.BoolOp(op=op) if type(op) in _OPERATORS:
+        case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.BoolOp(op=op) if type(op) in OPERATORS:
             parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         case ast.Compare(left=left, ops=ops, comparators=others) if not {ast.Is, ast.IsNot} & set(map(type, ops)):
             parts = [left]
@@ -173,7 +177,7 @@ def _check(text: str, node: ast.expr, depth: int) -> None:
                 listed = isinstance(comparison, ast.In | ast.NotIn) and isinstance(other, ast.Tuple | ast.List)
                 parts += getattr(other, "elts", None) or [other] if listed else [other]
     if parts is None:
-        _refuse(text, node.col_offset, "holds something that is not allowed")
+        _refuse(text, _place(text, node), "holds something that is not allowed")
     if depth > MAX_DEPTH:
         raise ConfigError(f"An expression nests more than {MAX_DEPTH} operations, which is the limit.")
     for part in parts:
@@ -186,13 +190,26 @@ def _summed(node: ast.AST) -> list[str]:
     return [node.id] if isinstance(node, ast.Name) else []
 
 
-def _column(text: str, name: str, known: list[str]) -> str:
-    found = [name] if name in known else [other for other in known if plain(other) == plain(name)]
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A question that offers the nearest of ``known``, if any is near."""
+    spellings = {folded(other): other for other in known}
+    return "".join(f"Did you mean {spellings[close]!r}? " for close in get_close_matches(folded(word), spellings, 1))
+
+
+def _column(text: str, node: ast.Name, known: list[str]) -> str:
+    found = [node.id] if node.id in known else [other for other in known if plain(other) == plain(node.id)]
     if len(found) == 1:
         return found[0]
-    close = found or get_close_matches(name, known, 1)
-    advice = f"Did you mean {close[0]!r}?" if close else "Put text in quotes, and a name with spaces in backticks."
-    raise MissingFieldError(f"In {text!r}, {name!r} matches nothing. {advice} The fields are {listing(known)}.")
+    advice = suggestion(node.id, found or known) or "Put text in quotes, and a name with spaces in backticks. "
+    raise MissingFieldError(
+        f"In {text!r}, at character {_place(text, node) + 1}, {node.id!r} matches nothing. {advice}"
+        f"The fields are {listing(known)}."
+    )
+
+
+def _place(text: str, node: ast.expr) -> int:
+    """Where the node starts, in characters. Python counts bytes."""
+    return len(text.encode()[: node.col_offset].decode(errors="replace"))
 
 
 def _refuse(text: str, place: int, problem: str) -> NoReturn:

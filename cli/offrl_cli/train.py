@@ -20,11 +20,14 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
         settings: dict[str, Any] = {"type": kind}
         if kind is bool:
             name = f"{name}/--no-{name[2:]}"
+        elif kind is list:
+            settings = {"metavar": "EXPRESSION", "multiple": True, "callback": lambda ctx, param, texts: texts or None}
+            text += " Repeatable."
         elif kind is tuple:
             settings = {"metavar": "SIZES"}
         elif isinstance(kind, tuple):
             settings = {"metavar": "|".join(choice for choice in kind if choice != "custom")}
-        if entry.default is not MISSING:
+        if entry.default not in (MISSING, ()):
             text += f"  [default: {str(entry.default).lower()}]"
         function = click.option(name, entry.name, default=None, help=text, **settings)(function)
     return function
@@ -35,6 +38,7 @@ def job_options(function: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("--dataset", multiple=True, metavar="PATH", help="The log. Repeat it for several files.")
     @click.option("--config", metavar="FILE.toml", help="Options from a file. Flags override it.")
+    @click.option("--from", "from_run", metavar="RUN", help="Start with this run's options, features and weights.")
     @training_options
     @click.option("--eval-env", metavar="ID", help="Where --eval-every plays. By default, the log's own environment.")
     @click.option("--eval-env-factory", metavar="MODULE:FUNCTION", help="A function that makes that environment.")
@@ -42,8 +46,8 @@ def job_options(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
     def command(dataset: tuple[str, ...], resume: bool, config: str | None, **others: Any) -> None:
         environment = others.pop("eval_env"), others.pop("eval_env_factory")
-        given = {name: others.pop(name) for name in ("out", *OPTIONS)} | others.pop("reading")
-        if not (dataset or resume or config):
+        given = {name: others.pop(name) for name in ("out", "from_run", *OPTIONS)} | others.pop("reading")
+        if not (dataset or resume or config or given["from_run"]):
             raise click.UsageError("Missing option '--dataset'.")
         if all(environment):
             raise click.UsageError("Give either --eval-env or --eval-env-factory, not both.")
@@ -73,6 +77,10 @@ def command(
     result: dict[str, Any] = {"run": str(run.path), "steps": run.plan.steps}
     for name in ("seconds", "updates_per_second", "device", "kernel", "compiled", "captured"):
         result[name] = getattr(outcome, name)
+    if run.plan.forbid:
+        result["forbid"] = run.data.breaches
+    if run.origin:
+        result |= {"from": run.origin, "drift": run.drift}
     summary = (
         f"Trained {run.plan.algo} for {outcome.updates:,} updates in {outcome.seconds:.1f} s "
         f"({outcome.updates_per_second:,.0f} a second, {outcome.device}, {outcome.kernel} kernels)."

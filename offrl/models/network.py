@@ -31,6 +31,7 @@ class Architecture:
     scale: float = 1.0
     support: tuple[float, float] = (-1.0, 1.0)  # In scaled units, as are the limits.
     limits: tuple[float, float] = (-1e30, 1e30)  # Of what the rewards can add up to.
+    forbid: tuple[str, ...] = ()  # Expressions that are true of an action that may not be taken.
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Architecture":

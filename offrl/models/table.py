@@ -57,6 +57,18 @@ class TableScaler(nn.Module):
         inputs = torch.cat([part(x.index_select(-1, part.places)) for part in self.parts], -1)  # type: ignore[arg-type]
         return inputs if padding_mask is None else inputs * (~padding_mask).unsqueeze(-1)
 
+    def input_names(self, leaf: Leaf) -> list[tuple[int, int | str]]:
+        """Each input, and then each learnt vector, as its column's place and what it says of that column."""
+        names: list[tuple[int, int | str]] = []
+        for part in self.parts:
+            for place in part.get_buffer("places").tolist():
+                own: list[int | str] = ["missing" if isinstance(part, _Gaps) else "number"]
+                if isinstance(part, _Slots):
+                    common = leaf.encodings[place].common
+                    own = [*common, *["unused"] * (_slot_count(leaf.features[place]) - len(common) - 1), "pooled"]
+                names += [(place, name) for name in own]
+        return names
+
 
 class _Part(nn.Module):
     """The columns at ``places``, as ``[..., len(places)]``, to float32 inputs."""

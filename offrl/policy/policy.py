@@ -94,7 +94,7 @@ class Policy:
     def _valued(self, given: PolicyInput) -> Tensor:
         """``[B, 2]``: each row's action, and its value if there is one."""
         features = self.readout.features(given)
-        action = self.readout.rule.choose(self.readout.network, features, given.action_mask)[:, None]
+        action = self.readout.rule.choose(self.readout.network, features, self.readout.allowed(given))[:, None]
         value = action if self.readout.network.head is None else self.readout.q_values(features).gather(1, action)
         return torch.cat([action.float(), value.float()], 1)
 
@@ -122,6 +122,8 @@ class Policy:
             raise DatasetError(f"The observation's parts have {[len(leaf) for leaf in leaves]} rows.")
         padding = self._padding(padding_mask, rows)
         mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions))
+        if acts:
+            self.readout.bans.checked(PolicyInput(tuple(leaves), padding, mask), "row {:,} (counting from 0)".format)
         if acts and mask is None and self.uses_masks:
             logger.warning(UNMASKED)
         for leaf, values in zip(plan.fields, leaves, strict=True):

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from offrl.models.network import Network
+from offrl.policy.bans import Bans
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import PolicyInput
 
@@ -16,18 +18,23 @@ class Decision(NamedTuple):
 
 
 class Readout(nn.Module):
-    """The served policy as one module: scaling, network, risk and mask."""
+    """The served policy as one module: scaling, network, risk, rules and mask."""
 
     def __init__(self, network: Network, rule: Rule) -> None:
         super().__init__()
         self.network, self.rule = network, rule
+        self.bans = Bans(network.architecture.schema, network.architecture.forbid)
 
     def forward(self, given: PolicyInput) -> Decision:
         features = self.features(given)
-        action = self.rule.choose(self.network, features, given.action_mask)
+        action = self.rule.choose(self.network, features, self.allowed(given))
         if self.network.head is None:
             return Decision(action, None, None)
         return Decision(action, self.q_values(features), self.quantiles(features))
+
+    def allowed(self, given: PolicyInput) -> Tensor | None:
+        """``[B, A]``: the given mask, less what the rules forbid. An exported graph has a check of its own."""
+        return self.bans.within(given) if torch.compiler.is_exporting() else self.bans.checked(given)
 
     def features(self, given: PolicyInput) -> Tensor:
         """``[E, B, H]``."""
@@ -35,7 +42,7 @@ class Readout(nn.Module):
 
     def action(self, given: PolicyInput) -> Tensor:
         """``[B]`` actions, numbered from 0."""
-        return self.rule.choose(self.network, self.features(given), given.action_mask)
+        return self.rule.choose(self.network, self.features(given), self.allowed(given))
 
     def q_values(self, features: Tensor) -> Tensor:
         assert self.network.head is not None

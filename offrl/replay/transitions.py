@@ -44,11 +44,27 @@ class Transitions(nn.Module):
     links: Tensor  # [N, 5]: row, step, next row, next step and action. One gather fetches all five.
     returns: Tensor  # [N, 3]: reward, discount and terminated. Float64, so that a large centre cancels exactly.
     masks: Tensor | None
+    permitted: Tensor | None
 
-    def __init__(self, store: Store, *, gamma: float = 1.0, n_step: int = 1, window: int = 1) -> None:
+    def __init__(
+        self,
+        store: Store,
+        *,
+        gamma: float = 1.0,
+        n_step: int = 1,
+        window: int = 1,
+        permitted: NDArray[np.bool_] | None = None,
+    ) -> None:
+        """``permitted`` is ``[R, A]``: what the policy may choose, if that is less than the logger could.
+
+        It is the mask of the next step alone, so a logged action that it forbids is still valued and cloned.
+        """
         super().__init__()
         rows, steps = store.rows, store.steps
         span = np.minimum(np.repeat(store.lengths, store.lengths) - steps, n_step)
+        if permitted is not None:  # A return stops short of a later action that the policy could not take.
+            index, stops = np.arange(len(rows)), np.append(np.flatnonzero(~permitted[rows, store.actions]), len(rows))
+            span = np.minimum(span, stops[np.searchsorted(stops, index, "right")] - index)
         terminated = store.terminated[np.arange(len(rows)) + span - 1]
         # After a termination there may be no row to read, and any valid one will do.
         ahead = np.where(terminated, 0, span)
@@ -58,9 +74,9 @@ class Transitions(nn.Module):
         self.register_buffer("links", torch.from_numpy(links))
         self.register_buffer("returns", torch.from_numpy(returns))
         self.window = window
-        masks = store.action_masks
-        # A row that allows nothing tells us nothing, and the choice there must still be an action.
-        self.register_buffer("masks", None if masks is None else _share(masks | ~masks.any(1, keepdims=True)))
+        for name, masks in {"masks": store.action_masks, "permitted": permitted}.items():
+            # A row that allows nothing tells us nothing, and the choice there must still be an action.
+            self.register_buffer(name, None if masks is None else _share(masks | ~masks.any(1, keepdims=True)))
         self.leaves = [f"leaf{index}" for index in range(len(store.observations))]
         for name, leaf in zip(self.leaves, store.observations.values(), strict=True):
             self.register_buffer(name, _share(leaf))
@@ -73,6 +89,8 @@ class Transitions(nn.Module):
         row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
         reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
         before, after = self.policy_input(row, step), self.policy_input(next_row, next_step)
+        if self.permitted is not None:
+            after = after._replace(action_mask=self.permitted.index_select(0, next_row))
         reward = (reward - center * (1 - discount * (1 - terminated))) / scale
         return Batch(before, action, reward.float(), discount.float(), terminated > 0, after)
 

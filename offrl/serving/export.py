@@ -22,7 +22,7 @@ from offrl.serving.columns import raw_columns, with_column_inputs
 
 CHECKED_BATCHES = (1, 7, 120)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
-REFUSAL = "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action"
+REFUSAL = "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action, or the rules none"
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -51,8 +51,8 @@ class Served(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = self.policy_input(inputs)
         faults = torch.zeros(inputs[0].shape[0], dtype=torch.bool)
-        if given.action_mask is not None:
-            faults = ~given.action_mask.any(1)
+        if (mask := self.readout.bans.within(given)) is not None:
+            faults = ~mask.any(1)
         for field, leaf in zip(self.fields, given.observation, strict=True):
             if field.states is not None:
                 faults = faults | ((leaf < 0) | (leaf >= field.states)).unsqueeze(1).flatten(1).any(1)
@@ -81,7 +81,7 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
     for module in ("onnx", "onnxscript", "onnxruntime") if build is _onnx else ():
         require(module, extra="onnx", purpose="Exporting to ONNX")
     served, generator = Served(policy).eval(), torch.Generator().manual_seed(0)
-    example = _sample(policy, 3, generator)
+    example = _open_rows(policy, served, 3, generator)
     facts: dict[str, Any] = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
     names = {"action_names": policy.action_names, "feature_names": policy.feature_names}
     actions, leaf = policy.schema.actions, policy.schema.leaves[0]
@@ -91,13 +91,14 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
     facts |= {"action_base": policy.action_base, "action_is_index": served.indexes}
     tables = {"action_columns": actions.columns, "action_labels": labels}
     categories = {feature.name: feature.levels for feature in leaf.features if feature.levels}
-    metadata = json.dumps(facts | names | tables | {"categories": categories})
+    metadata = json.dumps(facts | names | tables | {"categories": categories, "forbid": policy.architecture.forbid})
     try:
         with _quietly():
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
             program = torch.export.export(served, example, dynamic_shapes=shapes)
             content, run = build(program, served, metadata)
-            error = max(_check(policy, served, run, _sample(policy, rows, generator)) for rows in CHECKED_BATCHES)
+            samples = (_open_rows(policy, served, rows, generator) for rows in CHECKED_BATCHES)
+            error = max(_check(policy, served, run, sample) for sample in samples)
     except OffrlError:
         raise
     except Exception as failure:  # A custom encoder may hold anything, and each exporter has errors of its own.
@@ -160,6 +161,18 @@ def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -
     return buffer.getvalue(), lambda inputs: module(*inputs)
 
 
+def _open_rows(policy: Policy, served: Served, rows: int, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """Random inputs in which the rules allow an action."""
+    if not policy.readout.bans:
+        return _sample(policy, rows, generator)
+    inputs = _sample(policy, 10 * max(CHECKED_BATCHES), generator)
+    mask = policy.readout.bans.within(served.policy_input(inputs))
+    assert mask is not None
+    if not len(found := mask.any(1).nonzero()[:, 0]):
+        raise OffrlError("The rules allow no action in any of the random rows that check an export. Loosen them.")
+    return tuple(tensor[found[torch.arange(rows) % len(found)]] for tensor in inputs)
+
+
 def _sample(policy: Policy, rows: int, generator: torch.Generator) -> tuple[Tensor, ...]:
     """Inputs with the mean and spread of the log's."""
     leading, inputs = (rows, policy.window) if policy.window > 1 else (rows,), []
@@ -205,7 +218,8 @@ def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]
     """The largest error of the quantiles. Rounding may choose the other of two actions that tie."""
     readout, plan, given = policy.readout, policy.architecture, served.policy_input(inputs)
     expected, (action, *quantiles) = readout(given), run(inputs)
-    scores = readout.rule.scores(readout.network, readout.features(given), given.action_mask)
+    mask = readout.allowed(given)
+    scores = readout.rule.scores(readout.network, readout.features(given), mask)
     matches = action[:, None] == served.answers
     chosen = matches.long().argmax(1, keepdim=True)
     # Rounding can also move a C51 quantile to the next atom.
@@ -213,8 +227,8 @@ def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]
     slack = TOLERANCE + atom / max(readout.rule.level * plan.outputs, 1) * (readout.rule.level < 1)
     right = (scores.gather(1, chosen) - scores.gather(1, expected.action[:, None])).abs() <= slack
     right &= matches.any(1, keepdim=True)
-    if given.action_mask is not None:
-        right &= given.action_mask.gather(1, chosen)
+    if mask is not None:
+        right &= mask.gather(1, chosen)
     errors, close = torch.zeros(1), True
     if quantiles:
         errors = (quantiles[0] - expected.quantiles).abs()

@@ -46,6 +46,7 @@ class Config:
         yield self["folds"] == 1, "--folds needs 2 or more, or 0 for none."
         yield self["folds"] and self["holdout"], "--folds holds every episode out of one model, so leave --holdout out."
         yield self["folds"] and self["encoder"] == "custom", "A custom encoder cannot be cross-fitted. Use holdout."
+        yield self["forbid"] and self["augment"], "A rule need not hold on a turned board. Leave --augment out."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
         yield self["encoder"] == "gru" and self["window"] == 1, "--encoder gru needs a --window of 2 or more."
 
@@ -100,6 +101,11 @@ def checked_option(name: str, value: Any) -> Any:
         raise refuse(f"one of {', '.join(kind)}")
     if kind is str:
         return str(value).strip().lower()
+    if kind is list:
+        texts = list(value) if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(text, str) for text in texts):
+            raise refuse("an expression in quotes, or a list of them")
+        return tuple(dict.fromkeys(text.strip() for text in texts if text.strip()))
     if kind is bool:
         if not isinstance(value, bool):
             raise refuse("true or false")

@@ -28,7 +28,7 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 text, as TOML must be. Save it again as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f'{path} is not valid TOML: {error}. Lines look like: lr = 0.001, or algo = "dqn"') from error
-    spellings = {_letters(name): name for name in known}
+    spellings = {_letters(name): name for name in known} | {"from": "from_run"}
     options: dict[str, Any] = {}
     for key, value in _entries(document):
         name = spellings.get(_letters(key), key)
@@ -42,8 +42,9 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     paths = options.get("dataset", [])
-    if not all(isinstance(x, str) for x in [*(paths if isinstance(paths, list) else [paths]), options.get("out", "")]):
-        raise ConfigError(f'{path}: dataset and out must be paths in quotes, such as out = "runs/a".')
+    paths = [*(paths if isinstance(paths, list) else [paths]), options.get("out", ""), options.get("from_run", "")]
+    if not all(isinstance(x, str) for x in paths):
+        raise ConfigError(f'{path}: from, dataset and out must be paths in quotes, such as out = "runs/a".')
     if not isinstance(options.get("resume", False), bool):
         raise ConfigError(f"{path}: resume must be true or false.")
     return options

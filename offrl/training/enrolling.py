@@ -13,7 +13,10 @@ from offrl import __version__
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
 from offrl.training.defaults import decide, split
+from offrl.training.drift import announce_start, drift
+from offrl.training.forbidding import announce, breaches, check_choices
 from offrl.training.hardware import check_fits
+from offrl.training.inheriting import descended, widened
 from offrl.training.job import Job
 from offrl.training.member import Fold, Member, Scorer
 from offrl.training.planning import plan_augment, plan_network
@@ -41,8 +44,13 @@ def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bo
         if job.previous:
             runs[index], data = continued(job.previous, data)
     if new := [index for index in range(len(jobs)) if index not in runs]:
+        if origin := jobs[new[0]].origin:
+            data = widened(origin, data)
         record = DataRecord.of(data, np.empty(0, np.int64))
         runs |= {index: _new_run(jobs[index], data, record, scorer, world) for index in new}
+        if not quiet:
+            announce(runs[new[0]].data.breaches)
+            announce_start(runs[new[0]])
     members = []
     for index, job in enumerate(jobs):
         run = runs[index]
@@ -56,14 +64,22 @@ def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bo
 
 def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None, world: World) -> Run:
     plan = decide(job.config, data, world)
+    check_choices(data, plan.forbid)
+    record = replace(record, breaches=breaches(data, plan.forbid))
     trained_on, held_out = split(len(data.store.first_rows), plan.holdout, plan.split_seed)
+    record, facts = replace(record, held_out=held_out.tolist()), {}
+    if job.origin:
+        record, facts = descended(job.origin, plan, data, record), drift(job.origin, data)
+        trained_on = np.setdiff1d(np.arange(len(data.store.first_rows)), record.held_out)
     versions = {name: version(name) for name in ("torch", "numpy", "numba")}
     return Run(
         path=job.out or Path(),
-        config=job.config,
+        config=job.asked,
         plan=plan,
         architecture=plan_network(plan, data.select(trained_on)),
-        data=replace(record, held_out=held_out.tolist()),
+        data=record,
         versions={"offrl": __version__, "python": platform.python_version(), **versions},
         score_flags=scorer.flags if scorer and plan.eval_every else [],
+        origin=str(Path(job.origin.name).resolve()) if job.origin else "",
+        drift=facts,
     )

@@ -27,6 +27,8 @@ def combinations(seeds: Any, vary: Mapping[str, Any], given: Mapping[str, Any]) 
         check_names([name], OPTIONS)
         if name in OPERATIONAL:
             raise ConfigError(f"{flag(name)} changes nothing that is learnt, so it cannot be varied. Give it once.")
+        if OPTIONS[name].metadata["kind"] is list:
+            raise ConfigError(f"{flag(name)} cannot be varied. Give it once for all the runs, or sweep each apart.")
         if name in lists or given.get(name) is not None:
             raise ConfigError(f"{flag(name)} is set twice: it is varied, and also given or varied again. Keep one.")
         lists[name] = _values(name, values)

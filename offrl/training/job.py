@@ -14,6 +14,7 @@ from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError, require
 from offrl.training.config import Config, check_names
 from offrl.training.config_file import read_config_file
+from offrl.training.inheriting import asked, inherited, origin_of
 from offrl.training.plan import OPTIONS
 from offrl.training.runs.folder import check_out
 from offrl.training.runs.resuming import resumed
@@ -22,7 +23,7 @@ from offrl.training.runs.run import RECORD, Run
 Location = str | os.PathLike[str]
 
 READING = tuple(entry.name for entry in fields(ReadOptions))
-KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume")
+KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume", "from_run")
 
 
 def gathered(given: dict[str, Any], config_file: Location | None) -> dict[str, Any]:
@@ -35,17 +36,20 @@ def gathered(given: dict[str, Any], config_file: Location | None) -> dict[str, A
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Config
+    asked: Config  # For the record: without what was only decided for its origin.
     source: Any  # A dataset, its path or paths, or a frame.
     reading: dict[str, Any]
     out: Path | None
     encoder: nn.Module | None  # A custom one.
     previous: Run | None  # The run that is continued, with any new settings.
+    origin: Run | None = None  # The run that a new one starts from.
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Job":
         """Check all that can be checked without the data."""
         options = dict(options)
         source, out, resume = (options.pop(name, None) for name in ("dataset", "out", "resume"))
+        start = options.pop("from_run", None)
         reading = {name: options.pop(name) for name in READING if name in options}
         encoder = options["encoder"] if isinstance(options.get("encoder"), nn.Module) else None
         if encoder is not None:
@@ -56,12 +60,22 @@ class Job:
         elif resume:
             raise ConfigError("--resume needs --out, the folder of the run to continue.")
         previous = resumed(Run.open(path), options) if path is not None and (path / RECORD).exists() else None
-        config = previous.config if previous else Config.of(options)
+        origin = origin_of(start, path, previous)
+        config = previous.config if previous else Config.of(inherited(origin, options) if origin else options)
         if config["encoder"] == "custom" and encoder is None:
             raise ConfigError("A custom encoder is Python code: pass it as offrl.train(..., encoder=YourEncoder()).")
         if config["tensorboard"]:
             require("tensorboard", extra="tensorboard", purpose="--tensorboard")
-        return cls(config=config, source=source, reading=reading, out=path, encoder=encoder, previous=previous)
+        return cls(
+            config=config,
+            asked=asked(origin, config, options) if origin else config,
+            source=source,
+            reading=reading,
+            out=path,
+            encoder=encoder,
+            previous=previous,
+            origin=origin,
+        )
 
     def read(self) -> Dataset:
         source, reading = self.source, self.reading
@@ -69,10 +83,11 @@ class Job:
             if reading:
                 raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
             return source
-        like = self.previous.architecture.schema if self.previous else None
-        if self.previous:
-            source = self.previous.data.sources if source is None else source
-            reading = self.previous.data.reading_with(reading)
+        earlier = self.previous or self.origin
+        like = earlier.architecture.schema if earlier else None
+        if earlier:
+            source = earlier.data.sources if source is None else source
+            reading = earlier.data.reading_with(reading)
         if not is_frame(source) and not source:
             raise ConfigError("There is nothing to train on. Give --dataset PATH.")
         return read_dataset(source, ReadOptions(**reading), like=like)

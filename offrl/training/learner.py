@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from offrl.data.store import Store, spread
 from offrl.errors import ConfigError
 from offrl.kernels.reference import Adam
+from offrl.models.carrying import carry
 from offrl.models.network import Architecture, Network
 from offrl.replay.sampler import Source
 from offrl.training.objective import Objective
@@ -21,6 +22,8 @@ from offrl.training.weights import Weights
 
 class Learner:
     """Learns from those ``episodes`` of the store, and sees no other. It seeds torch's global generator.
+
+    Its weights are carried over from ``start``, if that is given.
 
     Attributes:
         totals: The sum of each of the objective's terms, since it was last zeroed.
@@ -34,6 +37,7 @@ class Learner:
         episodes: NDArray[np.int64],
         device: torch.device,
         encoder: nn.Module | None = None,
+        start: Network | None = None,
     ) -> None:
         self.plan, self.architecture = plan, architecture
         torch.manual_seed(plan.seed)
@@ -44,6 +48,8 @@ class Learner:
                 raise
             shapes = ", ".join(str(list(field.shape)) for field in architecture.fields)
             raise ConfigError(f"The encoder fails on a batch of observations of shape {shapes}: {error}") from error
+        if start is not None:
+            carry(start, online)
         lengths = store.lengths[episodes]
         fit_scalers(online.encoder, store.take(episodes, lengths))
         rows = spread(store.offsets[episodes], lengths).astype(np.int32)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from offrl.data.dataset import Dataset
 from offrl.replay.transitions import Transitions
 from offrl.training.crew import Crew, assembled
+from offrl.training.forbidding import permitted
 from offrl.training.hardware import free_bytes, needed_bytes
 from offrl.training.member import Member
 from offrl.training.plan import Plan
@@ -34,7 +36,7 @@ class Loop:
     def __init__(self, data: Dataset, world: World, *, quiet: bool = False) -> None:
         self.data, self.world, self.quiet = data, world, quiet or not world.leads
         self.seconds, self.signal, self.captured = 0.0, 0, False
-        self._built = cache(partial(Transitions, data.store))
+        self._built = cache(partial(_transitions, data))
 
     def advance(self, members: Sequence[Member], until: int | None = None) -> None:
         """Take each member to update ``until`` or to its last, unless it diverges, and save it there."""
@@ -108,7 +110,11 @@ class Loop:
         return made, time.perf_counter() - began
 
     def _transitions(self, plan: Plan) -> Transitions:
-        return self._built(gamma=plan.gamma, n_step=plan.n_step, window=plan.window)
+        return self._built(gamma=plan.gamma, n_step=plan.n_step, window=plan.window, forbid=plan.forbid)
+
+
+def _transitions(data: Dataset, *, forbid: tuple[str, ...], **options: Any) -> Transitions:
+    return Transitions(data.store, permitted=permitted(data, forbid), **options)
 
 
 def _goes_on(member: Member, ends: dict[Member, int]) -> bool:

@@ -14,12 +14,12 @@ from torch import nn
 from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.policy.policy import Policy
+from offrl.training.inheriting import remembered, starting_network
 from offrl.training.learner import Learner
 from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
 from offrl.training.runs.folder import MetricsFile, claim, write_record
 from offrl.training.runs.folds import planned_fold
 from offrl.training.runs.run import BEST, LAST, RECORD, SEEN, Run
-from offrl.training.runs.seen import Seen
 from offrl.training.world import World
 
 LOG_EVERY = 200  # Updates. The host waits for the device only then.
@@ -76,7 +76,8 @@ class Member:
         run, fresh = self.run, self._learner is None
         if fresh:
             episodes = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
-            self._learner = Learner(run.plan, run.architecture, data.store, episodes, world.device, self.encoder)
+            start = None if self.done else starting_network(run, self.encoder)
+            self._learner = Learner(run.plan, run.architecture, data.store, episodes, world.device, self.encoder, start)
         if self._scorer and run.plan.eval_every and world.leads and not self._score:
             self._score = self._scorer.make(run, data, self.policy())
         with ExitStack() as stack:
@@ -151,7 +152,7 @@ class Member:
 
     def _remember(self) -> None:
         if not (self.run.path / SEEN).exists():
-            Seen.of(self._data).write(self.run.path)
+            remembered(self.run, self._data).write(self.run.path)
 
     def _due(self, period: int) -> bool:
         return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)

@@ -9,7 +9,10 @@ LARGEST = 1e30  # Training is in float32, which ends at 3e38.
 
 
 def option(default: Any, kind: Any, text: str, low: float = 0, high: float = LARGEST) -> Any:
-    """``kind`` is a type or a tuple of choices. ``defaults.decide`` chooses where the default is missing."""
+    """``kind`` is a type, a tuple of choices, or ``list`` for expressions.
+
+    ``defaults.decide`` chooses where the default is missing.
+    """
     return field(default=default, metadata={"kind": kind, "help": text, "low": low, "high": high})
 
 
@@ -33,6 +36,7 @@ class Plan:
     pessimism: float = option(0.0, float, "Standard deviations of the ensemble taken off each value.")
     augment: bool = option(False, bool, "Train on the symmetries of a board whose cells are the actions.")
     risk: str = option("mean", str, "mean, or cvar:LEVEL to act on the worst share of returns.")
+    forbid: tuple[str, ...] = option((), list, "Never act where this is true, such as 'dose > 5 and age < 12'.")
     holdout: float = option(MISSING, float, "Share of the episodes kept for evaluation.", 0, 0.99)
     folds: int = option(MISSING, int, "Models that each leave out a part of the log, so that all can judge.", 0, 20)
     seed: int = option(0, int, "Seed of the weights and the batches.", 0, 2**63 - 1)

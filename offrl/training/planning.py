@@ -9,6 +9,7 @@ import numpy as np
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
 from offrl.models.network import Architecture
+from offrl.policy.bans import with_empty_levels
 from offrl.policy.rule import Rule
 from offrl.replay.augment import Augment
 from offrl.schema import Leaf
@@ -19,6 +20,7 @@ from offrl.training.scales import return_scale
 
 
 def plan_network(plan: Plan, data: Dataset) -> Architecture:
+    data = replace(data, schema=with_empty_levels(data.schema, plan.forbid))
     return Architecture(
         schema=replace(data.schema, leaves=plan_fields(data, plan.channels)),
         hidden=plan.hidden,
@@ -30,6 +32,7 @@ def plan_network(plan: Plan, data: Dataset) -> Architecture:
         layer_norm=plan.layer_norm,
         dueling=plan.dueling,
         encoder=plan.encoder,
+        forbid=plan.forbid,
         **return_scale(data.store, plan.gamma)._asdict(),
     )
 

@@ -119,7 +119,8 @@ def _jobs(options: dict[str, Any], grid: Mapping[str, dict[str, Any]], out: Path
     """On a resume, runs are found in whatever order the options are varied, and new ones get the options of those."""
     folders = {tuple(sorted(record.parent.name.split("_"))): record.parent for record in out.glob(f"*/{RECORD}")}
     begun = {name: path for name in grid if (path := folders.get(tuple(sorted(name.split("_")))))}
-    earlier = dict(Run.open(next(iter(begun.values()))).config.given) if begun else {}
+    first = Run.open(next(iter(begun.values()))) if begun else None
+    earlier = {**first.config.given, "from_run": first.origin or None} if first else {}
     if folders and not begun:
         logger.warning("None of the runs in %s is one of these combinations, so all start afresh.", out)
     return [

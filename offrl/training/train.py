@@ -42,6 +42,7 @@ def train(
     out: Location | None = None,
     *,
     resume: bool = False,
+    from_run: Location | None = None,
     config: Location | None = None,
     encoder: str | nn.Module | None = None,
     score: Callable[[Policy], float] | None = None,
@@ -53,13 +54,14 @@ def train(
         data: A dataset, or the path or paths of one. A resumed run finds its own.
         out: The run's folder. By default, a new one under ``runs/``.
         resume: Continue the run in ``out``, or start it if there is none.
+        from_run: A run whose options, features and weights the new one starts with.
         config: A TOML file of options, which those given here override.
         encoder: ``"stack"``, ``"gru"``, or a module from scaled observations to ``[B, features]``.
         score: Rates the policy every ``eval_every`` updates. The highest is kept as ``best.safetensors``.
         options: The options of ``offrl train``, with underscores.
     """
-    given = {"dataset": data, "out": out, "resume": resume or None, "encoder": encoder, **options}
-    return fit(given, config, None if score is None else Scorer(lambda *_: score)).policy
+    given = {"dataset": data, "out": out, "resume": resume or None, "from_run": from_run, "encoder": encoder}
+    return fit(given | options, config, None if score is None else Scorer(lambda *_: score)).policy
 
 
 def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scorer | None = None) -> Outcome:

@@ -18,12 +18,15 @@ def fold_of(episodes: int, folds: int, seed: int) -> NDArray[np.int64]:
 
 def planned_fold(run: Run, fold: int, episodes: int) -> Run:
     """The run that differs from ``run`` only in holding out that fold."""
-    held_out = np.flatnonzero(fold_of(episodes, run.plan.folds, run.plan.split_seed) == fold)
+    assigned = np.array(run.data.folds) if run.data.folds else fold_of(episodes, run.plan.folds, run.plan.split_seed)
+    own, earlier = np.flatnonzero(assigned[:episodes] == fold), episodes + np.flatnonzero(assigned[episodes:] == fold)
     return replace(
         run,
         path=run.path / FOLDS / str(fold + 1),
         plan=replace(run.plan, folds=0),
-        data=replace(run.data, held_out=held_out.tolist()),
+        data=replace(run.data, held_out=own.tolist(), earlier_held_out=earlier.tolist(), folds=[], fold_origins=[]),
+        origin=run.data.fold_origins[fold] if run.data.fold_origins else "",
+        drift={},
     )
 
 

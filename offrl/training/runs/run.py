@@ -23,6 +23,7 @@ from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.schema import frozen
 from offrl.training.config import Config
+from offrl.training.forbidding import check_choices
 from offrl.training.plan import Plan
 from offrl.training.planning import plan_rule
 from offrl.training.runs.checkpoint import read_checkpoint
@@ -49,6 +50,8 @@ class Run:
     # The flags that chose where eval_every scores, or None for a Python function. Never imported from here.
     score_flags: list[str] | None = field(default_factory=list)
     compile_failed: bool = False  # If so, `plan.compile` is false although it was asked for.
+    origin: str = ""  # The run whose weights it started from.
+    drift: dict[str, Any] = field(default_factory=dict)  # How its log differs from that run's.
     checkpoint: str = LAST
 
     @classmethod
@@ -78,6 +81,8 @@ class Run:
                 versions=dict(record["versions"]),
                 score_flags=record.get("score_flags", []),
                 compile_failed=record.get("compile_failed", False),
+                origin=record.get("origin", ""),
+                drift=record.get("drift", {}),
                 checkpoint=checkpoint,
             )
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -98,6 +103,7 @@ class Run:
         settings = {"asked": self.config.given, "config": asdict(self.plan)}  # Format 1 had the plan under this key.
         record = {"format": FORMAT, "versions": self.versions, **settings, **parts}
         record |= {"score_flags": self.score_flags, "compile_failed": self.compile_failed}
+        record |= {"origin": self.origin, "drift": self.drift}
         return {**record, "checksum": _checksum(record)}
 
     def saved_steps(self) -> int:
@@ -149,7 +155,9 @@ class Run:
         if data.options.action_base is not None:  # Once it is known where each log starts, they are matched in order.
             actions = replace(data.schema.actions, base=schema.actions.base)
             data = replace(data, schema=replace(data.schema, actions=actions))
-        return aligned(data, schema, renamed=self.data.renames(data))
+        data = aligned(data, schema, renamed=self.data.renames(data))
+        check_choices(data, self.plan.forbid)
+        return data
 
     def dataset(self) -> Dataset:
         """The whole log that it was trained on, read as it was then."""

@@ -1,0 +1,74 @@
+"""The rules of ``--forbid``, applied to a whole log."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from offrl.data.dataset import Dataset
+from offrl.data.store import Store
+from offrl.policy.bans import Bans
+from offrl.replay.transitions import PolicyInput
+
+logger = logging.getLogger(__name__)
+
+CHUNK_VALUES = 2**22
+
+
+def permitted(data: Dataset, rules: Sequence[str]) -> NDArray[np.bool_] | None:
+    """``[R, A]``: what the rules and the log's masks allow, at each row of the observations."""
+    if not (bans := Bans(data.schema, rules)):
+        return None
+    rows = np.arange(len(next(iter(data.store.observations.values()))))
+    return np.concatenate([np.asarray(bans.within(given)) for _, given in _chunks(data, rows)])
+
+
+def check_choices(data: Dataset, rules: Sequence[str]) -> None:
+    """Refuse a log with a row in which nothing is allowed."""
+    if not (bans := Bans(data.schema, rules, data.uses)):
+        return
+    order = data.file_rows.argsort(kind="stable")
+    source = Path(data.sources[0]).name if len(data.sources) == 1 else "its file" if data.sources else "the log"
+    for start, given in _chunks(data, data.logged.rows[order]):
+        rows = data.file_rows[order[start : start + len(given.observation[0])]]
+        bans.checked(given, lambda row, rows=rows: f"row {rows[row]:,} of {source} (counting from 0)")  # type: ignore[misc]
+
+
+def breaches(data: Dataset, rules: Sequence[str]) -> dict[str, dict[str, int]]:
+    """For each rule, the logged ``rows``, those in which it ``applies``, and those that have ``broken`` it."""
+    bans, store = Bans(data.schema, rules), data.logged
+    counts = {rule: {"rows": len(store.actions), "applies": 0, "broken": 0} for rule in rules}
+    for start, given in _chunks(data, store.rows) if bans else ():
+        taken = torch.from_numpy(store.actions[start : start + len(given.observation[0]), None])
+        for rule, broken in zip(rules, bans.broken(given.observation), strict=True):
+            counts[rule]["applies"] += int(broken.any(1).sum())
+            counts[rule]["broken"] += int(broken.gather(1, taken).sum())
+    return counts
+
+
+def announce(counts: dict[str, dict[str, int]]) -> None:
+    for rule, count in counts.items():
+        if not count["applies"]:
+            logger.warning("The rule %r forbids nothing in any row of this log. Check its numbers and units.", rule)
+        else:
+            logger.info(
+                f"The rule {rule!r} applies in {count['applies']:,} of the log's {count['rows']:,} rows, and "
+                f"{count['broken']:,} broke it."
+                + " They still teach what those actions lead to."
+                * (count["broken"] > 0)
+            )
+
+
+def _chunks(data: Dataset, rows: NDArray[Any]) -> Iterator[tuple[int, PolicyInput]]:
+    store: Store = data.logged
+    size = max(CHUNK_VALUES // (data.num_actions + sum(leaf[:1].size for leaf in store.observations.values())), 1)
+    for start in range(0, len(rows), size):
+        part = rows[start : start + size]
+        mask = None if store.action_masks is None else store.action_masks[part]
+        leaves = tuple(torch.from_numpy(leaf[part]) for leaf in store.observations.values())
+        # As in training, a logged mask that allows nothing says nothing.
+        yield start, PolicyInput(leaves, None, None if mask is None else torch.from_numpy(mask | ~mask.any(1)[:, None]))

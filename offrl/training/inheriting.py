@@ -1,0 +1,213 @@
+"""A new run that starts from an old one: its options, its schema, its weights, and what those have learnt from.
+
+A model may judge only episodes that neither it nor its starting weights have seen. So each fold starts from the old
+run's matching fold, and an episode that is known again stays on the side of the split where it was.
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from offrl.actions import Actions, title_key
+from offrl.cells import Cells
+from offrl.data.dataset import Dataset, aligned
+from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
+from offrl.models.network import Network
+from offrl.names import listing, split_names
+from offrl.schema import Feature, Leaf, feature_order
+from offrl.training.config import Config, checked_option, flag, shown
+from offrl.training.defaults import split
+from offrl.training.plan import OPERATIONAL, UNUSED, Plan
+from offrl.training.runs.data_record import DataRecord
+from offrl.training.runs.folds import fold_of, trained_folds
+from offrl.training.runs.run import SEEN, Run
+from offrl.training.runs.seen import Indices, Seen
+
+logger = logging.getLogger(__name__)
+
+# Weights fit only a network that is alike in these.
+SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "layer_norm", "dueling", "channels")
+# These belong to one call, or to the machine that it ran on.
+NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune")
+
+
+def origin_of(path: str | os.PathLike[str] | None, out: Path | None, previous: Run | None) -> Run | None:
+    """The run to start from, unless the new one has already begun."""
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"from_run must be the path of a run, got {type(path).__name__}.")
+    if previous:
+        if str(Path(path).expanduser().resolve()) != previous.origin:
+            raise RunError(f"{out} did not start from {path}. Choose another --out, or leave --from out to resume it.")
+        return None
+    origin = Run.open(path)
+    if out and out.resolve().is_relative_to(origin.path.resolve()):
+        raise RunError(f"{out} lies inside {origin.path}, which --from leaves untouched. Choose another --out.")
+    return origin
+
+
+def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
+    """All that was decided for the old run, under the ``options`` that are given now."""
+    decided = {name: value for name, value in asdict(old.plan).items() if value != UNUSED.get(name)}
+    for name in (name for name in SHAPING if name in options and name in decided):
+        if checked_option(name, options[name]) != decided[name]:
+            raise ConfigError(
+                f"The weights of {old.path} are for {flag(name)} {shown(decided[name])}. Leave {flag(name)} out, or "
+                "train without --from."
+            )
+    if options.get("tune"):  # What the old run was not told is chosen afresh, within the shape of its weights.
+        decided = {name: value for name, value in decided.items() if name in (*SHAPING, *old.config.given)}
+    afresh = set(NOT_INHERITED)
+    if options.keys() & {"steps", "gamma", "n_step"} and "polyak" not in old.config.given:
+        afresh.add("polyak")
+    if options.keys() & {"folds", "holdout", "eval_every"} or not (old.path / SEEN).exists():
+        afresh |= {"folds", "holdout"}
+    rules = checked_option("forbid", options.get("forbid", old.plan.forbid))
+    for rule in (rule for rule in old.plan.forbid if rule not in rules):
+        logger.warning("--forbid replaces the rules of %s, so %r no longer holds.", old.path, rule)
+    return {name: value for name, value in decided.items() if name not in afresh} | dict(options)
+
+
+def asked(old: Run, config: Config, options: Mapping[str, Any]) -> Config:
+    """The part of ``config`` that was given, now or for the old run, or that the weights fix."""
+    return Config({name: x for name, x in config.given.items() if name in (*SHAPING, *old.config.given, *options)})
+
+
+def widened(old: Run, data: Dataset) -> Dataset:
+    """``data`` in the old run's schema. New categories and actions follow the old ones, which keep their numbers."""
+    schema, found, renamed = old.architecture.schema, {x.key: x for x in data.schema.leaves}, old.data.renames(data)
+    listed = split_names((data.options.field or {}).get("observation", "")) if renamed and data.is_table else []
+    if max(len(listed), len(data.feature_names)) > len(schema.feature_names) > 0:
+        logger.warning(
+            "--from keeps the features of %s: %s. To use others, train without it.",
+            old.path,
+            listing(schema.feature_names, 40),
+        )
+    leaves = tuple(_wider_leaf(leaf, found.get(leaf.key, leaf), renamed) for leaf in schema.leaves)
+    actions = data.schema.actions
+    if data.options.action_base is not None:  # As `Run.aligned` has it.
+        actions = replace(actions, base=schema.actions.base)
+    schema = replace(schema, leaves=leaves, actions=_wider_actions(schema.actions, actions))
+    return aligned(replace(data, schema=replace(data.schema, actions=actions)), schema, renamed=renamed)
+
+
+def _wider_leaf(leaf: Leaf, found: Leaf, renamed: bool) -> Leaf:
+    features = leaf.features
+    if features and found.features:
+        order = feature_order([x.name for x in found.features], [x.name for x in features], renamed=renamed)
+        features = tuple(_wider_feature(x, found.features[place]) for x, place in zip(features, order, strict=True))
+    states = None if leaf.states is None else max(leaf.states, found.states or 0)
+    dtype = found.dtype if found.dtype.startswith("float") and not leaf.dtype.startswith("float") else leaf.dtype
+    return Leaf(key=leaf.key, shape=leaf.shape, dtype=leaf.dtype if states else dtype, states=states, features=features)
+
+
+def _wider_feature(feature: Feature, found: Feature) -> Feature:
+    if bool(feature.levels) != bool(found.levels):
+        kinds = ["categories" if x.levels else "numbers" for x in (feature, found)]
+        raise DatasetError(f"{feature.name} held {kinds[0]}, and now holds {kinds[1]}. Read both logs alike.")
+    if not feature.levels:
+        return replace(feature, missing=feature.missing or found.missing)
+    codes = feature.encode(Cells("", np.arange(len(found.levels)), found.levels))
+    new = (level for level, code in zip(found.levels, codes, strict=True) if code == len(feature.levels))
+    return replace(feature, levels=(*feature.levels, *new))
+
+
+def _wider_actions(actions: Actions, found: Actions) -> Actions:
+    if not (actions.labels or found.labels):
+        return replace(actions, count=max(actions.count, found.count))
+    if actions.one_hot or found.one_hot or len(actions.columns) != len(found.columns):
+        return actions  # Aligning says what differs.
+    if actions.names and not found.labels:
+        return actions  # The log gives their places.
+    before, now = (x.labels or tuple((x.base + index,) for index in range(x.count)) for x in (actions, found))
+    known = set(map(title_key, actions.titles))
+    new = tuple(row for row, title in zip(now, found.titles, strict=True) if title_key(title) not in known)
+    if not new or (found.names and not actions.labels):
+        return actions
+    return replace(actions, count=actions.count + len(new), labels=before + new)
+
+
+class Kinship(NamedTuple):
+    """What a new log has in common with all that an old run remembers."""
+
+    found: Indices  # [E] the old episode that each new one is, or -1.
+    earlier: Indices  # The old episodes with steps that the new log lacks.
+    seen: Seen  # The new log's episodes, and then those steps.
+
+
+def kinship(old: Run, plan: Plan, data: Dataset) -> Kinship | None:
+    """None if the old run's episodes are not known."""
+    if (before := seen_by(old)) is None:
+        return None
+    # Where the old split goes on, taking a look-alike for an old episode does no harm, and missing one would.
+    related = bool(_matching_folds(old, plan) or (plan.holdout and old.data.held_out))
+    now = Seen.of(data)
+    found = before.find(now, related=related or not set(old.data.sources).isdisjoint(data.sources))
+    owners = np.repeat(np.arange(len(before.lengths)), before.lengths)
+    gone = ~np.isin(owners, found) | ~np.isin(before.decisions, now.decisions)
+    earlier, lengths = np.unique(owners[gone], return_counts=True)
+    decisions, steps = np.append(now.decisions, before.decisions[gone]), np.append(now.steps, before.steps[gone])
+    return Kinship(found, earlier, Seen(decisions, steps, np.append(now.lengths, lengths)))
+
+
+def seen_by(run: Run) -> Seen | None:
+    if (run.path / SEEN).exists():
+        return Seen.read(run.path)
+    try:
+        return Seen.of(run.dataset())
+    except OffrlError:
+        return None
+
+
+def descended(old: Run, plan: Plan, data: Dataset, record: DataRecord) -> DataRecord:
+    """``record`` with a split of the episodes that the old weights do not spoil."""
+    count, kin = len(data.store.first_rows), kinship(old, plan, data)
+    if kin is None and plan.holdout:
+        raise ConfigError(
+            f"{old.path} has no record of its episodes, and its log cannot be read as it was, so none can be held out "
+            "from its weights. Give --folds 4, or --holdout 0."
+        )
+    if kin is None:
+        logger.warning("%s has no record of its episodes. Any that only it learnt from will go unnoticed.", old.path)
+        return record
+    sources = np.concatenate([kin.found, kin.earlier])
+    if plan.folds:
+        assigned, twins = fold_of(len(sources), plan.folds, plan.split_seed), _matching_folds(old, plan)
+        for fold, twin in enumerate(twins):
+            assigned[np.isin(sources, twin.data.unseen)] = fold
+        if not twins:
+            logger.info("%s has no %d folds to match, so the new run's folds start from nothing.", old.path, plan.folds)
+        if len(np.unique(assigned[:count])) < plan.folds:
+            raise ConfigError(f"The log has too few episodes for the {plan.folds} folds. Give --folds 0.")
+        record = replace(record, folds=assigned.tolist(), fold_origins=[str(x.path.resolve()) for x in twins])
+    unseen = np.flatnonzero(np.isin(sources, old.data.unseen)) if not plan.folds else np.empty(0, np.int64)
+    held_out = unseen[unseen < count] if plan.holdout else unseen[:0]
+    if plan.holdout and len(fresh := np.flatnonzero(kin.found < 0)) > 1:
+        held_out = np.union1d(held_out, fresh[split(len(fresh), plan.holdout, plan.split_seed)[1]])
+    if plan.holdout and not 0 < len(held_out) < count:
+        raise ConfigError(
+            f"--holdout needs episodes that {old.path} did not learn from, and others to train on, and this log does "
+            "not have both. Give --folds 4, or --holdout 0."
+        )
+    return replace(record, held_out=held_out.tolist(), earlier_held_out=unseen[unseen >= count].tolist())
+
+
+def _matching_folds(old: Run, plan: Plan) -> list[Run]:
+    return trained_folds(old) if old.plan.folds == plan.folds else []
+
+
+def starting_network(run: Run, encoder: nn.Module | None) -> Network | None:
+    return Run.open(run.origin).policy(encoder=encoder).readout.network if run.origin else None
+
+
+def remembered(run: Run, data: Dataset) -> Seen:
+    """The episodes of the run's log, and then any others that the runs before it knew."""
+    kin = kinship(Run.open(run.origin), run.plan, data) if run.origin else None
+    return kin.seen if kin else Seen.of(data)
