@@ -89,15 +89,15 @@ def export(months: int = 24, joining: int = 410, seed: int = 0) -> pd.DataFrame:
 
 
 def truth(policy: Policy, count: int = 60_000, seed: int = 9) -> pd.DataFrame:
-    """For each new customer: the plan, and the discounted sums of revenue, discount_cost and churned."""
+    """For each new customer: the discounted sums of revenue, discount_cost and churned, and the first FEATURES."""
     rng = np.random.default_rng(seed)
     customers, totals = newcomers(count, rng).assign(place=np.arange(count)), np.zeros((count, 3))
-    plans = customers.plan
+    starts = customers[FEATURES]
     for number in range(110):
         if len(places := customers.place.to_numpy()):
             results, customers = month(customers, policy(customers[FEATURES]), rng)
             totals[places] += GAMMA**number * results.to_numpy(float)
-    return pd.DataFrame(totals, columns=results.columns).assign(plan=plans)
+    return pd.DataFrame(totals, columns=results.columns).join(starts)
 
 
 if __name__ == "__main__":
