@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import column_option, evidence_options, risk_option, run_argument
+from offrl_cli.options import by_option, column_option, evidence_options, outcome_option, risk_option, run_argument
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 @click.command("eval")
 @run_argument
 @column_option
+@outcome_option
+@by_option
 @evidence_options
 @risk_option
 @click.option("--details", is_flag=True, help="Also print an estimate's diagnostics.")
@@ -27,11 +29,10 @@ def command(path: str | None, request: "Request", risk: str | None, details: boo
     """
     if request.columns and (path or risk or len(request.columns) > 1):
         raise click.UsageError("Give one run or one --policy-column. `offrl compare` takes several.")
-    from offrl.evaluation.evidence import judge
-    from offrl.evaluation.offline import Estimate
+    from offrl.evaluation.evidence import Examined, judge
     from offrl.training.runs.run import Run
 
     result, facts = judge(None if request.columns else Run.open(path).policy(risk=risk), request)
     title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"
-    text = result.text(details=details) if isinstance(result, Estimate) else result.text()
+    text = result.text(details=details) if isinstance(result, Examined) else result.text()
     emit(facts, f"{title}\n{text}", as_json=as_json)

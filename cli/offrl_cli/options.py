@@ -18,6 +18,12 @@ column_option = click.option(
     metavar="NAME",
     help="Judge the actions in this column of the log. For an action in several columns, give NAME,NAME.",
 )
+outcome_option = click.option(
+    "--outcome", multiple=True, metavar="EXPRESSION", help="Also estimate this column's total. Repeat it for several."
+)
+by_option = click.option(
+    "--by", multiple=True, metavar="COLUMN", help="Also judge each segment, by this column at an episode's start."
+)
 
 _PLAYING: dict[str, dict[str, Any]] = {
     "env": {"metavar": "ID", "help": "A Gymnasium environment, or MODULE:ID if a module registers it."},
@@ -68,10 +74,12 @@ def evidence_options(function: Command) -> Command:
     @reading_options
     @wraps(function)
     def command(*args: Any, dataset: tuple[str, ...], **kwargs: Any) -> None:
+        from offrl.evaluation.breakdown import Questions
         from offrl.evaluation.evidence import Request
 
         given = {name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading", "gamma")}
         given["columns"] = kwargs.pop("policy_column", ())
+        given["questions"] = Questions.of(kwargs.pop("outcome", None), kwargs.pop("by", None))
         if given["environment"] and (dataset or given["held_out"] or given["columns"] or given["gamma"] is not None):
             raise click.UsageError("Give either an environment or logged episodes (--dataset, --held-out), not both.")
         function(*args, request=Request(data=dataset or None, **given), **kwargs)

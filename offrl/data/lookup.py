@@ -21,7 +21,7 @@ from offrl.data.log import Extras, Indices
 from offrl.data.store import Store
 from offrl.errors import ConfigError, DatasetError
 from offrl.expressions import Expression
-from offrl.names import LABEL_ROLES, MissingFieldError, listing, plain
+from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, listing, plain
 from offrl.schema import Feature
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,14 @@ class Lookup:
             )
         cells = self._cells(found[0], outcome=False)
         return replace(cells, values=cells.values[self._steps[rows]])
+
+    def follows_decision(self, name: str) -> bool:
+        """Whether the column is the action, the reward or an end flag."""
+        schema = self.contents.schema
+        if name in self._held:
+            return name not in schema.feature_names
+        role, reward = self._role(self._extras[name]), dict(schema.pins).get("reward", name)
+        return role in ("action", *FLAG_ROLES) or (role == "reward" and reward == name)
 
     @cached_property
     def names(self) -> list[str]:

@@ -13,6 +13,7 @@ from offrl.evaluation.offline import difference
 from offrl.evaluation.offline.verdict import withheld
 from offrl.evaluation.online.environments import Environment
 from offrl.evaluation.online.played import mean_interval, number, score, span
+from offrl.evaluation.printing import aligned
 from offrl.evaluation.seeds import Setting, over_seeds
 from offrl.policy.policy import Policy
 from offrl.training.runs.run import Run
@@ -51,10 +52,10 @@ class Comparison:
             intervals = (span(interval) if interval else "" for interval in (entry.interval, entry.behind_best))
             rank = f"{entry.rank}{'=' * (sum(other.rank == entry.rank for other in self.runs) > 1)}"
             rows.append([rank, entry.run, number(entry.value), *intervals, entry.details.get("verdict", "")])
-        lines = [f"Compared on {self.evidence}.", "", *_table(rows), ""]
+        lines = [f"Compared on {self.evidence}.", "", *aligned(rows), ""]
         if self.settings:
             header = ["Over seeds", "Runs", "Mean", "95% interval"]
-            lines += [*_table([header, *(setting.row() for setting in self.settings)]), ""]
+            lines += [*aligned([header, *(setting.row() for setting in self.settings)]), ""]
         best = self.runs[0]
         if (baseline := best.details.get("baseline", self.logged_value)) is not None:
             lines.append(f"The log's value is {number(baseline)}.")
@@ -91,13 +92,6 @@ def rank(
         )
         for a in order
     ]
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    """Aligned, and without the columns that hold only their header."""
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
 def _in_environment(

@@ -4,18 +4,21 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Source, find_files, is_table
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
+from offrl.evaluation.breakdown import Breakdown, Questions, break_down
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.offline import Estimate, Judge, assess
 from offrl.evaluation.online.environments import Env, Environment, given_environment, logged_environment
 from offrl.evaluation.online.played import Played, score
 from offrl.evaluation.online.rollouts import Schedule
+from offrl.evaluation.printing import printable
 from offrl.evaluation.rules import Rule, from_column, from_function
 from offrl.names import join_names
 from offrl.policy.policy import Policy
@@ -37,6 +40,7 @@ class Request:
     schedule: Schedule = field(default_factory=Schedule)
     columns: Sequence[str] = ()  # Each names the column or columns in which the log holds a rule's actions.
     gamma: float | None = None  # For estimates. By default, the first run's.
+    questions: Questions = field(default_factory=Questions)
 
     def __post_init__(self) -> None:
         if self.gamma is not None:
@@ -47,9 +51,11 @@ class Request:
         asks_for_logs = self.data is not None or self.held_out or bool(self.columns) or self.gamma is not None
         if self.environment and asks_for_logs:
             raise ConfigError("Give either an environment to play or logged episodes to estimate from, not both.")
+        if self.environment and self.questions:
+            raise ConfigError("--outcome and --by name columns of a log. Give a log, and no environment.")
         if self.data is None and (unused := set(self.reading) - {"max_episode_steps"}):
             raise ConfigError(f"{', '.join(sorted(unused))} says how a --dataset is read. Give one, or leave it out.")
-        if self.environment or asks_for_logs:
+        if self.environment or asks_for_logs or self.questions:
             return self.environment
         named = {run.data.env_id for run in runs} - {None}
         setups = {run.data.env_setup for run in runs} - {None}
@@ -93,7 +99,21 @@ class Request:
         return gamma
 
 
-def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Estimate, dict[str, Any]]:
+class Examined(NamedTuple):
+    """All that a log says about one policy."""
+
+    judge: Judge
+    estimate: Estimate
+    breakdown: Breakdown
+
+    def text(self, *, details: bool = False) -> str:
+        """Harm to a segment is said beside the verdict, and the tables come before the notes."""
+        verdict, *rest, notes = self.estimate.text(details=details).split("\n\n")
+        head = "\n".join(filter(None, [verdict, printable(self.breakdown.warning or "")]))
+        return "\n\n".join(filter(None, [head, *rest, self.breakdown.text(), notes]))
+
+
+def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined, dict[str, Any]]:
     """The result, and its JSON form with what it rests on. With no policy, the request's column is judged."""
     policies = [policy] if isinstance(policy, Policy) else []
     runs = list(map(run_of, policies))
@@ -108,8 +128,19 @@ def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Esti
     else:
         data, library = request.read(None), type(request.data).__module__.partition(".")[0]
         logged = Logged(data=data, candidate=from_function(data, policy, library if is_frame(request.data) else None))
-    (result,) = estimates([logged], request.discount(policies), request.schedule.seed)
-    return result, facts | {"evidence": logged.describe()} | described(logged, result)
+    found = examine(logged, request.questions, request.discount(policies), request.schedule.seed)
+    facts |= {"evidence": logged.describe()} | described(logged, found.estimate)
+    return found, facts | found.breakdown.to_json()
+
+
+def examine(logged: Logged, questions: Questions, gamma: float, seed: int) -> Examined:
+    questions.check(logged.data)
+    logger.info("Estimating from %s.", logged.describe())
+    candidate = replace(logged.candidate, choose=cache(logged.candidate.choose))  # A function is asked only once.
+    judge = Judge(logged.chosen, gamma=gamma, window=candidate.window, seed=seed)
+    result = assess(judge, candidate)
+    breakdown = break_down(judge, candidate, result, questions)
+    return Examined(judge, replace(result, notes=[*breakdown.notes, *logged.notes(), *result.notes]), breakdown)
 
 
 def estimates(each: Sequence[Logged], gamma: float, seed: int, *, tails: bool = True) -> list[Estimate]:
@@ -142,6 +173,8 @@ def evaluate(
     seed: int = 0,
     gamma: float | None = None,
     policy_column: str | Sequence[str] | None = None,
+    outcome: str | Sequence[str] | None = None,
+    by: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """Score a policy, a run folder or a function, and return what ``offrl eval --json`` prints.
@@ -159,6 +192,8 @@ def evaluate(
         parallel: The most instances of the environment at once.
         gamma: The discount of an estimate. By default the run's, or else 0.99.
         policy_column: With a ``policy`` of None, the column or columns of ``data`` that hold the actions to judge.
+        outcome: Columns or expressions whose discounted sums are estimated too.
+        by: A column whose value at each episode's start puts it in a segment, which gets a verdict of its own.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
     check_names(reading, (entry.name for entry in fields(ReadOptions)))
@@ -176,5 +211,6 @@ def evaluate(
         schedule=schedule,
         columns=columns,
         gamma=gamma,
+        questions=Questions.of(outcome, by),
     )
     return judge(policy, request)[1]

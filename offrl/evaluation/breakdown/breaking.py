@@ -1,0 +1,72 @@
+"""From a judge and its estimate to the outcomes and segments that were asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from offrl.data.dataset import Dataset
+from offrl.errors import ConfigError
+from offrl.evaluation.breakdown.guards import Whole
+from offrl.evaluation.breakdown.labels import OTHER, segments_of
+from offrl.evaluation.breakdown.outcomes import outcome_effects
+from offrl.evaluation.breakdown.result import Breakdown
+from offrl.evaluation.breakdown.segments import segment_effects
+from offrl.evaluation.offline import Candidate, Estimate, Judge
+from offrl.names import plain
+from offrl.training.hardware import threads
+
+
+@dataclass(frozen=True)
+class Questions:
+    outcomes: tuple[str, ...] = ()
+    by: str | None = None
+
+    @classmethod
+    def of(cls, outcome: str | Sequence[str] | None, by: str | Sequence[str] | None) -> "Questions":
+        outcomes, columns = (
+            [] if x is None else list(x) if isinstance(x, list | tuple) else [x] for x in (outcome, by)
+        )
+        if not all(isinstance(text, str) for text in outcomes + columns):
+            raise ConfigError(f"outcome takes expressions and by a column's name, as text; got {outcome!r} and {by!r}.")
+        if len(columns) > 1:
+            raise ConfigError("--by takes one column. Evaluate again for another, or add a column that joins them.")
+        return cls(tuple(dict.fromkeys(map(str, outcomes))), str(columns[0]) if columns else None)
+
+    def __bool__(self) -> bool:
+        return bool(self.outcomes) or self.by is not None
+
+    def check(self, data: Dataset) -> None:
+        """Find any mistake before the judge is waited for."""
+        nothing = data.select([]).store
+        for expression in self.outcomes:
+            data.amounts(expression, nothing)
+        if self.by is not None and data.lookup.follows_decision(name := data.at_starts(self.by, nothing).name):
+            raise ConfigError(
+                f"{name} is the decision or comes of it, so another policy would change who is in each segment. "
+                f"Give --by a column that is known before the first decision, or see {name} with --outcome."
+            )
+
+
+@threads(1)
+def break_down(judge: Judge, candidate: Candidate, estimate: Estimate, questions: Questions) -> Breakdown:
+    """``estimate`` is what ``assess`` made of this judge and candidate."""
+    if not questions:
+        return Breakdown()
+    judge = judge.with_horizon if estimate.horizon and not judge.points.timed else judge
+    choices = candidate.choose(judge.points)
+    if (weights := judge.weigh(choices.chances)) is None:
+        return break_down(judge.with_horizon, candidate, estimate, questions)
+    whole, data = Whole(judge, choices, weights, estimate, candidate.trained_on), judge.data
+    outcomes = outcome_effects(whole, questions.outcomes)
+    if questions.by is None:
+        return Breakdown(outcomes=outcomes)
+    cells = data.at_starts(questions.by, judge.points.store)
+    segments = segments_of(cells, categorical=plain(cells.name) in map(plain, data.options.categorical or ()))
+    effects, level = segment_effects(whole, segments)
+    notes = {
+        f"{cells.name} is not a feature. Its segments mean something only if it was known before the first "
+        "decision.": cells.name not in data.feature_names,
+        f"{cells.name} has many labels, so the rarer ones are together in {OTHER}.": OTHER in segments.labels,
+        f"Every episode starts in the same segment of {cells.name}.": len(effects) == 1,
+    }
+    found = tuple(note for note, applies in notes.items() if applies)
+    return Breakdown(outcomes=outcomes, by=cells.name, segments=effects, level=level, notes=found)

@@ -1,0 +1,101 @@
+"""Outcomes and segments, as JSON and as text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from offrl.evaluation.offline.intervals import Uncertain
+from offrl.evaluation.printing import aligned, rounding
+from offrl.names import listing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect:
+    """What the policy does to one outcome, or to the rewards of one segment."""
+
+    value: float
+    interval: tuple[float, float]
+    baseline: float
+    gain: float
+    gain_interval: tuple[float, float]
+    verdict: str = "inconclusive"  # An outcome is "higher" or "lower", since only the user knows which is better.
+    episodes: int | None = None  # In a segment.
+    judged: bool = True  # If not, the intervals are all that the rewards allow.
+
+    @classmethod
+    def of(cls, value: Uncertain, baseline: Uncertain, limits: tuple[float, float], level: float = 0.95) -> "Effect":
+        """The value lies within the ``limits``."""
+        low, high = limits
+        mean, reach = float(np.clip(value.mean, low, high)), min(baseline.margin_at(level), high - low)
+        interval = np.clip(value.interval(level), low, high)
+        gains = np.clip((value - baseline).interval(level), low - baseline.mean - reach, high - baseline.mean + reach)
+        return cls(
+            value=mean,
+            interval=tuple(interval.tolist()),
+            baseline=baseline.mean,
+            gain=mean - baseline.mean,
+            gain_interval=tuple(gains.tolist()),
+        )
+
+    def called(self, verdict: str) -> "Effect":
+        return replace(self, verdict=verdict)
+
+    def to_json(self) -> dict[str, Any]:
+        figures = {name: list(x) if isinstance(x, tuple) else x for name, x in vars(self).items()}
+        return {name: x for name, x in figures.items() if self.episodes or name not in ("episodes", "judged")}
+
+    def figures(self) -> tuple[str, str, str, str]:
+        """The log's, the policy's, the gain and its interval, to the digits that the interval can support."""
+        if not self.judged:
+            return rounding(abs(self.baseline))(self.baseline), "", "", "too few to judge"
+        low, high = self.gain_interval
+        shown = rounding(high - low, self.value)
+        interval = f"{shown(low, '+')} to {shown(high, '+')}"
+        return shown(self.baseline), shown(self.value), shown(self.gain, "+"), interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breakdown:
+    outcomes: Mapping[str, Effect] = field(default_factory=dict)
+    by: str | None = None
+    segments: Mapping[str, Effect] = field(default_factory=dict)
+    level: float = 0.95  # Of each segment's intervals.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def harmed(self) -> list[str]:
+        return [label for label, effect in self.segments.items() if effect.verdict == "worse"]
+
+    @property
+    def warning(self) -> str | None:
+        return f"The policy harms episodes that start with {self.by} {listing(self.harmed)}." if self.harmed else None
+
+    def to_json(self) -> dict[str, Any]:
+        outcomes, segments = (
+            {name: x.to_json() for name, x in each.items()} for each in (self.outcomes, self.segments)
+        )
+        about = {"by": self.by, "segments": segments, "segment_level": self.level, "harmed": self.harmed}
+        return ({"outcomes": outcomes} if outcomes else {}) | (about if segments else {})
+
+    def text(self) -> str:
+        blocks = []
+        if self.outcomes:
+            rows = [(name, *effect.figures(), effect.verdict) for name, effect in self.outcomes.items()]
+            blocks.append(aligned([("Outcome", "Log", "Policy", "Change", "95% interval", "Verdict"), *rows]))
+        if self.by:
+            heads = (
+                f"By {self.by}",
+                "Episodes",
+                "Log",
+                "Policy",
+                "Gain",
+                f"{100 * self.level:.3g}% interval",
+                "Verdict",
+            )
+            parts = [(label, f"{x.episodes:,}", *x.figures(), x.verdict) for label, x in self.segments.items()]
+            blocks.append(
+                aligned([heads, *parts]) + ["All these intervals hold together in 95% of logs."] * (self.level > 0.95)
+            )
+        return "\n\n".join("\n".join(block) for block in blocks)

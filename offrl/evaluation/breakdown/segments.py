@@ -1,0 +1,90 @@
+"""The policy's value and gain in each segment, from that segment's own episodes."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.evaluation.breakdown.guards import Interval, Whole, checked, limits, widened
+from offrl.evaluation.breakdown.labels import Segments
+from offrl.evaluation.breakdown.narrowing import narrowed
+from offrl.evaluation.breakdown.result import Effect
+from offrl.evaluation.offline.intervals import Uncertain, effective_size
+from offrl.evaluation.offline.points import Floats
+from offrl.evaluation.offline.verdict import FEWEST_EPISODES, decide
+
+Flags = NDArray[np.bool_]
+
+
+class _Found(NamedTuple):
+    """Its terms are over all the episodes."""
+
+    value: Uncertain
+    baseline: Uncertain
+    limits: Interval
+    support: dict[str, Any] | None  # None if the segment is too small to judge.
+
+
+def segment_effects(whole: Whole, segments: Segments) -> tuple[dict[str, Effect], float]:
+    """Also gives each interval's level, at which all hold together in 95% of logs (Bonferroni)."""
+    judge, insides = whole.judge, [segments.places == place for place in range(len(segments.labels))]
+    forecasts = [(weights or whole.weights).values(judge.rewards) for weights in (whole.weights, judge.on_policy)]
+    found = [_segment(whole, inside, *forecasts) for inside in insides]
+    shares, level = np.mean(insides, axis=1), 1 - 0.05 / max(sum(x.support is not None for x in found), 1)
+    values = reconciled([x.value for x in found], shares, whole.estimate.evidence)
+    baselines = reconciled([x.baseline for x in found], shares, judge.baseline(judge.rewards))
+    effects = {}
+    for label, inside, part, value, baseline in zip(segments.labels, insides, found, values, baselines, strict=True):
+        effect = replace(Effect.of(value, baseline, part.limits, level), episodes=int(inside.sum()))
+        if part.support is None:
+            effects[label] = replace(effect, judged=False)
+        else:
+            gain, interval = value - baseline, effect.gain_interval
+            effects[label] = effect.called(
+                decide(gain, interval, part.support, explored=1, trained_on=whole.trained_on).verdict
+            )
+    return effects, level
+
+
+def reconciled(parts: list[Uncertain], shares: Floats, total: Uncertain) -> list[Uncertain]:
+    """The parts, moved so that they average to the ``total``. Each moves in proportion to its share and variance."""
+    gap = total.terms - sum(share * part.terms for share, part in zip(shares, parts, strict=True))
+    variances = np.array([part.terms.var() / len(gap) + part.variance for part in parts])
+    moves = shares * variances / (np.square(shares) @ variances or 1)
+    return [replace(part, terms=part.terms + move * gap) for part, move in zip(parts, moves, strict=True)]
+
+
+def _segment(whole: Whole, inside: Flags, forecast: Floats, logged_forecast: Floats) -> _Found:
+    """The whole log's ``[M]`` values are a forecast, which the segment's own steps correct."""
+    judge, kept = narrowed(whole.judge, inside)
+    points, rewards, steps, main = judge.points, judge.rewards, kept[: judge.points.acted], whole.estimate.support
+    weights = judge.weigh(whole.choices.chances[steps], correcting=True) if inside.sum() >= FEWEST_EPISODES else None
+    if not weights or (effective := effective_size(points.per_episode(np.abs(weights.steps)))) < FEWEST_EPISODES:
+        means = forecast[kept][points.starts].mean(), points.returns(rewards, logged_forecast[kept]).mean()
+        value, baseline = (Uncertain(np.full(len(inside), mean)) for mean in means)
+        return _Found(
+            widened(value, math.inf, math.inf), baseline, limits(whole.judge.points, whole.judge.rewards, main), None
+        )
+    value = widened(checked(weights, rewards, forecast[kept]), *whole.room(points, rewards))
+    if whole.choices.served is not None and (served := judge.weigh(whole.choices.served[steps], correcting=True)):
+        # These episodes can only flatter the served policy. If it looks worse than its folds even so, it may be.
+        value = widened(value, value.mean - served.value(rewards, forecast=forecast[kept]).mean, 0)
+    visits = np.abs(weights.visits)
+    unsupported = float(visits @ weights.ratios.unsupported)
+    support = main | {
+        "effective_episodes": min(effective, main["effective_episodes"]),
+        "unsupported_share": max(unsupported / visits.sum(), main["unsupported_share"]),
+        "unsupported_steps": max(unsupported, main["unsupported_steps"]),
+    }
+    bounds = limits(whole.judge.points, whole.judge.rewards, support)
+    return _Found(_among_all(value, inside), _among_all(judge.baseline(rewards), inside), bounds, support)
+
+
+def _among_all(part: Uncertain, inside: Flags) -> Uncertain:
+    """The same mean and variance, with a term for every episode. Those outside the segment have no influence."""
+    everyone, own = len(inside), len(part.terms)
+    terms = np.full(everyone, part.mean)
+    terms[inside] += (part.terms - part.mean) * math.sqrt(everyone * (everyone - 1) / (own * (own - 1)))
+    return replace(part, terms=terms)
