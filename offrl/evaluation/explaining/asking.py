@@ -77,7 +77,7 @@ class Asker:
 
     def _allowed(self, given: PolicyInput) -> torch.Tensor:
         everything = torch.ones(len(given.observation[0]), self.policy.num_actions, dtype=torch.bool)
-        return everything if given.action_mask is None else given.action_mask
+        return everything if (mask := self.policy.readout.allowed(given)) is None else mask
 
 
 def _behind(values: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

@@ -82,6 +82,7 @@ def _groups(variable: Variable, store: Store, group: Callable[..., Group]) -> It
 
 def _notes(policy: Policy, each: Sequence[Variable], answers: Answers, *, driven: bool) -> tuple[str, ...]:
     leaves, single = policy.schema.leaves, [variable.single for variable in each]
+    forbidden = policy.architecture.forbid
     notes = {
         "No feature changes a decision in this log, so all are given the same importance.": not driven,
         "Rules need single features, and cannot speak of an image or a long array. For rules about what one shows, "
@@ -98,6 +99,7 @@ def _notes(policy: Policy, each: Sequence[Variable], answers: Answers, *, driven
         ),
         "Some actions are not always allowed. A rule is passed over where its action is not, and a feature gets no "
         "importance for what it allows.": not answers.allowed.all(),
+        f"The rules may never choose what the run forbids: {'; '.join(forbidden)}.": bool(forbidden),
     }
     return tuple(note for note, applies in notes.items() if applies)
 

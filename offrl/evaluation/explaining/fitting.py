@@ -20,6 +20,7 @@ DEPTH = 3  # The most comparisons in a rule.
 PRICE = 0.002  # A condition must win back this share of what the best single action loses to the policy.
 ACTIONS = 3  # Those with the most to gain get a tree at each turn.
 FEATURES = 12  # Of more, a deeper tree picks so many.
+TREE_ROWS = 1_000  # Enough to propose rules, which all the rows then choose among.
 PASSES = 2
 
 
@@ -36,7 +37,7 @@ class Draft(NamedTuple):
 def fit_rules(features: Sequence[Bins], regrets: Matrix, allowed: Flags, most: int) -> list[Clause]:
     """At most ``most`` clauses, from what each of the ``[N, A]`` actions loses, and which are allowed.
 
-    The last has no condition, and ranks every action.
+    The last clause has no condition, and ranks every action.
     """
     search, drafts = _Search(_relevant(features, regrets), regrets, allowed), list[Draft]()
     for _ in range(PASSES):
@@ -135,9 +136,12 @@ class _Search:
         orders = [(number, order) for number, bins in enumerate(self.features) for order in bins.orders(gains)]
         if not orders:
             return []
-        ranks = np.stack([np.argsort(order)[self.features[x].codes] for x, order in orders], 1, dtype=np.float32)
+        # Drawn by their weights, so that a few rows with much at stake are not missed.
+        weights = np.abs(gains).cumsum(dtype=np.float64)
+        rows = np.searchsorted(weights, (np.arange(TREE_ROWS) + 0.5) / TREE_ROWS * weights[-1])
+        ranks = np.stack([np.argsort(order)[self.features[x].codes[rows]] for x, order in orders], 1, dtype=np.float32)
         model = DecisionTreeClassifier(max_depth=DEPTH, random_state=0)
-        tree, paths = model.fit(ranks, gains > 0, sample_weight=np.abs(gains)).tree_, dict[int, tuple[Split, ...]]()
+        tree, paths = model.fit(ranks, gains[rows] > 0).tree_, dict[int, tuple[Split, ...]]()
         for node in np.flatnonzero(tree.children_left >= 0).tolist():  # A parent comes before its children.
             feature, order = orders[tree.feature[node]]
             sides = _sides(feature, order, int(tree.threshold[node]) + 1)

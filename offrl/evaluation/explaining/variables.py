@@ -37,7 +37,7 @@ def variables(schema: Schema) -> list[Variable]:
 
 
 def _parts(leaf: Leaf) -> list[tuple[Feature, tuple[int | slice, ...]]]:
-    name = "/".join(leaf.key) if any(not part.isdecimal() for part in leaf.key) else leaf.label
+    name = "_".join(leaf.key) or "observation"
     if leaf.states is not None:
         name = leaf.features[0].name if leaf.features else name
         return [(Feature(name=name, kind="code", levels=tuple(map(str, range(leaf.states)))), (0,) * len(leaf.shape))]
@@ -50,5 +50,6 @@ def _parts(leaf: Leaf) -> list[tuple[Feature, tuple[int | slice, ...]]]:
         grid = slice(None), slice(None)
         places = [(c, *grid) if leaf.grid_axis else (*grid, c) for c in range(leaf.shape[0 if leaf.grid_axis else 2])]
     indexes = [", ".join(":" if isinstance(x, slice) else str(x) for x in place) for place in places]
-    names = [f"{name}[{index}]" for index in indexes] if len(places) > 1 else [name]
+    # A vector's columns are called as --forbid calls them.
+    names = [f"{name}_{x}" if x.isdecimal() else f"{name}[{x}]" if x else name for x in indexes]
     return [(Feature(name=x, kind="number" if single else "array"), at) for x, at in zip(names, places, strict=True)]
