@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.cells import spell
 from offrl.schema import Array, Feature
 
 Flags = NDArray[np.bool_]
@@ -52,7 +53,7 @@ class Span:
     def _spelt(self, bound: float) -> str:
         if self.feature.kind == "time":
             return str(np.datetime64(int(bound), "s")).replace("T", " ").removesuffix(" 00:00:00")
-        return np.format_float_positional(bound + 0.0, trim="-") if 1e-6 <= abs(bound or 1) < 1e16 else repr(bound)
+        return f"{bound:,}".removesuffix(".0") if abs(bound) >= 10_000 else spell(bound)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +87,8 @@ class Among:
 
     @property
     def text(self) -> str:
-        spell = repr if self.feature.kind == "text" else str
-        *others, last = ("missing" if x is None else spell(x) for x in self._labels)
+        quoted = repr if self.feature.kind == "text" else str
+        *others, last = ("missing" if x is None else quoted(x) for x in self._labels)
         if others:
             said = f"{'neither ' * self.negated}{', '.join(others)} {'n' * self.negated}or {last}"
         else:

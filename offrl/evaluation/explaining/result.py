@@ -9,6 +9,7 @@ import numpy as np
 from offrl.evaluation.explaining.groups import Group
 from offrl.evaluation.explaining.rules import ShortRule
 from offrl.evaluation.offline import Estimate
+from offrl.evaluation.online.played import number, span
 
 SHOWN = 12  # The most features, and the most actions, that the text lists.
 
@@ -88,17 +89,16 @@ class Explanation:
         if not self.rules:
             return []
         lines = []
-        for number, (rule, rows) in enumerate(zip(self.rules, self.decided, strict=True), 1):
+        for place, (rule, rows) in enumerate(zip(self.rules, self.decided, strict=True), 1):
             policy, logged = rows.policy[rule.actions[0]], rows.logged[rule.actions[0]]
-            lines.append(f"{number}. {rule.sentence}")
+            lines.append(f"{place}. {rule.sentence}")
             lines.append(
                 f"   {rows.share:.1%} of rows. The policy does so in {policy:.0%} of them, the log {logged:.0%}."
             )
         lines += ["", f"They agree with the policy in {self.agreement:.0%} of rows."]
         for name, found in ("The rules' gain over the log", self.estimate), ("The policy's own", own):
             if found:
-                low, high = found.gain_interval
-                lines.append(f"{name}: {found.gain:.3g} (95%: {low:.3g} to {high:.3g}), {found.verdict}.")
+                lines.append(f"{name}: {number(found.gain)} (95%: {span(found.gain_interval)}), {found.verdict}.")
         if self.estimate:
             unsure = self.estimate.verdict == "inconclusive"
             lines.append(f"Estimated from {evidence}." + f" {self.estimate.reason}" * unsure)

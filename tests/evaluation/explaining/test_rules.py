@@ -98,6 +98,10 @@ def test_a_bound_holds_for_the_number_as_the_table_wrote_it():
     assert Span(feature=FEATURES["dose"], low=0.7).holds(np.array([0.69, 0.7], "f4")).tolist() == [False, True]
 
 
+def test_a_large_bound_is_easy_to_read():
+    assert Span(feature=FEATURES["dose"], low=2020.0, high=2.5e6).text == "dose is at least 2020 but below 2,500,000"
+
+
 def test_rare_labels_are_never_left_unsaid():
     feature = Feature(name="store", kind="code", levels=tuple(map(str, range(100))))
     values = np.r_[np.arange(100), np.arange(24)]
