@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import evidence_options, risk_option, run_argument
+from offrl_cli.options import by_option, evidence_options, outcome_option, risk_option, run_argument
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 @click.command("report")
 @run_argument
 @click.option("--out", required=True, metavar="FILE", help="The HTML file to write.")
+@outcome_option
+@by_option
 @evidence_options
 @risk_option
 @json_option
@@ -35,6 +37,11 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, as
     target = check_output(out, [*run.files, *(find_files(request.data) if isinstance(request.data, tuple) else ())])
     found = gather(run.policy(risk=risk), request)
     write_report(found, target)
-    result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": found.reason}
-    text = f"Verdict: {found.verdict}. {found.reason}\nWrote the report on {run.name} to {target}."
-    emit(result, text, as_json=as_json)
+    reason = f"{found.reason} {found.advice or ''}".strip()
+    result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": reason}
+    lines = [
+        f"Verdict: {found.verdict}. {reason}",
+        found.breakdown.warning,
+        f"Wrote the report on {run.name} to {target}.",
+    ]
+    emit(result | found.breakdown.to_json(), "\n".join(filter(None, lines)), as_json=as_json)

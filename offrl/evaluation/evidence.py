@@ -18,7 +18,6 @@ from offrl.evaluation.offline import Estimate, Judge, assess
 from offrl.evaluation.online.environments import Env, Environment, given_environment, logged_environment
 from offrl.evaluation.online.played import Played, score
 from offrl.evaluation.online.rollouts import Schedule
-from offrl.evaluation.printing import printable
 from offrl.evaluation.rules import Rule, from_column, from_function
 from offrl.names import join_names
 from offrl.policy.policy import Policy
@@ -109,7 +108,7 @@ class Examined(NamedTuple):
     def text(self, *, details: bool = False) -> str:
         """Harm to a segment is said beside the verdict, and the tables come before the notes."""
         verdict, *rest, notes = self.estimate.text(details=details).split("\n\n")
-        head = "\n".join(filter(None, [verdict, printable(self.breakdown.warning or "")]))
+        head = "\n".join(filter(None, [verdict, self.breakdown.warning]))
         return "\n\n".join(filter(None, [head, *rest, self.breakdown.text(), notes]))
 
 

@@ -1,7 +1,10 @@
 """Figures and tables for people."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def rounding(width: float, size: float = 0.0) -> Callable[..., str]:
@@ -16,8 +19,8 @@ def rounding(width: float, size: float = 0.0) -> Callable[..., str]:
 
 
 def printable(text: str) -> str:
-    """A label cannot move the cursor or start a line."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    """A label cannot move the cursor, start a line, or turn the text after it around."""
+    return _CONTROLS.sub("?", text)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

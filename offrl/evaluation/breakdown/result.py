@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from offrl.evaluation.offline.intervals import Uncertain
-from offrl.evaluation.printing import aligned, rounding
+from offrl.evaluation.printing import aligned, printable, rounding
 from offrl.names import listing
 
 
@@ -70,7 +70,8 @@ class Breakdown:
 
     @property
     def warning(self) -> str | None:
-        return f"The policy harms episodes that start with {self.by} {listing(self.harmed)}." if self.harmed else None
+        sentence = printable(f"The policy harms episodes that start with {self.by} {listing(self.harmed)}.")
+        return sentence if self.harmed else None
 
     def to_json(self) -> dict[str, Any]:
         outcomes, segments = (

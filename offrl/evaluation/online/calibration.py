@@ -1,4 +1,4 @@
-"""How often returns fall below each predicted quantile. For true quantiles, that is the quantile's level."""
+"""Whether forecasts come true: their mean for an episode, and how often returns fall below each quantile."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.online.rollouts import Episode
 
 TIE = 0.05  # Of the spread of the logged returns. A return this near a quantile may count on either side.
 TAIL = 0.01  # The most weight that the unseen part of a truncated episode may have in a return.
 RARE = 0.05  # The share of truncated episodes that can be left out with little bias.
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a policy expects from the start of an episode, beside what the evidence says that it earns."""
+
+    forecast: float
+    value: float
+    interval: tuple[float, float] | None
+
+    def miss(self) -> str:
+        error, (low, high) = self.forecast - self.value, self.interval or (self.value, self.value)
+        share = f" ({abs(error / self.value):.0%})" if low * high > 0 else ""
+        size = f"The forecast is too {'high' if error > 0 else 'low'} by {abs(error):.3g}{share}"
+        return f"{size}, which is within the interval." if low <= self.forecast <= high else f"{size}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +76,16 @@ def calibrate(quantiles: NDArray[Any], returns: NDArray[Any], spread: float, bas
     )
 
 
+def check_forecast(episodes: Sequence[Episode], gamma: float) -> Forecast | None:
+    """Against real discounted returns, or None if time limits hide too much of them."""
+    whole = [episode for episode in episodes if episode.terminated or gamma ** (len(episode.rewards) - 1) <= TAIL]
+    if len(whole) < (1 - RARE) * len(episodes):
+        return None
+    returns = Uncertain(np.array([_to_go(episode, gamma)[0] for episode in whole]))
+    forecast = float(np.mean([episode.first_value for episode in whole]))
+    return Forecast(forecast, returns.mean, returns.interval() if len(whole) > 1 else None)
+
+
 def calibrate_episodes(episodes: Sequence[Episode], gamma: float, spread: float) -> Calibration | None:
     """Against real discounted returns, or None if time limits hide too much of them.
 
@@ -77,8 +103,12 @@ def calibrate_episodes(episodes: Sequence[Episode], gamma: float, spread: float)
     quantiles, returns = [], []
     for episode in episodes:
         kept = int(min(steps, len(episode.quantiles)))
-        rewards = episode.rewards if episode.terminated else [*episode.rewards[:-1], episode.last_value]
-        to_go = list(accumulate(reversed(rewards), lambda later, reward: reward + gamma * later))[::-1]
         quantiles += episode.quantiles[:kept]
-        returns += to_go[:kept]
+        returns += _to_go(episode, gamma)[:kept]
     return calibrate(np.stack(quantiles), np.array(returns)[:, None], spread, basis)
+
+
+def _to_go(episode: Episode, gamma: float) -> list[float]:
+    """The discounted return from each step. The policy's own forecast stands for what a time limit hides."""
+    rewards = episode.rewards if episode.terminated else [*episode.rewards[:-1], episode.last_value]
+    return list(accumulate(reversed(rewards), lambda later, reward: reward + gamma * later))[::-1]

@@ -1,5 +1,6 @@
 """A policy's score in an environment."""
 
+import json
 import logging
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offrl.evaluation.offline.intervals import student
-from offrl.evaluation.online.calibration import Calibration, calibrate_episodes
+from offrl.evaluation.online.calibration import Calibration, Forecast, calibrate_episodes, check_forecast
 from offrl.evaluation.online.environments import Environment
 from offrl.evaluation.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
@@ -31,11 +32,12 @@ class Played:
     truncated: int  # Episodes that did not terminate, the capped ones included.
     capped: int
     returns: list[float]
+    forecast: Forecast | None
     calibration: Calibration | None
     warnings: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"interval": self.interval and list(self.interval)}
+        return dict(json.loads(json.dumps(asdict(self))))  # With lists for tuples.
 
     def text(self) -> str:
         interval = f"95% interval {span(self.interval)}" if self.interval else "one episode gives no interval"
@@ -51,8 +53,8 @@ class Played:
 
 def score(environment: Environment, policy: Policy, schedule: Schedule, logged: float | None = None) -> Played:
     """Play ``policy``, whose log had the mean return ``logged``."""
-    forecasts = policy.architecture.head in DISTRIBUTIONAL
-    episodes = play(environment, policy, schedule, forecasts=forecasts)
+    head = policy.architecture.head
+    forecasts, episodes = head in DISTRIBUTIONAL, play(environment, policy, schedule, forecasts=head is not None)
     returns = [sum(episode.rewards) for episode in episodes]
     capped = [len(episode.rewards) for episode in episodes if episode.capped]
     truncated = sum(not episode.terminated for episode in episodes)
@@ -81,6 +83,7 @@ def score(environment: Environment, policy: Policy, schedule: Schedule, logged: 
         truncated=truncated,
         capped=len(capped),
         returns=returns,
+        forecast=check_forecast(episodes, policy.gamma) if head else None,
         calibration=calibration,
         warnings=warnings,
     )

@@ -46,8 +46,9 @@ class Episode:
     rewards: list[float] = field(default_factory=list)
     terminated: bool = False
     capped: bool = False  # Stopped by us, and not by the environment.
-    # If forecasts were asked for: the taken action's quantiles, and its value at the last step.
+    # If forecasts were asked for: the taken action's quantiles, and its value at the first and last steps.
     quantiles: list[NDArray[np.float32]] = field(default_factory=list)
+    first_value: float = 0.0
     last_value: float = 0.0
     # If it was recorded. Observations and masks include the final one.
     observations: list[Any] = field(default_factory=list)
@@ -176,10 +177,12 @@ def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
     given = PolicyInput.at(leaves, lengths.cumsum(0) - 1, lengths - 1, policy.window, mask)
     if not forecasts:
         return policy.readout.action(given).tolist()
-    action, _, quantiles = policy.readout(given)
-    taken = quantiles[torch.arange(len(games)), action].numpy()
-    for game, row, value in zip(games, taken, taken.mean(1).tolist(), strict=True):
+    action, *forecast = policy.readout(given)
+    values, taken = (each[torch.arange(len(games)), action].numpy() for each in forecast)
+    for game, row, value in zip(games, taken, values.tolist(), strict=True):
         game.episode.last_value = value
+        if not game.episode.rewards:
+            game.episode.first_value = value
         if len(game.episode.quantiles) < FORECAST_STEPS:
             game.episode.quantiles.append(row)
     return list(action.tolist())

@@ -1,4 +1,4 @@
-"""The policy at the log's own steps: where it would act otherwise, and whether its quantiles fit what followed."""
+"""The policy at the log's own steps: where it would act otherwise, and what it expects of an episode."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
 from offrl.evaluation.logs import batches
-from offrl.evaluation.online.calibration import Calibration, calibrate
+from offrl.evaluation.offline.tails import LEVELS
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
 from offrl.training.presets import DISTRIBUTIONAL
@@ -37,29 +37,33 @@ class Departures:
         return changes
 
 
-def study(policy: Policy, data: Dataset) -> tuple[Departures, Calibration | None]:
-    """A log has no returns of the policy's, so the quantiles meet each real reward plus the forecast after it."""
-    plan, transitions = policy.architecture, Transitions(data.store, gamma=policy.gamma, window=policy.window)
-    order = np.sort(np.random.default_rng(0).permutation(len(data))[:STEPS])
-    chosen, advantages, quantiles, targets = [], [], [], []
+def departures_of(policy: Policy, data: Dataset) -> Departures:
+    transitions, order = Transitions(data.store, window=policy.window), _some(np.arange(len(data)))
+    chosen, advantages = [], []
     for index in batches(policy, order):
         batch, rows = transitions(index), torch.arange(len(index))
         now = policy.readout(batch.before)
         chosen.append(now.action)
-        if plan.head is not None:
+        if now.q_values is not None:
             advantages.append(now.q_values[rows, now.action] - now.q_values[rows, batch.action])
-        if plan.head in DISTRIBUTIONAL:
-            then = policy.readout(batch.after)
-            quantiles.append(now.quantiles[rows, batch.action])
-            discount = (batch.discount * ~batch.terminated)[:, None]
-            targets.append(batch.reward[:, None] + discount * then.quantiles[rows, then.action])
-    departures = Departures(
+    return Departures(
         labels=list(policy.schema.actions.titles),
         logged=data.store.actions[order],
         chosen=torch.cat(chosen).numpy(),
         advantage=torch.cat(advantages).numpy() if advantages else None,
     )
-    if not quantiles:
-        return departures, None
-    basis = "each logged reward plus the forecast after it (a one-step check, which errors that add up can pass)"
-    return departures, calibrate(torch.cat(quantiles).numpy(), torch.cat(targets).numpy(), plan.scale, basis)
+
+
+def own_returns(policy: Policy, data: Dataset) -> list[float] | None:
+    """Quantiles of a whole episode's return, as the policy forecasts it from the log's starts."""
+    if policy.architecture.head not in DISTRIBUTIONAL:
+        return None
+    transitions, forecasts = Transitions(data.store, window=policy.window), []
+    for index in batches(policy, _some(data.store.offsets[:-1])):
+        now = policy.readout(transitions(index).before)
+        forecasts.append(now.quantiles[torch.arange(len(index)), now.action])
+    return list(map(float, np.quantile(torch.cat(forecasts).numpy(), LEVELS, method="inverted_cdf")))
+
+
+def _some(steps: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.sort(np.random.default_rng(0).permutation(steps)[:STEPS])

@@ -1,7 +1,8 @@
 """What a report says, whether the evidence is an environment or a log."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,21 @@ from numpy.typing import NDArray
 
 from offrl.data.summary import summarise
 from offrl.errors import OffrlError
-from offrl.evaluation.evidence import Request, estimates
-from offrl.evaluation.logs import run_of
+from offrl.evaluation.breakdown import Breakdown
+from offrl.evaluation.evidence import Request, examine
+from offrl.evaluation.explaining import Explanation, explanation
+from offrl.evaluation.logs import Logged, run_of
+from offrl.evaluation.offline import Estimate, Judge
+from offrl.evaluation.offline.candidates import trained
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.tails import summarise as summarise_returns
-from offrl.evaluation.offline.verdict import FEWEST_EPISODES
-from offrl.evaluation.online.calibration import Calibration
+from offrl.evaluation.offline.verdict import FEWEST_EPISODES, withheld
+from offrl.evaluation.online.calibration import Calibration, Forecast
 from offrl.evaluation.online.environments import Environment
 from offrl.evaluation.online.played import number, score, span
-from offrl.evaluation.report.departures import Departures, study
+from offrl.evaluation.printing import rounding
+from offrl.evaluation.report.departures import Departures, departures_of, own_returns
+from offrl.evaluation.report.terms import Terms
 from offrl.policy.policy import Policy
 from offrl.training.runs.run import Run
 
@@ -28,22 +35,48 @@ logger = logging.getLogger(__name__)
 class Findings:
     run: Run
     risk: str
+    played: bool  # In an environment, and not estimated from a log.
+    evidence: str
+    gamma: float  # That of the figures.
     verdict: str
     reason: str
-    evidence: str
-    measure: str  # What a value is.
+    advice: str | None = None
+    obstacle: str | None = None  # Why the interval cannot give a verdict, if it cannot.
     value: float
     interval: tuple[float, float] | None
     baseline: float
     gain_interval: tuple[float, float] | None
+    unsupported: float = 0.0  # The share of the policy's steps for which the log has little like them.
+    breakdown: Breakdown = field(default_factory=Breakdown)
     details: dict[str, str]
     notes: list[str]
     distribution: dict[str, Any] | None  # Quantiles and CVaR, of the policy and of the log.
     tails: dict[str, dict[str, Any]] | None = None  # With intervals, if they are estimates.
-    calibration: Calibration | None
-    # Both are None if the log can no longer be read.
+    forecast: Forecast | str  # Or why it cannot be checked.
+    own_returns: list[float] | None = None  # The quantiles that the policy forecasts for an episode.
+    calibration: Calibration | None = None
+    # These are None if the log can no longer be read.
     summary: dict[str, Any] | None
     departures: Departures | None
+    explanation: Explanation | None
+
+    @property
+    def gain(self) -> float:
+        return self.value - self.baseline
+
+    @property
+    def terms(self) -> Terms:
+        return Terms.of(self.run.architecture.schema)
+
+    @property
+    def sequential(self) -> bool:
+        return self.run.data.transitions > self.run.data.episodes
+
+    @property
+    def shown(self) -> Callable[..., str]:
+        """Writes a number to the digits that the gain's interval can support."""
+        low, high = self.gain_interval or (0, 0)
+        return rounding(high - low, self.value)
 
 
 def gather(policy: Policy, request: Request) -> Findings:
@@ -52,40 +85,57 @@ def gather(policy: Policy, request: Request) -> Findings:
 
 
 def _from_log(policy: Policy, request: Request) -> Findings:
-    (logged,) = request.episodes_for([policy])
-    (result,) = estimates([logged], request.discount([policy]), request.schedule.seed)
-    departures, calibration = study(policy, logged.chosen)
+    (logged,), seed = request.episodes_for([policy]), request.schedule.seed
+    judge, result, breakdown = examine(logged, request.questions, request.discount([policy]), seed)
     details = {
         name.replace("_", " ").capitalize().replace(" q", " Q"): value for name, value in result.estimators.items()
     }
     details["Effective episodes"] = result.support["effective_episodes"]
+    flattered = "The policy learnt from the very episodes that judge it." if logged.candidate.trained_on else None
     return Findings(
         run=run_of(policy),
         risk=_risk(policy),
+        played=False,
+        evidence=f"Estimated from {logged.describe(Terms.of(policy.schema).episode, briefly=True)}",
+        gamma=result.gamma,
         verdict=result.verdict,
-        reason=f"{result.reason} {result.advice or ''}".strip(),
-        evidence=f"Estimated from {logged.describe()}",
-        measure=f"return, discounted by {result.gamma:g}" if result.gamma < 1 else "return",
+        reason=result.reason,
+        advice=result.advice,
+        obstacle=(withheld(result.episodes, result.support) or flattered) if result.verdict == "inconclusive" else None,
         value=result.value,
         interval=result.interval,
         baseline=result.baseline,
         gain_interval=result.gain_interval,
+        unsupported=result.support["unsupported_share"] + (result.support["drift_share"] or 0),
+        breakdown=breakdown,
         details={name: number(value) for name, value in details.items() if value is not None}
         | {"Steps without support": f"{result.support['unsupported_share']:.1%}"},
         notes=result.notes,
         distribution=result.distribution,
         tails=result.tails,
-        calibration=calibration,
+        forecast=_forecast(policy, judge, result),
+        own_returns=own_returns(policy, logged.chosen),
         summary=summarise(logged.data),
-        departures=departures,
+        departures=departures_of(policy, logged.chosen),
+        explanation=explanation(policy, logged, judge, seed=seed),
     )
+
+
+def _forecast(policy: Policy, judge: Judge, result: Estimate) -> Forecast | str:
+    if (own := result.diagnostics["start_value"]) is None:
+        return "A bc policy makes no forecast"
+    if result.gamma != policy.gamma:
+        return f"The policy forecasts with a discount of {policy.gamma:g}, and the estimate's is {result.gamma:g}"
+    if judge.limited or (result.horizon and not judge.points.timed):
+        return f"The estimate stops at {result.horizon:,} steps, and the policy's forecast does not"
+    return Forecast(own, result.value, result.interval)
 
 
 def _from_environment(policy: Policy, environment: Environment, request: Request) -> Findings:
     run = run_of(policy)
     played = score(environment, policy, request.schedule_for(run), run.data.mean_return)
     returns, notes = np.array(played.returns), list(played.warnings)
-    logged = summary = departures = distribution = None
+    logged = summary = departures = distribution = told = None
     try:
         data = run.dataset()
     except OffrlError as error:
@@ -93,7 +143,8 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
         notes.append("The log cannot be read now, so its recorded mean return is taken as exact.")
     else:
         logged, summary = data.returns(), summarise(data)
-        departures, _ = study(policy, data.select(run.data.held_out) if run.data.held_out else data)
+        departures = departures_of(policy, data.select(run.data.held_out) if run.data.held_out else data)
+        told = explanation(policy, Logged(data=data, candidate=trained(policy)), None, seed=request.schedule.seed)
         distribution = summarise_returns(returns, np.full(len(returns), 1 / len(returns)), logged)
         if summary["truncated"]:
             notes.append(
@@ -102,13 +153,16 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
             )
     gain = _gain(returns, logged, run.data.mean_return)
     verdict, reason = _verdict(gain, len(returns))
+    unchecked = "Truncation hides the real returns" if policy.architecture.head else "A bc policy makes no forecast"
     return Findings(
         run=run,
         risk=_risk(policy),
+        played=True,
+        evidence=f"Measured in {played.episodes:,} episodes of {environment.name}",
+        gamma=1.0,
         verdict=verdict,
         reason=reason,
-        evidence=f"Measured in {played.episodes:,} episodes of {environment.name}",
-        measure="return",
+        obstacle=reason if len(returns) < FEWEST_EPISODES else None,
         value=played.mean_return,
         interval=played.interval,
         baseline=run.data.mean_return,
@@ -116,9 +170,11 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
         details={"Mean episode length": number(played.mean_length), "Truncated episodes": f"{played.truncated:,}"},
         notes=notes,
         distribution=distribution,
+        forecast=played.forecast or unchecked,
         calibration=played.calibration,
         summary=summary,
         departures=departures,
+        explanation=told,
     )
 
 

@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from offrl.evaluation.online.calibration import Calibration
-from offrl.evaluation.report.departures import Departures
+from offrl.evaluation.printing import printable
+from offrl.evaluation.report.terms import Terms
 
 POLICY, LOG, INK, FAINT = "#2563c9", "#d08a2e", "#4a5568", "#e6e9ef"
-ACTIONS_SHOWN = 12
 POINTS = 500
 
 _STYLE: dict[Any, Any] = {
@@ -66,13 +66,13 @@ def curve(axes: Axes, rows: Sequence[Mapping[str, float]], name: str) -> None:
 
 
 @_plot
-def returns(axes: Axes, distribution: Mapping[str, Any], measure: str) -> None:
-    count = len(distribution["levels"])
-    for name, color in (("log", LOG), ("policy", POLICY)):
-        values = [distribution[name][0], *distribution[name]]
-        axes.step(values, np.arange(count + 1) / count, where="post", color=color, lw=2, label=name.capitalize())
+def returns(axes: Axes, curves: Mapping[str, Sequence[float]], terms: Terms) -> None:
+    """Two sets of evenly spaced quantiles."""
+    for (label, values), color in zip(curves.items(), (LOG, POLICY), strict=True):
+        shares = np.arange(len(values) + 1) / len(values)
+        axes.step([values[0], *values], shares, where="post", color=color, lw=2, label=label)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel=measure.capitalize(), ylabel="Episodes at or below")
+    axes.set(xlabel=f"{_short(terms.reward)} per {terms.episode}", ylabel=f"{terms.episode.capitalize()}s at or below")
     _legend(axes)
 
 
@@ -87,20 +87,8 @@ def calibration(axes: Axes, found: Calibration) -> None:
     _legend(axes)
 
 
-@_plot
-def actions(axes: Axes, found: Departures) -> None:
-    logged, chosen = (np.bincount(x, minlength=len(found.labels)) / len(x) for x in (found.logged, found.chosen))
-    shown = np.sort(np.argsort(-np.maximum(logged, chosen), kind="stable")[:ACTIONS_SHOWN])
-    places = np.arange(len(shown))
-    axes.barh(places - 0.2, logged[shown], 0.4, color=LOG, label="Log")
-    axes.barh(places + 0.2, chosen[shown], 0.4, color=POLICY, label="Policy")
-    names = ("".join(c if c.isprintable() else "?" for c in found.labels[index]) for index in shown)
-    axes.set_yticks(places, [name if len(name) <= 18 else f"{name[:17]}…" for name in names])
-    axes.invert_yaxis()
-    axes.grid(axis="y", visible=False)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel="Share of the steps", ylabel="Action" + " (the commonest)" * (len(shown) < len(logged)))
-    _legend(axes)
+def _short(name: str) -> str:
+    return printable(name if len(name) <= 36 else f"{name[:35]}…")
 
 
 def _legend(axes: Axes) -> None:

@@ -1,0 +1,130 @@
+"""The first screen: the recommendation, the gain, how sure it is, what changes and what could go wrong."""
+
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from offrl.evaluation.report.findings import Findings
+from offrl.evaluation.report.markup import Child, bullets, name, names, tag, whisker
+
+Sentence = list[Child]
+THIN = 0.02  # The share of unsupported steps that is worth a manager's notice.
+NOTICED = 0.03  # A change in an action's share of the decisions.
+
+
+def first_screen(found: Findings) -> Element:
+    kind, headline, advice = recommendation(found)
+    shown, terms = found.shown, found.terms
+    share = relative(found.gain, found.baseline)
+
+    def tile(title: str, value: str, *note: Child) -> Element:
+        return tag("div", title, tag("b", value), tag("small", *note))
+
+    each: Sentence = [f" per {terms.episode}"]
+    tiles = (
+        tile("Today's practice", shown(found.baseline), name(terms.reward), *each),
+        tile("The new policy", shown(found.value), name(terms.reward), *each),
+        tile("Expected gain", shown(found.gain, "+"), name(terms.reward), *each, share and f" ({share})"),
+    )
+    answers = (
+        tag("div", tag("h3", "How sure is it?"), *_certainty(found)),
+        tag("div", tag("h3", "What changes?"), bullets(_changes(found))),
+        tag("div", tag("h3", "What could go wrong?"), bullets(_risks(found))),
+    )
+    return tag(
+        "section",
+        tag("small", "Recommendation"),
+        tag("h1", *headline),
+        tag("p", *advice, kind="lead"),
+        tag("div", *tiles, kind="figures"),
+        tag("div", *answers, kind="answers"),
+        tag("p", f"Each figure is {terms.total(found.gamma)}." * found.sequential, kind="note small"),
+        kind=f"verdict {kind}",
+    )
+
+
+def recommendation(found: Findings) -> tuple[str, Sentence, Sentence]:
+    """The colour, the headline, and the sentence below it."""
+    reward, episodes, parts = name(found.terms.reward), f"{found.terms.episode}s", found.breakdown
+    if found.verdict == "worse":
+        return "worse", ["Keep today's practice"], ["The new policy would lower ", reward, "."]
+    if found.verdict != "better":
+        return (
+            "inconclusive",
+            ["Do not launch yet"],
+            ["The evidence does not show that the new policy raises ", reward, "."],
+        )
+    if parts.by and parts.harmed:
+        headline = ["Launch the new policy, but not where ", name(parts.by), " is ", *names(parts.harmed, 3, "or")]
+        return "inconclusive", headline, ["It raises ", reward, f" on the whole, but lowers it for those {episodes}."]
+    trial = f" Start with some of the {episodes}, and check again on their results." * (not found.played)
+    return "better", ["Launch the new policy"], ["It raises ", reward, f".{trial}"]
+
+
+def relative(change: float, baseline: float) -> str:
+    """As a percentage, unless the baseline is too near zero for that to mean much."""
+    return f"{change / baseline:+z.{int(abs(change) < baseline / 10)}%}" if abs(change) < 3 * baseline else ""
+
+
+def _certainty(found: Findings) -> Iterator[Child]:
+    if found.gain_interval:
+        low, high = (found.shown(end, "+") for end in found.gain_interval)
+        yield whisker(found.gain, found.gain_interval, found.gain_interval, f"{found.verdict} labelled")
+        if found.obstacle:
+            yield tag("p", f"The 95% interval is {low} to {high}, but it cannot be relied on. {found.obstacle}")
+        else:
+            unsure = " That includes no gain at all." * (found.verdict == "inconclusive")
+            yield tag(
+                "p", "The gain very likely lies between ", tag("b", f"{low} and {high}"), f" (95% interval).{unsure}"
+            )
+    else:
+        yield tag("p", found.reason)
+    yield tag("p", found.advice) if found.advice else None
+    yield tag("p", f"{found.evidence}{'' if found.played else ', not from a trial'}.", kind="note")
+
+
+def _changes(found: Findings) -> Iterator[Sentence]:
+    if not (found.departures and found.explanation):
+        yield ["This needs the log, which cannot be read now."]
+        return
+    mix, titles = found.explanation.everyone, found.explanation.actions
+    yield [
+        f"It would change {(found.departures.logged != found.departures.chosen).mean():.0%} of the logged decisions."
+    ]
+    shifts = np.subtract(mix.policy, mix.logged)
+    for word, action in ("More", shifts.argmax()), ("Less", shifts.argmin()):
+        if abs(shifts[action]) >= NOTICED:
+            title = titles[action] if found.run.architecture.schema.actions.names else f"action {titles[action]}"
+            yield [
+                f"{word} ",
+                name(title),
+                f": from {mix.logged[action]:.0%} to {mix.policy[action]:.0%} of decisions.",
+            ]
+    if leading := list(found.explanation.groups):
+        yield ["It goes mostly by ", *names(leading), "."]
+    for outcome, effect in found.breakdown.outcomes.items():
+        if effect.verdict != "inconclusive":
+            before, after, *_ = effect.figures()
+            yield [name(outcome), f" {'rises' if effect.verdict == 'higher' else 'falls'} from {before} to {after}."]
+
+
+def _risks(found: Findings) -> Iterator[Sentence]:
+    parts, episodes, shown = found.breakdown, f"{found.terms.episode}s", found.shown
+    unproven = [label for label, effect in parts.segments.items() if effect.verdict == "inconclusive"]
+    if parts.by and parts.harmed:
+        yield [tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", *names(parts.harmed, 4, "or"), ".")]
+    if parts.by and unproven:
+        yield ["Harm is not ruled out where ", name(parts.by), " is ", *names(unproven, 4, "or"), "."]
+    elif not parts.by and not found.played:
+        yield [f"Groups of {episodes} were not checked one by one, and some may lose."]
+    if found.distribution:
+        place, tails = 1, found.distribution["cvar"]
+        level, own, log = (tails[key][place] for key in ("levels", "policy", "log"))
+        yield [f"The worst {level:.0%} of {episodes} would average {shown(own)}, against {shown(log)} today."]
+    if found.unsupported > THIN:
+        yield [f"{found.unsupported:.0%} of its decisions have little precedent in the log."]
+    if found.played:
+        yield ["The real task may differ from the environment that it was tried in."]
+    else:
+        yield ["If past decisions rested on something that the log does not record, the gain may not be real."]
