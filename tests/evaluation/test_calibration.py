@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from offrl.evaluation.online.calibration import calibrate, calibrate_episodes
+from offrl.evaluation.online.calibration import Forecast, calibrate, calibrate_episodes, check_forecast
 from offrl.evaluation.online.rollouts import Episode
 
 
@@ -39,6 +39,22 @@ def test_steps_near_a_time_limit_are_left_out_of_every_episode():
     found = calibrate_episodes([cut, episode([0] * 8, [-1, 1])], 0.5, 1e-6)
 
     assert (found.steps, found.below) == (6, [0, 1])
+
+
+def test_the_forecast_for_the_starts_meets_whole_discounted_returns():
+    episodes = [Episode(rewards=rewards, terminated=True, first_value=6.0) for rewards in ([1, 2, 4], [5])]
+    found = check_forecast(episodes, 0.5)
+
+    assert (found.forecast, found.value) == (6, 4)  # They return 3 and 5.
+    assert check_forecast([*episodes, Episode(rewards=[1, 1])], 0.5) is None
+
+
+def test_a_forecast_that_runs_high_is_called_so():
+    high, near = Forecast(288, 176, (165, 187)), Forecast(180, 176, (165, 187))
+
+    assert (high.miss(), high.is_off) == ("The forecast is too high by 112 (64%).", True)
+    assert (near.miss(), near.is_off) == ("The forecast is too high by 4 (2%), which is within the interval.", False)
+    assert Forecast(-1, 0.1, (-0.2, 0.4)).miss() == "The forecast is too low by 1.1."
 
 
 def test_undiscounted_returns_of_truncated_episodes_are_unknown():

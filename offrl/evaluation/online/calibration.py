@@ -25,6 +25,12 @@ class Forecast:
     value: float
     interval: tuple[float, float] | None
 
+    @property
+    def is_off(self) -> bool:
+        """By more than a tenth, and by more than the evidence can be."""
+        low, high = self.interval or (-math.inf, math.inf)
+        return abs(self.forecast - self.value) > abs(self.value) / 10 and not low <= self.forecast <= high
+
     def miss(self) -> str:
         error, (low, high) = self.forecast - self.value, self.interval or (self.value, self.value)
         share = f" ({abs(error / self.value):.0%})" if low * high > 0 else ""

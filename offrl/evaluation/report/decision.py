@@ -102,10 +102,13 @@ def behaviour(found: Findings) -> Element | None:
     def row(group: Group, title: Child) -> tuple[Child, ...]:
         return title, f"{group.share:.0%}", stack(group.logged), stack(group.policy)
 
-    rows = [row(mix, tag("b", "All decisions")), *(row(x, x.title) for each in told.groups.values() for x in each)]
+    rows = [
+        row(mix, tag("b", "All decisions")),
+        *(row(x, tag("span", x.title, kind="first" * (x is each[0]))) for each in told.groups.values() for x in each),
+    ]
     keys = [tag("span", tag("i", kind=f"c{place}"), name(told.actions[x])) for place, x in enumerate(common)]
     keys += [tag("span", tag("i"), f"{len(told.actions) - COLOURS:,} others")] * (len(told.actions) > COLOURS)
-    legend = tag("p", name("/".join(found.run.architecture.schema.actions.columns)), ":", *keys, kind="legend")
+    legend = tag("p", name(" / ".join(found.run.architecture.schema.actions.columns)), *keys, kind="legend")
     note = "Each bar splits the logged decisions of one kind by the action that they got, or would get."
     heads = ("Where", "Share", "Today", "New policy")
     return section("Who gets which action", note, legend, table(heads, rows, "mix"))
@@ -121,7 +124,7 @@ def reasons(found: Findings) -> Element | None:
     if not told.rules:
         return section("How it decides", note, columns(weights), bullets(told.notes, "note"))
     listed = (
-        tag("li", rule.sentence, tag("small", f" {group.share:.0%} of decisions"))
+        tag("li", f"{rule.sentence} ", tag("small", f"({group.share:.0%} of decisions)"))
         for rule, group in zip(told.rules, told.decided, strict=True)
     )
     worth = f"They agree with the policy in {told.agreement:.0%} of decisions."
@@ -144,7 +147,9 @@ def bad_cases(found: Findings) -> Element:
         for level, own, log in zip(tails["levels"], tails["policy"], tails["log"], strict=True)
     ]
     for level in (0.1, 0.25, 0.5, 0.75, 0.9):
-        rows.append((f"{level:.0%} get at most", *(shown(spread[x][round(level * count)]) for x in ("log", "policy"))))
+        rows.append(
+            (f"{level:.0%} are at or below", *(shown(spread[x][round(level * count)]) for x in ("log", "policy")))
+        )
     curves = {"Today": spread["log"], "New policy": spread["policy"]}
     plot = figure(plots.returns(curves, terms), f"How {terms.reward} is spread over {terms.episode}s")
     note = f"An average can hide {terms.episode}s that do badly. A curve that lies further right is better."

@@ -8,6 +8,7 @@ from offrl.evaluation.online.played import number, span
 from offrl.evaluation.report import plots
 from offrl.evaluation.report.findings import Findings
 from offrl.evaluation.report.markup import Child, bullets, columns, facts, figure, name, section, table, tag
+from offrl.names import listing
 from offrl.training.plan import UNUSED
 
 CURVES = {"score": "Score", "bellman": "Bellman loss", "cloning": "Cloning loss", "cql": "CQL penalty"}
@@ -27,7 +28,7 @@ def calibration(found: Findings) -> Element:
     source = "The played episodes returned" if found.played else "The log puts its value at"
     range_ = f" (95% interval {span(forecast.interval)})" if forecast.interval else ""
     note = (
-        f"For a whole {found.terms.episode}, the policy's own forecast is {number(forecast.forecast)}. "
+        f"For a whole episode, the policy's own forecast is {number(forecast.forecast)}. "
         f"{source} {number(forecast.value)}{range_}. The verdict does not rest on the forecast."
     )
     parts: list[Child] = []
@@ -84,6 +85,26 @@ def data(found: Findings) -> Element:
     return section("The data", f"{sources}." + " No warnings." * (warnings is None), facts(pairs), warnings)
 
 
+def drift(found: Findings) -> Element | None:
+    if not (known := found.run.drift):
+        return None
+    changes = {"The reward": known["reward"], "The actions": known["actions"], **known["features"]}
+    rows = [
+        (
+            name(subject),
+            x["measure"],
+            *(f"{x[when]:{'.1%' if 'share' in x['measure'] else '.4g'}}" for when in ("before", "now")),
+        )
+        for subject, x in changes.items()
+        if x and x["drifted"]
+    ]
+    news = {"actions": known["new_actions"]} | {f"in {column}": x for column, x in known["new_categories"].items()}
+    note = f"It carries {found.run.origin} on to {known['new_steps']:,} new steps."
+    note += " No drift was found." * bool(known["reward"] and not rows)
+    added = bullets(f"New {where}: {listing(labels)}." for where, labels in news.items() if labels)
+    return section("Since the last run", note, added, table(("Drift in", "", "Before", "Now"), rows) if rows else None)
+
+
 def learning(found: Findings) -> Element:
     rows = found.run.metrics()
     drawn = [figure(plots.curve(rows, key), title) for key, title in CURVES.items() if any(key in row for row in rows)]
@@ -102,5 +123,5 @@ def configuration(found: Findings) -> Element:
     settings = {
         key: ", ".join(map(str, x)) if isinstance(x, tuple | list) else x for key, x in (used | reading).items()
     }
-    note = f"Trained with {versions}{run.origin and f', from {run.origin}'}. It acts on the {found.risk}."
+    note = f"Trained with {versions}. It acts on the {found.risk}."
     return section("Configuration", note, facts(settings | roles))

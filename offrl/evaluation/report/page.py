@@ -26,6 +26,7 @@ ENGINEERING = (
     engineering.calibration,
     engineering.departures,
     engineering.data,
+    engineering.drift,
     engineering.learning,
     engineering.configuration,
 )

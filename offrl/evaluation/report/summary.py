@@ -5,6 +5,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from offrl.actions import Actions
+from offrl.cells import Cells
+from offrl.evaluation.explaining.groups import Group
 from offrl.evaluation.report.findings import Findings
 from offrl.evaluation.report.markup import Child, bullets, name, names, tag, whisker
 
@@ -80,6 +83,9 @@ def _certainty(found: Findings) -> Iterator[Child]:
             )
     else:
         yield tag("p", found.reason)
+    parts = found.breakdown
+    if parts.by and {effect.verdict for effect in parts.segments.values()} == {"better"}:
+        yield tag("p", "It gains in every group by ", name(parts.by), ".")
     yield tag("p", found.advice) if found.advice else None
     yield tag("p", f"{found.evidence}{'' if found.played else ', not from a trial'}.", kind="note")
 
@@ -88,25 +94,34 @@ def _changes(found: Findings) -> Iterator[Sentence]:
     if not (found.departures and found.explanation):
         yield ["This needs the log, which cannot be read now."]
         return
-    mix, titles = found.explanation.everyone, found.explanation.actions
-    yield [
-        f"It would change {(found.departures.logged != found.departures.chosen).mean():.0%} of the logged decisions."
-    ]
-    shifts = np.subtract(mix.policy, mix.logged)
-    for word, action in ("More", shifts.argmax()), ("Less", shifts.argmin()):
-        if abs(shifts[action]) >= NOTICED:
-            title = titles[action] if found.run.architecture.schema.actions.names else f"action {titles[action]}"
-            yield [
-                f"{word} ",
-                name(title),
-                f": from {mix.logged[action]:.0%} to {mix.policy[action]:.0%} of decisions.",
-            ]
+    changed = (found.departures.logged != found.departures.chosen).mean()
+    yield [f"It would change {changed:.0%} of the logged decisions."]
+    for column, label, before, after in _shifts(found.run.architecture.schema.actions, found.explanation.everyone):
+        way = "up" if after > before else "down"
+        yield [name(column), " is ", name(label), f" in {after:.0%} of them, {way} from {before:.0%}."]
     if leading := list(found.explanation.groups):
         yield ["It goes mostly by ", *names(leading), "."]
+    each = f" per {found.terms.episode}"
     for outcome, effect in found.breakdown.outcomes.items():
         if effect.verdict != "inconclusive":
             before, after, *_ = effect.figures()
-            yield [name(outcome), f" {'rises' if effect.verdict == 'higher' else 'falls'} from {before} to {after}."]
+            yield [
+                name(outcome),
+                f" {'rises' if effect.verdict == 'higher' else 'falls'} from {before} to {after}{each}.",
+            ]
+
+
+def _shifts(actions: Actions, mix: Group) -> list[tuple[str, str, float, float]]:
+    """The label that grows most and the one that shrinks most, in any action column, with their shares."""
+    shifts = []
+    for column, labels in ({"action": np.array(actions.columns)} if actions.one_hot else actions.by_column()).items():
+        words = Cells.of(column, labels).text()
+        for word in dict.fromkeys(words):
+            before, after = (float(np.dot(shares, words == word)) for shares in (mix.logged, mix.policy))
+            shifts.append((column, word or "empty", before, after))
+    shifts.sort(key=lambda shift: shift[2] - shift[3])
+    # With two actions, one's rise says all.
+    return [shift for shift in [shifts[0], *shifts[2:][-1:]] if abs(shift[3] - shift[2]) >= NOTICED]
 
 
 def _risks(found: Findings) -> Iterator[Sentence]:
@@ -118,13 +133,26 @@ def _risks(found: Findings) -> Iterator[Sentence]:
         yield ["Harm is not ruled out where ", name(parts.by), " is ", *names(unproven, 4, "or"), "."]
     elif not parts.by and not found.played:
         yield [f"Groups of {episodes} were not checked one by one, and some may lose."]
+    for outcome, effect in parts.outcomes.items():
+        if effect.verdict == "inconclusive":
+            yield [name(outcome), f" may rise or fall: the change is {effect.figures()[3]}."]
     if found.distribution:
-        place, tails = 1, found.distribution["cvar"]
-        level, own, log = (tails[key][place] for key in ("levels", "policy", "log"))
-        yield [f"The worst {level:.0%} of {episodes} would average {shown(own)}, against {shown(log)} today."]
+        level, worst, log = (found.distribution["cvar"][key][1] for key in ("levels", "policy", "log"))
+        yield [
+            f"In the worst {level:.0%} of {episodes}, ",
+            name(found.terms.reward),
+            f" averages {shown(worst)}, against {shown(log)} today.",
+        ]
     if found.unsupported > THIN:
         yield [f"{found.unsupported:.0%} of its decisions have little precedent in the log."]
+    if not isinstance(own := found.forecast, str) and own.is_off:
+        yield [
+            f"Its own forecasts are too {'high' if own.forecast > own.value else 'low'}. Plan with the figures here."
+        ]
     if found.played:
         yield ["The real task may differ from the environment that it was tried in."]
     else:
-        yield ["If past decisions rested on something that the log does not record, the gain may not be real."]
+        yield [
+            "The figures may be wrong if past decisions rested on something that the log does not record, or if "
+            f"future {episodes} are unlike those in it."
+        ]
