@@ -43,9 +43,9 @@ def overlap(run: Run, log: Dataset, same: bool) -> Overlap:
             else "Any that recur here go unnoticed.",
         )
         return Overlap(np.full(count, related), [])
-    learnt = (found >= 0) & ~np.isin(found, run.data.held_out)
+    learnt = (found >= 0) & ~np.isin(found, run.data.unseen)
     folds = trained_folds(run) if learnt.any() else []
-    return Overlap(learnt, [(fold, np.isin(found, fold.data.held_out)) for fold in folds])
+    return Overlap(learnt, [(fold, np.isin(found, fold.data.unseen)) for fold in folds])
 
 
 def _seen(run: Run) -> Seen | None:

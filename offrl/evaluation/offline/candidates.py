@@ -62,7 +62,7 @@ def _ask(policy: Policy, points: Points, at: Indices) -> tuple[Indices, Floats |
         row, step, logged = columns[:, part]
         seen = transitions.policy_input(row, step)
         features = readout.features(seen)
-        chosen[part] = readout.rule.choose(readout.network, features, seen.action_mask)
+        chosen[part] = readout.rule.choose(readout.network, features, readout.allowed(seen))
         if plan.head is not None:
             forecasts[part] = readout.q_values(features).gather(1, torch.stack([chosen[part], logged], 1))
     return chosen.numpy(), None if plan.head is None else forecasts.T.numpy()
