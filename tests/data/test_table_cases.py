@@ -302,3 +302,17 @@ def test_a_leak_is_left_out_of_guessed_features_and_pointed_out_if_named(log, ma
     assert load_dataset(frame, field=field).feature_names == tuple(sorted(WORLD["FEATURES"]))
     assert f"extra looks like {leak}" in said(load_dataset(frame, field=field | {"observation": "usage,extra"}))
     assert "looks like" not in said(load_dataset(frame, field=ROLES))
+
+
+def test_a_history_is_continued_by_months_that_log_their_chances(tmp_path):
+    log = WORLD["export"](4, 20)
+    early, late = log[log.month < "2024-03"], log[log.month >= "2024-03"].assign(action_prob=0.5)
+    early.to_csv(tmp_path / "history.csv", index=False)
+    late.rename(columns=str.upper).to_csv(tmp_path / "since.csv", index=False)
+    files = load_dataset([tmp_path / "history.csv", tmp_path / "since.csv"], field=ROLES)
+    frame = load_dataset(pd.concat([early, late]), field=ROLES)
+
+    assert episodes(files) == episodes(frame) == episodes(load_dataset(log, field=ROLES))
+    assert files.store.action_probs is frame.store.action_probs is None
+    assert "Only some of the files have ACTION_PROB" in said(files)
+    assert f"action_prob is empty in {len(early)} of {len(log)} rows" in said(frame)

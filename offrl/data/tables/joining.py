@@ -10,7 +10,7 @@ from offrl.data.tables.leaks import is_named_like_an_id
 from offrl.data.tables.marks import check_marks, with_decimal_mark
 from offrl.data.tables.roles import codes_of
 from offrl.data.tables.table import Table
-from offrl.names import LABEL_ROLES, assign_roles, match_names, role_of
+from offrl.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
 
 
 def names_owners(episode: str) -> bool:
@@ -19,10 +19,9 @@ def names_owners(episode: str) -> bool:
 
 
 def joined(tables: Sequence[Table], field: Mapping[str, str]) -> Table | None:
-    """None unless they have the same columns, and some episode is in several of them at different times."""
-    names = tables[0].columns.keys()
-    if any(table.columns.keys() != names for table in tables):
-        return None
+    """The columns that they share. None unless some episode is in several of them, at different times."""
+    tables = [_spelt_as(table, tables[0]) for table in tables]
+    names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
     roles = assign_roles(names, {role: x if match_names(names, x) else "" for role, x in field.items()})
     ids, clocks = roles.get("episode"), roles.get("step", roles.get("time", []))
     if not ids:
@@ -42,6 +41,8 @@ def joined(tables: Sequence[Table], field: Mapping[str, str]) -> Table | None:
         f"Some values of {','.join(ids)} are in several files, so the files are read as one table, with its rows "
         "counted on from one file to the next."
     )
+    if others := dict.fromkeys(name for table in tables for name in table.columns if name not in names):
+        warning += f" Only some of the files have {listing(others)}, which is not used."
     return replace(
         tables[0],
         columns=columns,
@@ -49,6 +50,14 @@ def joined(tables: Sequence[Table], field: Mapping[str, str]) -> Table | None:
         point_example=next(filter(None, (table.point_example for table in tables)), None),
         warnings=(*(text for table in tables for text in table.warnings), warning),
     )
+
+
+def _spelt_as(table: Table, first: Table) -> Table:
+    """With the first table's spelling of each column's name."""
+    lacking = {plain(name): name for name in first.columns if name not in table.columns}
+    names = [name if name in first.columns else lacking.pop(plain(name), name) for name in table.columns]
+    columns = zip(names, table.columns.values(), strict=True)
+    return replace(table, columns={name: replace(cells, name=name) for name, cells in columns})
 
 
 def _end_to_end(tables: Sequence[Table], name: str, label: bool) -> Cells:

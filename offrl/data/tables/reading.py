@@ -50,7 +50,8 @@ def table_log(
         roles = roles if like else with_guesses(table, roles, options)
     fields: Fields = {}
     warnings = [*table.warnings, *roles.warnings]
-    unread = ("observation", "next_observation", *(LABEL_ROLES if options.one_step else ()))
+    patchy = _patchy_chances(table, roles, warnings)
+    unread = ("observation", "next_observation", *patchy, *(LABEL_ROLES if options.one_step else ()))
     for role in (role for role in roles.columns if role not in unread):
         fields |= _read_role(table, roles, role, warnings)
     kept = _kept(table, roles, keep)
@@ -68,6 +69,7 @@ def table_log(
     for role, names in sorted(roles.columns.items(), key=lambda item: item[0] not in roles.expressions):
         reason = f"--field {role}" if role in field else roles.guessed.get(role, "its name")
         uses |= {} if role.endswith("observation") else dict.fromkeys(names, Use(role, reason))
+    uses |= {name: Use("unused", "it is empty in some rows") for role in patchy for name in roles.columns[role]}
     chosen = {**roles.columns, "observation": list(choice.kinds), "next_observation": choice.following}
     pins = {
         x: roles.expressions[x].text if x in roles.expressions else join_names(names) for x, names in chosen.items()
@@ -79,11 +81,25 @@ def table_log(
         episodic=bare,
         action_columns=tuple(roles.columns.get("action", ["action"])),
         uses={name: uses.get(name, Use("unused", "")) for name in table.columns},
-        pins={role: text for role, text in pins.items() if text},
+        pins={role: text for role, text in pins.items() if text and role not in patchy},
         guessed=tuple(roles.guessed),
         extras=ExtraColumns(replace(table, columns={x: y for x, y in table.columns.items() if x not in held})),
         warnings=tuple(warnings),
     )
+
+
+def _patchy_chances(table: Table, roles: Roles, warnings: list[str]) -> list[str]:
+    """The roles of chances that only some rows have, as when a log goes back to before they were recorded."""
+    patchy = []
+    for role in ("action_prob", "action_log_prob"):
+        for cells in (table.columns[name] for name in roles.columns.get(role, ()) if role not in roles.expressions):
+            if (empty := cells.empty_rows.reshape(len(cells), -1).any(axis=1)).any():
+                patchy.append(role)
+                warnings.append(
+                    f"{cells.name} is empty in {empty.sum():,} of {len(empty):,} rows, first in row "
+                    f"{empty.argmax():,}, so it is not used and the logger's chances are fitted."
+                )
+    return patchy
 
 
 def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fields:

@@ -104,10 +104,10 @@ def _changes(found: Findings) -> Iterator[Sentence]:
     each = f" per {found.terms.episode}"
     for outcome, effect in found.breakdown.outcomes.items():
         if effect.verdict != "inconclusive":
-            before, after, *_ = effect.figures()
+            today, then, *_ = effect.figures()
             yield [
                 name(outcome),
-                f" {'rises' if effect.verdict == 'higher' else 'falls'} from {before} to {after}{each}.",
+                f" {'rises' if effect.verdict == 'higher' else 'falls'} from {today} to {then}{each}.",
             ]
 
 
