@@ -96,7 +96,7 @@ def _patchy_chances(table: Table, roles: Roles, warnings: list[str]) -> list[str
             if (empty := cells.empty_rows.reshape(len(cells), -1).any(axis=1)).any():
                 patchy.append(role)
                 warnings.append(
-                    f"{cells.name} is empty in {empty.sum():,} of {len(empty):,} rows, first in row "
+                    f"{cells.name} is empty in {empty.sum():,} of {len(cells):,} rows, first in row "
                     f"{empty.argmax():,}, so it is not used and the logger's chances are fitted."
                 )
     return patchy
