@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.cells import Cells, folded, spell
+from offrl.cells import Cells, folded, parse_number, spell
 from offrl.errors import ConfigError, DatasetError
 from offrl.expressions import OPERATORS, Expression, suggestion
 from offrl.names import listing
@@ -193,7 +193,8 @@ class _Compiler:
             if word and folded(word) in map(folded, levels):
                 return self.label(node), self.labels([word])
         known = [level for level in dict.fromkeys(levels) if level]
-        advice = f"For an empty cell, write missing({name}). " if word in GAPS else suggestion(word, known)
+        nearest = suggestion(word, filter(lambda level: math.isnan(parse_number(level)), known))
+        advice = f"For an empty cell, write missing({name}). " if word in GAPS else nearest
         raise ConfigError(
             f"In {self.expression.text!r}, at character {self.expression.place(literal)}, {name} is never {word!r}. "
             f"{advice}It is one of {listing(known, 40)}."
