@@ -15,6 +15,13 @@ from offrl_cli.reading import reading_options
 @click.option("--out", required=True, metavar="FILE", help="The .h5 or .csv file to write.")
 @click.option("--keep", multiple=True, metavar="A,B", help="Columns of a table to copy beside the decisions.")
 @click.option("--no-quantiles", is_flag=True, help="Leave out the quantiles, which are most of the file.")
+@click.option(
+    "--explore",
+    type=click.FloatRange(0, 1, max_open=True),
+    metavar="CHANCE",
+    help="With this chance, such as 0.1, recommend another allowed action. Writes action_prob for the next log.",
+)
+@click.option("--seed", type=click.IntRange(min=0), metavar="S", help="Seed of --explore. By default, a fresh one.")
 @risk_option
 @reading_options
 @json_option
@@ -24,6 +31,8 @@ def command(
     out: str,
     keep: tuple[str, ...],
     no_quantiles: bool,
+    explore: float | None,
+    seed: int | None,
     risk: str | None,
     reading: dict[str, Any],
     as_json: bool,
@@ -32,6 +41,8 @@ def command(
 
     RUN is a run folder or its best.safetensors; by default, the newest under runs/.
     """
+    if seed is not None and explore is None:
+        raise click.UsageError("--seed changes nothing without --explore. Give both, or neither.")
     from offrl.data.loading import find_files
     from offrl.files import check_output
     from offrl.serving.predict import check_format, read_rows, write_predictions
@@ -42,7 +53,24 @@ def command(
     check_format(target)
     policy = run.policy(risk=risk)
     data, whole = read_rows(policy, dataset, reading, keep)
-    write_predictions(policy, data, target, logged_actions=whole, quantiles=not no_quantiles)
+    facts = write_predictions(
+        policy, data, target, logged_actions=whole, quantiles=not no_quantiles, explore=explore, seed=seed
+    )
     rows = len(data.logged.actions)
-    text = f"Wrote the answers of {run.name} for {rows:,} rows to {target}."
-    emit({"run": run.name, "out": str(target), "rows": rows}, text, as_json=as_json)
+    lines = [f"Wrote the answers of {run.name} for {rows:,} rows to {target}."]
+    if counts := facts["why_not"]:
+        reasons = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items())
+        lines.append(
+            f"In {sum(counts.values()):,} of them, the action with the highest value was not chosen: {reasons}."
+        )
+    if explored := facts.get("explore"):
+        lines.append(
+            f"Exploring gave {explored['rows']:,} rows another allowed action (--seed {explored['seed']}). "
+            "Keep action_prob in the next log."
+        )
+        if (cost := explored["cost"]) is not None:
+            lines.append(
+                f"By the policy's own values, that is expected to cost {cost / rows:,.3g} a decision, in a value of "
+                f"{explored['value'] / rows:,.4g}, or {cost:,.{0 if abs(cost) > 100 else 2}f} over these rows."
+            )
+    emit({"run": run.name, "out": str(target), "rows": rows, **facts}, "\n".join(lines), as_json=as_json)

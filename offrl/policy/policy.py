@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from offrl.data.columns import is_frame
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
+from offrl.policy.advice import Advice, advise
+from offrl.policy.exploring import Explorer, digested
 from offrl.policy.observations import checked, checked_mask, leaves_of, mask_in, unpadded, with_index
 from offrl.policy.oddities import UNMASKED, warn_of_oddities
 from offrl.policy.readout import Readout
@@ -49,13 +51,40 @@ class Policy:
 
     def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
-        return self._answer(self._labelled, observations, padding_mask, action_mask, acts=True)
+        return self._answer(self._labelled, observations, self._input(observations, padding_mask, action_mask, True))
 
-    def decide(self, frame: Any, action_mask: Any = None) -> Any:
+    def explore(
+        self,
+        observations: Any,
+        share: float,
+        action_mask: Any = None,
+        *,
+        padding_mask: Any = None,
+        seed: int | None = None,
+    ) -> tuple[Any, Any]:
+        """As ``predict``, but with the chance ``share`` another allowed action. Also gives ``[B]`` chances to log."""
+        advice = self._advice(self._input(observations, padding_mask, action_mask, True), share, seed)
+        actions = torch.from_numpy(self.schema.actions.answers)[advice.action]
+        return self._like(observations, actions), self._like(observations, advice.chance)
+
+    def decide(
+        self,
+        frame: Any,
+        action_mask: Any = None,
+        *,
+        explore: float | None = None,
+        seed: int | None = None,
+        why: bool = False,
+    ) -> Any:
         """For a pandas or Polars frame of raw rows, one of the same kind and index with the decisions.
 
         It has the action's columns, under the log's names and with its labels, and the decision's expected return
         as ``value``. Features and masks are found by name, and other columns are ignored.
+
+        Args:
+            explore: The chance of another allowed action. It adds ``action_prob``, the chance of the one decided.
+            seed: Makes exploring repeatable for the same rows.
+            why: Adds ``highest_value_action``, and ``why_not`` if that is not the decision.
         """
         if not is_frame(frame):
             raise DatasetError(f"decide takes a data frame, got {type(frame).__name__}. For arrays, use predict.")
@@ -68,10 +97,13 @@ class Policy:
         rows = with_index(frame)
         if action_mask is None:
             action_mask = mask_in(rows, dict(self.schema.pins).get("action_mask", ""))
-        answers = self._answer(self._valued, rows, None, action_mask, acts=True)
-        columns = {name: labels[answers[:, 0].astype(int)] for name, labels in self.schema.actions.by_column().items()}
-        if self.readout.network.head is not None:
-            columns["expected_value" if "value" in columns else "value"] = answers[:, 1]
+        advice = self._advice(self._input(rows, None, action_mask, True), explore, seed)
+        columns = {name: labels[advice.action.numpy()] for name, labels in self.schema.actions.by_column().items()}
+        if advice.value is not None:
+            columns["expected_value" if "value" in columns else "value"] = advice.value.numpy()
+        if explore is not None:
+            columns["action_prob"] = advice.chance.numpy()
+        columns |= advice.why_not(self.schema.actions) if why else {}
         if hasattr(type(frame), "iloc"):
             return type(frame)(columns, index=frame.index)
         return type(frame)({name: x.tolist() if x.dtype == object else x for name, x in columns.items()})
@@ -91,26 +123,28 @@ class Policy:
     def _labelled(self, given: PolicyInput) -> Tensor:
         return torch.from_numpy(self.schema.actions.answers)[self.readout.action(given)]
 
-    def _valued(self, given: PolicyInput) -> Tensor:
-        """``[B, 2]``: each row's action, and its value if there is one."""
-        features = self.readout.features(given)
-        action = self.readout.rule.choose(self.readout.network, features, self.readout.allowed(given))[:, None]
-        value = action if self.readout.network.head is None else self.readout.q_values(features).gather(1, action)
-        return torch.cat([action.float(), value.float()], 1)
+    def _advice(self, given: PolicyInput, share: float | None, seed: int | None) -> Advice:
+        if share is None and seed is not None:
+            raise ConfigError("A seed changes nothing without explore. Give both, or neither.")
+        present = (leaf if self.window == 1 else leaf[:, -1] for leaf in given.observation)
+        explorer = None if share is None else Explorer(share, seed, (x[digested(len(x))] for x in present))
+        parts = [advise(self.readout, x, self.readout.features(x), explorer) for x in self._chunks(given)]
+        return Advice(*(torch.cat(column) for column in zip(*parts, strict=True) if column[0] is not None))
 
     def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any) -> Any:
         if self.readout.network.head is None:
             raise ConfigError("A bc policy only clones the log and has no values. Train another algo for them.")
-        return self._answer(lambda batch: read(self.readout.features(batch)), observations, padding_mask, None)
+        given = self._input(observations, padding_mask, None, False)
+        return self._answer(lambda batch: read(self.readout.features(batch)), observations, given)
 
-    def _answer(
-        self,
-        read: Callable[[PolicyInput], Tensor],
-        observations: Any,
-        padding_mask: Any,
-        action_mask: Any,
-        acts: bool = False,
-    ) -> Any:
+    def _answer(self, read: Callable[[PolicyInput], Tensor], observations: Any, given: PolicyInput) -> Any:
+        return self._like(observations, torch.cat([read(batch) for batch in self._chunks(given)]))
+
+    def _like(self, observations: Any, answer: Tensor) -> Any:
+        (first,), _ = unpadded(leaves_of(observations, self.architecture.fields[:1]), None)
+        return answer.to(first.device) if isinstance(first, Tensor) else answer.numpy()
+
+    def _input(self, observations: Any, padding_mask: Any, action_mask: Any, acts: bool) -> PolicyInput:
         plan = self.architecture
         given = leaves_of(observations, plan.fields)
         given, padding_mask = unpadded(given, padding_mask)
@@ -128,15 +162,16 @@ class Policy:
             logger.warning(UNMASKED)
         for leaf, values in zip(plan.fields, leaves, strict=True):
             warn_of_oddities(leaf, (values if padding is None else values[~padding]).numpy())
-        # In chunks, so that a whole log can be passed at once.
+        return PolicyInput(tuple(leaves), padding, mask)
+
+    def _chunks(self, given: PolicyInput) -> Iterator[PolicyInput]:
+        """So that a whole log can be passed at once."""
+        plan, leaves, masks = self.architecture, given.observation, (given.padding_mask, given.action_mask)
         inputs = self.window * sum(math.prod(field.shape) for field in plan.fields)
         size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)
-        answers = []
-        for start in range(0, max(rows, 1), size):
-            masks = [None if x is None else x[start : start + size] for x in (padding, mask)]
-            answers.append(read(PolicyInput(tuple(leaf[start : start + size] for leaf in leaves), *masks)))
-        answer = torch.cat(answers)
-        return answer.to(given[0].device) if isinstance(given[0], Tensor) else answer.numpy()
+        for start in range(0, max(len(leaves[0]), 1), size):
+            parts = [None if x is None else x[start : start + size] for x in masks]
+            yield PolicyInput(tuple(leaf[start : start + size] for leaf in leaves), *parts)
 
     def _padding(self, padding: Tensor | None, rows: int) -> Tensor | None:
         if padding is None:

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -22,6 +23,8 @@ from offrl.errors import ConfigError
 from offrl.evaluation.logs import align, batches, read_log, run_of
 from offrl.files import atomic_path
 from offrl.names import MissingFieldError
+from offrl.policy.advice import REASONS, advise
+from offrl.policy.exploring import Explorer, digested
 from offrl.policy.oddities import UNMASKED
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import Transitions
@@ -29,6 +32,7 @@ from offrl.replay.transitions import Transitions
 logger = logging.getLogger(__name__)
 
 Columns = dict[str, NDArray[Any]]
+Indices = NDArray[np.int64]
 LARGE_BYTES = 10**8
 
 
@@ -58,10 +62,27 @@ def read_rows(
     return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy), False
 
 
-def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actions: bool, quantiles: bool) -> None:
-    """One row for each logged step of ``data``, which is aligned with the policy."""
-    as_table = path.suffix.lower() == ".csv"
-    predictions = _predictions(policy, data, logged_actions, quantiles, as_table)
+def write_predictions(
+    policy: Policy,
+    data: Dataset,
+    path: Path,
+    *,
+    logged_actions: bool,
+    quantiles: bool,
+    explore: float | None = None,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """One row for each logged step of ``data``, which is aligned with the policy.
+
+    Gives the count of each reason in ``why_not``, and any facts about exploring.
+    """
+    as_table, store, totals = path.suffix.lower() == ".csv", data.logged, Counter[str]()
+    # Interleaved episodes go back to the file's own order.
+    order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(store.actions))
+    some = store.rows[order[digested(len(order))]]
+    explorer = None if explore is None else Explorer(explore, seed, (x[some] for x in store.observations.values()))
+    answers = _answers(policy, data, order, explorer, totals, logged_actions=logged_actions, quantiles=quantiles)
+    predictions = (_arranged(policy, data, *answer, as_table) for answer in answers)
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning(UNMASKED)
     if as_table:
@@ -69,6 +90,11 @@ def write_predictions(policy: Policy, data: Dataset, path: Path, *, logged_actio
     else:
         attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
         write_batches(path, _announced(predictions, len(data.logged.actions)), attributes)
+    facts: dict[str, Any] = {"why_not": {reason: totals[reason] for reason in REASONS if reason and totals[reason]}}
+    if explorer:
+        facts["explore"] = {"share": explorer.share, "seed": explorer.seed, "rows": totals["explored"]}
+        facts["explore"] |= {"cost": totals.get("cost"), "value": totals.get("value")}
+    return facts
 
 
 def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
@@ -78,40 +104,59 @@ def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
     return chain([first], predictions)
 
 
-def _predictions(
-    policy: Policy, data: Dataset, logged_actions: bool, quantiles: bool, as_table: bool
-) -> Iterator[Columns]:
-    store, actions = data.logged, policy.schema.actions
+def _answers(
+    policy: Policy,
+    data: Dataset,
+    order: Indices,
+    explorer: Explorer | None,
+    totals: Counter[str],
+    *,
+    logged_actions: bool,
+    quantiles: bool,
+) -> Iterator[tuple[Indices, Indices, Columns]]:
+    """Each batch's steps, their actions and their columns. It adds to ``totals`` as it goes."""
+    store, actions, readout = data.logged, policy.schema.actions, policy.readout
     transitions = Transitions(store, window=policy.window)
     rows, steps, episodes = torch.from_numpy(store.rows), torch.from_numpy(store.steps), store.episodes
-    # Interleaved episodes go back to the file's own order.
-    order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(rows))
-    labels = actions.by_column() if data.is_table or policy.schema.pins else {}
     with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
         for batch in batches(policy, order):
-            decision, index = policy.readout(transitions.policy_input(rows[batch], steps[batch])), batch.numpy()
-            action = decision.action.numpy()
+            given, index = transitions.policy_input(rows[batch], steps[batch]), batch.numpy()
+            advice = advise(readout, given, features := readout.features(given), explorer)
+            action = advice.action.numpy()
             columns = {"row": data.file_rows[index], "episode": episodes[index], "step": steps[batch].numpy()}
             if logged_actions:
                 columns["logged_actions"] = actions.answers[store.actions[index]]
             columns["actions"] = actions.answers[action]
             if actions.names:
                 columns["action_names"] = np.array(actions.names, object)[action]
-            if decision.q_values is not None:
-                q_values = decision.q_values.numpy()
-                columns |= {"values": q_values[np.arange(len(action)), action], "q_values": q_values}
+            if explorer:
+                columns["action_prob"] = advice.chance.numpy()
+                totals["explored"] += int((advice.action != advice.usual).sum())
+            if advice.value is not None and advice.cost is not None:
+                q_values = readout.q_values(features).numpy()
+                columns |= {"values": advice.value.numpy(), **advice.why_not(actions), "q_values": q_values}
                 if quantiles:
-                    columns["quantiles"] = decision.quantiles.numpy()
-            columns = (
-                _flattened(columns, action, actions.names or list(map(spell, actions.answers))) if as_table else columns
-            )
-            own = {f"recommended_{name}": column[action] for name, column in labels.items()}
-            kept = {f"input_{x}" if x in columns or x in own else x: column[index] for x, column in data.kept.items()}
-            yield kept | own | columns
+                    columns["quantiles"] = readout.quantiles(features).numpy()
+                usual = q_values[np.arange(len(action)), advice.usual.numpy()]
+                totals.update(columns["why_not"], cost=float(advice.cost.sum()), value=float(usual.sum(dtype=float)))  # type: ignore[call-overload]
+            yield index, action, columns
             bar.update(len(action))
 
 
-def _flattened(columns: Columns, action: NDArray[np.int64], titles: Sequence[str]) -> Columns:
+def _arranged(policy: Policy, data: Dataset, index: Indices, action: Indices, columns: Columns, table: bool) -> Columns:
+    """The input's own columns, the decision in its labels, and then the rest."""
+    actions = policy.schema.actions
+    if table:
+        columns = _flattened(columns, action, actions.names or list(map(spell, actions.answers)))
+    labels = actions.by_column() if data.is_table or policy.schema.pins else {}
+    if labels and "action_prob" in columns:  # They count within this file alone, and would misorder the next log.
+        columns = {name: column for name, column in columns.items() if name not in ("episode", "step")}
+    own = {f"recommended_{name}": column[action] for name, column in labels.items()}
+    kept = {f"input_{x}" if x in columns or x in own else x: column[index] for x, column in data.kept.items()}
+    return kept | own | columns
+
+
+def _flattened(columns: Columns, action: Indices, titles: Sequence[str]) -> Columns:
     """A table has a column for each action's value, and the quantiles of the chosen action alone."""
     table = {name.removesuffix("s"): column for name, column in columns.items() if column.ndim == 1}
     if "q_values" in columns:

@@ -74,9 +74,9 @@ def announce_start(run: Run) -> None:
     drifted = [(name, change) for name, change in changes if change and change["drifted"]]
     for name, change in drifted[:MOST_SAID]:
         before, now = (format(change[x], ".1%" if "share" in change["measure"] else ".4g") for x in ("before", "now"))
-        logger.info("Drift in %s: the %s was %s, and is %s in the new steps.", name, change["measure"], before, now)
+        logger.warning("Drift in %s: the %s was %s, and is %s in the new steps.", name, change["measure"], before, now)
     if drifted[MOST_SAID:]:
-        logger.info("Also drifted: %s.", listing(name for name, _ in drifted[MOST_SAID:]))
+        logger.warning("Also drifted: %s.", listing(name for name, _ in drifted[MOST_SAID:]))
     if facts["new_steps"] and not facts["reward"]:
         logger.info("Its log cannot be read as it was, so nothing can be said of drift.")
     elif facts["new_steps"] and not drifted:

@@ -54,13 +54,14 @@ def announce(counts: dict[str, dict[str, int]]) -> None:
     for rule, count in counts.items():
         if not count["applies"]:
             logger.warning("The rule %r forbids nothing in any row of this log. Check its numbers and units.", rule)
-        else:
-            logger.info(
-                f"The rule {rule!r} applies in {count['applies']:,} of the log's {count['rows']:,} rows, and "
-                f"{count['broken']:,} broke it."
-                + " They still teach what those actions lead to."
-                * (count["broken"] > 0)
+            continue
+        found = f"The rule {rule!r} applies in {count['applies']:,} of the log's {count['rows']:,} rows"
+        if count["broken"]:
+            logger.warning(
+                "%s, and %s broke it. They still teach what those actions lead to.", found, f"{count['broken']:,}"
             )
+        else:
+            logger.info("%s, and none broke it.", found)
 
 
 def _chunks(data: Dataset, rows: NDArray[Any]) -> Iterator[tuple[int, PolicyInput]]:

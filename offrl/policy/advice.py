@@ -1,0 +1,79 @@
+"""A recommendation for each row, with its chance, and why it is not the action with the highest value."""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offrl.actions import Actions
+from offrl.cells import Array
+from offrl.policy.exploring import Explorer
+from offrl.policy.readout import Readout
+from offrl.replay.transitions import PolicyInput
+
+REASONS = ("", "forbidden", "rarely logged", "too risky", "exploring")
+
+
+class Advice(NamedTuple):
+    """Each is ``[B]``. A cloning policy has no values, and so nothing after ``chance``."""
+
+    action: Tensor  # Numbered from 0.
+    usual: Tensor  # The action without exploring.
+    chance: Tensor  # Of ``action``.
+    value: Tensor | None = None
+    highest: Tensor | None = None  # The action with the highest value, allowed or not.
+    reason: Tensor | None = None  # Its place in REASONS.
+    cost: Tensor | None = None  # The value that exploring is expected to lose.
+
+    def why_not(self, actions: Actions) -> dict[str, Array]:
+        """The columns that name the action with the highest value, and say why it was passed over."""
+        if self.highest is None or self.reason is None:
+            return {}
+        labels = np.array(actions.names, object) if actions.names else actions.answers
+        reasons = np.array(REASONS, object)
+        return {"highest_value_action": labels[self.highest.numpy()], "why_not": reasons[self.reason.numpy()]}
+
+
+def advise(readout: Readout, given: PolicyInput, features: Tensor, explorer: Explorer | None) -> Advice:
+    mask = readout.allowed(given)
+    scores = readout.rule.scores(readout.network, features, mask)
+    allowed = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
+    action = usual = scores.argmax(1)
+    chances = torch.zeros_like(scores, dtype=torch.float64).scatter(1, usual[:, None], 1)
+    if explorer:
+        action = explorer.draw(chances := explorer.chances(usual, allowed))
+    if readout.network.head is None:
+        return Advice(action, usual, _at(chances, action))
+    values = readout.q_values(features)
+    highest = torch.where(_at(values, action) == values.amax(1), action, values.argmax(1))
+    reason = torch.zeros_like(action)
+    for name, applies in {  # Of several, the last counts.
+        "rarely logged": highest != action,
+        "too risky": _too_risky(readout, features, mask, scores, usual, highest),
+        "exploring": highest == usual,
+        "forbidden": ~_at(allowed, highest),
+        "": highest == action,
+    }.items():
+        reason[applies] = REASONS.index(name)
+    cost = _at(values, usual) - (chances * values).sum(1)
+    return Advice(action, usual, _at(chances, action), _at(values, action), highest, reason, cost)
+
+
+def _too_risky(
+    readout: Readout, features: Tensor, mask: Tensor | None, scores: Tensor, usual: Tensor, highest: Tensor
+) -> Tensor:
+    """Where caution did more than rarity to put ``highest`` behind ``usual``."""
+    if readout.rule.level == 1 and not readout.rule.pessimistic:
+        return torch.zeros_like(usual, dtype=torch.bool)
+    without_rarity = copy.deepcopy(readout.rule)
+    without_rarity.numbers[2] = 0
+    cautious = without_rarity.scores(readout.network, features, mask)
+    values = readout.q_values(features) / readout.network.architecture.scale
+    for_risk, for_rarity = (_at(price, highest) - _at(price, usual) for price in (values - cautious, cautious - scores))
+    return for_risk > for_rarity
+
+
+def _at(table: Tensor, action: Tensor) -> Tensor:
+    return table.gather(1, action[:, None])[:, 0]
