@@ -37,7 +37,7 @@ class Explorer:
     def chances(self, usual: Tensor, allowed: Tensor) -> Tensor:
         """``[B, A]`` float64, from the policy's ``[B]`` actions and the ``[B, A]`` mask."""
         others = (allowed.sum(1, keepdim=True) - 1).double()
-        chances = allowed * self.share / others.clamp(min=1)
+        chances = allowed.double() * self.share / others.clamp(min=1)
         return chances.scatter(1, usual[:, None], 1 - self.share * others.clamp(max=1))
 
     def draw(self, chances: Tensor) -> Tensor:

@@ -134,7 +134,7 @@ def _answers(
                 totals["explored"] += int((advice.action != advice.usual).sum())
             if advice.value is not None and advice.cost is not None:
                 q_values = readout.q_values(features).numpy()
-                columns |= {"values": advice.value.numpy(), **advice.why_not(actions), "q_values": q_values}
+                columns |= {**advice.why_not(actions), "values": advice.value.numpy(), "q_values": q_values}
                 if quantiles:
                     columns["quantiles"] = readout.quantiles(features).numpy()
                 usual = q_values[np.arange(len(action)), advice.usual.numpy()]

@@ -41,7 +41,8 @@ def policy(tmp_path_factory):
     # The month is no feature, so the ward shows it.
     log.assign(relief=log.dose.map(SIZES), ward=log.ward.where(log.month == 0, "home")).to_csv(folder / "log.csv")
     flags = [f"--field={role}={name}" for role, name in ROLES.items()] + [f"--forbid={rule}" for rule in RULES]
-    flags += "--episode-end terminated --gamma 1 --steps 500 --lr 0.01 --hidden 32 --folds 0 --holdout 0 --json".split()
+    settings = {"episode-end": "terminated", "gamma": 1, "steps": 500, "lr": 0.01, "hidden": 32, "folds": 0}
+    flags += [*(f"--{name}={value}" for name, value in settings.items()), "--holdout=0", "--json"]
     facts = json.loads(invoke("train", "--dataset", folder / "log.csv", "--out", folder / "run", *flags).stdout)
     high = log.creatinine > 1.1
     assert facts["forbid"][RULES[0]] == {"rows": 600, "applies": high.sum(), "broken": (log.dose[high] == "high").sum()}
@@ -95,11 +96,11 @@ def test_an_onnx_graph_keeps_the_rules_and_refuses_a_row_that_allows_nothing(pol
 
 
 def test_a_pt2_graph_joins_the_rules_with_the_mask_at_the_last_step_of_its_window(tmp_path):
-    rule = "action > 0 and observation_2 > 2"
+    rule = "action > 0 and observation_2 > 5"  # No logged row is above 5.
     policy = offrl.train(random_log(masks=True), tmp_path / "run", steps=1, window=2, forbid=rule, **TINY)
     offrl.export(policy, tmp_path / "a.pt2")
     graph = torch.export.load(tmp_path / "a.pt2").module()
-    windows, padding = torch.tensor([[[0.0, 0, 1], [0, 0, 3]], [[0, 0, 3], [0, 0, 1]]]), torch.zeros(2, 2, dtype=bool)
+    windows, padding = torch.tensor([[[0.0, 0, 1], [0, 0, 6]], [[0, 0, 6], [0, 0, 1]]]), torch.zeros(2, 2, dtype=bool)
     assert graph(windows, padding, torch.tensor([[1, 1, 1, 1], [0, 0, 1, 0]]).bool())[0].tolist() == [0, 2]
     with pytest.raises(RuntimeError, match="or the rules none"):
         graph(windows, padding, torch.tensor([[0, 1, 1, 1]] * 2).bool())

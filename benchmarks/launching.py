@@ -1,0 +1,123 @@
+"""Rules, exploring and retraining on the business table, against the true revenue.
+
+    python benchmarks/launching.py rules|retraining|noise [--logs 3] [--steps 3000]
+
+rules: what a rule costs, whether any way of serving breaks it, and the stated cost of exploring beside the true one.
+retraining: a short run on a month more, from the earlier run and from nothing.
+noise: the verdict on a run that starts from weights which have learnt pure noise by heart.
+"""
+
+import argparse
+import json
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import torch
+from cross_fitting import FIELDS
+from harness import RESULTS, ROOT, record, table
+
+import offrl
+from offrl.serving.predict import read_rows, write_predictions
+
+sys.path.append(str(ROOT / "datasets"))
+import subscriptions
+
+RULE, EXPLORE, CUSTOMERS = "plan == 'basic' and discount_pct > 10", 0.1, 30_000
+
+
+def revenue(decide):
+    return subscriptions.truth(decide, CUSTOMERS).revenue.mean()
+
+
+def logs(seed):
+    """24 months, and 25."""
+    log = subscriptions.export(25, seed=seed)
+    return log[log.month < log.month.max()], log
+
+
+def served(policy, rows, folder):
+    """Each row's discount, from Python, from `offrl predict --explore`, and from ONNX."""
+    rows.to_csv(folder / "rows.csv", index=False)
+    data, _ = read_rows(policy, folder / "rows.csv", {})
+    write_predictions(policy, data, folder / "out.csv", logged_actions=False, quantiles=False, explore=EXPLORE, seed=0)
+    offrl.export(policy, folder / "policy.onnx")
+    session = onnxruntime.InferenceSession(folder / "policy.onnx")
+    feed = {x.name: rows[x.name].to_numpy(object if "string" in x.type else "f4") for x in session.get_inputs()}
+    labels = json.loads(session.get_modelmeta().custom_metadata_map["offrl"])["action_labels"]
+    exported = np.array([discount for _, discount in labels])[session.run(["action"], feed)[0]]
+    return [policy.decide(rows).discount_pct, pd.read_csv(folder / "out.csv").recommended_discount_pct, exported]
+
+
+def exploring(policy):
+    """The true revenue when it explores, and the stated cost of each decision, summed as the revenue is."""
+    costs = []
+
+    def decide(rows):
+        decided = policy.decide(rows, explore=EXPLORE, seed=0)
+        costs.append(policy.decide(rows).value.sum() - decided.value.sum())
+        return decided
+
+    return revenue(decide), np.dot(costs, subscriptions.GAMMA ** np.arange(len(costs))) / CUSTOMERS
+
+
+def rules(seed, steps, folder):
+    log, options = logs(seed)[0], {"field": FIELDS, "gamma": subscriptions.GAMMA, "steps": steps, "seed": seed}
+    free = offrl.train(log, folder / "free", folds=0, holdout=0, **options)
+    ruled = offrl.train(log, folder / "ruled", folds=0, holdout=0, forbid=RULE, **options)
+    basic, kept = (log.plan == "basic").to_numpy(), revenue(ruled.decide)
+    explored, stated = exploring(ruled)
+    return {
+        "free": revenue(free.decide),
+        "with the rule": kept,
+        "breaches without it": int((free.decide(log).discount_pct[basic] > 10).sum()),
+        "breaches with it": int(sum((np.asarray(x)[basic] > 10).sum() for x in served(ruled, log, folder))),
+        "true cost of exploring": kept - explored,
+        "stated cost": stated,
+    }
+
+
+def retraining(seed, steps, folder):
+    (log, newer), short = logs(seed), steps // 10
+    options = {"field": FIELDS, "gamma": subscriptions.GAMMA, "seed": seed, "folds": 0, "holdout": 0}
+    policies = {
+        "earlier run": offrl.train(log, folder / "old", steps=steps, **options),
+        "a tenth of the updates, from it": offrl.train(newer, folder / "new", steps=short, from_run=folder / "old"),
+        "from nothing": offrl.train(newer, folder / "cold", steps=short, **options),
+    }
+    return {name: revenue(policy.decide) for name, policy in policies.items()}
+
+
+def noise(seed, steps, folder):
+    """No policy gains anything here. The new log is the old one, shuffled, with a tenth more."""
+    random = np.random.default_rng(seed)
+    log = pd.DataFrame(random.normal(size=(1100, 11)), columns=[*(f"x{place}" for place in range(10)), "reward"])
+    log["action"] = random.integers(2, size=len(log))
+    offrl.train(log[:1000], folder / "old", one_step=True, steps=steps, hidden=(64, 64), lr=0.003, folds=2, seed=seed)
+    log.sample(frac=1, random_state=seed).to_csv(folder / "newer.csv", index=False)
+    policy = offrl.train(folder / "newer.csv", folder / "new", from_run=folder / "old", steps=steps // 10)
+    found, unfolded = offrl.evaluate(policy), log.reward[policy.predict(log) == log.action].mean() - log.reward.mean()
+    low, high = found["gain_interval"]
+    return {"gain on its own rows": unfolded, "gain": found["gain"], "low": low, "high": high}
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (rules, retraining, noise)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--logs", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=3000)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    results = []
+    for seed in range(arguments.logs):
+        with tempfile.TemporaryDirectory() as folder:
+            figures = parts[arguments.part](seed, arguments.steps, Path(folder))
+        results.append({"seed": seed} | {name: np.round(figure, 2).item() for name, figure in figures.items()})
+    text = table(list(results[0]), [list(row.values()) for row in results])
+    record(RESULTS / f"launching_{arguments.part}.json", {"steps": arguments.steps, "rows": results}, text)
