@@ -18,7 +18,7 @@ from torch import Tensor
 from offrl.cells import Cells, folded, parse_number, spell
 from offrl.errors import ConfigError, DatasetError
 from offrl.expressions import OPERATORS, Expression, suggestion
-from offrl.names import listing
+from offrl.names import MissingFieldError, listing
 from offrl.replay.transitions import PolicyInput
 from offrl.schema import GAPS, Feature, Schema
 
@@ -110,7 +110,12 @@ def with_empty_levels(schema: Schema, rules: Sequence[str]) -> Schema:
 class _Compiler:
     def __init__(self, schema: Schema, rule: str, others: Iterable[str]) -> None:
         self.actions, columns = schema.actions.by_column(), dict(_columns(schema))
-        self.expression = Expression.parse(rule, dict.fromkeys([*self.actions, *columns, *others]))
+        try:
+            others = others if schema.feature_names else ()
+            self.expression = Expression.parse(rule, dict.fromkeys([*self.actions, *columns, *others]))
+        except MissingFieldError as error:
+            hint = " The log names no features, so a vector's go by their place, and an image has none."
+            raise ConfigError(f"{error}{hint * (not schema.feature_names)}") from None
         named = [name for name in self.expression.columns.values() if name not in self.actions]
         for name in (name for name in named if name not in columns):
             raise ConfigError(

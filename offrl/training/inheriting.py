@@ -19,7 +19,7 @@ from offrl.cells import Cells
 from offrl.data.dataset import Dataset, aligned
 from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
 from offrl.models.network import Network
-from offrl.names import listing, split_names
+from offrl.names import listing, plain, split_names
 from offrl.schema import Feature, Leaf, feature_order
 from offrl.training.config import Config, checked_option, flag, shown
 from offrl.training.defaults import split
@@ -94,6 +94,11 @@ def widened(old: Run, data: Dataset) -> Dataset:
     actions = data.schema.actions
     if data.options.action_base is not None:  # As `Run.aligned` has it.
         actions = replace(actions, base=schema.actions.base)
+    if schema.actions.labels and not (schema.actions.names or schema.actions.one_hot or actions.labels):
+        # Labels such as 0 and 2 were read as counting from 0, which would make up an action 1.
+        taken, places = np.unique(data.logged.actions, return_inverse=True)
+        actions = replace(actions, count=len(taken), labels=tuple((actions.base + x,) for x in taken.tolist()))
+        data = replace(data, logged=replace(data.logged, actions=places))
     schema = replace(schema, leaves=leaves, actions=_wider_actions(schema.actions, actions))
     return aligned(replace(data, schema=replace(data.schema, actions=actions)), schema, renamed=renamed)
 
@@ -102,7 +107,10 @@ def _wider_leaf(leaf: Leaf, found: Leaf, renamed: bool) -> Leaf:
     features = leaf.features
     if features and found.features:
         order = feature_order([x.name for x in found.features], [x.name for x in features], renamed=renamed)
-        features = tuple(_wider_feature(x, found.features[place]) for x, place in zip(features, order, strict=True))
+        pairs = list(zip(features, (found.features[place] for place in order), strict=True))
+        if moved := [f"{now.name} as {before.name}" for before, now in pairs if plain(now.name) != plain(before.name)]:
+            logger.warning("--from keeps the features, so it reads %s. For others, train without it.", listing(moved))
+        features = tuple(_wider_feature(*pair) for pair in pairs)
     states = None if leaf.states is None else max(leaf.states, found.states or 0)
     dtype = found.dtype if found.dtype.startswith("float") and not leaf.dtype.startswith("float") else leaf.dtype
     return Leaf(key=leaf.key, shape=leaf.shape, dtype=leaf.dtype if states else dtype, states=states, features=features)

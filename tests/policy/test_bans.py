@@ -121,6 +121,8 @@ def test_columns_without_names_go_by_their_place_and_a_window_by_its_last_step()
     windows = torch.tensor([[[0.0, 3, 0], [0, 1, 0]], [[0, 1, 0], [0, 3, 0]]])
     given = PolicyInput((windows,), torch.zeros(2, 2, dtype=torch.bool), torch.tensor([[False, True, True, True]] * 2))
     assert bans.within(given).tolist() == [[False, True, True, True], [False, True, False, False]]
+    with pytest.raises(offrl.ConfigError, match=r"observation_2\. The log names no features"):
+        check_choices(random_log(), ["speed > 2 and action >= 2"])
 
 
 def test_only_the_next_choice_is_masked_and_a_return_stops_before_a_forbidden_action():

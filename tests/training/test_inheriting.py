@@ -122,6 +122,17 @@ def test_what_cannot_be_carried_on_is_refused(old, tmp_path):
         offrl.train(NEWER.drop(columns="usage"), tmp_path / "a", from_run=old.path)
 
 
+@pytest.mark.parametrize(
+    ("before", "now", "titles"),
+    [([0, 1], [0, 2], "0 1 2"), ([0, 10, 25], [0, 15], "0 10 25 15"), ([0, 2, 50], [0, 2], "0 2 50")],
+)
+def test_numbered_actions_keep_their_numbers(old, before, now, titles):
+    first, newer = (read(old, months(0, 9, offers=offers)) for offers in (before, now))
+    data = widened(replace(old, architecture=replace(old.architecture, schema=first.schema)), newer)
+    assert data.schema.actions.titles == tuple(titles.split())
+    assert sorted(set(data.schema.actions.answers[data.store.actions])) == now
+
+
 def test_a_run_of_the_first_release_can_be_carried_on(tmp_path):
     home = Path(__file__).parent.parent / "compatibility/format_1"
     old = offrl.load_policy(home / "runs/few_states")
