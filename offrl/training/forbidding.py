@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.data.store import Store
+from offrl.names import split_names
 from offrl.policy.bans import Bans
 from offrl.replay.transitions import PolicyInput
 
@@ -29,7 +29,9 @@ def permitted(data: Dataset, rules: Sequence[str]) -> NDArray[np.bool_] | None:
 
 def check_choices(data: Dataset, rules: Sequence[str]) -> None:
     """Refuse a log with a row in which nothing is allowed."""
-    if not (bans := Bans(data.schema, rules, data.uses)):
+    pins = dict(data.schema.pins)  # A later table may spell the features and actions in another way.
+    known = {name for role in ("observation", "action") for name in split_names(pins.get(role, ""))}
+    if not (bans := Bans(data.schema, rules, [name for name in data.uses if name not in known])):
         return
     order = data.file_rows.argsort(kind="stable")
     source = Path(data.sources[0]).name if len(data.sources) == 1 else "its file" if data.sources else "the log"
@@ -65,7 +67,7 @@ def announce(counts: dict[str, dict[str, int]]) -> None:
 
 
 def _chunks(data: Dataset, rows: NDArray[Any]) -> Iterator[tuple[int, PolicyInput]]:
-    store: Store = data.logged
+    store = data.logged
     size = max(CHUNK_VALUES // (data.num_actions + sum(leaf[:1].size for leaf in store.observations.values())), 1)
     for start in range(0, len(rows), size):
         part = rows[start : start + size]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import offrl
+from offrl.data.dataset import aligned
 from offrl.policy.bans import Bans, with_empty_levels
 from offrl.replay.transitions import PolicyInput, Transitions
 from offrl.schema import align
@@ -109,6 +110,16 @@ def test_a_row_that_allows_nothing_is_named_with_its_values_and_the_rules_that_a
         check_choices(DATA, rules)
     assert "row 1 of the log (counting from 0), where creatinine is 1.2, ward is south" in str(error.value)
     assert [rule in str(error.value) for rule in rules] == [True, False, True]
+
+
+def test_a_rule_holds_for_a_table_that_spells_its_columns_in_another_way():
+    upper = offrl.load_dataset(
+        LOG.rename(columns={"ward": "WARD"}),
+        field=ROLES | {"observation": "WARD,creatinine,smoker,last dose,zip"},
+        one_step=True,
+    )
+    with pytest.raises(offrl.DatasetError, match=r"row 1 .* ward is south"):
+        check_choices(aligned(upper, DATA.schema), ["Ward == 'south' and mg >= 0"])
 
 
 def test_logged_rows_that_break_a_rule_are_counted():
