@@ -135,7 +135,7 @@ def _support(judge: Judge, choices: Choices, weights: Weights, heard: Hearing) -
         "unsupported_share": float(visits @ weights.ratios.unsupported / visits.sum()),
         "unsupported_steps": float(visits @ weights.ratios.unsupported),
         "drift_share": heard.testimony and heard.testimony.drift,
-        "extrapolated_share": heard.guessed,
+        "extrapolated_share": weights.extrapolation,
         "never_logged_actions": (np.flatnonzero(never > ROUNDING) + actions.base).tolist(),
         "never_logged_steps": float(never.sum()),
         "logging_policy": "logged" if judge.believed else "fitted",

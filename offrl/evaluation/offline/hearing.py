@@ -13,8 +13,6 @@ from offrl.evaluation.offline.weighting import missed
 from offrl.evaluation.offline.witness import Testimony
 
 EXTRAPOLATING = 0.1  # The negative share of the weights from which the simulator is relied on in full.
-FAITHFUL = 0.8  # The share of the logged errors that a simulator must foresee, to vouch for an extrapolation.
-AGREEING = 0.125  # Or else the share of the gain within which it must agree with the solve.
 
 
 class Hearing(NamedTuple):
@@ -25,31 +23,25 @@ class Hearing(NamedTuple):
     values: Floats  # [M]
     testimony: Testimony | None
     credit: float  # How far the simulator is believed, from 0 to 1.
-    guessed: float  # The negative share of the weights, unless the simulator vouches for the estimate.
     doubted: bool  # Whether a witness lay outside the interval.
 
 
 def hear(judge: Judge, choices: Choices, weights: Weights) -> Hearing:
     """``weights`` are those of the chances in ``choices``."""
-    heard = _as_served(judge, choices, _hear(judge, choices.chances, weights))
-    if heard.testimony is None:
-        return heard
-    answers = heard.value.mean, heard.fitted, float(heard.testimony.returns.mean())
-    agreed = np.ptp(answers) < AGREEING * (heard.value.mean - judge.baseline(judge.rewards).mean)
-    return heard._replace(guessed=0.0) if agreed else heard
+    return _as_served(judge, choices, _hear(judge, choices.chances, weights))
 
 
 def _hear(judge: Judge, chances: Matrix, weights: Weights) -> Hearing:
     points, rewards, witness = judge.points, judge.rewards, judge.witness
     testimony = witness.testify(chances, weights.ratios.used > 0, judge.seed) if witness else None
     forecast = testimony.forecast if testimony else None
-    value, values = weights.value(rewards, forecast=forecast), weights.values(rewards, forecast)
+    explained = _explained(weights, rewards, testimony) if testimony else 0.0
+    value, values = weights.value(rewards, forecast=forecast, foreseen=explained), weights.values(rewards, forecast)
     fitted, errors, unknown, doubts = value.mean, weights.solution.errors(rewards, values), 0.0, []
-    credit = explained = 0.0
+    credit = 0.0
     if testimony:
         # The simulator moves the estimate only where the solve extrapolates. A faithful one is heard anywhere.
         reliance = min(weights.extrapolation / EXTRAPOLATING, 1)
-        explained = _explained(weights, weights.solution.errors(rewards, testimony.forecast), testimony.errors)
         credit = max(reliance, explained)
         value = _calibrated(value, weights, testimony, reliance)
         errors = errors - reliance * weights.solution.errors(testimony.errors, weights.values(testimony.errors))
@@ -60,8 +52,7 @@ def _hear(judge: Judge, chances: Matrix, weights: Weights) -> Hearing:
     # A witness has noise of its own, so only what lies beyond one standard error counts.
     below, above = (max(sign * doubt - value.margin / 2 for doubt in doubts) for sign in (-1, 1))
     widened = replace(value, below=value.below + unknown + max(below, 0), above=value.above + unknown + max(above, 0))
-    guessed = weights.extrapolation * (explained < FAITHFUL)
-    return Hearing(widened, fitted, values, testimony, credit, guessed, doubted=max(below, above) > value.margin / 2)
+    return Hearing(widened, fitted, values, testimony, credit, doubted=max(below, above) > value.margin / 2)
 
 
 def _as_served(judge: Judge, choices: Choices, heard: Hearing) -> Hearing:
@@ -75,13 +66,13 @@ def _as_served(judge: Judge, choices: Choices, heard: Hearing) -> Hearing:
     value, own = heard.value, _hear(judge, choices.served, weights)
     below = max(value.below, value.mean - own.value.mean + own.value.below)
     above = value.above + max(own.value.mean - value.mean, 0) / (2 * choices.folds - 1)
-    guessed = max(heard.guessed, own.guessed)
-    return heard._replace(value=replace(value, below=below, above=above), testimony=own.testimony, guessed=guessed)
+    return heard._replace(value=replace(value, below=below, above=above), testimony=own.testimony)
 
 
-def _explained(weights: Weights, logged: Floats, simulated: Floats) -> float:
-    """The share of the variance of a forecast's ``[N]`` logged errors that its simulated errors foresee."""
-    (own, shared), (_, other) = np.cov(logged, simulated, aweights=np.abs(weights.steps), ddof=0)
+def _explained(weights: Weights, rewards: Floats, testimony: Testimony) -> float:
+    """The share of the variance of the forecast's logged errors that its simulated errors foresee."""
+    logged = weights.solution.errors(rewards, testimony.forecast)
+    (own, shared), (_, other) = np.cov(logged, testimony.errors, aweights=np.abs(weights.steps), ddof=0)
     return float(max(shared, 0) ** 2 / (own * other)) if own * other else 0.0
 
 

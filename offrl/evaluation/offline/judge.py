@@ -1,6 +1,6 @@
 """The judge: all that is learnt from a log before any policy is looked at, and what it then makes of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from offrl.evaluation.offline import chances, inputs
 from offrl.evaluation.offline.basis import Basis, Features, Table, learn_features
 from offrl.evaluation.offline.endings import cut_evenly, has_deadline, with_deadline
 from offrl.evaluation.offline.intervals import ROUNDING, Uncertain
+from offrl.evaluation.offline.misfit import Neighbours
 from offrl.evaluation.offline.points import Floats, Indices, Matrix, Points
 from offrl.evaluation.offline.preparing import sample
 from offrl.evaluation.offline.simulator import Simulator
@@ -25,6 +26,8 @@ FULL, QUICK = (300_000, 2**31), (20_000, 2**26)
 TABLE_ENTRIES, SINGLETONS = 128, 0.05
 # The solve's penalty, when values are fitted from nothing and when a forecast of them is corrected.
 LOOSE, FIRM = 0.03, 1.0
+# The visits that are taken to be misplaced for each negative one. At least 2 are: it, and the one that offsets it.
+MISPLACED = 6.0
 
 Among = NDArray[np.bool_] | None  # [E], a subset of the episodes.
 
@@ -36,6 +39,7 @@ class Weights:
     solution: Solution
     ratios: chances.Ratios
     visits: Floats  # [N], the policy's discounted visits in an episode that each point stands for.
+    overreach: float  # The negative visits that it takes to reach the policy from the log, with no forecast to lean on.
 
     @property
     def steps(self) -> Floats:
@@ -47,10 +51,13 @@ class Weights:
         """The share of the visits that is negative. Weights that only average logged steps have none."""
         return float(np.maximum(-self.visits, 0).sum() / np.abs(self.visits).sum())
 
-    def value(self, rewards: Floats, among: Among = None, *, forecast: Floats | None = None) -> Uncertain:
+    def value(
+        self, rewards: Floats, among: Among = None, *, forecast: Floats | None = None, foreseen: float = 0.0
+    ) -> Uncertain:
         """The expected discounted sum of the ``[N]`` rewards, from the starts of those episodes.
 
-        Given a ``[M]`` forecast of the values, the solve finds only its error.
+        Given a ``[M]`` forecast of the values, the solve finds only its error. ``foreseen`` is the share of the
+        errors that a simulator foresees, and so vouches for.
         """
         solution, points = self.solution, self.solution.points
         shares, values = _shares(points, among), self.values(rewards, forecast)
@@ -60,7 +67,15 @@ class Weights:
         terms = _mean_terms(starts, shares) + len(starts) * points.per_episode(weights * errors)
         # Where the logger stood in, nothing is known of the policy's own action.
         bias = span(points, rewards) * (min(float(np.abs(visits) @ self.ratios.unsupported), 1) + ROUNDING)
+        if self.overreach:
+            bias += MISPLACED * self.overreach * self._neighbours.misfit(errors) * (1 - foreseen)
         return Uncertain(terms, _unseen(solution, visits, errors), bias, bias)
+
+    @cached_property
+    def _neighbours(self) -> Neighbours:
+        basis, episodes = self.solution.basis, self.solution.points.episodes
+        assert isinstance(basis, Features)
+        return Neighbours.of(basis.matrix, episodes, self.steps, self.ratios.used)
 
     def values(self, rewards: Floats, forecast: Floats | None = None) -> Floats:
         """``[M]``."""
@@ -130,6 +145,8 @@ class Judge:
         if found is None and self.limited:  # Too few steps show the deadline. The logger stands in throughout.
             ones = np.ones(self.points.acted)
             return self._weights(chances.Ratios(ratios.plain, ones, ones), LOOSE)
+        if found and correcting and (plain := self._weights(ratios, LOOSE)):
+            return replace(found, overreach=plain.overreach)
         return found
 
     @cached_property
@@ -142,7 +159,9 @@ class Judge:
         points, solution = self.points, solve(self.points, self.basis, ratios.used, penalty)
         if solution is None:
             return None
-        return Weights(solution=solution, ratios=ratios, visits=solution.visits(_shares(points, None), points.starts))
+        visits = solution.visits(_shares(points, None), points.starts)
+        overreach = float(np.maximum(-visits, 0).sum()) * isinstance(self.basis, Features)
+        return Weights(solution=solution, ratios=ratios, visits=visits, overreach=overreach)
 
     def baseline(self, rewards: Floats, among: Among = None) -> Uncertain:
         """The mean logged return, with episodes that were cut off continued at the logger's values."""

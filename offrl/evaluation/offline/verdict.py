@@ -9,7 +9,6 @@ from offrl.evaluation.offline.result import Verdict
 FEWEST_EPISODES = 10
 MOST_UNSUPPORTED = 0.15  # The share of the policy's steps.
 MOST_NEVER_LOGGED = 0.05  # Steps in an episode.
-MOST_EXTRAPOLATED = 0.05  # The negative share of the weights.
 RARELY = 0.1  # A logger that leaves its usual action less often than this hardly explores.
 
 NEARER = "A policy that stays nearer to the log would help most. In training, raise --behavior-weight."
@@ -45,11 +44,6 @@ def withheld(episodes: int, support: dict[str, Any]) -> str | None:
         return f"{', and '.join(found).capitalize()}."
     if lacks_support(support):
         return f"The log has too little support: {_thin(support)}."
-    if support["extrapolated_share"] > MOST_EXTRAPOLATED:
-        return (
-            "The estimate reaches beyond the log's situations, and no learnt simulator bears "
-            "it out, so it may be far too high."
-        )
     if effective < FEWEST_EPISODES * (1 - 1e-9):
         return (
             f"The log has too little support: the estimate rests on an effective sample of {effective:.1f} "
@@ -64,7 +58,7 @@ def decide(
     """``explored`` is how often the logger leaves its likeliest action."""
     episodes, span = len(gain.terms), f"The 95% interval of the gain, {interval[0]:.3g} to {interval[1]:.3g},"
     # Leaving the log tends to flatter a policy, so it does not excuse one that loses even so.
-    if interval[1] < 0 and not withheld(episodes, support | {"drift_share": None, "extrapolated_share": 0}):
+    if interval[1] < 0 and not withheld(episodes, support | {"drift_share": None}):
         return Decision("worse", f"{span} lies below zero.")
     if (reason := withheld(episodes, support)) is None:
         if interval[0] > 0 and not trained_on:
@@ -74,12 +68,11 @@ def decide(
         return Decision(
             "inconclusive", "The policy learnt from these episodes, so its gain on them may be luck.", FRESH
         )
-    blind = lacks_support(support) or support["extrapolated_share"] > MOST_EXTRAPOLATED
+    blind = lacks_support(support)
     needed = None if trained_on or blind else episodes_needed(gain, support["effective_episodes"])
     if blind or (needed is None and max(gain.below, gain.above) > gain.margin):
-        thin = support["unsupported_share"] + (support["drift_share"] or 0) > 0.01 and interval[0] <= 0 <= interval[1]
-        if thin and not withheld(episodes, support):
-            reason = f"{span} includes zero, and thin support widens it: {_thin(support)}."
+        if interval[0] <= 0 <= interval[1] and not withheld(episodes, support) and (cause := _widening(support)):
+            reason = f"{span} includes zero, and {cause}."
         return Decision("inconclusive", reason, EXPLORE if explored < RARELY else NEARER)
     if explored < RARELY and support["effective_episodes"] < RARELY * episodes:
         return Decision("inconclusive", reason, EXPLORE, needed)
@@ -95,6 +88,16 @@ def episodes_needed(gain: Uncertain, effective: float) -> int | None:
     needed = max(episodes * max((gain.margin / clear) ** 2, FEWEST_EPISODES / effective), episodes + 1)
     unit = 10 ** max(math.floor(math.log10(needed)) - 1, 0)
     return int(math.ceil(needed / unit) * unit)
+
+
+def _widening(support: dict[str, Any]) -> str | None:
+    """The likeliest cause of the room for bias."""
+    thin, extrapolated = support["unsupported_share"] + (support["drift_share"] or 0), support["extrapolated_share"]
+    if max(thin, extrapolated) <= 0.01:
+        return None
+    if thin > extrapolated:
+        return f"thin support widens it: {_thin(support)}"
+    return "it is wide because the policy spends its time in situations that the log seldom reaches"
 
 
 def _thin(support: dict[str, Any]) -> str:

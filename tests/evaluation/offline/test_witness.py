@@ -7,6 +7,7 @@ import torch
 import offrl
 from offrl.evaluation.offline import Judge
 from offrl.evaluation.offline.intervals import Uncertain
+from offrl.evaluation.offline.misfit import Neighbours
 from offrl.evaluation.offline.networks import Perceptron, cross_entropy
 from offrl.evaluation.offline.verdict import decide
 from tests.evaluation.offline.logs import holds
@@ -94,12 +95,41 @@ def test_images_are_judged_without_a_simulator_and_a_note_says_so():
     assert holds(found["interval"], 2)
 
 
-@pytest.mark.parametrize(
-    ("gain", "extrapolated", "verdict"), [(5, 0.04, "better"), (5, 0.06, "inconclusive"), (-5, 0.06, "worse")]
-)
-def test_an_extrapolation_that_nothing_vouches_for_is_never_better(gain, extrapolated, verdict):
-    support = dict.fromkeys(("unsupported_share", "drift_share", "never_logged_steps"), 0)
-    support |= {"never_logged_actions": [], "effective_episodes": 100, "extrapolated_share": extrapolated}
-    terms = Uncertain(gain + np.tile([-1.0, 1], 50))
+@pytest.mark.parametrize(("drift", "cause"), [(0.1, "drifts into"), (0.02, "seldom reaches")])
+def test_an_interval_that_is_mostly_room_for_bias_names_the_larger_cause(drift, cause):
+    support = {"unsupported_share": 0, "drift_share": drift, "extrapolated_share": 0.05, "never_logged_steps": 0}
+    support |= {"never_logged_actions": [], "effective_episodes": 100}
+    gain = Uncertain(5 + np.tile([-1.0, 1], 50), below=6, above=6)
+    found = decide(gain, gain.interval(), support, explored=0.5, trained_on=False)
 
-    assert decide(terms, terms.interval(), support, explored=0.5, trained_on=False).verdict == verdict
+    assert (found.verdict, cause in found.reason, "nearer" in found.advice) == ("inconclusive", True, True)
+
+
+def test_misfit_is_the_error_that_like_steps_of_other_episodes_share():
+    # Two distant places, each met twice in each of 50 episodes. The 200 steps weigh alike.
+    places, episodes, ones = np.tile([0.0, 0, 9, 9], 50), np.arange(200) // 4, np.ones(200)
+    near = Neighbours.of(places[:, None].astype(np.float32), episodes, ones, ones)
+
+    # Every term is 2 / 200, so their sum is 2 and its standard error 2 / sqrt(200).
+    assert near.misfit(np.where(places > 0, 2.0, -2.0)) == pytest.approx(2 - 2 / 200**0.5)
+    assert near.misfit(np.where(episodes == 7, 5.0, 0)) == 0
+
+
+def test_the_solve_alone_makes_room_for_its_error_where_it_extrapolates(climbs):
+    def pays(heights):
+        return np.stack([np.cos(20 * heights), np.cos(40 * heights), heights > 0.2, np.abs(heights - 0.175) < 0.075])
+
+    judge, rng, missed_by_noise, missed = Judge(climbs, gamma=0.9), np.random.default_rng(1), 0, 0
+    logged = judge.points.store.observations[()][judge.points.rows[: judge.points.acted], 0].astype(np.float64)
+    for top in 0.0, 0.15, 0.2, 0.25, 0.3:
+        weights = judge.weigh(np.eye(2, dtype=np.float32)[(logged < top).astype(int)])
+        heights, truths = rng.normal(0, 0.1, 2_000), 0
+        for step in range(80):
+            truths += 0.9**step * pays(heights).mean(1)
+            heights = moved(heights, heights < top, rng)
+        for value, truth in zip(map(weights.value, pays(logged)), truths, strict=True):
+            missed_by_noise += abs(value.mean - truth) > value.margin
+            missed += not holds(value.interval(), truth)
+
+    assert missed_by_noise >= 8  # Of 20.
+    assert missed <= 4
