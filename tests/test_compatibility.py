@@ -199,7 +199,9 @@ def test_an_ensemble_that_shared_an_embedding_resumes(copied):
 def test_a_run_from_a_table_knows_its_log_and_its_held_out_episodes(copied):
     run, log, pinned = copied
     found, then = pin.command(f"eval {run} --dataset {log} --held-out"), pinned["held_out"]
-    assert found["interval"][0] < then.pop("value") < found["interval"][1]  # An estimate, from another estimator.
+    # The count and the logged return identify the episodes. The value was the guess of an estimator that is gone.
+    del then["value"]
+    assert found["reason"].startswith(f"There are too few episodes ({then['episodes']},")
     assert {name: found[name] for name in then} == pytest.approx(then, rel=1e-4)
 
 

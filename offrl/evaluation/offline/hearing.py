@@ -37,18 +37,18 @@ def _hear(judge: Judge, chances: Matrix, weights: Weights) -> Hearing:
     forecast = testimony.forecast if testimony else None
     explained = _explained(weights, rewards, testimony) if testimony else 0.0
     value, values = weights.value(rewards, forecast=forecast, foreseen=explained), weights.values(rewards, forecast)
-    fitted, errors, unknown, doubts = value.mean, weights.solution.errors(rewards, values), 0.0, []
-    credit = 0.0
+    fitted, errors, credit, unknown = value.mean, weights.solution.errors(rewards, values), 0.0, 0.0
     if testimony:
         # The simulator moves the estimate only where the solve extrapolates. A faithful one is heard anywhere.
         reliance = min(weights.extrapolation / EXTRAPOLATING, 1)
-        credit = max(reliance, explained)
+        credit, unknown = max(reliance, explained), testimony.drift * span(points, rewards)
         value = _calibrated(value, weights, testimony, reliance)
         errors = errors - reliance * weights.solution.errors(testimony.errors, weights.values(testimony.errors))
+    # Longer stretches of the log may show only a part of what the fit misses, or mislead.
+    shift = missed(points, weights.ratios.used, weights.steps, errors)
+    value, doubts = replace(value, terms=value.terms + shift), [shift, -shift]
+    if testimony:
         doubts.append(credit * float(testimony.returns.mean() - value.mean))
-        unknown = testimony.drift * span(points, rewards)
-    # Longer stretches of the log may show only a part of what the fit misses.
-    doubts.append(2 * missed(points, weights.ratios.used, weights.steps, errors))
     # A witness has noise of its own, so only what lies beyond one standard error counts.
     below, above = (max(sign * doubt - value.margin / 2 for doubt in doubts) for sign in (-1, 1))
     widened = replace(value, below=value.below + unknown + max(below, 0), above=value.above + unknown + max(above, 0))
@@ -60,12 +60,13 @@ def _as_served(judge: Judge, choices: Choices, heard: Hearing) -> Hearing:
 
     If it still looks worse than they do, it may be. If it looks better, a part of that is real: with K folds,
     1 / (2K - 1), if the loss from too few episodes and the flattery both fall as one over their number.
+    A network that memorises is flattered far more than that, so the part stops at the margin for noise.
     """
     if choices.served is None or (weights := judge.weigh(choices.served, correcting=judge.simulable)) is None:
         return heard
     value, own = heard.value, _hear(judge, choices.served, weights)
     below = max(value.below, value.mean - own.value.mean + own.value.below)
-    above = value.above + max(own.value.mean - value.mean, 0) / (2 * choices.folds - 1)
+    above = value.above + min(max(own.value.mean - value.mean, 0) / (2 * choices.folds - 1), value.margin)
     return heard._replace(value=replace(value, below=below, above=above), testimony=own.testimony)
 
 

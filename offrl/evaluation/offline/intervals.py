@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit  # type: ignore[import-untyped, unused-ignore]
+from scipy.special import chndtrix, ndtri, stdtrit  # type: ignore[import-untyped, unused-ignore]
 
 from offrl.evaluation.offline.points import Floats, Points
 
@@ -47,9 +47,21 @@ class Uncertain:
         return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5)), level) * math.sqrt(variance)
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        """It holds the truth with that chance. The room for bias is the same at any level."""
+        """It holds the truth with that chance, even if the bias is as large as the room for it."""
         margin = self.margin_at(level)
-        return self.mean - margin - self.below, self.mean + margin + self.above
+        return self.mean - _reach(margin, self.below, level), self.mean + _reach(margin, self.above, level)
+
+
+def _reach(margin: float, bias: float, level: float) -> float:
+    """The size that noise and bias together stay within (Armstrong and Kolesar 2018).
+
+    It is less than their sum, since a bias cannot push the estimate out at both ends.
+    """
+    if not 0 < margin < math.inf:
+        return margin + bias
+    error = margin / float(ndtri((1 + level) / 2))
+    errors = min(bias / error, 5)  # From there on, only one end counts.
+    return bias + error * (math.sqrt(chndtrix(level, 1, errors**2)) - errors)
 
 
 def student(freedom: float, level: float = 0.95) -> float:

@@ -206,18 +206,20 @@ def test_students_points_match_the_tables(freedom, point):
     assert student(freedom) == pytest.approx(point, abs=5e-4)
 
 
-def test_an_interval_adds_unseen_variance_under_the_root_and_bias_outside_it():
-    # The mean 1 of (0, 2, 0, 2) has variance 1/3. With 2/3 more, the margin is t(3) = 3.18.
-    interval = Uncertain(np.array([0.0, 2, 0, 2]), variance=2 / 3, below=1, above=2).interval()
+def test_an_interval_adds_unseen_variance_under_the_root():
+    # The mean 1 of (0, 2, 0, 2) has variance 1/3. With 2/3 more it is 1, and t(3) is 3.182, or 5.841 at 99%.
+    found = Uncertain(np.array([0.0, 2, 0, 2]), variance=2 / 3)
 
-    assert interval == pytest.approx((1 - 3.18 - 1, 1 + 3.18 + 2), abs=0.01)
+    assert found.interval() == pytest.approx((1 - 3.182, 1 + 3.182), abs=0.001)
+    assert found.interval(level=0.99) == pytest.approx((1 - 5.841, 1 + 5.841), abs=0.001)
 
 
-def test_a_higher_level_widens_the_noise_and_not_the_bias():
-    # The standard error is 1, and the tables' 99.5% point of t(3) is 5.841.
-    interval = Uncertain(np.array([0.0, 2, 0, 2]), variance=2 / 3, below=1, above=2).interval(level=0.99)
+@pytest.mark.parametrize(("bias", "reach"), [(0, 1.96), (0.5, 2.181), (1, 2.646), (100, 101.645), (np.inf, np.inf)])
+def test_an_end_reaches_as_far_as_noise_and_bias_do_together(bias, reach):
+    # With a standard error of 1 and a bias of 0.5: P(Z > 1.681) + P(Z < -2.681) = 0.0464 + 0.0037 = 5%.
+    interval = Uncertain(np.zeros(100_000), variance=1, above=bias).interval()
 
-    assert interval == pytest.approx((1 - 5.841 - 1, 1 + 5.841 + 2), abs=0.001)
+    assert interval == pytest.approx((-1.96, reach), abs=0.001)
 
 
 def test_the_possible_returns_follow_from_the_rewards():

@@ -49,8 +49,11 @@ def test_a_clear_loss_is_found():
     assert estimate(clone("short", "integer", -1)[0], random_log("short", "integer", 1_000)).verdict == "worse"
 
 
-@pytest.mark.parametrize(("name", "kind"), [("short", "one-hot"), ("ledge", "integer"), ("deadline", "integer")])
-def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind):
+@pytest.mark.parametrize(
+    ("name", "kind"), [("short", "one-hot"), ("short", "noisy"), ("ledge", "integer"), ("deadline", "integer")]
+)
+def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind, monkeypatch):
+    monkeypatch.setattr(judge.Judge, "simulable", False)  # It would take most of the time. The benchmark has it.
     mdp, (policy, truth) = MDPS[name], clone(name, kind, 1)
     gain = truth - mdp.value(mixed(mdp, mdp.extreme(1), 0))
     found = [estimate(policy, random_log(name, kind, 400, seed), distribution=False) for seed in range(40)]
@@ -103,8 +106,7 @@ def test_a_state_that_the_observation_hides_is_caught_by_the_importance_weights(
     episodes = [[(0, first, 0), (1, second, first)] for first in (0, 1) for second in (0, 1)]
     found = estimate(taking(1, 0), log(*episodes * 100, probabilities=0.5))
 
-    assert found.estimators["fitted_q"] == pytest.approx(0.5)
-    assert holds(found.interval, 1)
+    assert (found.estimators["fitted_q"], found.value) == pytest.approx((0.5, 1))
     assert any("disagree" in note for note in found.notes)
 
 
@@ -129,14 +131,17 @@ def test_the_luck_that_a_policy_was_trained_on_is_not_a_gain():
     assert any("trained on" in note for note in found.notes)
 
 
-@pytest.mark.parametrize("kind", ["integer", "noisy"])
-@pytest.mark.parametrize("unit", [2.0**-20, 2.0**20])  # Exact in floats: a network amplifies rounding.
-def test_the_rewards_unit_changes_only_the_unit_of_the_result(kind, unit):
+@pytest.mark.parametrize(
+    ("kind", "unit", "tolerance"),
+    # Learning amplifies the rounding of float32 rewards, of which a power of two has none.
+    [("integer", 1e-6, 1e-4), ("integer", 1e6, 1e-4), ("noisy", 2.0**-20, 1e-4), ("noisy", 1e6, 1e-2)],
+)
+def test_the_rewards_unit_changes_only_the_unit_of_the_result(kind, unit, tolerance):
     policy, data = clone("short", kind, 1)[0], random_log("short", kind, 300)
     scaled = replace(data, logged=replace(data.logged, rewards=data.logged.rewards * np.float32(unit)))
 
     assert np.divide(estimate(policy, scaled).interval, unit) == pytest.approx(
-        estimate(policy, data).interval, rel=1e-4
+        estimate(policy, data).interval, rel=tolerance
     )
 
 
