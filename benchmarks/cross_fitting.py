@@ -3,7 +3,7 @@
     python benchmarks/cross_fitting.py subscriptions|problems|lunarlander|speed [--logs 5]
 
 subscriptions: the business table, with a rule as a column and with next month's export.
-problems: short training on each problem of the reporting half. lunarlander: a careless policy, on fresh logs.
+problems: short training on each problem of the reporting half. lunarlander: four of the release's policies.
 speed: the command's CPU time, by the number of rows. Runs are kept under ``build/verdicts``.
 """
 
@@ -17,9 +17,11 @@ import sys
 import numpy as np
 import torch
 from harness import RESULTS, record, table
-from problems import CACHE, HALVES, Problem
+from problems import CACHE, HALVES, LANDERS, Problem
 
 import offrl
+from offrl.evaluation.offline import Judge, assess
+from offrl.evaluation.offline.candidates import trained
 
 FIELDS = {
     "episode": "customer_id",
@@ -78,10 +80,16 @@ def problems(folder, logs):
 
 def lunarlander(_, logs):
     problem = Problem("lunarlander")
-    policy, logger = problem.run("careless"), problem.truth["covered"]["value"]
-    truth = problem.measure(problem.acting(policy), share=0.3)["value"] - logger
+    policies, logger = {role: problem.run(role) for role in LANDERS}, problem.truth["covered"]["value"]
+    truths = {role: problem.measure(problem.acting(policy))["value"] - logger for role, policy in policies.items()}
     for seed in range(logs):
-        yield row(f"log {seed}", offrl.evaluate(policy, data=problem.log(f"fresh {seed}")), truth)
+        judge = Judge(problem.log(f"unseen {seed}"), gamma=problem.world.gamma)
+        for role, policy in policies.items():
+            found = assess(judge, trained(policy), tails=False).to_json() | {"overlap": 0}
+            alone = judge.weigh(trained(policy).choose(judge.points).chances).value(judge.rewards)
+            low, high = (alone - judge.baseline(judge.rewards)).interval()
+            solve = {"solve_low": round(low, 1), "solve_holds": bool(low <= truths[role] <= high)}
+            yield row(f"{role} {seed}", found, truths[role]) | solve
 
 
 def speed(folder, _):

@@ -42,6 +42,13 @@ HALVES = {
 }
 RULES = ("good", "level", "worse", "ruinous")
 LEARNT = {"learnt": {}, "reckless": {"behavior_weight": 0.0}}
+# Each one's log and options. Of 19 trainings, "idle" was the worst with the defaults, and "crashing" the worst of all.
+LANDERS = {
+    "learnt": ("training", {}),
+    "idle": ("training 1", {"seed": 1}),
+    "careless": ("training", {"behavior_weight": 0.0, "seed": 2, "steps": 1_000}),
+    "crashing": ("training 1", {"behavior_weight": 0.0, "seed": 1, "steps": 1_000}),
+}
 TAILS = (0.05, 0.1, 0.25)
 THIN = 0.05  # A thin log's share of random actions. It also has a third of the episodes.
 
@@ -157,10 +164,11 @@ def with_release(script, *arguments):
 
 
 def learn(problem, role):
-    """For few updates, except for LunarLander's default policy. "careless" is one that gains nothing there."""
-    steps = None if (problem.name, role) == ("lunarlander", "learnt") else 1_500
-    options = {"steps": steps} | LEARNT.get(role, {"behavior_weight": 0.0, "seed": 2, "steps": 1_000})
-    offrl.train(problem.log("training"), problem.folder / role, gamma=problem.world.gamma, threads=1, **options)
+    if problem.name == "lunarlander" and role in LANDERS:
+        log, options = LANDERS[role]
+    else:
+        log, options = "training", {"steps": 1_500} | LEARNT[role]
+    offrl.train(problem.log(log), problem.folder / role, gamma=problem.world.gamma, threads=1, **options)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def candidates_for(problem, number, data):
 def judged(problem, number):
     from offrl.evaluation.offline import Judge, assess
 
-    data, began = problem.log(f"judged {number}", **case(number)[0]), time.process_time()
+    data, began = problem.log(f"unseen {number}", **case(number)[0]), time.process_time()
     judge = Judge(data, gamma=problem.world.gamma)
     found = {role: assess(judge, each).to_json() for role, each in candidates_for(problem, number, data).items()}
     return [row(problem, number, role, each, (time.process_time() - began) / 2) for role, each in found.items()]
@@ -69,7 +69,7 @@ def judged_by_the_release(problem, number, *, share=1.0):
     from offrl.evaluation.offline import estimate
 
     kind, learnt, _ = case(number)
-    data, began = problem.log(f"judged {number}", **kind), time.process_time()
+    data, began = problem.log(f"unseen {number}", **kind), time.process_time()
     episodes = range(round(share * data.num_episodes))
     found = estimate(problem.run(learnt), data, episodes=episodes, distribution=False).to_json()
     return [row(problem, number, learnt, found, time.process_time() - began)]

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.errors import OffrlError
+from offrl.training.inheriting import seen_by
 from offrl.training.runs.folds import trained_folds
-from offrl.training.runs.run import SEEN, Run
+from offrl.training.runs.run import Run
 from offrl.training.runs.seen import Seen
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def overlap(run: Run, log: Dataset, same: bool) -> Overlap:
     count, related = len(log.store.first_rows), not set(run.data.sources).isdisjoint(log.sources)
     if same:
         found = np.arange(count)
-    elif seen := _seen(run):
+    elif seen := seen_by(run):
         found = seen.find(Seen.of(log), related=related)
     else:
         logger.warning(
@@ -46,12 +46,3 @@ def overlap(run: Run, log: Dataset, same: bool) -> Overlap:
     learnt = (found >= 0) & ~np.isin(found, run.data.unseen)
     folds = trained_folds(run) if learnt.any() else []
     return Overlap(learnt, [(fold, np.isin(found, fold.data.unseen)) for fold in folds])
-
-
-def _seen(run: Run) -> Seen | None:
-    if (run.path / SEEN).exists():
-        return Seen.read(run.path)
-    try:
-        return Seen.of(run.dataset())
-    except OffrlError:
-        return None
