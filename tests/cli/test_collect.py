@@ -5,6 +5,7 @@ import pytest
 
 import offrl
 from tests.evaluation.toys import Walk, facts, refusal, run
+from tests.logs import TINY
 
 masked = partial(Walk, length=None, actions=3, start=1, mask=[1, 0, 1])
 
@@ -62,3 +63,14 @@ def test_mistakes_are_refused_before_anything_is_played(bets, tmp_path):
     assert "from 0 to 1" in refusal(*command, tmp_path / "log.h5", "--policy", bets / "bold", "--epsilon", "nan")
     assert "needs --policy" in refusal(*command, tmp_path / "log.h5", "--epsilon", 0.1, status=2)
     assert not Walk.made
+
+
+def test_random_actions_keep_the_policys_rules(bets, tmp_path):
+    offrl.train(bets / "log.h5", tmp_path / "run", steps=1, forbid="action == 1 and observation_0 >= 1", **TINY)
+    walk = ("--env-factory", "tests.evaluation.toys:Walk", "--episodes", 20, "--epsilon", 1)
+    facts("collect", *walk, "--policy", tmp_path / "run", "--out", tmp_path / "log.h5")
+    store = offrl.load_dataset(tmp_path / "log.h5").store
+
+    assert set(store.actions[store.steps == 0]) == {0, 1}
+    assert set(store.actions[store.steps > 0]) == {0}
+    assert store.action_probs.tolist() == [0.5, 1, 1] * 20

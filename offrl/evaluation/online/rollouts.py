@@ -126,7 +126,7 @@ class _Game:
         """Whether the episode has ended."""
         episode, chance = self.episode, 1.0
         if epsilon:
-            allowed = np.arange(self.count) if self.mask is None else np.flatnonzero(self.mask)
+            allowed = np.arange(self.count) if self.allowed is None else np.flatnonzero(self.allowed)
             greedy = action
             if self.random.random() < epsilon:
                 action = int(allowed[self.random.integers(len(allowed))])
@@ -151,6 +151,7 @@ class _Game:
             self.mask = None
         else:
             self.mask = checked_mask(mask, (self.count,)).numpy().copy()
+        self.allowed = self.mask  # Less what the policy's rules forbid, once it has been asked.
         if self.record:  # Copies, since an environment may write each observation over the last.
             self.episode.observations.append(deepcopy(observation))
             self.episode.masks.append(self.mask)
@@ -175,6 +176,9 @@ def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
         mask = torch.from_numpy(np.stack([free if game.mask is None else game.mask for game in games]))
     lengths = torch.tensor([len(game.history) for game in games])
     given = PolicyInput.at(leaves, lengths.cumsum(0) - 1, lengths - 1, policy.window, mask)
+    if policy.readout.bans and (allowed := policy.readout.allowed(given)) is not None:
+        for game, row in zip(games, allowed.numpy(), strict=True):
+            game.allowed = row
     if not forecasts:
         return policy.readout.action(given).tolist()
     action, *forecast = policy.readout(given)
