@@ -69,12 +69,12 @@ class Lookup:
         return replace(cells, values=cells.values[self._steps[rows]])
 
     def follows_decision(self, name: str) -> bool:
-        """Whether the column is the action, the reward or an end flag."""
+        """Whether the column has a role that is filled in with the decision or after it."""
         schema = self.contents.schema
         if name in self._held:
             return name not in schema.feature_names
         role, reward = self._role(self._extras[name]), dict(schema.pins).get("reward", name)
-        return role in ("action", *FLAG_ROLES) or (role == "reward" and reward == name)
+        return role.startswith(("action", "next_")) or role in FLAG_ROLES or (role == "reward" and reward == name)
 
     @cached_property
     def names(self) -> list[str]:

@@ -162,4 +162,11 @@ def test_the_less_certain_part_takes_more_of_the_gap_to_the_whole():
     moved = reconciled([sure, unsure], np.array([0.5, 0.5]), Uncertain(np.full(4, 17.0)))
 
     # They average 15, so together they move by 2 * 2, as 1 to 3.
-    assert [part.mean for part in moved] == [11, 23]
+    assert [(part.mean, part.below) for part in moved] == [(11, 0), (23, 0)]
+
+
+def test_a_gap_beyond_noise_moves_and_widens_every_part():
+    parts = [Uncertain(np.full(4, 10.0)), Uncertain(np.full(4, 20.0))]
+    moved = reconciled(parts, np.array([0.5, 0.5]), Uncertain(np.full(4, 115.0)))
+
+    assert [part.interval() for part in moved] == [(10, 210), (20, 220)]

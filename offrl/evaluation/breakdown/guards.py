@@ -1,7 +1,8 @@
 """What keeps a part of an estimate from being surer than the whole."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from offrl.evaluation.offline.weighting import missed
 Interval = tuple[float, float]
 
 
-class Whole(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Whole:
     """The main estimate, and what it was made from."""
 
     judge: Judge
@@ -28,7 +30,13 @@ class Whole(NamedTuple):
     def room(self, points: Points, amounts: Floats) -> Interval:
         """The estimate's room for bias below and above, on the scale of these ``[N]`` amounts."""
         scale, value = span(points, amounts) / span(self.judge.points, self.judge.rewards), self.estimate.evidence
-        return scale * value.below, scale * value.above
+        return scale * (value.below + self._overruled), scale * (value.above + self._overruled)
+
+    @cached_property
+    def _overruled(self) -> float:
+        """How far, beyond noise, the simulator took the estimate from the solve alone. A part has no simulator."""
+        alone = self.weights.value(self.judge.rewards)
+        return max(abs(self.estimate.value - alone.mean) - alone.margin, 0)
 
 
 def checked(weights: Weights, amounts: Floats, forecast: Floats) -> Uncertain:

@@ -17,8 +17,8 @@ from offrl.evaluation.offline.judge import Judge
 from offrl.evaluation.offline.points import Indices, Points
 
 
-def narrowed(judge: Judge, among: NDArray[np.bool_]) -> tuple[Judge, Indices]:
-    """With what it learnt from the whole log, but no simulator. Also gives which of the judge's points it keeps."""
+def narrowed(judge: Judge, among: NDArray[np.bool_], features: int) -> tuple[Judge, Indices]:
+    """With at most that many of the features that it learnt, and no simulator. Also gives the points that it keeps."""
     whole, episodes, narrow = judge.points, np.flatnonzero(among), copy.copy(judge)
     for name in [name for name in vars(judge) if isinstance(getattr(Judge, name, None), cached_property)]:
         delattr(narrow, name)
@@ -29,6 +29,8 @@ def narrowed(judge: Judge, among: NDArray[np.bool_]) -> tuple[Judge, Indices]:
         narrow.basis = Table.of(judge.basis.index[kept], points)
         narrow.logger = counted_chances(points, narrow.basis, judge.data.num_actions)
     else:
-        narrow.basis = replace(judge.basis, matrix=judge.basis.matrix[kept])
+        size = judge.basis.size  # The constant comes first, and the largest components last.
+        columns = [0, *range(max(size - features, 1), size)]
+        narrow.basis = replace(judge.basis, matrix=judge.basis.matrix[np.ix_(kept, columns)])
         narrow.logger = judge.logger[kept[: points.acted]]
     return narrow, kept

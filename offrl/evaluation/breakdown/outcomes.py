@@ -4,6 +4,7 @@ import numpy as np
 
 from offrl.evaluation.breakdown.guards import Whole, checked, limits, widened
 from offrl.evaluation.breakdown.result import Effect
+from offrl.evaluation.offline.basis import Table
 from offrl.evaluation.offline.judge import Judge
 from offrl.evaluation.offline.points import Floats, Indices, Matrix
 from offrl.evaluation.offline.verdict import withheld
@@ -33,13 +34,21 @@ def immediate(judge: Judge, chances: Matrix, amounts: Floats) -> Floats:
     A cost jumps where the policy changes its action. The judge's smooth features cannot follow that by themselves.
     """
     points, basis = judge.points, judge.basis
+    if isinstance(basis, Table):  # It can follow anything.
+        return np.zeros(len(points.rows))
+    odd, everywhere = points.episodes % 2 == 1, np.arange(points.acted)
 
     def fitted(targets: Floats, steps: Indices) -> Floats:
-        gram = basis.products(np.ones(len(steps)), steps, steps) + np.eye(basis.size)
-        return basis.at(np.linalg.solve(gram, basis.total(targets[steps], steps)).astype(np.float64))
+        """By ridge regression about the mean. No episode is forecast by a fit to itself, which would hide noise."""
+        fits = []
+        for half in (steps[~odd[steps]], steps[odd[steps]]):
+            mean = targets[half].mean() if len(half) else targets.mean()
+            gram = basis.products(np.ones(len(half)), half, half) + basis.size * np.eye(basis.size)
+            fits.append(mean + basis.at(np.linalg.solve(gram, basis.total(targets[half] - mean, half)).astype(float)))
+        return np.where(odd, *fits)
 
     forecast = np.zeros(points.acted)
-    for action in np.intersect1d(np.flatnonzero(chances.any(0)), points.store.actions):
-        forecast += chances[:, action] * fitted(amounts, np.flatnonzero(points.store.actions == action))[: points.acted]
+    for action in np.flatnonzero(chances.any(0)):
+        forecast += chances[:, action] * fitted(amounts, everywhere[points.store.actions == action])[everywhere]
     # The policy is not asked where an episode was cut off.
-    return np.concatenate([forecast, fitted(forecast, np.arange(points.acted))[points.acted :]])
+    return np.concatenate([forecast, fitted(forecast, everywhere)[points.acted :]])

@@ -29,6 +29,7 @@ class Effect:
         """The value lies within the ``limits``."""
         low, high = limits
         mean, reach = float(np.clip(value.mean, low, high)), min(baseline.margin_at(level), high - low)
+        value = replace(value, terms=value.terms + mean - value.mean)
         interval = np.clip(value.interval(level), low, high)
         gains = np.clip((value - baseline).interval(level), low - baseline.mean - reach, high - baseline.mean + reach)
         return cls(

@@ -11,9 +11,15 @@ from offrl.evaluation.breakdown.guards import Interval, Whole, checked, limits, 
 from offrl.evaluation.breakdown.labels import Segments
 from offrl.evaluation.breakdown.narrowing import narrowed
 from offrl.evaluation.breakdown.result import Effect
+from offrl.evaluation.offline.basis import Table
 from offrl.evaluation.offline.intervals import Uncertain, effective_size
+from offrl.evaluation.offline.judge import LOOSE
 from offrl.evaluation.offline.points import Floats
+from offrl.evaluation.offline.solving import solve
 from offrl.evaluation.offline.verdict import FEWEST_EPISODES, decide
+
+FOLDS = 5
+STEPS_A_FEATURE = 8  # Of those that weigh in a segment. With fewer, its own noise could not be told from its fit.
 
 Flags = NDArray[np.bool_]
 
@@ -30,7 +36,7 @@ class _Found(NamedTuple):
 def segment_effects(whole: Whole, segments: Segments) -> tuple[dict[str, Effect], float]:
     """Also gives each interval's level, at which all hold together in 95% of logs (Bonferroni)."""
     judge, insides = whole.judge, [segments.places == place for place in range(len(segments.labels))]
-    forecasts = [(weights or whole.weights).values(judge.rewards) for weights in (whole.weights, judge.on_policy)]
+    forecasts = _forecast(whole), (judge.on_policy or whole.weights).values(judge.rewards)
     found = [_segment(whole, inside, *forecasts) for inside in insides]
     shares, level = np.mean(insides, axis=1), 1 - 0.05 / max(sum(x.support is not None for x in found), 1)
     values = reconciled([x.value for x in found], shares, whole.estimate.evidence)
@@ -49,23 +55,49 @@ def segment_effects(whole: Whole, segments: Segments) -> tuple[dict[str, Effect]
 
 
 def reconciled(parts: list[Uncertain], shares: Floats, total: Uncertain) -> list[Uncertain]:
-    """The parts, moved so that they average to the ``total``. Each moves in proportion to its share and variance."""
+    """The parts, moved so that they average to the ``total``.
+
+    Each takes the gap's noise in proportion to its share and its variance. What noise cannot explain is a bias in
+    one of them or in the whole, so it moves and widens them all.
+    """
     gap = total.terms - sum(share * part.terms for share, part in zip(shares, parts, strict=True))
-    variances = np.array([part.terms.var() / len(gap) + part.variance for part in parts])
+    unseen = np.array([part.variance for part in parts])
+    noise = Uncertain(gap, total.variance + float(np.square(shares) @ unseen)).margin
+    bias = float(gap.mean() - np.clip(gap.mean(), -noise, noise))
+    variances = np.array([part.terms.var() / len(gap) for part in parts]) + unseen
     moves = shares * variances / (np.square(shares) @ variances or 1)
-    return [replace(part, terms=part.terms + move * gap) for part, move in zip(parts, moves, strict=True)]
+    return [
+        widened(replace(part, terms=part.terms + move * (gap - bias) + bias), abs(bias), abs(bias))
+        for part, move in zip(parts, moves, strict=True)
+    ]
+
+
+def _forecast(whole: Whole) -> Floats:
+    """``[M]`` the policy's values, each from other episodes. A fit to its own would hide a segment's error."""
+    points, basis, rewards = whole.judge.points, whole.judge.basis, whole.judge.rewards
+    forecast, folds = whole.weights.values(rewards), points.episodes % FOLDS
+    for fold in range(0 if isinstance(basis, Table) or len(points.starts) < FEWEST_EPISODES else FOLDS):
+        ratios = whole.weights.ratios.used * (folds[: points.acted] != fold)
+        if ratios.any() and (solution := solve(points, basis, ratios, LOOSE)):
+            forecast[folds == fold] = solution.values(rewards)[folds == fold]
+    return forecast
 
 
 def _segment(whole: Whole, inside: Flags, forecast: Floats, logged_forecast: Floats) -> _Found:
     """The whole log's ``[M]`` values are a forecast, which the segment's own steps correct."""
-    judge, kept = narrowed(whole.judge, inside)
+    followed = int(np.count_nonzero(whole.weights.ratios.used[inside[whole.judge.points.store.episodes]]))
+    judge, kept = narrowed(whole.judge, inside, followed // STEPS_A_FEATURE)
     points, rewards, steps, main = judge.points, judge.rewards, kept[: judge.points.acted], whole.estimate.support
     weights = judge.weigh(whole.choices.chances[steps], correcting=True) if inside.sum() >= FEWEST_EPISODES else None
     if not weights or (effective := effective_size(points.per_episode(np.abs(weights.steps)))) < FEWEST_EPISODES:
         means = forecast[kept][points.starts].mean(), points.returns(rewards, logged_forecast[kept]).mean()
+        variance = float(whole.estimate.evidence.terms.var()) / len(points.starts)
         value, baseline = (Uncertain(np.full(len(inside), mean)) for mean in means)
         return _Found(
-            widened(value, math.inf, math.inf), baseline, limits(whole.judge.points, whole.judge.rewards, main), None
+            replace(value, variance=variance, below=math.inf, above=math.inf),
+            baseline,
+            limits(whole.judge.points, whole.judge.rewards, main),
+            None,
         )
     value = widened(checked(weights, rewards, forecast[kept]), *whole.room(points, rewards))
     if whole.choices.served is not None and (served := judge.weigh(whole.choices.served[steps], correcting=True)):

@@ -129,7 +129,9 @@ def _risks(found: Findings) -> Iterator[Sentence]:
     unproven = [label for label, effect in parts.segments.items() if effect.verdict == "inconclusive"]
     if parts.by and parts.harmed:
         yield [tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", *names(parts.harmed, 4, "or"), ".")]
-    if parts.by and unproven:
+    if parts.by and len(unproven) == len(parts.segments):
+        yield ["Harm is not ruled out in any group by ", name(parts.by), "."]
+    elif parts.by and unproven:
         yield ["Harm is not ruled out where ", name(parts.by), " is ", *names(unproven, 4, "or"), "."]
     elif not parts.by and not found.played:
         yield [f"Groups of {episodes} were not checked one by one, and some may lose."]
