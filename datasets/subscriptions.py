@@ -73,8 +73,11 @@ def practice(rng: np.random.Generator) -> Policy:
     return offer
 
 
-def export(months: int = 24, joining: int = 410, seed: int = 0) -> pd.DataFrame:
-    """One row for each customer and month, shuffled. Many customers are still active at the end."""
+def export(months: int = 24, joining: int = 410, seed: int = 0, launched: Policy | None = None) -> pd.DataFrame:
+    """One row for each customer and month, shuffled. Many customers are still active at the end.
+
+    A ``launched`` policy takes over from the usual practice in 2026, and any action_prob that it gives is logged.
+    """
     rng, customers, rows = np.random.default_rng(seed), None, []
     for number in range(months):
         ids = [f"C{seed}-{(number * joining + i) * 7919 % 1000003:07d}" for i in range(joining)]
@@ -82,7 +85,8 @@ def export(months: int = 24, joining: int = 410, seed: int = 0) -> pd.DataFrame:
         seen = customers[["customer_id", *FEATURES]].assign(
             month=pd.Timestamp("2024-01-01") + pd.DateOffset(months=number)
         )
-        offers = practice(rng)(seen).reset_index(drop=True)
+        policy = launched if launched and number >= 24 else practice(rng)
+        offers = policy(seen).filter([*OFFERS, "action_prob"]).reset_index(drop=True)
         results, customers = month(customers, offers, rng)
         rows.append(pd.concat([seen, offers, results], axis=1))
     return pd.concat(rows).sample(frac=1, random_state=seed).reset_index(drop=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from offrl.evaluation.offline.networks import Perceptron
 from tests.evaluation.toys import run
 
 ROOT = Path(__file__).parents[1]
@@ -13,22 +14,27 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    """Run a guide's blocks at a small size, and give the names that its Python leaves."""
+    """Run a guide's blocks at a small size, and give the names that its Python leaves and what its commands said."""
     shutil.copytree(ROOT / "datasets", tmp_path / "datasets")
     monkeypatch.chdir(tmp_path)
+    fit = Perceptron.fit  # The judge is made as hastily as the policy.
+    monkeypatch.setattr(Perceptron, "fit", lambda self, x, loss, groups, _, rng: fit(self, x, loss, groups, 50, rng))
+    monkeypatch.setattr("offrl.evaluation.offline.witness.WALKS", 16)
 
     def blocks(page, *smaller):
-        names = {}
+        names = {"said": []}
         for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL):
             if language == "python":
-                exec(block.replace("count=5_000", "count=20"), names)
+                exec(block.replace("count=5_000", "count=20").replace("joining=410", f"joining={smaller[-1]}"), names)
             for program, *arguments in map(shlex.split, block.replace("\\\n", "").splitlines() * (language == "sh")):
                 if program == "python":
                     monkeypatch.setattr("sys.argv", [*arguments, *smaller])
                     runpy.run_path(arguments[0], run_name="__main__")
                 else:
-                    result = run(*arguments, *("--steps", 20, "--hidden", 16) * (arguments[0] == "train"))
+                    quick = ("--steps", 20, *("--hidden", 16, "--folds", 2) * ("--from" not in arguments))
+                    result = run(*arguments, *quick * (arguments[0] == "train"))
                     assert result.exit_code == 0, result.output
+                    names["said"].append((arguments[0], result.output))
         return names
 
     return blocks
@@ -41,9 +47,31 @@ def test_the_guide_to_a_log_runs(follow, tmp_path):
     assert {"sepsis.html", "decisions.csv", "sepsis.onnx"} <= {path.name for path in tmp_path.iterdir()}
 
 
-def test_the_guide_to_a_table_runs(follow):
-    names = follow("guide-tables.md", "--joining", "12")
-    written = names["pd"].read_csv("offers.csv")
+def test_the_guide_to_a_table_goes_round_the_whole_loop(follow):
+    names = follow("guide-tables.md", "--joining", "8")
+    (commands, said), log, read = zip(*names["said"], strict=True), names["log"], names["pd"].read_csv
+    launched, written = log[log.month >= "2026"], read("offers.csv")
 
+    assert commands == (
+        "inspect",
+        "train",
+        "eval",
+        "explain",
+        "report",
+        "predict",
+        "eval",
+        "train",
+        "compare",
+        "export",
+    )
+    assert all(word in said[2] for word in ("By plan", "churned", "2 fold models"))
+    assert "revenue per customer" in re.sub("<.*?>", "", Path("offers.html").read_text("utf-8"))
     assert written.customer_id.tolist() == names["customers"].customer_id.tolist()
-    assert written.recommended_discount_pct.tolist() == names["offers"].discount_pct.tolist()
+    assert written.query("plan == 'basic' and recommended_discount_pct > 10").empty
+    # The history goes on as it was, and then the policy decides, with chances that the judge believes.
+    assert len(log) - len(launched) == len(read("subscriptions.csv"))
+    assert launched.query("plan == 'basic' and discount_pct > 10").empty
+    assert (launched.action_prob == 0.9).mean() == pytest.approx(0.9, abs=0.05)
+    assert "fitted logging policy" not in said[6]
+    assert "Drift in the actions" in said[7]
+    assert "trained on" not in said[8]
