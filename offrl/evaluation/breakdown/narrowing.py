@@ -30,7 +30,7 @@ def narrowed(judge: Judge, among: NDArray[np.bool_], features: int) -> tuple[Jud
         narrow.logger = counted_chances(points, narrow.basis, judge.data.num_actions)
     else:
         size = judge.basis.size  # The constant comes first, and the largest components last.
-        columns = [0, *range(max(size - features, 1), size)]
+        columns = np.append(0, np.arange(max(size - features, 1), size))
         narrow.basis = replace(judge.basis, matrix=judge.basis.matrix[np.ix_(kept, columns)])
         narrow.logger = judge.logger[kept[: points.acted]]
     return narrow, kept

@@ -40,12 +40,12 @@ def immediate(judge: Judge, chances: Matrix, amounts: Floats) -> Floats:
 
     def fitted(targets: Floats, steps: Indices) -> Floats:
         """By ridge regression about the mean. No episode is forecast by a fit to itself, which would hide noise."""
-        fits = []
+        fits: list[Floats] = []
         for half in (steps[~odd[steps]], steps[odd[steps]]):
             mean = targets[half].mean() if len(half) else targets.mean()
             gram = basis.products(np.ones(len(half)), half, half) + basis.size * np.eye(basis.size)
             fits.append(mean + basis.at(np.linalg.solve(gram, basis.total(targets[half] - mean, half)).astype(float)))
-        return np.where(odd, *fits)
+        return np.where(odd, *fits).astype(np.float64)
 
     forecast = np.zeros(points.acted)
     for action in np.flatnonzero(chances.any(0)):
