@@ -2,7 +2,7 @@
 
     python benchmarks/decisions.py [--logs 20]
 
-Training is the slow part, so one policy is trained, at the defaults, and is judged on that many fresh exports. It is
+Training is the slow part, so one policy is trained, and is judged on that many fresh exports. It is
 also judged once on its own log, by its folds. The run is kept under ``build/verdicts``.
 """
 
@@ -22,6 +22,7 @@ from offrl.evaluation.breakdown import Questions, break_down
 from offrl.evaluation.evidence import Request, examine
 
 CUSTOMERS = 200_000  # Simulated for the truth.
+FIRST_SEED = 1_000  # Exports with lower seeds were looked at while the method was chosen.
 OUTCOMES = ("churned", "discount_cost")
 
 
@@ -67,11 +68,11 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     recipe = Problem("subscriptions").world.recipe
     own = recipe.export(seed=0)
-    policy = offrl.train(own, CACHE / "decisions", field=FIELDS, gamma=recipe.GAMMA, threads=1, resume=True)
+    policy = offrl.train(own, CACHE / "decisions", field=FIELDS, gamma=recipe.GAMMA, steps=3000, threads=1, resume=True)
     truths = [recipe.truth(x, CUSTOMERS) for x in (policy.decide, recipe.practice(np.random.default_rng(0)))]
     rows = []
     for seed in range(1, logs + 1):
-        rows += [row | {"log": seed} for row in judged(policy, recipe.export(seed=seed), truths)]
+        rows += [row | {"log": seed} for row in judged(policy, recipe.export(seed=FIRST_SEED + seed), truths)]
         print(f"Judged log {seed} of {logs}.", file=sys.stderr, flush=True)
     together, means = summary(pd.DataFrame(rows))
     parts = {"logs_in_which_all_hold": together, "labels": means, "own_log": pd.DataFrame(judged(policy, own, truths))}

@@ -6,10 +6,13 @@ import pytest
 
 import offrl
 from offrl.cells import Cells
+from offrl.evaluation.breakdown.guards import Solves
 from offrl.evaluation.breakdown.labels import segments_of
 from offrl.evaluation.breakdown.segments import reconciled
+from offrl.evaluation.offline import Judge
 from offrl.evaluation.offline.intervals import Uncertain
 from tests.evaluation.offline.logs import holds
+from tests.evaluation.offline.logs import log as written
 from tests.evaluation.toys import facts, refusal, run
 
 FIELD = {"episode": "who", "time": "visit", "action": "care", "reward": "score", "observation": "stage"}
@@ -163,10 +166,20 @@ def test_the_less_certain_part_takes_more_of_the_gap_to_the_whole():
 
     # They average 15, so together they move by 2 * 2, as 1 to 3.
     assert [(part.mean, part.below) for part in moved] == [(11, 0), (23, 0)]
+    assert [part.variance for part in moved] == [0.75, 0.75]  # The total is exact, so each pins the other.
 
 
-def test_a_gap_beyond_noise_moves_and_widens_every_part():
-    parts = [Uncertain(np.full(4, 10.0)), Uncertain(np.full(4, 20.0))]
+def test_a_gap_beyond_noise_widens_the_parts_that_take_it():
+    parts = [Uncertain(np.full(4, 10.0), variance=1), Uncertain(np.full(4, 20.0), variance=1)]
     moved = reconciled(parts, np.array([0.5, 0.5]), Uncertain(np.full(4, 115.0)))
 
-    assert [part.interval() for part in moved] == [(10, 210), (20, 220)]
+    assert [part.mean for part in moved] == [110, 120]
+    assert [part.below for part in moved] == pytest.approx([100 - 3.182] * 2, abs=1e-3)  # Student's t, for 3.
+
+
+def test_a_part_lies_between_its_two_solves_with_room_for_either():
+    judge = Judge(written(*[[(0, 0, 1.0), (1, 0, 3.0)], [(0, 1, 0.0), (1, 1, 0.0)]] * 10), gamma=1)
+    always, never = (judge.weigh(np.eye(2, dtype="f4")[[action] * 40]) for action in (0, 1))
+    value = Solves(always, never).value(judge.rewards, np.zeros(40))
+
+    assert (value.mean, value.below, value.above) == pytest.approx((2, 2, 2))  # They give 4 and 0.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
-from offrl.evaluation.breakdown.guards import Whole
+from offrl.evaluation.breakdown.guards import Solves, Whole
 from offrl.evaluation.breakdown.labels import OTHER, segments_of
 from offrl.evaluation.breakdown.outcomes import outcome_effects
 from offrl.evaluation.breakdown.result import Breakdown
@@ -53,9 +53,9 @@ def break_down(judge: Judge, candidate: Candidate, estimate: Estimate, questions
         return Breakdown()
     judge = judge.with_horizon if estimate.horizon and not judge.points.timed else judge
     choices = candidate.choose(judge.points)
-    if (weights := judge.weigh(choices.chances)) is None:
+    if (solves := Solves.of(judge, choices.chances)) is None:
         return break_down(judge.with_horizon, candidate, estimate, questions)
-    whole, data = Whole(judge, choices, weights, estimate, candidate.trained_on), judge.data
+    whole, data = Whole(judge, choices, solves, estimate, candidate.trained_on), judge.data
     outcomes = outcome_effects(whole, questions.outcomes)
     if questions.by is None:
         return Breakdown(outcomes=outcomes)

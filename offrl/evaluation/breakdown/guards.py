@@ -2,19 +2,45 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offrl.evaluation.offline.candidates import Choices
 from offrl.evaluation.offline.intervals import Uncertain, possible
 from offrl.evaluation.offline.judge import Judge, Weights, span
-from offrl.evaluation.offline.points import Floats, Points
+from offrl.evaluation.offline.points import Floats, Matrix, Points
 from offrl.evaluation.offline.result import Estimate
 from offrl.evaluation.offline.verdict import lacks_support
 from offrl.evaluation.offline.weighting import missed
 
 Interval = tuple[float, float]
+
+
+class Solves(NamedTuple):
+    """A policy's weights, twice. With no simulator to lean on, the two err in opposite ways.
+
+    The loose solve lets noise pass for lasting effects. The firm one keeps a part of its forecast's error.
+    """
+
+    loose: Weights
+    firm: Weights
+
+    @classmethod
+    def of(cls, judge: Judge, chances: Matrix) -> "Solves | None":
+        loose, firm = judge.weigh(chances), judge.weigh(chances, correcting=True)
+        return cls(loose, firm) if loose and firm else None
+
+    def value(self, amounts: Floats, forecast: Floats) -> Uncertain:
+        """Halfway between them, with room for either to be right, and for what longer stretches of the log show."""
+        loose, firm = (weights.value(amounts, forecast=forecast) for weights in self)
+        room = max(loose.below, firm.below, abs(loose.mean - firm.mean) / 2)
+        value = Uncertain((loose.terms + firm.terms) / 2, (loose.variance + firm.variance) / 2, room, room)
+        solution, ratios, steps = self.firm.solution, self.firm.ratios.used, self.firm.steps
+        doubt = 2 * missed(
+            solution.points, ratios, steps, solution.errors(amounts, self.firm.values(amounts, forecast))
+        )
+        return widened(value, -doubt - value.margin / 2, doubt - value.margin / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +49,7 @@ class Whole:
 
     judge: Judge
     choices: Choices
-    weights: Weights
+    solves: Solves
     estimate: Estimate
     trained_on: bool
 
@@ -35,16 +61,8 @@ class Whole:
     @cached_property
     def _overruled(self) -> float:
         """How far, beyond noise, the simulator took the estimate from the solve alone. A part has no simulator."""
-        alone = self.weights.value(self.judge.rewards)
+        alone = self.solves.loose.value(self.judge.rewards)
         return max(abs(self.estimate.value - alone.mean) - alone.margin, 0)
-
-
-def checked(weights: Weights, amounts: Floats, forecast: Floats) -> Uncertain:
-    """The value of ``[N]`` amounts, reaching towards what longer stretches of the log show the fit to miss."""
-    value = weights.value(amounts, forecast=forecast)
-    errors = weights.solution.errors(amounts, weights.values(amounts, forecast))
-    doubt = 2 * missed(weights.solution.points, weights.ratios.used, weights.steps, errors)
-    return widened(value, -doubt - value.margin / 2, doubt - value.margin / 2)
 
 
 def widened(value: Uncertain, below: float, above: float) -> Uncertain:

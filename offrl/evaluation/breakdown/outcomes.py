@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offrl.evaluation.breakdown.guards import Whole, checked, limits, widened
+from offrl.evaluation.breakdown.guards import Solves, Whole, limits, widened
 from offrl.evaluation.breakdown.result import Effect
 from offrl.evaluation.offline.basis import Table
 from offrl.evaluation.offline.judge import Judge
@@ -12,15 +12,15 @@ from offrl.evaluation.offline.verdict import withheld
 
 def outcome_effects(whole: Whole, expressions: tuple[str, ...]) -> dict[str, Effect]:
     judge, choices, support = whole.judge, whole.choices, whole.estimate.support
-    served = judge.weigh(choices.served) if expressions and choices.served is not None else None
+    served = Solves.of(judge, choices.served) if expressions and choices.served is not None else None
     obstacle, effects = withheld(whole.estimate.episodes, support), {}
     for expression in expressions:
         amounts = judge.data.amounts(expression, judge.points.store)
-        value = checked(whole.weights, amounts, immediate(judge, choices.chances, amounts))
+        value = whole.solves.value(amounts, immediate(judge, choices.chances, amounts))
         # Nothing says which way a bias in the rewards moves this column.
         value = widened(value, *[max(whole.room(judge.points, amounts))] * 2)
         if served and choices.served is not None:  # The fold models may spend more or less than the served one.
-            own = served.value(amounts, forecast=immediate(judge, choices.served, amounts)).mean
+            own = served.value(amounts, immediate(judge, choices.served, amounts)).mean
             value = widened(value, value.mean - own, own - value.mean)
         effect = Effect.of(value, judge.baseline(amounts), limits(judge.points, amounts, support))
         low, high = (0, 0) if obstacle or whole.trained_on else effect.gain_interval
