@@ -1,6 +1,7 @@
 """A policy's rules, and the way to judge them that their fitting cannot flatter."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,6 +59,4 @@ class Distiller:
                 chosen = np.where(unseen, self.follow(own, store, allowed)[0], chosen)
             return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, None, len(folds))
 
-        return Candidate(
-            choose=choose, window=policy.window, uses_masks=policy.uses_masks, trained_on=logged.candidate.trained_on
-        )
+        return replace(logged.candidate, choose=choose)
