@@ -1,142 +1,187 @@
-"""How good a policy each algorithm gets from the same logs, beside cloning and d3rlpy.
+"""How good a policy the bare ``offrl train`` learns, beside the logger, cloning, the peers and its own candidates.
 
-python benchmarks/quality.py                                  # Everything, at one budget of updates.
-python benchmarks/quality.py --name defaults --steps 0 --contenders qr-dqn bc
-python benchmarks/quality.py --name mine --contenders "qr-dqn n_step=3" "dqn ensemble=4 pessimism=1"
+python benchmarks/quality.py                                   # Everything that is not yet recorded. It takes hours.
+python benchmarks/quality.py --tasks reporting --contenders default cloning
+python benchmarks/quality.py --tasks stock --contenders "steps=5000 algo='c51'" --seeds 1 --again
 
-It needs two more packages: pip install icu-sepsis minatar
+It needs more packages: pip install box2d pygame-ce icu-sepsis lightgbm minatar
 """
 
 import argparse
 import ast
 import json
+import logging
+import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
-import gymnasium
 import numpy as np
+import peers
 import torch
-from harness import RESULTS, ROOT, record, rival_python, table
-from scipy import stats
+from filelock import FileLock
+from harness import RESULTS, ROOT, importing_from, record, release_tree, table
+from tasks import HALVES, task
 
 import offrl
 from offrl.data.writing import write_dataset
+from offrl.policy.readout import Readout
+from offrl.replay.transitions import PolicyInput
+from offrl.training.planning import plan_rule
+from offrl.tuning.candidates import cautions, cloning, fits
 
-sys.path.insert(0, str(ROOT / "datasets"))
-import sepsis
-
-RIVALS = ("d3rlpy-qr-cql", "d3rlpy-bcq")
-# d3rlpy's defaults suit far longer runs: its target network would not move in one of these.
-SHORT_RUN = "learning_rate=0.001 target_update_interval=100"
-CONTENDERS = ("qr-dqn", "dqn", "iqn", "c51", "rem", "bc", *RIVALS, *(f"{name} {SHORT_RUN}" for name in RIVALS))
-LOGS = ("cartpole", "cartpole-random", "sepsis", "breakout")
-EPISODES = {"CartPole-v1": 50, "MinAtar/Breakout-v1": 200}
-STEP_CAP = 2000
-Predict = Callable[[np.ndarray], np.ndarray]
+PATH = RESULTS / "quality.json"
+PEERS = ("lightgbm", "cql", "bcq")
+CONTENDERS = ("logger", "default", "cloning", *PEERS, "hindsight", "release")
 
 
-@cache
-def log(name: str, sepsis_path: Path | None) -> offrl.Dataset:
-    if name == "sepsis":
-        return offrl.load_dataset(sepsis_path) if sepsis_path else sepsis.draw_log(10_000)
-    if name == "breakout":
-        from minatar.gym import register_envs
-
-        register_envs()
-        return offrl.load_dataset(ROOT / "benchmarks/data/breakout.h5")
-    if name == "cartpole":
-        return offrl.load_dataset(ROOT / "datasets/cartpole.h5")
-    env, random, rows = gymnasium.make("CartPole-v1"), np.random.default_rng(0), []
-    for episode in range(1100):  # About as many steps as the other CartPole log.
-        following, ended = env.reset(seed=10_000 + episode)[0], False
-        while not ended:
-            observation, action = following, int(random.integers(2))
-            following, reward, ended, _, _ = env.step(action)
-            rows.append((observation, action, reward, ended))
-    names, columns = ("observations", "actions", "rewards", "terminals"), map(np.array, zip(*rows, strict=True))
-    return offrl.Dataset.from_arrays(**dict(zip(names, columns, strict=True)), env_id="CartPole-v1")
+def given(observations):
+    return PolicyInput((torch.from_numpy(np.ascontiguousarray(observations)),), None, None)
 
 
-def score(predict: Predict, env_id: str | None) -> float:
-    """The exact chance of survival for sepsis, else the mean return. d3rlpy's policies play the same seeds."""
-    if env_id is None:
-        return sepsis.exact_value(SimpleNamespace(predict=predict))
-    envs = [gymnasium.make(env_id) for _ in range(EPISODES[env_id])]
-    live, total = {env: env.reset(seed=seed)[0] for seed, env in enumerate(envs)}, 0.0
-    for _ in range(STEP_CAP):
-        for env, action in zip(list(live), predict(np.stack(list(live.values()))), strict=True):
-            live[env], reward, terminated, truncated, _ = env.step(int(action))
-            total += reward
-            if terminated or truncated:
-                del live[env]
-        if not live:
-            break
-    return total / len(envs)
+def acting(readout):
+    return lambda observations: readout.action(given(observations)).numpy()
 
 
-@contextmanager
-def trained(contender: str, data: offrl.Dataset, **options: Any) -> Iterator[tuple[Predict, float]]:
-    """A policy, and the CPU seconds that training it took."""
-    algo, *settings = contender.split()
-    options |= {name: ast.literal_eval(value) for name, value in (pair.split("=") for pair in settings)}
+def trained(data, **options):
+    """One model, on the whole log."""
     with tempfile.TemporaryDirectory() as folder:
-        if not algo.startswith("d3rlpy"):
-            began = time.process_time()
-            policy = offrl.train(data, folder, algo=algo, folds=0, **options)
-            yield policy.predict, time.process_time() - began
-            return
-        write_dataset(data, path := Path(folder) / "log.h5")
-        command = [rival_python(), Path(__file__).with_name("rival_policies.py"), algo, path, json.dumps(options)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-            def predict(observations: np.ndarray) -> np.ndarray:
-                print(observations.astype("f4").tobytes().hex(), file=process.stdin, flush=True)
-                return np.array(json.loads(process.stdout.readline()))
-
-            yield predict, float(process.stdout.readline())
+        return offrl.train(data, folder, folds=0, holdout=0, threads=1, **options)
 
 
-def cell(runs: list[dict[str, float]]) -> str:
-    """The mean, half of its 95% interval over the seeds, and the CPU seconds."""
-    scores = [run["score"] for run in runs]
-    margin = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores) if len(scores) > 1 else np.nan
-    digits = 3 if max(scores) < 1 else 1
-    return f"{np.mean(scores):.{digits}f} ± {margin:.{digits}f} ({np.mean([run['seconds'] for run in runs]):.0f} s)"
+def command(tree, data, folder, gamma, seed):
+    """The CPU seconds of the bare command, from start to exit."""
+    write_dataset(data, folder / "log.h5")
+    flags = ["--dataset", folder / "log.h5", "--out", folder / "run", "--gamma", str(gamma), "--seed", str(seed)]
+    before = os.times()
+    arguments = [sys.executable, "-m", "offrl", "train", *flags, "--threads", "1", "--device", "cpu"]
+    subprocess.run(arguments, env=importing_from(tree), check=True, capture_output=True)
+    return round(sum(os.times()[2:4]) - sum(before[2:4]), 1)
 
 
-def main() -> None:
+def bare(tree, problem, data, seed):
+    """The release cannot read categories, so there it gets the peers' numbers."""
+    encode, (seen,) = np.asarray, data.store.observations.values()
+    if tree != ROOT and data.schema.leaves[0].is_mixed:
+        encode, store = peers.encoder(data), data.store
+        last = np.isin(np.arange(len(data)), store.offsets[1:] - 1)
+        columns = {"actions": store.actions, "rewards": store.rewards, "terminals": store.terminated}
+        data = offrl.Dataset.from_arrays(
+            observations=encode(seen[store.rows]), timeouts=last & ~store.terminated, **columns
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = command(tree, data, Path(folder), problem.gamma, seed)
+        policy = offrl.load_policy(Path(folder) / "run")
+    (starts,) = (leaf[data.store.first_rows] for leaf in data.store.observations.values())
+    first, act = policy.readout(given(starts)), acting(policy.readout)
+    facts = {"forecast": float(first.q_values.gather(1, first.action[:, None]).mean()), "seconds": seconds}
+    return problem.score(lambda seen: act(encode(seen)))._asdict() | facts | {"chosen": policy.run.tuning.get("chosen")}
+
+
+def candidates(data, gamma, seed):
+    """Every policy that the search could have chosen, each learnt from the whole log."""
+    planned = trained(data, gamma=gamma, steps=1).run
+    planned = replace(planned, config=replace(planned.config, given={}))
+    for settings in fits(planned, data):
+        policy = trained(data, gamma=gamma, seed=seed, **settings)
+        for weight in cautions(planned, settings):
+            yield acting(Readout(policy.readout.network, plan_rule(replace(policy.run.plan, behavior_weight=weight))))
+    yield acting(trained(data, gamma=gamma, seed=seed, **cloning(planned, data)).readout)
+
+
+def measure(name, contender, seed):
+    """A result for each of the contender's settings."""
+    problem = task(name)
+    data, gamma = problem.data(seed), problem.gamma
+    if contender == "logger":
+        return [problem.logged()._asdict()]
+    if contender in ("default", "release"):
+        return [bare(ROOT if contender == "default" else release_tree(), problem, data, seed)]
+    if contender == "hindsight":
+        policies = candidates(data, gamma, seed)
+    elif contender in PEERS:
+        policies = (
+            peers.fitted_q(data, gamma, seed) if contender == "lightgbm" else peers.d3rlpy(contender, data, gamma, seed)
+        )
+    else:
+        text = "algo='bc' steps=3000 hidden=(64,64) lr=0.003 batch_size=256" if contender == "cloning" else contender
+        options = {key: ast.literal_eval(value) for key, value in (pair.split("=") for pair in text.split())}
+        policies = [acting(trained(data, gamma=gamma, seed=seed, **options).readout)]
+    return [problem.score(policy)._asdict() for policy in policies]
+
+
+def best(runs):
+    """Over the seeds, the mean score of the setting that is best in hindsight, and its standard error."""
+    scores = np.array([[setting["score"] for setting in run] for run in runs.values()])
+    own = scores[:, scores.mean(0).argmax()]
+    between = own.std(ddof=1) / len(own) ** 0.5 if len(own) > 1 else 0
+    return own.mean(), max(between, next(iter(runs.values()))[0]["error"])
+
+
+def summary(cells):
+    """The table of scores, and the marks that the default is held to."""
+    names = [name for half in HALVES.values() for name in half if "default" in cells.get(name, {})]
+    contenders = list(dict.fromkeys([*CONTENDERS, *(who for name in names for who in cells[name])]))
+    rows, marks = [], {"safe": [], "level with the best peer": [], "true forecast": []}
+    for name in names:
+        found, runs = {who: best(runs) for who, runs in cells[name].items()}, cells[name]["default"]
+        (own, error), mean = found["default"], lambda key, runs=runs: np.mean([run[0][key] for run in runs.values()])
+        for mark, others in ("safe", ("logger", "cloning")), ("level with the best peer", PEERS):
+            if rivals := [found[who] for who in others if who in found]:
+                marks[mark].append((name, own >= max(rivals)[0] - 2 * np.hypot(error, max(rivals)[1])))
+        allowed = 0.1 * max(abs(mean("value")), mean("spread"))
+        marks["true forecast"].append((name, abs(mean("forecast") - mean("value")) <= allowed))
+        taken = cost = ""
+        if {"hindsight", "logger"} <= found.keys():
+            taken = f"{(own - found['logger'][0]) / (found['hindsight'][0] - found['logger'][0]):.0%}"
+        if old := cells[name].get("release"):
+            cost = f"{mean('seconds') / np.mean([run[0]['seconds'] for run in old.values()]):.1f}"
+        scores = [f"{found[who][0]:.3g}" if who in found else "" for who in contenders]
+        scores[1] += f" ± {error:.2g}"
+        rows.append(
+            [name, *scores, taken, f"{mean('forecast'):.3g} / {mean('value'):.3g}", f"{mean('seconds'):.0f}", cost]
+        )
+    lines = [
+        f"{mark}: {sum(x for _, x in found)} of {len(found)}. Not: {', '.join(name for name, x in found if not x)}"
+        for mark, found in marks.items()
+    ]
+    header = ["", *contenders, "gain taken", "forecast / truth", "CPU s", "over the release's"]
+    return "\n".join([table(header, rows), "", *lines])
+
+
+def recorded():
+    return json.loads(PATH.read_text())["cells"] if PATH.exists() else {}
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--contenders", nargs="+", default=CONTENDERS)
-    parser.add_argument("--logs", nargs="+", choices=LOGS, default=LOGS)
-    parser.add_argument("--steps", type=int, default=5000, help="0 leaves them to offrl's default")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--sepsis", type=Path, help="a log to use in place of a freshly drawn one")
-    parser.add_argument("--name", default="algorithms", help="of the results; cells that are not run again are kept")
+    parser.add_argument("--tasks", nargs="*", default=list(HALVES), help="tasks, or halves")
+    parser.add_argument("--contenders", nargs="+", default=CONTENDERS, help="names, or options of offrl.train")
+    parser.add_argument("--seeds", type=int, default=3, help="each has a log of its own, unless the log is a file")
+    parser.add_argument("--again", action="store_true", help="measure again what is already recorded")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
-    path = RESULTS / f"quality_{args.name}.json"
-    for contender in args.contenders:
-        for name in args.logs:
-            data, runs = log(name, args.sepsis), []
-            options = {"steps": args.steps or None, "gamma": 1.0 if name == "sepsis" else 0.99, "device": args.device}
-            for seed in range(args.seeds):
-                with trained(contender, data, seed=seed, threads=args.threads, **options) as (predict, seconds):
-                    runs.append({"score": round(score(predict, data.env_id), 4), "seconds": round(seconds, 1)})
-            cells = json.loads(path.read_text())["cells"] if path.exists() else {}
-            cells.setdefault(contender, {})[name] = {**options, "threads": args.threads, "runs": runs}
-            record(path, {"cells": cells}, f"{contender}, {name}: {cell(runs)}")
-    rows = [[who, *(cell(row[name]["runs"]) if name in row else "" for name in LOGS)] for who, row in cells.items()]
-    print(table(["", *LOGS], rows))
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    for seed in range(args.seeds):
+        for name in (name for given in args.tasks for name in HALVES.get(given, [given])):
+            for contender in args.contenders:
+                if (seed and contender == "logger") or (
+                    str(seed) in recorded().get(name, {}).get(contender, {}) and not args.again
+                ):
+                    continue
+                results = [
+                    {k: float(f"{x:.5g}") if isinstance(x, float) else x for k, x in row.items()}
+                    for row in measure(name, contender, seed)
+                ]
+                with FileLock(Path(tempfile.gettempdir()) / "offrl-quality.lock"):  # Several may run at once.
+                    cells = recorded()
+                    cells.setdefault(name, {}).setdefault(contender, {})[str(seed)] = results
+                    record(
+                        PATH, {"cells": cells}, f"{name}, {contender}, seed {seed}: {max(x['score'] for x in results)}"
+                    )
+    print(summary(recorded()))
 
 
 if __name__ == "__main__":

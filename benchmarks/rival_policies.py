@@ -1,48 +1,35 @@
-"""Train d3rlpy, then act. ``quality.py`` runs this in d3rlpy's own environment.
+"""Train d3rlpy on FOLDER/log.npz, and write a TorchScript policy for each setting. It runs in d3rlpy's environment."""
 
-It prints the CPU seconds of training, then answers each line of observations with their actions.
-"""
-
-import json
-import os
 import sys
-import time
+from pathlib import Path
 
-import h5py
+import d3rlpy
 import numpy as np
 import torch
 
-
-def channels_first(observations: np.ndarray) -> np.ndarray:
-    return np.moveaxis(observations, -1, 1) if observations.ndim == 4 else observations
+STEPS = 2_000
+# Its defaults suit far longer runs: its target network would not move in one of these.
+SHORT_RUN = {"learning_rate": 1e-3, "target_update_interval": 40, "batch_size": 128}
+SETTINGS = {
+    "cql": [(d3rlpy.algos.DiscreteCQLConfig, {"alpha": alpha}) for alpha in (0.01, 0.1, 1.0)],
+    "bcq": [(d3rlpy.algos.DiscreteBCQConfig, {"action_flexibility": share}) for share in (0.05, 0.3, 0.7)],
+}
 
 
 def main() -> None:
-    name, path, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # d3rlpy logs to standard output.
-    import d3rlpy
-
-    torch.set_num_threads(options["threads"])
-    d3rlpy.seed(options["seed"])
-    with h5py.File(path) as file:
-        observations, *columns = (file[key][:] for key in ("observations", "actions", "rewards", "terminals"))
-    shape = observations.shape[1:]
-    data = d3rlpy.dataset.MDPDataset(channels_first(observations.astype("f4")), *columns)
-    settings = {key: value for key, value in options.items() if key not in ("steps", "seed", "threads", "device")}
-    if len(shape) == 3:  # Its default filters are larger than a MinAtar frame.
-        settings["encoder_factory"] = d3rlpy.models.PixelEncoderFactory(filters=[(16, 3, 1)], feature_size=128)
-    if name == "d3rlpy-bcq":
-        config = d3rlpy.algos.DiscreteBCQConfig(**settings)
-    else:
-        config = d3rlpy.algos.DiscreteCQLConfig(q_func_factory=d3rlpy.models.QRQFunctionFactory(), **settings)
-    algo, began = config.create(device="cpu:0"), time.process_time()
-    quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
-    algo.fit(data, n_steps=options["steps"], n_steps_per_epoch=options["steps"], **quiet)
-    print(time.process_time() - began, file=answers)
-    for line in sys.stdin:
-        batch = np.frombuffer(bytes.fromhex(line), "f4").reshape(-1, *shape)
-        print(json.dumps(algo.predict(channels_first(batch).copy()).tolist()), file=answers)
+    name, folder, gamma, seed = sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])
+    torch.set_num_threads(1)
+    log = dict(np.load(folder / "log.npz"))
+    data = d3rlpy.dataset.MDPDataset(**log, action_space=d3rlpy.ActionSpace.DISCRETE)
+    encoder = d3rlpy.models.VectorEncoderFactory([64, 64])
+    if log["observations"].ndim == 4:  # Its default filters are larger than these frames.
+        encoder = d3rlpy.models.PixelEncoderFactory(filters=[(16, 3, 1)], feature_size=128)
+    for index, (config, setting) in enumerate(SETTINGS[name]):
+        d3rlpy.seed(seed)
+        algo = config(gamma=gamma, encoder_factory=encoder, **SHORT_RUN, **setting).create(device="cpu:0")
+        quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
+        algo.fit(data, n_steps=STEPS, n_steps_per_epoch=STEPS, **quiet)
+        algo.save_policy(str(folder / f"{index}.pt"))
 
 
 if __name__ == "__main__":

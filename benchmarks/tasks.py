@@ -1,0 +1,170 @@
+"""The tasks that learning is measured on: a log for each seed, and the true score of any policy.
+
+A policy is a function from a batch of observations, as the log has them, to the numbers of its actions.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import gymnasium
+import learning_worlds
+import numpy as np
+import problems
+from harness import ROOT
+
+import offrl
+
+
+class Truth(NamedTuple):
+    score: float  # The discounted return or, in a game, the plain one.
+    error: float  # The score's standard error.
+    value: float  # The discounted return, which is what a policy forecasts.
+    spread: float  # Its standard deviation.
+
+
+def truth(scores, returns):
+    return Truth(*map(float, (scores.mean(), scores.std() / len(scores) ** 0.5, returns.mean(), returns.std())))
+
+
+class Simulated(problems.Problem):
+    """A world. With a ``limit`` it is a game, scored by its plain return over that many steps."""
+
+    def __init__(self, name, world=None, *, limit=None, trials=None, **changes):
+        self.name, self.limit = name, limit
+        self.world = world or (problems.HALVES["choosing"] | problems.HALVES["reporting"])[name]()
+        vars(self.world).update(changes)
+        self.sure, self.gamma, self.trials = np.eye(self.world.actions), self.world.gamma, trials or self.world.trials
+
+    def data(self, seed):
+        return self.log(("learning", seed))
+
+    def score(self, policy):
+        return self._played(lambda seen: self.sure[policy(seen)], (0, 0))
+
+    def logged(self):
+        return self._played(*self.logger(thin=False))
+
+    def _played(self, chances, randomness):
+        plain, returns = np.zeros((2, self.trials))
+        steps = self.limit or (1_000 if self.gamma == 1 else round(6 / (1 - self.gamma)))
+        for step, (episode, _, _, reward, *_) in enumerate(
+            self.play(chances, randomness, self.trials, steps, self.rng())
+        ):
+            plain[episode] += reward
+            returns[episode] += self.gamma**step * reward
+        return truth(plain if self.limit else returns, returns)
+
+
+class CartPole(Simulated):
+    """The log of ``make demo``."""
+
+    def data(self, seed):
+        return offrl.load_dataset(ROOT / "datasets/cartpole.h5")
+
+
+class Sepsis(Simulated):
+    def score(self, policy):
+        import sepsis
+
+        value = sepsis.exact_value(policy(self.world.mdp.features))
+        return Truth(value, 0.0, value, (value * (1 - value)) ** 0.5)
+
+
+class Subscriptions:
+    """The business table as it is exported, with its categories and empty cells."""
+
+    gamma, trials = 0.95, 30_000
+
+    def __init__(self):
+        import subscriptions
+
+        self.recipe = subscriptions
+
+    def data(self, seed, **options):
+        roles = {"episode": "customer_id", "time": "month", "action": "contact_channel,discount_pct"}
+        roles |= {"reward": "revenue", "terminated": "churned", "observation": ",".join(self.recipe.FEATURES)}
+        data = offrl.load_dataset(self.recipe.export(seed=seed), field=roles)
+        self.schema = data.schema
+        return data
+
+    def score(self, policy):
+        import pandas as pd
+
+        from offrl.policy.observations import checked, leaves_of
+
+        offers, (leaf,) = pd.DataFrame(self.schema.actions.by_column()), self.schema.leaves
+        return self._played(
+            lambda rows: offers.iloc[policy(checked(*leaves_of(rows, [leaf]), leaf, ("B",), "").numpy())]
+        )
+
+    def logged(self):
+        return self._played(self.recipe.practice(np.random.default_rng(0)))
+
+    def _played(self, offer):
+        revenue = self.recipe.truth(offer, self.trials).revenue.to_numpy()
+        return truth(revenue, revenue)
+
+
+class Breakout:
+    gamma, trials, limit = 0.99, 200, 2_000
+
+    def data(self, seed):
+        return offrl.load_dataset(ROOT / "benchmarks/data/breakout.h5")
+
+    def score(self, policy):
+        from minatar.gym import register_envs
+
+        if "MinAtar/Breakout-v1" not in gymnasium.registry:
+            register_envs()
+        envs = [gymnasium.make("MinAtar/Breakout-v1").unwrapped for _ in range(self.trials)]
+        live, (plain, returns) = {n: env.reset(seed=n)[0] for n, env in enumerate(envs)}, np.zeros((2, self.trials))
+        for step in range(self.limit):
+            for number, action in zip(list(live), policy(np.stack(list(live.values()))), strict=True):
+                live[number], reward, ended, _, _ = envs[number].step(int(action))
+                plain[number] += reward
+                returns[number] += self.gamma**step * reward
+                if ended:
+                    del live[number]
+            if not live:
+                break
+        return truth(plain, returns)
+
+    def logged(self):
+        data = self.data(0)
+        return truth(data.returns(), data.returns(self.gamma))
+
+
+# The candidates and every constant of the search were chosen on the first half.
+HALVES = {
+    "choosing": {
+        "subscriptions": Subscriptions,
+        "clinic": lambda: Simulated("clinic", learning_worlds.Clinic(0, features=24, actions=4, episodes=3_000)),
+        "jackpots": lambda: Simulated("jackpots", trials=200_000),
+        "stock": lambda: Simulated("stock", trials=1_000),
+        "ridge": lambda: Simulated("ridge", trials=1_000),
+        "sepsis": lambda: Sepsis("sepsis", episodes=10_000),
+        "lake": lambda: Simulated(
+            "lake", learning_worlds.toy_text("FrozenLake-v1", map_name="8x8", gamma=0.99, episodes=3_000, cut=200)
+        ),
+        "cartpole": lambda: CartPole("cartpole", limit=500, trials=50),
+        "cartpole-random": lambda: Simulated("cartpole", limit=500, trials=50, randomness=(1, 1), episodes=1_100),
+        "lunarlander": lambda: Simulated("lunarlander", limit=1_000, trials=60),
+        "breakout": Breakout,
+    },
+    "reporting": {
+        "ward": lambda: Simulated("ward", learning_worlds.Clinic(5, features=40, actions=6, episodes=6_000)),
+        "clicks": lambda: Simulated("clicks", trials=600_000),
+        "machine": lambda: Simulated("machine", trials=2_000),
+        "deadline": lambda: Simulated("deadline"),
+        "long": lambda: Simulated("long", trials=1_000),
+        "taxi": lambda: Simulated("taxi", learning_worlds.toy_text("Taxi-v4", gamma=0.97, episodes=600, cut=100)),
+        "mountaincar": lambda: Simulated("mountaincar", limit=300, trials=60),
+        "acrobot": lambda: Simulated("acrobot", learning_worlds.Acrobot(), limit=500),
+        "catch": lambda: Simulated("catch", learning_worlds.Catch()),
+    },
+}
+
+
+@cache
+def task(name):
+    return (HALVES["choosing"] | HALVES["reporting"])[name]()
