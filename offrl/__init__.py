@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from offrl.data.loading import load_dataset
     from offrl.evaluation.evidence import evaluate
     from offrl.evaluation.explaining import explain
+    from offrl.fitting.sweep import sweep
+    from offrl.fitting.train import train
     from offrl.policy.actor import Actor
     from offrl.policy.policy import Policy
     from offrl.serving.export import export
     from offrl.training.runs.run import load_policy
-    from offrl.training.sweep import sweep
-    from offrl.training.train import train
 
 __version__ = "0.1.0"
 
@@ -46,8 +46,8 @@ _HOMES = {
     "export": "serving.export",
     "load_dataset": "data.loading",
     "load_policy": "training.runs.run",
-    "sweep": "training.sweep",
-    "train": "training.train",
+    "sweep": "fitting.sweep",
+    "train": "fitting.train",
 }
 
 

@@ -63,7 +63,11 @@ def unlike_learners(data, device="cpu", **options):
     found, count = [], len(data.store.first_rows)
     for index in range(3):
         own = {"seed": index, "lr": 1e-3 * (index + 1), "polyak": 0.1 * (index + 1), "weight_decay": 0.1 * index}
-        own |= {name: options[name] * (index + 1) for name in ("cql_weight", "pessimism") if name in options}
+        own |= {
+            name: options[name] * (index + 1)
+            for name in ("cql_weight", "pessimism", "lapse", "lasso")
+            if name in options
+        }
         own |= {"risk": f"cvar:{0.2 * (index + 1)}"} if "risk" in options else {}
         own |= {} if options.get("algo") == "bc" else {"behavior_weight": 0.05 * 5**index}
         episodes = [episode for episode in range(count) if episode % 3 != index]
@@ -74,6 +78,7 @@ def unlike_learners(data, device="cpu", **options):
 # Between them, every head, encoder and option that changes what the step computes.
 VARIANTS = {
     "default": ({}, {}),
+    "guided, with a lasso and masks": ({"masks": True}, {"lapse": 0.2, "lasso": 0.01}),
     "dqn with cql and masks": ({"masks": True}, {"algo": "dqn", "cql_weight": 1.0}),
     "iqn with risk": ({}, {"algo": "iqn", "risk": "cvar:0.3", "n_step": 3}),
     "c51 with risk and a gru": ({}, {"algo": "c51", "risk": "cvar:0.5", "window": 3, "encoder": "gru"}),

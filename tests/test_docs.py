@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import offrl
-from offrl.training import defaults, enrolling
+from offrl.fitting import enrolling
+from offrl.training import defaults
 from offrl.training.config import Config, flag
 from offrl.training.plan import OPTIONS
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from offrl.training.config import flag
-from offrl.training.plan import OPTIONS
+from offrl.training.config import flag, shown
+from offrl.training.plan import OPTIONS, Text
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -23,11 +23,13 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
         elif kind is list:
             settings = {"metavar": "EXPRESSION", "multiple": True, "callback": lambda ctx, param, texts: texts or None}
             text += " Repeatable."
+        elif kind is Text:
+            settings = {"metavar": "EXPRESSION"}
         elif kind is tuple:
             settings = {"metavar": "SIZES"}
         elif isinstance(kind, tuple):
             settings = {"metavar": "|".join(choice for choice in kind if choice != "custom")}
-        if entry.default not in (MISSING, ()):
+        if entry.default not in (MISSING, (), ""):
             text += f"  [default: {str(entry.default).lower()}]"
         function = click.option(name, entry.name, default=None, help=text, **settings)(function)
     return function
@@ -68,7 +70,7 @@ def command(
 ) -> None:
     """Validate a log, train a policy on it, and write a run folder."""
     from offrl.evaluation.scoring import scorer
-    from offrl.training.train import fit
+    from offrl.fitting.train import fit
 
     outcome = fit(given, config, scorer(*environment))
     if not outcome.leads:
@@ -79,6 +81,9 @@ def command(
         result[name] = getattr(outcome, name)
     if run.plan.forbid:
         result["forbid"] = run.data.breaches
+    result["tuning"] = run.tuning or None
+    if run.budget:
+        result["limit"] = {"limit": run.plan.limit, **run.budget}
     if run.origin:
         result |= {"from": run.origin, "drift": run.drift}
     summary = (
@@ -93,4 +98,25 @@ def command(
         best = max(reversed(scored), key=lambda row: row["score"])
         result["best"] = {"step": best["step"], "score": best["score"]}
         summary += f"\nBest score: {best['score']:.4g} at update {best['step']:,}, kept as best.safetensors."
+    if run.tuning:
+        summary += f"\n{run.tuning['reason']}\nTo train so again without the search: {_typed(run.tuning['chosen'])}"
+    if run.budget:
+        summary += f"\n{_trade_off(run.plan.limit, run.budget)}"
     emit(result, f"{summary}\nRun: {run.path}", as_json=as_json)
+
+
+def _typed(settings: dict[str, Any]) -> str:
+    flags = (
+        flag(name if value else f"no-{name}") if isinstance(value, bool) else f"{flag(name)} {shown(value)}"
+        for name, value in settings.items()
+    )
+    return " ".join(["--no-tune", *flags])
+
+
+def _trade_off(limit: str, budget: dict[str, Any]) -> str:
+    outcome = "keeps" if budget["met"] else "comes nearest to, and does not keep,"
+    lines = [
+        f"A price of {budget['price']:g} {outcome} the limit {limit}. The log itself comes to {budget['logged']:.4g}.",
+        f"{'price':>10} {'total':>10} {'return':>10}  (estimated on held-out episodes)",
+    ]
+    return "\n".join(lines + [f"{x['price']:>10g} {x['cost']:>10.4g} {x['value']:>10.4g}" for x in budget["curve"]])

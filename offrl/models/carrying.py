@@ -25,10 +25,10 @@ def carry(old: Network, new: Network) -> None:
     for name, tensor in new.state_dict().items():
         if (source := theirs.get(name)) is None or name.startswith("encoder.scalers."):
             continue
-        if name == FIRST_LAYER and new.encoder.custom is None:
+        if name == FIRST_LAYER and new.layers.custom is None:
             _copy_named(source, list(_inputs(old)), tensor, list(_inputs(new)))
         elif name.startswith("encoder.stems.") and name.endswith(".table"):
-            before, now = (_vectors(x.encoder, int(name.split(".")[2])) for x in (old, new))
+            before, now = (_vectors(x.layers, int(name.split(".")[2])) for x in (old, new))
             _copy_named(source.unflatten(0, (-1, len(before))), before, tensor.unflatten(0, (-1, len(now))), now)
         elif source.shape == tensor.shape:
             tensor.copy_(source)
@@ -46,7 +46,7 @@ def _copy_named(source: Tensor, before: Sequence[Hashable], tensor: Tensor, now:
 
 def _inputs(network: Network) -> Iterator[Hashable]:
     """A name for each input of the first layer, which stays the same when others join them."""
-    encoder = network.encoder
+    encoder = network.layers
     for index, (leaf, scaler, stem) in enumerate(zip(encoder.fields, encoder.scalers, encoder.stems, strict=True)):
         groups: list[Sequence[Hashable]]
         if isinstance(stem, Embedding):

@@ -1,7 +1,7 @@
 """A window of raw observations to one feature vector per ensemble member."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,11 @@ class Encoder(nn.Module):
         sizes = zip((inputs, *hidden), hidden, strict=False)
         self.layers = nn.ModuleList(Dense(members, a, b, layer_norm=layer_norm) for a, b in sizes)
         self.gru = GRU(members, hidden[0]) if recurrent else None
+
+    @property
+    def first_weights(self) -> Tensor:
+        """``[E, inputs, H]``."""
+        return cast(Dense, self.layers[0]).weight
 
     def forward(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
         """Leaves ``[B, W, ...]`` with a ``[B, W]`` mask, or ``[B, ...]`` with None, give ``[E, B, H]``."""

@@ -1,13 +1,14 @@
-"""The whole network: an encoder under a head for returns, a head that clones the log, or both."""
+"""The whole network: an encoder under heads for returns, a head that clones the log, or both."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from offrl.models.encoder import Encoder
-from offrl.models.heads import HEADS, HeadSize
+from offrl.models.heads import HEADS, Head, HeadSize, MeanHead
 from offrl.models.layers import Linear
+from offrl.models.lookup import Rows, Situations, TableHead
 from offrl.schema import Leaf, Schema, frozen
 
 
@@ -16,10 +17,12 @@ class Architecture:
     """All that is needed to build a network again. It is made of JSON values."""
 
     schema: Schema
-    hidden: tuple[int, ...]
-    head: str | None  # A key of HEADS.
+    hidden: tuple[int, ...]  # For a table, its number of rows.
+    head: str | None  # A key of HEADS, or "table".
     outputs: int = 1  # Quantiles, atoms or mixture components.
     cloning: bool = False
+    mean_head: bool = False  # Whether the mean is learnt apart from the distribution.
+    guided: bool = False  # Whether actions are chosen by other values than those that are forecast.
     window: int = 1
     members: int = 1
     layer_norm: bool = False
@@ -47,9 +50,25 @@ class Architecture:
 
 
 class Network(nn.Module):
+    encoder: Encoder | Situations
+    head: Head | TableHead | None
+    mean: Head | None
+    guide: Head | TableHead | None
+    cloning: Linear | Rows | None
+
     def __init__(self, architecture: Architecture, custom: nn.Module | None = None) -> None:
         super().__init__()
         self.architecture = plan = architecture
+        if plan.head == "table":
+            shape = plan.hidden[0], plan.actions
+            self.encoder, self.head, self.mean = (
+                Situations(plan.fields, shape[0]),
+                TableHead(*shape, plan.outputs),
+                None,
+            )
+            self.guide = TableHead(*shape, 0) if plan.guided else None
+            self.cloning = Rows(*shape) if plan.cloning else None
+            return
         self.encoder = Encoder(
             plan.fields,
             hidden=plan.hidden,
@@ -63,3 +82,21 @@ class Network(nn.Module):
         size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support, plan.dueling)
         self.head = HEADS[plan.head](size) if plan.head else None
         self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
+        self.mean = MeanHead(size._replace(outputs=1)) if plan.mean_head else None
+        self.guide = MeanHead(size._replace(outputs=1)) if plan.guided else None
+
+    @property
+    def layers(self) -> Encoder:
+        """Its encoder, where that is known not to be a table's."""
+        assert isinstance(self.encoder, Encoder)
+        return self.encoder
+
+    def means(self, features: Tensor) -> Tensor:
+        """``[E, B, A]`` expected returns."""
+        head = self.mean or self.head
+        assert head is not None
+        return head.means(features)
+
+    def preferences(self, features: Tensor) -> Tensor:
+        """``[E, B, A]``: the values that actions are chosen by."""
+        return self.guide.means(features) if self.guide else self.means(features)

@@ -45,8 +45,7 @@ class Readout(nn.Module):
         return self.rule.choose(self.network, self.features(given), self.allowed(given))
 
     def q_values(self, features: Tensor) -> Tensor:
-        assert self.network.head is not None
-        return self._unscaled(self.network.head.means(features))
+        return self._unscaled(self.network.means(features))
 
     def quantiles(self, features: Tensor) -> Tensor:
         assert self.network.head is not None

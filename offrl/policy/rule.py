@@ -9,9 +9,9 @@ from offrl.models.network import Network
 class Rule(nn.Module):
     """Take the allowed action with the highest ``value - pessimism * doubt - behavior_weight * rarity``.
 
-    The value is the return's mean or CVaR, averaged over the ensemble, and the doubt is its standard
-    deviation over the members. The rarity is ``sqrt(max(b) / b)``, where ``b`` is the cloned logging
-    policy: it grows as the standard error of a mean does when the rows behind it get fewer.
+    The value is the return's mean or CVaR, as any guide shifts it, averaged over the ensemble. The doubt is its
+    standard deviation over the members. The rarity is ``sqrt(max(b) / b)``, where ``b`` is the cloned
+    logging policy: it grows as the standard error of a mean does when the rows behind it get fewer.
     """
 
     # The level, the pessimism and the behaviour weight. As a tensor, they can differ within a population.
@@ -35,7 +35,12 @@ class Rule(nn.Module):
             assert logits is not None
             return logits
         level, pessimism, behavior_weight = self.numbers.unbind()
-        values = head.means(features) if self.level == 1 else cvar(head.quantiles(features).sort(3).values, level)
+        if self.level == 1:
+            values = network.preferences(features)
+        else:
+            values = cvar(head.quantiles(features).sort(3).values, level)
+            if network.guide is not None:  # Its prices and lapses hold whatever the risk.
+                values = values + network.preferences(features) - network.means(features)
         scores = _average(values)
         if self.pessimistic:
             scores = scores - pessimism * values.std(0)

@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     discount: Tensor  # [B], gamma to the number of rewards summed.
     terminated: Tensor  # [B]
     after: PolicyInput
+    cost: Tensor | None = None  # [B], summed and scaled as the reward is.
 
 
 class Transitions(nn.Module):
@@ -45,6 +46,7 @@ class Transitions(nn.Module):
     returns: Tensor  # [N, 3]: reward, discount and terminated. Float64, so that a large centre cancels exactly.
     masks: Tensor | None
     permitted: Tensor | None
+    costs: Tensor | None
 
     def __init__(
         self,
@@ -54,6 +56,7 @@ class Transitions(nn.Module):
         n_step: int = 1,
         window: int = 1,
         permitted: NDArray[np.bool_] | None = None,
+        costs: NDArray[np.float64] | None = None,
     ) -> None:
         """``permitted`` is ``[R, A]``: what the policy may choose, if that is less than the logger could.
 
@@ -73,6 +76,8 @@ class Transitions(nn.Module):
         returns = np.stack([rewards, float(gamma) ** span, terminated], 1)
         self.register_buffer("links", torch.from_numpy(links))
         self.register_buffer("returns", torch.from_numpy(returns))
+        summed = None if costs is None else _sums(torch.tensor(costs), torch.from_numpy(span), gamma, n_step)
+        self.register_buffer("costs", summed)
         self.window = window
         for name, masks in {"masks": store.action_masks, "permitted": permitted}.items():
             # A row that allows nothing tells us nothing, and the choice there must still be an action.
@@ -92,7 +97,8 @@ class Transitions(nn.Module):
         if self.permitted is not None:
             after = after._replace(action_mask=self.permitted.index_select(0, next_row))
         reward = (reward - center * (1 - discount * (1 - terminated))) / scale
-        return Batch(before, action, reward.float(), discount.float(), terminated > 0, after)
+        cost = None if self.costs is None else (self.costs.index_select(0, index) / scale).float()
+        return Batch(before, action, reward.float(), discount.float(), terminated > 0, after, cost)
 
     def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""

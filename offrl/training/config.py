@@ -8,7 +8,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from offrl.errors import ConfigError
-from offrl.training.plan import OPTIONS
+from offrl.training.limit import Limit
+from offrl.training.plan import OPTIONS, Text
 from offrl.training.presets import DISTRIBUTIONAL, PRESETS
 
 
@@ -25,6 +26,8 @@ class Config:
         if "risk" in given:
             level = risk_level(given["risk"], config["algo"])
             given["risk"] = "mean" if level == 1 else f"cvar:{level}"
+        if config["limit"]:
+            Limit.of(config["limit"])
         for refused, reason in config._conflicts():
             if refused:
                 raise ConfigError(reason)
@@ -37,7 +40,7 @@ class Config:
     def _conflicts(self) -> Iterable[tuple[object, str]]:
         algo, preset = self["algo"], PRESETS[self["algo"]]
         for name, value in preset.fixed.items():
-            yield self[name] not in (None, value), f"Leave {flag(name)} out: {preset.reason}."
+            yield self.given.get(name, value) != value, f"Leave {flag(name)} out: {preset.reason}."
         yield algo == "c51" and self["quantiles"] == 1, "c51 needs at least 2 atoms. Raise --quantiles."
         yield (
             self["kappa"] == 0 and "kappa" in preset.defaults and not preset.distribution,
@@ -47,6 +50,8 @@ class Config:
         yield self["folds"] and self["holdout"], "--folds holds every episode out of one model, so leave --holdout out."
         yield self["folds"] and self["encoder"] == "custom", "A custom encoder cannot be cross-fitted. Use holdout."
         yield self["forbid"] and self["augment"], "A rule need not hold on a turned board. Leave --augment out."
+        yield self["price"] and not self["limit"], "--price is that of the column in --limit, so give both."
+        yield algo == "table" and self["risk"] != "mean", "A table is solved for the mean. Give --risk when it is used."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
         yield self["encoder"] == "gru" and self["window"] == 1, "--encoder gru needs a --window of 2 or more."
 
@@ -57,7 +62,7 @@ def flag(name: str) -> str:
 
 def shown(value: Any) -> str:
     """An option's value as it is typed."""
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower().removesuffix(".0")
+    return ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower().removesuffix(".0")
 
 
 def check_names(given: Iterable[str], known: Iterable[str]) -> None:
@@ -99,6 +104,8 @@ def checked_option(name: str, value: Any) -> Any:
         if choice := spellings.get(str(value).strip().lower().replace("-", "").replace("_", "")):
             return choice
         raise refuse(f"one of {', '.join(kind)}")
+    if kind is Text:
+        return str(value).strip()
     if kind is str:
         return str(value).strip().lower()
     if kind is list:

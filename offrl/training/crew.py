@@ -4,14 +4,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from offrl.replay.transitions import Transitions
 from offrl.training.hardware import lanes_and_threads, threads
-from offrl.training.learner import Learner
+from offrl.training.learner import AnyLearner, Learner
 from offrl.training.plan import Plan
 from offrl.training.population import step_shape
 from offrl.training.step import Step
+from offrl.training.tabulating import TableLearner
 from offrl.training.world import World
+
+
+class Solving(NamedTuple):
+    """A table's ``Step``."""
+
+    learner: TableLearner
+    transitions: Transitions
+    compiled: bool = False
+    captured: bool = False
+
+    def __call__(self) -> None:
+        self.learner.update(self.transitions)
 
 
 class Crew:
@@ -23,12 +37,12 @@ class Crew:
         steps: Each learner's, in order. Those of one population are the same object.
     """
 
-    def __init__(self, steps: list[Step], pool: ThreadPoolExecutor | None) -> None:
+    def __init__(self, steps: list[Step | Solving], pool: ThreadPoolExecutor | None) -> None:
         self.steps, self._pool = steps, pool
         self._distinct = list(dict.fromkeys(steps))
 
     def __call__(self, updates: int) -> None:
-        def update(step: Step) -> None:
+        def update(step: Step | Solving) -> None:
             for _ in range(updates):
                 step()
 
@@ -36,13 +50,18 @@ class Crew:
 
 
 @contextmanager
-def assembled(learners: Sequence[Learner], transitions: Callable[[Plan], Transitions], world: World) -> Iterator[Crew]:
+def assembled(
+    learners: Sequence[AnyLearner], transitions: Callable[[Plan], Transitions], world: World
+) -> Iterator[Crew]:
     """The crew of learners that are all at the same update, with torch's threads set for it."""
     lanes, each = lanes_and_threads(learners[0].plan, [x.architecture for x in learners], world.device)
     alike: defaultdict[object, list[Learner]] = defaultdict(list)
+    steps: dict[AnyLearner, Step | Solving] = {}
     for learner in learners:
-        alike[step_shape(learner.plan, learner.architecture)].append(learner)
-    steps: dict[Learner, Step] = {}
+        if isinstance(learner, Learner):
+            alike[step_shape(learner.plan, learner.architecture)].append(learner)
+        else:
+            steps[learner] = Solving(learner, transitions(learner.plan))
     with threads(each), ThreadPoolExecutor(lanes) as pool:
         for group in alike.values():
             # Every lane takes a share of every shape, so the lanes finish together whatever each shape costs.

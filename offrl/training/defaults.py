@@ -24,14 +24,16 @@ FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 def decide(config: Config, data: Dataset, world: World) -> Plan:
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
-    images = any(
-        grid_axis(leaf.shape, leaf.dtype.startswith("float"), config["channels"]) is not None
-        for leaf in data.schema.leaves
-    )
+    images = has_images(data, config["channels"])
     batch_size = 128 if images or len(data) < 50_000 else 256
-    folds = _folds(config, data, world, images)
+    if config["algo"] == "table" and world.size > 1:
+        raise ConfigError("A table cannot be shared among processes. Use one.")
+    folds = _folds(config, data, world)
     chosen: dict[str, Any] = {
+        "tune": _tunes(config, world),
         "steps": steps,
+        # CQL acts through the values that it lowers, whatever the risk, so those must be the only ones.
+        "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
         "batch_size": -(-batch_size // world.size) * world.size,
         "split_seed": config["seed"],
         "hidden": (128, 128),
@@ -45,7 +47,26 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
     return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
 
 
-def _folds(config: Config, data: Dataset, world: World, images: bool) -> int:
+def has_images(data: Dataset, channels: str | None) -> bool:
+    return any(grid_axis(x.shape, x.dtype.startswith("float"), channels) is not None for x in data.schema.leaves)
+
+
+def is_dear(data: Dataset, channels: str | None) -> bool:
+    """Whether a model for each fold costs too much."""
+    return has_images(data, channels) or len(data) > FOLD_TRANSITIONS
+
+
+def _tunes(config: Config, world: World) -> bool:
+    searches = config["tune"] or (config["limit"] and "price" not in config.given)
+    alone = world.size == 1 and config["encoder"] != "custom"
+    if searches and not alone:
+        raise ConfigError(
+            "A search needs one process and offrl's own encoder. Leave --tune out, and give --price with any --limit."
+        )
+    return alone and not config["steps"] and "tune" not in PRESETS[config["algo"]].fixed
+
+
+def _folds(config: Config, data: Dataset, world: World) -> int:
     episodes, asked = len(data.store.first_rows), config["folds"]
     if asked and asked > episodes:
         raise ConfigError(f"--folds {asked} needs as many episodes, and the log has {episodes}. Lower it.")
@@ -53,7 +74,7 @@ def _folds(config: Config, data: Dataset, world: World, images: bool) -> int:
         raise ConfigError("--folds cannot be shared among processes. Use --holdout, or one process.")
     # Choosing a checkpoint needs episodes that the served model has not seen.
     split_once = config["holdout"] is not None or config["eval_every"] or config["encoder"] == "custom"
-    dear = images or len(data) > FOLD_TRANSITIONS or world.size > 1
+    dear = is_dear(data, config["channels"]) or world.size > 1
     return int(asked) if asked is not None else 0 if split_once or dear or episodes < FOLD_EPISODES else FOLDS
 
 
@@ -63,8 +84,12 @@ def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:
     They travel ``n_step`` steps each time that the target catches up, which takes ``1 / polyak`` updates.
     Slower leaves long returns too low, and faster lets errors grow.
     """
-    horizon = longest if gamma == 1 else 1 / (1 - gamma)
-    return float(f"{np.clip(3 * horizon / (n_step * steps), 0.01, 0.05):.2g}")
+    return float(f"{np.clip(3 * horizon(gamma, longest) / (n_step * steps), 0.01, 0.05):.2g}")
+
+
+def horizon(gamma: float, longest: int) -> float:
+    """About how many steps ahead a reward still counts."""
+    return longest if gamma == 1 else 1 / (1 - gamma)
 
 
 def split(episodes: int, holdout: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

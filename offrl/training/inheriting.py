@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 # Weights fit only a network that is alike in these.
 SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "layer_norm", "dueling", "channels")
 # These belong to one call, or to the machine that it ran on.
-NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune")
+NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune", "price")
 
 
 def origin_of(path: str | os.PathLike[str] | None, out: Path | None, previous: Run | None) -> Run | None:

@@ -17,6 +17,7 @@ from offrl.training.objective import Objective
 from offrl.training.plan import Plan
 from offrl.training.planning import plan_augment, plan_rule
 from offrl.training.scales import fit_scalers
+from offrl.training.tabulating import TableLearner
 from offrl.training.weights import Weights
 
 
@@ -64,9 +65,17 @@ class Learner:
             plan_rule(plan).to(device),
             kappa=plan.kappa,
             cql_weight=plan.cql_weight,
+            cloning_weight=plan.cloning_weight,
+            lasso=plan.lasso,
+            lapse=plan.lapse,
+            price=plan.price,
             bfloat16=plan.precision == "bfloat16",
         )
-        self.totals = torch.zeros(len(self.objective.names), device=device)
+        self.names = self.objective.names
+        self.totals = torch.zeros(len(self.names), device=device)
+
+    def is_finite(self) -> bool:
+        return bool(self.totals.isfinite().all() and self.weights.state.isfinite().all())
 
     def snapshot(self) -> Network:
         """A copy of the online network on the CPU."""
@@ -77,3 +86,21 @@ class Learner:
         _, target, first, second = self.weights.state
         adam = {"adam.first": first, "adam.second": second, "count": self.weights.count}
         return {**self.objective.online.state_dict(prefix="online."), "target": target, **adam, "totals": self.totals}
+
+
+AnyLearner = Learner | TableLearner
+
+
+def learner_for(
+    plan: Plan,
+    architecture: Architecture,
+    store: Store,
+    episodes: NDArray[np.int64],
+    device: torch.device,
+    encoder: nn.Module | None = None,
+    start: Network | None = None,
+) -> AnyLearner:
+    """A table is solved afresh, and on the CPU."""
+    if plan.algo == "table":
+        return TableLearner(plan, architecture, store, episodes)
+    return Learner(plan, architecture, store, episodes, device, encoder, start)

@@ -3,19 +3,15 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
-from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from offrl.data.dataset import Dataset
-from offrl.replay.transitions import Transitions
 from offrl.training.crew import Crew, assembled
-from offrl.training.forbidding import permitted
+from offrl.training.feeding import feeder
 from offrl.training.hardware import free_bytes, needed_bytes
 from offrl.training.member import Member
-from offrl.training.plan import Plan
 from offrl.training.signals import Request, deferred_stops
 from offrl.training.world import World
 
@@ -36,16 +32,16 @@ class Loop:
     def __init__(self, data: Dataset, world: World, *, quiet: bool = False) -> None:
         self.data, self.world, self.quiet = data, world, quiet or not world.leads
         self.seconds, self.signal, self.captured = 0.0, 0, False
-        self._built = cache(partial(_transitions, data))
+        self._transitions = feeder(data)
 
-    def advance(self, members: Sequence[Member], until: int | None = None) -> None:
+    def advance(self, members: Sequence[Member], until: int | None = None, *, title: str = "") -> None:
         """Take each member to update ``until`` or to its last, unless it diverges, and save it there."""
         members = [model for member in members for model in (member, *member.folds)]
         ends = {member: min(member.run.plan.steps, until or member.run.plan.steps) for member in members}
         parts = list(self._parts([member for member in members if _goes_on(member, ends)]))
         total, done = sum(ends.values()), sum(min(member.done, end) for member, end in ends.items())
         hidden = True if self.quiet or not parts else None
-        with tqdm(total=total, initial=done, unit=" updates", disable=hidden) as self._bar:
+        with tqdm(desc=title, total=total, initial=done, unit=" updates", disable=hidden, leave=not title) as self._bar:
             for part in parts:
                 with ExitStack() as stack:
                     for member in part:
@@ -108,13 +104,6 @@ class Loop:
         if self.world.device.type == "cuda":
             torch.cuda.synchronize(self.world.device)
         return made, time.perf_counter() - began
-
-    def _transitions(self, plan: Plan) -> Transitions:
-        return self._built(gamma=plan.gamma, n_step=plan.n_step, window=plan.window, forbid=plan.forbid)
-
-
-def _transitions(data: Dataset, *, forbid: tuple[str, ...], **options: Any) -> Transitions:
-    return Transitions(data.store, permitted=permitted(data, forbid), **options)
 
 
 def _goes_on(member: Member, ends: dict[Member, int]) -> bool:

@@ -15,7 +15,7 @@ from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.policy.policy import Policy
 from offrl.training.inheriting import remembered, starting_network
-from offrl.training.learner import Learner
+from offrl.training.learner import AnyLearner, learner_for
 from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
 from offrl.training.runs.folder import MetricsFile, claim, write_record
 from offrl.training.runs.folds import planned_fold
@@ -58,14 +58,14 @@ class Member:
         self.done = self._saved = run.saved_steps() if begun else 0
         self.updates, self.failure = 0, ""
         self.folds: list[Member] = []
-        self._learner: Learner | None = None
+        self._learner: AnyLearner | None = None
         self._score: Callable[[Policy], float] | None = None
         self._metrics: MetricsFile | None = None  # Only in the process that writes.
         # The last row's step, the seconds of training until now, and the best score.
         self._logged, self._seconds, self._best = 0, 0.0, -math.inf
 
     @property
-    def learner(self) -> Learner:
+    def learner(self) -> AnyLearner:
         if self._learner is None:
             raise RuntimeError("the member is not open")
         return self._learner
@@ -77,7 +77,9 @@ class Member:
         if fresh:
             episodes = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
             start = None if self.done else starting_network(run, self.encoder)
-            self._learner = Learner(run.plan, run.architecture, data.store, episodes, world.device, self.encoder, start)
+            self._learner = learner_for(
+                run.plan, run.architecture, data.store, episodes, world.device, self.encoder, start
+            )
         if self._scorer and run.plan.eval_every and world.leads and not self._score:
             self._score = self._scorer.make(run, data, self.policy())
         with ExitStack() as stack:
@@ -119,7 +121,7 @@ class Member:
         """Count those updates, then log, score and save if any is due. Gives the row of metrics, if one was."""
         self.done, self.updates, self._seconds = self.done + updates, self.updates + updates, self._seconds + seconds
         plan, learner, row = self.run.plan, self.learner, {}
-        if not (learner.totals.isfinite().all() and learner.weights.state.isfinite().all()):
+        if not learner.is_finite():
             self.failure = (
                 f"The loss stopped being finite by update {self.done:,}; any earlier checkpoint is kept. "
                 f"Train again with a lower --lr than {plan.lr:g}, or a lower --gamma, and look "
@@ -128,7 +130,7 @@ class Member:
             return {}
         if self.done > self._logged and (self._due(LOG_EVERY) or self._due(plan.eval_every)):
             means = [total / (self.done - self._logged) for total in learner.totals.tolist()]
-            row = dict(zip(learner.objective.names, means, strict=True)) | self._scored()
+            row = dict(zip(learner.names, means, strict=True)) | self._scored()
             self._logged = self.done
             learner.totals.zero_()
             if self._metrics:
@@ -185,7 +187,7 @@ class Member:
         if world.leads and (path / BEST).exists():
             self._best = read_checkpoint(path / BEST, "online.")[1]["score"]
         world.follow(*state.values())
-        self._logged, self.done = world.highest(self._logged), int(self.learner.weights.count)
+        self._logged, self.done = world.highest(self._logged), int(state["count"])
 
 
 class Fold(Member):

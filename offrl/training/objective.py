@@ -9,15 +9,14 @@ from offrl.models.heads.base import tile
 from offrl.models.network import Network
 from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, PolicyInput
-
-# Of the cloning loss beside a value head. More, and the shared layers serve cloning at the values' cost.
-CLONING_WEIGHT = 0.02
+from offrl.training.scales import UNLIMITED
 
 
 class Objective(nn.Module):
     """Double Q-learning in scaled units, held near the data by a cloning head, by CQL, or by both."""
 
     limits: Tensor
+    guiding: Tensor  # The lapse, the price, and the limits of the guide's values.
     weights: Tensor
 
     def __init__(
@@ -28,53 +27,93 @@ class Objective(nn.Module):
         *,
         kappa: float,
         cql_weight: float,
+        cloning_weight: float = 1.0,
+        lasso: float = 0.0,
+        lapse: float = 0.0,
+        price: float = 0.0,
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
         self.online, self.target, self.rule = online, target, rule
         self.kappa, self.autocast = kappa, bfloat16
-        weights = {"bellman": 1.0, "cql": cql_weight} if online.head else {}
-        if online.cloning:
-            weights["cloning"] = CLONING_WEIGHT if online.head else 1.0
+        weights = {
+            "bellman": 1.0 if online.head else 0,
+            "mean": 1.0 if online.mean else 0,
+            "guide": 1.0 if online.guide else 0,
+            "cql": cql_weight if online.head else 0,
+            "cloning": 0 if online.cloning is None else cloning_weight if online.head else 1.0,
+            "lasso": lasso,
+        }
         self.names = tuple(name for name, weight in weights.items() if weight)
         # Tensors and not constants, so that one compiled step serves other logs of the same shape.
         new_tensor = next(online.parameters()).new_tensor
         self.register_buffer("weights", new_tensor([weights[name] for name in self.names]))
         self.register_buffer("limits", new_tensor(online.architecture.limits))
+        limits = (-UNLIMITED, UNLIMITED) if price else online.architecture.limits
+        self.register_buffer("guiding", new_tensor([lapse, price, *limits]))
 
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms before weighting, in the order of ``names``."""
-        head, cloning = self.online.head, self.online.cloning
-        (features,) = self.encode(batch.before, self.online)
-        terms = []
-        if head is not None:
-            picked = head.picked(features, batch.action, noise)
-            terms.append(compute_reduce(head.loss(picked, self.bellman(batch, noise), noise, self.kappa), "mean"))
-            if "cql" in self.names:
-                terms.append(action_cross_entropy(head.means(features), batch))
-        if cloning is not None:
-            terms.append(action_cross_entropy(cloning(features), batch))
+        network, terms = self.online, []
+        (features,) = self.encode(batch.before, network)
+        if network.head is not None:
+            for head, target in zip(_heads(network), self.bellman(batch, noise), strict=True):
+                kappa = self.kappa if head is network.head else UNLIMITED
+                losses = head.loss(head.picked(features, batch.action, noise), target, noise, kappa)
+                terms.append(compute_reduce(losses, "mean"))
+        if "cql" in self.names:
+            terms.append(action_cross_entropy(network.preferences(features), batch))
+        if network.cloning is not None:
+            terms.append(action_cross_entropy(network.cloning(features), batch))
+        if "lasso" in self.names:
+            terms.append(group_lasso(network.layers.first_weights))
         stacked = torch.stack(terms)
         return (stacked * self.weights).sum(), stacked.detach()
 
     @torch.no_grad()
-    def bellman(self, batch: Batch, noise: Tensor) -> Target:
-        """The online network chooses the next action, as the policy would. The target network values it."""
-        head, after = self.target.head, batch.after
-        assert isinstance(head, Head)
+    def bellman(self, batch: Batch, noise: Tensor) -> list[Target]:
+        """For each head. The online network chooses the next action, as the policy would, and the target values it."""
+        after, guide = batch.after, self.target.guide
         online, target = self.encode(after, self.online, self.target)
-        following = head.picked(target, self.rule.choose(self.online, online, after.action_mask), noise)
-        following = head.limited(following, *self.limits)
+        action = self.rule.choose(self.online, online, after.action_mask)
         reward, discount, terminated = (tile(x, len(target)) for x in (batch.reward, batch.discount, batch.terminated))
-        return Target(reward, discount, terminated, following)
+        targets = [
+            Target(reward, discount, terminated, head.limited(head.picked(target, action, noise), *self.limits))
+            for head in _heads(self.target)
+            if head is not guide
+        ]
+        if guide is not None:
+            lapse, price, low, high = self.guiding.unbind()
+            values = guide.means(target)
+            following = pick_value_by_action(values.flatten(0, 1), tile(action, len(target))).flatten()
+            if self.online.cloning is not None:
+                logged = log_chances(allowed(self.online.cloning(online), after.action_mask)).exp()
+                following = following + lapse * ((logged * values).sum(2).flatten() - following)
+            priced = reward if batch.cost is None else reward - price * tile(batch.cost, len(target))
+            targets.append(Target(priced, discount, terminated, following.clamp(low, high)[:, None]))
+        return targets
 
     def encode(self, given: PolicyInput, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
-        inputs = self.online.encoder.prepare(given.observation, given.padding_mask)
+        inputs = self.online.layers.prepare(given.observation, given.padding_mask)
         if not self.autocast:
-            return [network.encoder.encode(inputs, given.padding_mask) for network in networks]
+            return [network.layers.encode(inputs, given.padding_mask) for network in networks]
         with torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False):
-            return [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
+            return [network.layers.encode(inputs, given.padding_mask).float() for network in networks]
+
+
+def _heads(network: Network) -> list[Head]:
+    return [head for head in (network.head, network.mean, network.guide) if isinstance(head, Head)]
+
+
+def group_lasso(weight: Tensor) -> Tensor:
+    """The summed lengths of each input's weights in ``[E, inputs, H]``, averaged over the members."""
+    return (weight.square().sum(2) + 1e-8).sqrt().sum(1).mean()
+
+
+def log_chances(logits: Tensor) -> Tensor:
+    """``log_softmax`` over the actions of ``[E, B, A]``. On a CPU, torch's is slow along a short last axis."""
+    return logits.mT.log_softmax(1).mT
 
 
 def action_cross_entropy(scores: Tensor, batch: Batch) -> Tensor:
@@ -85,5 +124,5 @@ def action_cross_entropy(scores: Tensor, batch: Batch) -> Tensor:
     mask = batch.before.action_mask
     if mask is not None:  # The log took its action, whatever the mask says.
         mask = mask.scatter(1, batch.action[:, None], True)
-    log_chances = allowed(scores, mask).log_softmax(2).flatten(0, 1)
-    return -compute_reduce(pick_value_by_action(log_chances, tile(batch.action, len(scores))), "mean")
+    logs = log_chances(allowed(scores, mask)).flatten(0, 1)
+    return -compute_reduce(pick_value_by_action(logs, tile(batch.action, len(scores))), "mean")

@@ -17,24 +17,41 @@ from offrl.training.config import risk_level
 from offrl.training.encodings import fit_encodings
 from offrl.training.plan import Plan
 from offrl.training.scales import return_scale
+from offrl.training.situations import MOST_SITUATIONS, situation_counts
 
 
 def plan_network(plan: Plan, data: Dataset) -> Architecture:
     data = replace(data, schema=with_empty_levels(data.schema, plan.forbid))
-    return Architecture(
-        schema=replace(data.schema, leaves=plan_fields(data, plan.channels)),
-        hidden=plan.hidden,
+    schema = replace(data.schema, leaves=plan_fields(data, plan.channels))
+    measured = Architecture(schema=schema, hidden=(), head=None, **return_scale(data.store, plan.gamma)._asdict())
+    return reshaped(measured, plan, data)
+
+
+def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architecture:
+    """With the layers and heads of ``plan``, and what was measured of the log as it is."""
+    return replace(
+        architecture,
+        hidden=(_table_rows(data),) if plan.algo == "table" else plan.hidden,
         head=None if plan.algo == "bc" else plan.algo,
         outputs=plan.quantiles,
-        cloning=plan.algo == "bc" or bool(plan.behavior_weight),
+        cloning=plan.algo == "bc" or bool(plan.behavior_weight or plan.lapse),
+        mean_head=plan.mean_head,
+        guided=bool(plan.lapse or plan.limit),
         window=plan.window,
         members=plan.ensemble,
         layer_norm=plan.layer_norm,
         dueling=plan.dueling,
         encoder=plan.encoder,
         forbid=plan.forbid,
-        **return_scale(data.store, plan.gamma)._asdict(),
     )
+
+
+def _table_rows(data: Dataset) -> int:
+    if (counts := situation_counts(data.store)) is None:
+        raise ConfigError(
+            f"--algo table needs a log with at most {MOST_SITUATIONS:,} distinct, small observations. Leave --algo out."
+        )
+    return len(counts)
 
 
 def plan_rule(plan: Plan) -> Rule:

@@ -17,14 +17,14 @@ from offrl.training.weights import ALIGNMENT, padding, trainable
 # The options that reach a step only as the values of tensors, or not at all.
 OWN_OPTIONS = (
     *("seed", "split_seed", "holdout", "folds", "steps", "lr", "polyak", "weight_decay"),
-    *("cql_weight", "behavior_weight", "pessimism", "risk"),
+    *("cql_weight", "behavior_weight", "pessimism", "risk", "cloning_weight", "lapse", "lasso", "price", "tune"),
 )
 
 
 def step_shape(plan: Plan, architecture: Architecture) -> Hashable:
     """Equal for models that can share a step: their layers, batches and terms are alike."""
     shared = tuple(value for name, value in vars(plan).items() if name not in OWN_OPTIONS)
-    terms = plan.cql_weight > 0, plan.pessimism > 0, plan.risk == "mean"
+    terms = plan.cql_weight > 0, plan.pessimism > 0, plan.lasso > 0, plan.risk == "mean"
     # Of a column's encoding, only whether it has knots shows in the shapes.
     leaves = [(replace(x, encodings=()), *(bool(each.knots) for each in x.encodings)) for x in architecture.fields]
     schema = replace(architecture.schema, leaves=())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Preset(NamedTuple):
     defaults: Mapping[str, float]
-    fixed: Mapping[str, float] = {}  # The options that it cannot use, each at the value that does nothing.
+    fixed: Mapping[str, object] = {}  # The options that it cannot use, each at the value that does nothing.
     reason: str = ""  # Why it cannot.
     distribution: bool = False  # Whether it learns the return's whole distribution.
 
@@ -14,15 +14,23 @@ class Preset(NamedTuple):
 # A quantile is true only with a small Huber threshold, and a mean only with a large one.
 PRESETS = {
     "qr-dqn": Preset({"quantiles": 32, "kappa": 0.02}, distribution=True),
-    "dqn": Preset({"kappa": 10.0}, {"quantiles": 1}, "dqn learns only the mean"),
+    "dqn": Preset({"kappa": 1000.0}, {"quantiles": 1}, "dqn learns only the mean"),
     "iqn": Preset({"quantiles": 32, "kappa": 0.02}, distribution=True),
     "c51": Preset(
         {"quantiles": 51}, {"kappa": 0.0}, "c51 has a cross-entropy loss and no threshold", distribution=True
     ),
-    "rem": Preset({"quantiles": 16, "kappa": 10.0}),
+    "rem": Preset({"quantiles": 16, "kappa": 1000.0}),
+    "table": Preset(
+        {"quantiles": 32, "steps": 1, "behavior_weight": 0.002},  # Its values are already drawn to the log's.
+        {"kappa": 0.0, "window": 1, "ensemble": 1, "cql_weight": 0.0, "lasso": 0.0, "augment": False}
+        | {"encoder": "stack", "mean_head": False, "compile": False, "tune": False},
+        "a table is solved exactly, and has no network",
+        distribution=True,
+    ),
     "bc": Preset(
         {},
-        {"quantiles": 1, "kappa": 0.0, "n_step": 1, "behavior_weight": 0.0, "cql_weight": 0.0, "pessimism": 0.0},
+        {"quantiles": 1, "kappa": 0.0, "n_step": 1, "behavior_weight": 0.0, "cql_weight": 0.0, "pessimism": 0.0}
+        | {"lapse": 0.0, "mean_head": False, "limit": "", "tune": False},
         "it acts on values, and bc learns none",
     ),
 }

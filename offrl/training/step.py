@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offrl.kernels.ops import adam_for
+from offrl.models.heads import Head
 from offrl.replay.sampler import Sampler, tensors
 from offrl.replay.transitions import Transitions
 from offrl.training.compiling import compiled
@@ -120,7 +121,7 @@ def _sampler(learners: Sequence[Learner], transitions: Transitions, world: World
         transitions,
         [learner.source for learner in learners],
         batch_size=first.plan.batch_size,
-        noise=head.draws if head else 0,
+        noise=head.draws if isinstance(head, Head) else 0,
         augment=first.augment,
         rank=world.rank,
         ranks=world.size,

@@ -26,7 +26,7 @@ def test_cvar_weighs_the_boundary_quantile_by_its_part():
     assert [cvar(quantiles, level).item() for level in (0.1, 0.3, 0.5, 1)] == pytest.approx([0, 2 / 1.2, 5, 15])
 
 
-def test_answers_come_in_the_kind_that_was_given(policy):
+def test_answers_come_in_the_kind_that_was_given(policy, trained):
     observations = np.random.default_rng(0).normal(size=(7, 3))[::-1].astype(">f8")
     for method, shape in (policy.predict, (7,)), (policy.q_values, (7, 4)), (policy.quantiles, (7, 4, 5)):
         array, tensor = method(observations), method(torch.tensor(observations.tolist()))
@@ -35,7 +35,8 @@ def test_answers_come_in_the_kind_that_was_given(policy):
         assert method(observations[:0]).shape == (0, *shape[1:])
     quantiles = policy.quantiles(observations)
     assert (np.diff(quantiles) >= 0).all()
-    np.testing.assert_allclose(quantiles.mean(2), policy.q_values(observations), atol=1e-5)
+    plain = trained(random_log(), mean_head=False)
+    np.testing.assert_allclose(plain.quantiles(observations).mean(2), plain.q_values(observations), atol=1e-5)
 
 
 def test_a_large_batch_is_answered_in_chunks_alike(policy, monkeypatch):

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import offrl
+from offrl.fitting.train import fit
 from offrl.kernels import library, ops
 from offrl.losses import compute_quantile_huber_loss
 from offrl.replay.transitions import Transitions
 from offrl.training import step as step_module
-from offrl.training.train import fit
 from offrl.training.world import World
 from tests.kernels.checks import SIZES, check_adam, check_loss
 from tests.logs import VARIANTS, bandit, learner, random_log, single_step, step_of, unlike_learners

@@ -33,7 +33,7 @@ def distance_to_binomial(quantiles, flips):
 
 @pytest.mark.parametrize(
     ("algo", "scale", "tolerance"),
-    [("qr-dqn", 0.001, 0.2), ("qr-dqn", 1, 0.2), ("qr-dqn", 1000, 0.2), ("iqn", 1000, 0.3), ("c51", 0.001, 0.3)],
+    [*(("qr-dqn", x, 0.2) for x in (0.001, 1, 1000)), ("iqn", 1000, 0.3), ("c51", 0.001, 0.3), ("table", 1000, 0.1)],
 )
 def test_quantiles_of_coin_flips_are_the_binomials(tmp_path, algo, scale, tolerance):
     pace = {**SMALL, "steps": 2500} if scale == 1 else {**QUICK, "steps": 500}  # One case keeps the default rates.
@@ -53,7 +53,37 @@ def test_a_bet_has_its_true_mean_and_worst_quarter_and_risk_refuses_it(tmp_path,
     assert policy.predict(ONE_STATE) == 0 and offrl.load_policy(tmp_path, risk="cvar:0.25").predict(ONE_STATE) == 1
 
 
-@pytest.mark.parametrize("algo", ["qr-dqn", "dqn", "iqn", "c51", "rem"])
+@pytest.mark.parametrize("options", [{"steps": 500, **QUICK, "batch_size": 2048, "hidden": (8,)}, {"algo": "table"}])
+def test_a_rare_prize_counts_in_the_mean_and_not_in_the_worst_quarter(tmp_path, options):
+    rows = np.arange(2000)
+    policy = offrl.train(bandit(rows % 2, np.where(rows % 2, 200 * (rows % 200 == 1), 1)), tmp_path, **options)
+    assert policy.q_values(ONE_STATE)[0] == pytest.approx([1, 2], abs=0.2)
+    assert policy.predict(ONE_STATE) == 1 and offrl.load_policy(tmp_path, risk="cvar:0.25").predict(ONE_STATE) == 0
+
+
+def test_the_lasso_silences_the_features_that_do_not_matter(tmp_path):
+    rng = np.random.default_rng(0)
+    seen, taken = rng.normal(size=(2000, 8)), rng.integers(2, size=2000)
+    rewards = seen[:, 0] * (2 * taken - 1) + rng.normal(size=2000)
+    data = offrl.Dataset.from_arrays(observations=seen, actions=taken, rewards=rewards, terminals=np.ones(2000))
+    policy = offrl.train(data, tmp_path, lasso=0.1, steps=400, **QUICK)
+    sizes = policy.readout.network.layers.first_weights[0].norm(dim=1)
+    assert sizes[1:].max() < 0.1 * sizes[0] and np.mean(policy.predict(seen) == (seen[:, 0] > 0)) > 0.95
+
+
+@pytest.mark.parametrize("options", [{"steps": 400, **QUICK}, {"algo": "table", "holdout": 0}])
+def test_lapses_make_it_avoid_a_path_that_the_log_gets_wrong_and_leave_the_forecasts_true(tmp_path, options):
+    # Action 0 leads to a sure 1. Action 1 leads to a choice of 2 or -6, which the log makes at random.
+    first, second = np.array(list(product(range(2), range(2))) * 100).T
+    columns = [(0 * first, 1 + first), (first, second), (0 * first, np.where(first, 2 - 8 * second, 1))]
+    seen, taken, paid = (np.stack(pair, 1).ravel() for pair in columns)
+    data = offrl.Dataset.from_arrays(observations=seen, actions=taken, rewards=paid, terminals=np.arange(800) % 2)
+    policy = offrl.train(data, tmp_path, gamma=1, lapse=0.5, **options)
+    assert policy.predict(np.arange(3))[[0, 2]].tolist() == [0, 0]
+    assert policy.q_values(np.arange(1))[0] == pytest.approx([1, 2], abs=0.1)
+
+
+@pytest.mark.parametrize("algo", ["qr-dqn", "dqn", "iqn", "c51", "rem", "table"])
 def test_each_head_reaches_the_values_of_value_iteration(tmp_path, algo):
     # In each state and action, the two equally likely (next state, reward); state 3 is the end.
     moves = np.array(

@@ -11,7 +11,7 @@ from offrl.models.network import Architecture, Network
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import Batch, PolicyInput
 from offrl.schema import Leaf, Schema
-from offrl.training.objective import Objective
+from offrl.training.objective import Objective, group_lasso
 
 
 def constant(quantiles, logits=None, **plan):
@@ -39,7 +39,7 @@ def batch(*, gamma=1.0, mask=None, next_mask=None, action=0, terminated=False):
 
 
 def targets(online, step, target=None, **rule):
-    parts = Objective(online, target or online, Rule(**rule), kappa=0, cql_weight=0).bellman(step, None)
+    (parts,) = Objective(online, target or online, Rule(**rule), kappa=0, cql_weight=0).bellman(step, None)
     return bellman_target(parts.reward, parts.following, parts.terminated, parts.discount).tolist()
 
 
@@ -81,7 +81,7 @@ def test_members_share_a_pessimistic_choice_and_keep_their_own_values():
 
 def test_the_terms_by_hand():
     network = constant([[[1], [2]]], logits=[0.0, math.log(3)])
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0.5)
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0.5, cloning_weight=0.02)
     loss, terms = objective(batch(), None)
     assert objective.names == ("bellman", "cql", "cloning")
     assert_close(terms, tensor([0.5 * (2 - 1), math.log(math.e + math.e**2) - 1, math.log(4)]))
@@ -102,3 +102,33 @@ def test_a_logged_action_outside_its_mask_counts_as_allowed():
     network = constant([[[0], [0], [0]]])
     _, terms = Objective(network, network, Rule(), kappa=1, cql_weight=1)(batch(mask=[1, 0, 0], action=1), None)
     assert terms[1] == pytest.approx(math.log(2))
+
+
+def with_means(network, **heads):
+    for name, values in heads.items():
+        getattr(network, name).linear.bias.data.copy_(tensor(values)[None, :, None])
+    return network
+
+
+def test_the_mean_head_chooses_and_is_fitted_by_squared_error_however_far_the_target():
+    network = with_means(constant([[[9], [0]]], mean_head=True), mean=[1.0, 101.0])
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
+    assert objective.names == ("bellman", "mean")
+    assert_close(objective(batch(), None)[1], tensor([0.5 * 9, 0.5 * 100**2]))
+
+
+def test_the_guide_chooses_and_alone_has_the_lapses_and_the_price():
+    network = with_means(constant([[[7], [5]]], logits=[math.log(3), 0.0], guided=True), guide=[0.0, 8.0])
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0, lapse=0.5, price=2)
+    forecast, guide = objective.bellman(batch()._replace(cost=tensor([3.0])), None)
+    assert (forecast.reward.item(), forecast.following.item()) == (0, 5)
+    assert (guide.reward.item(), guide.following.item()) == pytest.approx((-6, 0.5 * 8 + 0.5 * 8 / 4))
+
+
+def test_risk_keeps_what_the_guide_adds_to_the_mean():
+    network = with_means(constant([[[0, 10], [4, 4]]], guided=True), guide=[5.0, 1.0])
+    assert Rule(level=0.5).scores(network, torch.zeros(1, 1, 2), None).tolist() == [[0, 1]]
+
+
+def test_the_lasso_sums_the_length_of_each_inputs_weights():
+    assert group_lasso(tensor([[[3.0, 4], [0, 0]], [[0, 1], [6, 8]]])) == pytest.approx((5 + 11) / 2, abs=1e-3)

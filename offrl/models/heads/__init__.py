@@ -13,4 +13,4 @@ HEADS: dict[str, type[Head]] = {
     "rem": MixtureHead,
 }
 
-__all__ = ["HEADS", "Head", "HeadSize", "Target"]
+__all__ = ["HEADS", "Head", "HeadSize", "MeanHead", "Target"]

@@ -27,6 +27,8 @@ def planned_fold(run: Run, fold: int, episodes: int) -> Run:
         data=replace(run.data, held_out=own.tolist(), earlier_held_out=earlier.tolist(), folds=[], fold_origins=[]),
         origin=run.data.fold_origins[fold] if run.data.fold_origins else "",
         drift={},
+        tuning={},
+        budget={},
     )
 
 

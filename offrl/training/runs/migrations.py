@@ -9,7 +9,8 @@ FORMAT = 2
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
-    return _from_format_1(record) if record["format"] == 1 else record
+    record = _from_format_1(record) if record["format"] == 1 else record
+    return record | {"config": {"tune": False, "mean_head": False} | record["config"]}  # If it predates them.
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -24,5 +25,11 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     architecture["shared_embedding"] = True
     # It did not tell what was asked from what was decided, and had nulls for the options not in use.
     asked = {name: value for name, value in record["config"].items() if value is not None}
-    plan = {**UNUSED, "folds": 0, "split_seed": asked["seed"], **PRESETS[asked["algo"]].fixed, **asked}
+    plan = {
+        **UNUSED,
+        "folds": 0,
+        "split_seed": asked["seed"],
+        **PRESETS[asked["algo"]].fixed,
+        **asked,
+    }
     return record | {"asked": asked, "config": plan, "data": data, "architecture": architecture}

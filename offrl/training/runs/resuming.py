@@ -1,5 +1,6 @@
 """What may and may not change when a run is continued."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -54,6 +55,12 @@ def continued(run: Run, data: Dataset) -> tuple[Run, Dataset]:
         )
     record = replace(old, sources=list(data.sources), options=reading_of(data)) if data.sources else old
     return replace(run, data=record), data
+
+
+def how_to_resume(run: Run) -> str:
+    if run.score_flags is None or not run.data.sources or run.plan.encoder == "custom":
+        return f"call offrl.train again with out={str(run.path)!r} and resume=True"
+    return shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
 
 
 def _show(value: Any) -> str:

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
-SEEN, FOLDS = "episodes.safetensors", "folds"
+SEEN, FOLDS, SEARCH = "episodes.safetensors", "folds", "search"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,8 @@ class Run:
     compile_failed: bool = False  # If so, `plan.compile` is false although it was asked for.
     origin: str = ""  # The run whose weights it started from.
     drift: dict[str, Any] = field(default_factory=dict)  # How its log differs from that run's.
+    tuning: dict[str, Any] = field(default_factory=dict)  # What the search tried and chose, once it has ended.
+    budget: dict[str, Any] = field(default_factory=dict)  # Likewise for the price that keeps its limit.
     checkpoint: str = LAST
 
     @classmethod
@@ -83,6 +85,8 @@ class Run:
                 compile_failed=record.get("compile_failed", False),
                 origin=record.get("origin", ""),
                 drift=record.get("drift", {}),
+                tuning=record.get("tuning", {}),
+                budget=record.get("budget", {}),
                 checkpoint=checkpoint,
             )
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -103,7 +107,7 @@ class Run:
         settings = {"asked": self.config.given, "config": asdict(self.plan)}  # Format 1 had the plan under this key.
         record = {"format": FORMAT, "versions": self.versions, **settings, **parts}
         record |= {"score_flags": self.score_flags, "compile_failed": self.compile_failed}
-        record |= {"origin": self.origin, "drift": self.drift}
+        record |= {"origin": self.origin, "drift": self.drift, "tuning": self.tuning, "budget": self.budget}
         return {**record, "checksum": _checksum(record)}
 
     def saved_steps(self) -> int:

@@ -24,6 +24,7 @@ from offrl.training.runs.data_record import DataRecord
 from offrl.training.runs.resuming import continued
 from offrl.training.runs.run import Run
 from offrl.training.world import World
+from offrl.tuning.search import searched
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def check_scorer(job: Job, scorer: Scorer | None) -> None:
 
 
 def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bool) -> tuple[list[Member], Dataset]:
-    """Read the log that the jobs share, and make a member of each. Nothing is written yet."""
+    """Read the log that the jobs share, search for what they left open, and make a member of each."""
     data = next((job for job in jobs if job.previous), jobs[0]).read()
     for warning in () if quiet else data.warnings:
         logger.warning("%s", warning)
@@ -51,13 +52,16 @@ def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bo
         if not quiet:
             announce(runs[new[0]].data.breaches)
             announce_start(runs[new[0]])
-    members = []
     for index, job in enumerate(jobs):
         run = runs[index]
         plan_augment(run.plan, run.architecture)  # It refuses what is no board.
         if job.encoder is None:
             check_fits(run.architecture, run.plan.batch_size // world.size, world.device)
-        members.append(Member(run, job.out, begun=bool(job.previous), encoder=job.encoder, scorer=scorer))
+    members = []
+    for index, job in enumerate(jobs):
+        run = searched(runs[index], data, world, named=bool(job.out), begun=bool(job.previous), quiet=quiet)
+        out, begun = (job.out, bool(job.previous)) if run is runs[index] else (run.path, True)
+        members.append(Member(run, out, begun=begun, encoder=job.encoder, scorer=scorer))
         members[-1].folds = [Fold(members[-1], fold, len(data.store.first_rows)) for fold in range(run.plan.folds)]
     return members, data
 

@@ -1,6 +1,5 @@
 """One run from start to end, as a population of one."""
 
-import shlex
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,14 +10,15 @@ from torch import nn
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError, Interrupted, RunError
+from offrl.fitting.enrolling import check_scorer, enrol
 from offrl.kernels.ops import kernel_name
 from offrl.policy.policy import Policy
-from offrl.training.enrolling import check_scorer, enrol
 from offrl.training.hardware import choose_device, occupied
 from offrl.training.job import Job, Location, gathered
 from offrl.training.loop import Loop
-from offrl.training.member import Member, Scorer
+from offrl.training.member import Scorer
 from offrl.training.plan import OPERATIONAL, OPTIONS
+from offrl.training.runs.resuming import how_to_resume
 from offrl.training.runs.run import Run
 from offrl.training.world import World, join
 
@@ -30,7 +30,7 @@ class Outcome:
     leads: bool  # False in the processes that only helped.
     updates: int  # Made by this call.
     seconds: float  # The whole call.
-    updates_per_second: float  # Sampling included; start-up, compilation, scoring and saving not.
+    updates_per_second: float  # With the folds'. Sampling included; start-up, compilation, scoring and saving not.
     device: str
     kernel: str
     compiled: bool
@@ -79,28 +79,20 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
             raise RunError(failures[0])
         if any(model.done < model.run.plan.steps for model in (member, *member.folds)):
             world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
-            raise Interrupted(_advice(member) if world.leads else "", loop.signal)
+            stopped = f"Stopped and saved at update {member.done:,} of {member.run.plan.steps:,}."
+            raise Interrupted(f"{stopped} To go on: {how_to_resume(member.run)}" * world.leads, loop.signal)
     return Outcome(
         run=member.run,
         policy=member.policy(),
         leads=world.leads,
         updates=member.updates,
         seconds=time.perf_counter() - began,
-        updates_per_second=member.updates / loop.seconds if member.updates else 0.0,
+        updates_per_second=sum(x.updates for x in (member, *member.folds)) / loop.seconds if member.updates else 0.0,
         device=device.type,
         kernel=kernel_name(device),
         compiled=member.run.plan.compile,
         captured=loop.captured,
     )
-
-
-def _advice(member: Member) -> str:
-    run = member.run
-    if run.score_flags is None or not run.data.sources or run.plan.encoder == "custom":
-        how = f"call offrl.train again with out={str(run.path)!r} and resume=True"
-    else:
-        how = shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
-    return f"Stopped and saved at update {member.done:,} of {run.plan.steps:,}. To go on: {how}"
 
 
 def _check_world(run: Run, world: World) -> None:

@@ -12,8 +12,8 @@ from torch import nn
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError, Interrupted, RunError
+from offrl.fitting.enrolling import check_scorer, enrol
 from offrl.policy.policy import Policy
-from offrl.training.enrolling import check_scorer, enrol
 from offrl.training.grid import combinations
 from offrl.training.hardware import choose_device, occupied
 from offrl.training.job import Job, Location, gathered
@@ -82,7 +82,7 @@ def fit_all(
         raise ConfigError("--resume needs --out, the folder of the sweep to continue.")
     out = Path(options.get("out") or new_name()).expanduser()
     check_sweep_out(out, resume=bool(options.get("resume")))
-    jobs = _jobs(options, combinations(seeds, vary, given), out)
+    jobs = _jobs({"tune": False} | options, combinations(seeds, vary, given), out)
     for job in jobs:
         check_scorer(job, scorer)
     period = _racing_period(jobs, keep)

@@ -1,0 +1,1 @@
+"""Choosing the options that were left open, from the log alone. The method is in ``docs/tuning.md``."""

@@ -1,0 +1,83 @@
+"""The settings that are tried. None touches an option that the user gave."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from offrl.data.dataset import Dataset
+from offrl.training.defaults import has_images, horizon
+from offrl.training.plan import Plan
+from offrl.training.presets import PRESETS
+from offrl.training.runs.run import Run
+from offrl.training.situations import situation_counts
+
+Settings = Mapping[str, Any]
+
+STEPS = (3_000, 25_000)  # The fewest and the most. Between them, a model sees each transition about five times.
+# For a log of LASSO_ROWS transitions. Noise in a gradient falls as the root of their number, and so do these.
+LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
+# Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
+CAUTIONS, TABLE_CAUTIONS = (0.01, 0.03, 0.1), (0.002, 0.008)
+# The log's likeliest action, with values that only break ties. Its layers serve cloning first.
+CLONING: Settings = {"behavior_weight": 1.0, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
+TABLE: Settings = {"algo": "table"}
+MOST_SINGLETONS = 0.05  # The share of steps in a situation that occurs only once, in a log that suits a table.
+# With any of these the user has asked for a network.
+NETWORK_OPTIONS = {"steps", "batch_size", "lr", "hidden", "polyak", "weight_decay", "layer_norm", "dueling"}
+NETWORK_OPTIONS |= {"algo", "precision", "eval_every", "risk", "cloning_weight", "pessimism", *PRESETS["table"].fixed}
+NETWORK_OPTIONS -= {"tune"}
+
+
+def fits(run: Run, data: Dataset) -> list[Settings]:
+    """The ways to learn values. The first is the likeliest to serve, and the others differ from it in one way."""
+    usual, scale = _usual(run, data), (LASSO_ROWS / len(data)) ** 0.5
+    if has_images(data, run.plan.channels):
+        return [left_open(run, usual)]
+    found = [usual | {"lasso": float(f"{lasso * scale:.1g}")} for lasso in LASSOS]
+    found[-1]["hidden"] = (128, 128)
+    opened = [left_open(run, settings) for settings in found]
+    return [x for index, x in enumerate(opened) if x not in opened[:index]] + [TABLE] * _suits_a_table(run, data)
+
+
+def cloning(run: Run, data: Dataset) -> Settings | None:
+    """None if the user has said how cautious to be."""
+    return left_open(run, _usual(run, data) | dict(CLONING)) if cautions(run, {}) else None
+
+
+def cautions(run: Run, settings: Settings) -> tuple[float, ...]:
+    """The judge ranks policies by their means, so it cannot tell how cautious one that acts on risk should be."""
+    if run.config.given.keys() & {"behavior_weight", "cql_weight"} or run.plan.risk != "mean":
+        return ()
+    return TABLE_CAUTIONS if settings.get("algo") == "table" else CAUTIONS
+
+
+def left_open(run: Run, settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if name not in run.config.given}
+
+
+def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
+    """Another algorithm brings its own defaults."""
+    if (algo := settings.get("algo", plan.algo)) != plan.algo:
+        preset = PRESETS[algo]
+        defaults = {name: value for name, value in preset.defaults.items() if name not in given}
+        settings = {**defaults, **settings, **preset.fixed}
+    return replace(plan, **settings)
+
+
+def _usual(run: Run, data: Dataset) -> dict[str, Any]:
+    plan, images = run.plan, has_images(data, run.plan.channels)
+    steps = run.config["steps"] or int(np.clip(round(len(data) / 24, -3), *STEPS))
+    # Values must travel back over the horizon in far fewer updates than an untuned run makes.
+    polyak = np.clip(5 * horizon(plan.gamma, int(data.store.lengths.max())) / (plan.n_step * steps), 0.03, 0.1)
+    usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}
+    usual |= {"hidden": (128,), "lr": 0.002} if images else {"hidden": (64, 64), "lr": 0.004}
+    usual["batch_size"] = 128 if images or len(data) < 200_000 else 256
+    return usual | ({"behavior_weight": CAUTIONS[0]} if cautions(run, usual) else {})
+
+
+def _suits_a_table(run: Run, data: Dataset) -> bool:
+    if run.config.given.keys() & NETWORK_OPTIONS or (counts := situation_counts(data.store)) is None:
+        return False
+    return bool((counts == 1).sum() <= MOST_SINGLETONS * counts.sum())

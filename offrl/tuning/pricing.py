@@ -1,0 +1,93 @@
+"""Keeping a limit: the lowest price on its column at which the policy stays within it.
+
+The policy earns the most of ``reward - price * column``. So no other earns more reward for as little of the column.
+"""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from offrl.errors import RunError
+from offrl.evaluation.breakdown.outcomes import immediate
+from offrl.evaluation.offline.intervals import ROUNDING, Uncertain
+from offrl.evaluation.offline.points import Floats
+from offrl.training.limit import Limit
+from offrl.tuning.candidates import Settings
+from offrl.tuning.choosing import sure
+from offrl.tuning.screening import error
+from offrl.tuning.trials import Trials
+
+logger = logging.getLogger(__name__)
+
+# In spreads of the return for one spread of the column's sum. A round is tried only if none before kept the limit.
+ROUNDS = ((0.0,), (1 / 32, 1 / 8, 1 / 2), (2.0, 8.0, 32.0))
+REFINEMENTS = 3  # Further prices between those, until one is within a standard error of the limit.
+
+
+class Point(NamedTuple):
+    price: float
+    value: Uncertain
+    cost: Uncertain  # Negated, if the limit is a floor.
+
+    @property
+    def likely_cost(self) -> float:
+        """One standard error high, so that the limit is kept more often than not."""
+        return self.cost.mean + error(self.cost)
+
+
+def priced(trials: Trials, settings: Settings) -> dict[str, Any]:
+    """The run's record of its budget: the ``price``, whether the limit is ``met``, and the ``curve`` of those tried."""
+    judge, limit = trials.judge, Limit.of(trials.run.plan.limit)
+    costs, bound = limit.sign * judge.data.amounts(limit.expression, judge.points.store), limit.sign * limit.bound
+    size = judge.points.returns(costs).std() or np.abs(costs).mean() or 1
+    unit, curve = trials.run.architecture.scale / size, list[Point]()
+    bound += ROUNDING * size
+    for prices in ROUNDS:
+        if not any(point.likely_cost <= bound for point in curve):
+            curve += _points(trials, settings, [unit * price for price in prices], costs)
+    # The cost may jump between two prices, so only one that was tried is chosen.
+    for _ in range(REFINEMENTS):
+        kept, price = [point for point in curve if point.likely_cost <= bound], crossing(curve, bound)
+        if price is None or price in [point.price for point in curve]:
+            break
+        if kept[0].likely_cost + error(kept[0].cost) >= bound:
+            break
+        curve = sorted(curve + _points(trials, settings, [price], costs), key=lambda point: point.price)
+    if not curve:
+        raise RunError(f"The log cannot tell what {limit.expression} comes to. Use a --gamma below 1, or give --price.")
+    chosen = next((x for x in curve if x.likely_cost <= bound), min(curve, key=lambda x: x.cost.mean))
+    met = bool(chosen.cost.mean <= bound)
+    if not met:
+        logger.warning(
+            "No policy that the log supports meets the limit %s. The nearest comes to about %.4g, and is kept.",
+            trials.run.plan.limit,
+            limit.sign * chosen.cost.mean,
+        )
+    rows = [
+        {"price": x.price, "value": x.value.mean, "interval": x.value.interval(), "cost": limit.sign * x.cost.mean}
+        | {"cost_interval": sorted(limit.sign * end for end in x.cost.interval())}
+        for x in curve
+    ]
+    return {"price": chosen.price, "met": met, "logged": limit.sign * judge.baseline(costs).mean, "curve": rows}
+
+
+def crossing(curve: list[Point], bound: float) -> float | None:
+    """The price at which the likely cost first falls to ``bound``, by a straight line. The prices ascend."""
+    for before, point in zip([None, *curve], curve, strict=False):
+        if point.likely_cost <= bound:
+            if before is None:
+                return point.price
+            share = (before.likely_cost - bound) / (before.likely_cost - point.likely_cost)
+            return float(f"{before.price + share * (point.price - before.price):.3g}")
+    return None
+
+
+def _points(trials: Trials, settings: Settings, prices: list[float], costs: Floats) -> list[Point]:
+    judge, points, prices = trials.judge, [], [float(f"{price:.3g}") for price in prices]
+    tried = [{**settings, "price": price} if price else settings for price in prices]
+    for price, found in zip(prices, trials.answers(tried, trials.folds, "Trying prices"), strict=True):
+        if found and (weights := judge.weigh(chances := sure(judge, found.chosen[None]))):
+            cost = weights.value(costs, forecast=immediate(judge, chances, costs))
+            points.append(Point(price, weights.value(judge.rewards), cost))
+    return points

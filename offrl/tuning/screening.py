@@ -1,0 +1,70 @@
+"""The first round: which settings learn the effects of the actions, and which learn noise.
+
+A fold at a time, each is scored by how much of the held-out outcomes it explains by the action that was taken (the
+R-loss of Nie and Wager 2021). That uses every step, so it tells near neighbours apart, as no policy's value can.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offrl.evaluation.offline.intervals import Uncertain
+from offrl.evaluation.offline.points import Floats, Matrix
+from offrl.tuning.candidates import TABLE, Settings
+from offrl.tuning.trials import Answers, Trials
+
+CLEARLY = 1.5  # Standard errors behind the leader, at which a network leaves the race.
+
+
+class Screened(NamedTuple):
+    settings: Settings
+    explained: float | None  # The share of the outcomes' variance. None if it diverged.
+    folds: int  # How many it was tried on.
+
+
+def screen(trials: Trials, fits: Sequence[Settings]) -> tuple[list[Screened], list[Settings]]:
+    """All their records, and the finalists, best first: the best network, and the table if there is one."""
+    records, racing = {repr(x): Screened(x, None, 0) for x in fits}, list(fits)
+    for done in range(1, len(trials.folds) + 1):
+        answers = trials.answers(racing, trials.folds[:done], f"Trying {len(racing)} settings on fold {done}")
+        racing, sound = [x for x, found in zip(racing, answers, strict=True) if found], [x for x in answers if x]
+        if not racing:
+            break
+        scores = explained(trials, sound, done)
+        records |= {repr(x): Screened(x, score.mean, done) for x, score in zip(racing, scores, strict=True)}
+        ranked = sorted(zip(racing, scores, strict=True), key=lambda pair: -pair[1].mean)
+        networks = [pair for pair in ranked if pair[0] != TABLE]
+        close = [
+            x for x, score in networks if not networks[0][1].mean - score.mean > CLEARLY * error(networks[0][1] - score)
+        ]
+        kept = close[: 1 if done == len(trials.folds) else math.ceil(len(networks) / 2)]
+        racing = [x for x, _ in ranked if x in kept or x == TABLE]
+    return list(records.values()), racing
+
+
+def explained(trials: Trials, answers: Sequence[Answers], folds: int) -> list[Uncertain]:
+    """From their answers on the first ``folds``. All are held to one target, the median of their own."""
+    judge, inside = trials.judge, trials.fold_at < folds
+    points, steps = judge.points, np.flatnonzero(inside[: judge.points.acted])
+    following = np.zeros(len(inside))
+    following[inside] = np.median([x.values[np.arange(len(x.values)), x.chosen[None]] for x in answers], 0)
+    targets = (judge.rewards + points.discounts * following[points.following])[steps]
+    values = [x.values[: len(steps)] for x in answers]
+    gains = effects_explained(targets, values, judge.logger[steps], points.store.actions[steps])
+    episodes = np.unique(points.episodes[steps], return_inverse=True)[1]
+    return [Uncertain(np.bincount(episodes, gain) * (episodes.max() + 1)) for gain in gains]
+
+
+def effects_explained(targets: Floats, values: Sequence[Matrix], logger: Matrix, actions: np.ndarray) -> list[Floats]:
+    """For each ``[N, A]`` values, each step's part in the fall of the squared error, as a share of that error."""
+    usual = [(x * logger).sum(1, dtype=np.float64) for x in values]
+    surprises = targets - np.median(usual, 0)
+    effects = [x[np.arange(len(x)), actions] - own for x, own in zip(values, usual, strict=True)]
+    return [(np.square(surprises) - np.square(surprises - x)) / (np.square(surprises).sum() or 1) for x in effects]
+
+
+def error(estimate: Uncertain) -> float:
+    """The standard error."""
+    return estimate.margin_at(0.6827)

@@ -1,0 +1,58 @@
+"""What a search tried and chose, as a run's record keeps it, with the reason in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from offrl.evaluation.offline.judge import Judge
+from offrl.tuning.candidates import Settings
+from offrl.tuning.choosing import Choice
+from offrl.tuning.screening import Screened
+
+
+def summary(judge: Judge, screened: Sequence[Screened], choice: Choice | None, chosen: Settings) -> dict[str, Any]:
+    return {
+        "chosen": chosen,
+        "reason": _reason(choice, len(screened)),
+        "candidates": _candidates(judge, choice) if choice else [],
+        "screened": [{"name": _name(x.settings, False), **x._asdict()} for x in screened],
+        "flattery": choice.flattery if choice else 0.0,
+    }
+
+
+def _candidates(judge: Judge, choice: Choice) -> list[dict[str, Any]]:
+    baseline = judge.baseline(judge.rewards).mean
+    return [
+        {"name": _name(x.settings, x is choice.clone), "settings": x.settings, "score": x.score}
+        | {"gain": x.value.mean - baseline, "chosen": x is choice.chosen}
+        for x in choice.judged
+    ]
+
+
+def _name(settings: Settings, clones: bool) -> str:
+    if clones:
+        return "cloning"
+    facts = [
+        f"{name.replace('_', ' ')} {settings[name]:g}" for name in ("lasso", "behavior_weight") if name in settings
+    ]
+    sizes = "x".join(map(str, settings.get("hidden", ())))
+    kind = "lookup table" if settings.get("algo") == "table" else f"{sizes} network".strip()
+    return f"a {kind}" + f" with {' and '.join(facts)}" * bool(facts)
+
+
+def _reason(choice: Choice | None, tried: int) -> str:
+    fitted = f"Of {tried} ways to learn, it foresaw best what the actions do in held-out episodes."
+    if choice is None:
+        return f"The log cannot value the candidates, so the choice is by their fit. {fitted}"
+    chosen, clone = choice.chosen, choice.clone
+    if chosen is clone:
+        return (
+            "Chose cloning, which takes the log's likeliest action: on held-out episodes, "
+            f"none of {len(choice.judged) - 1} bolder candidates was likely to beat it."
+        )
+    named = f"Chose {_name(chosen.settings, False)}"
+    if clone is None:
+        return f"{named}. {fitted}"
+    return (
+        f"{named}, from {tried} ways to learn and {len(choice.judged)} judged policies. On held-out episodes it "
+        f"gained {chosen.value.mean - clone.value.mean:.3g} over cloning the log, or {chosen.score:.3g} less its doubt."
+    )

@@ -1,0 +1,136 @@
+"""Trying settings: a model for each fold of the episodes, which is then asked about those that it did not see."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from offrl.data.dataset import Dataset
+from offrl.errors import DatasetError, Interrupted
+from offrl.evaluation.logs import batches
+from offrl.evaluation.offline.judge import Judge
+from offrl.evaluation.offline.points import Indices, Matrix
+from offrl.replay.transitions import Transitions
+from offrl.training.defaults import FOLDS, is_dear
+from offrl.training.hardware import threads
+from offrl.training.loop import Loop
+from offrl.training.member import Member
+from offrl.training.planning import plan_rule, reshaped
+from offrl.training.presets import PRESETS
+from offrl.training.runs.folds import fold_of
+from offrl.training.runs.run import RECORD, SEARCH, Run
+from offrl.training.signals import Request
+from offrl.training.world import World
+from offrl.tuning.candidates import Settings, applied, cautions
+
+JUDGED = (100_000, 2**28)  # The most steps, and the most observed numbers in them.
+
+
+class Answers(NamedTuple):
+    """At some of the judge's points."""
+
+    values: Matrix  # [M, A]; zeros for a clone.
+    chosen: dict[float | None, Indices]  # [M], by the behaviour weight that it acts with. None is its own.
+
+
+class Trial(Member):
+    def _remember(self) -> None:
+        """Nobody looks for its episodes."""
+
+
+class Trials:
+    """Each model is a run inside the tuned run's folder, so a search that is begun again finds its work there.
+
+    Attributes:
+        folds: The folds that are tried. Where models are dear, that is only the first.
+        judge: Of the episodes in those. It has seen no candidate, and none of the run's own held-out episodes.
+        fold_at: ``[M]`` the fold of each of its points.
+    """
+
+    def __init__(self, run: Run, data: Dataset, world: World, request: Request, *, quiet: bool) -> None:
+        self.run, self.data, self._loop, self._request = run, data, Loop(data, world, quiet=quiet), request
+        own = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
+        self._folds = np.full(len(data.store.first_rows), -1)
+        # Not the split that the verdict will use, whose folds' luck would otherwise be chosen too.
+        self._folds[own] = fold_of(len(own), FOLDS, run.plan.split_seed + 1)
+        self.folds = range(1 if is_dear(data, run.plan.channels) else FOLDS)
+        self.judge = _judge(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
+        points, order = self.judge.points, data.store.first_rows.argsort()
+        episodes = order[np.searchsorted(data.store.first_rows, points.store.first_rows, sorter=order)]
+        self.fold_at = self._folds[episodes][points.episodes]
+        self._transitions = Transitions(points.store, window=run.plan.window)
+        self._answers: dict[tuple[str, int], Answers | None] = {}
+
+    def answers(self, tried: Sequence[Settings], folds: Sequence[int], title: str) -> list[Answers | None]:
+        """For each of the settings, at the points in those folds, in order. None if a model diverged."""
+        keys = [[(repr(settings), fold) for fold in folds] for settings in tried]
+        wanted = {key: x for x, row in zip(tried, keys, strict=True) for key in row if key not in self._answers}
+        members = {key: self._member(settings, key[1]) for key, settings in wanted.items()}
+        if not self._request.signal:
+            self._loop.advance(list(members.values()), title=title)
+        if signal := self._loop.signal or self._request.signal:
+            raise Interrupted("", signal)
+        for key, member in members.items():
+            self._answers[key] = None if member.failure else self._ask(member, key[1], cautions(self.run, wanted[key]))
+            member.release()
+        order = np.concatenate([np.flatnonzero(self.fold_at == fold) for fold in folds]).argsort()
+        return [_joined([self._answers[key] for key in row], order) for row in keys]
+
+    def _member(self, settings: Settings, fold: int) -> Member:
+        """It learns no quantiles, unless it acts on them."""
+        run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
+        if plan.algo == "table":
+            plan = replace(plan, quantiles=1)
+        elif plan.algo != "bc" and plan.risk == "mean":
+            plan = replace(applied(plan, {"algo": "dqn", **PRESETS["dqn"].defaults}, {}), mean_head=False)
+        plan = replace(plan, folds=0, eval_every=0, checkpoint_every=0, tensorboard=False, compile=False, tune=False)
+        name = zlib.crc32(repr(replace(plan, device="", threads=0)).encode())
+        trial = replace(
+            run,
+            path=run.path / SEARCH / f"{name:08x}-{fold + 1}",
+            plan=plan,
+            architecture=reshaped(run.architecture, plan, self.data),
+            data=replace(run.data, held_out=np.flatnonzero(np.isin(self._folds, (-1, fold))).tolist(), folds=[]),
+            origin="",
+        )
+        return Trial(trial, trial.path, begun=(trial.path / RECORD).exists(), encoder=None, scorer=None)
+
+    @torch.no_grad()
+    @threads(1)
+    def _ask(self, member: Member, fold: int, weights: Sequence[float]) -> Answers:
+        policy, plan, points = member.policy(), member.run.plan, self.judge.points
+        readout, rows, steps = policy.readout, torch.from_numpy(points.rows), torch.from_numpy(points.steps)
+        rules = {None: readout.rule} | {x: plan_rule(replace(plan, behavior_weight=x)) for x in weights}
+        values, chosen = [], []
+        for at in batches(policy, np.flatnonzero(self.fold_at == fold)):
+            given = self._transitions.policy_input(rows[at], steps[at])
+            features, allowed = readout.features(given), readout.bans.within(given)
+            clones = readout.network.head is None
+            values.append(torch.zeros(len(at), policy.num_actions) if clones else readout.q_values(features))
+            chosen.append(torch.stack([rule.choose(readout.network, features, allowed) for rule in rules.values()]))
+        return Answers(torch.cat(values).numpy(), dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True)))
+
+
+def _judge(run: Run, data: Dataset) -> Judge:
+    """Logged chances that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
+    judge_of = partial(Judge, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=JUDGED)
+    try:
+        judge = judge_of(data)
+    except DatasetError:
+        judge = judge_of(replace(data, logged=replace(data.logged, action_probs=None)))
+    with suppress(DatasetError):
+        return judge if judge.on_policy else judge.with_horizon
+    return judge
+
+
+def _joined(parts: Sequence[Answers | None], order: Indices) -> Answers | None:
+    whole = [part for part in parts if part is not None]
+    if len(whole) < len(parts):
+        return None
+    chosen = {caution: np.concatenate([part.chosen[caution] for part in whole])[order] for caution in whole[0].chosen}
+    return Answers(np.concatenate([part.values for part in whole])[order], chosen)

@@ -1,0 +1,58 @@
+import math
+
+import numpy as np
+import pytest
+
+from offrl.errors import ConfigError
+from offrl.evaluation.offline.intervals import Uncertain
+from offrl.training.limit import Limit
+from offrl.tuning.choosing import Judged, flattery, lower_bound
+from offrl.tuning.pricing import Point, crossing
+from offrl.tuning.screening import effects_explained
+
+SIGNS = np.resize([1.0, -1.0], 10_000)  # Their mean has a standard error of 0.01.
+
+
+def test_the_share_that_the_actions_explain_by_hand():
+    targets, logger, actions = np.array([3.0, -1.0]), np.full((2, 2), 0.5), np.array([0, 1])
+    right, half, wrong = (np.array([[1 + x, 1 - x]] * 2) for x in (2, 1, -2))
+    shares = effects_explained(targets, [right, half, wrong], logger, actions)
+    assert [x.sum() for x in shares] == pytest.approx([1, 0.75, -3])
+
+
+def test_a_lower_bound_takes_off_paired_noise_and_all_the_room_for_bias():
+    shared = 50 * np.roll(SIGNS, 1) * np.resize([1, 1, -1, -1], 10_000)
+    assert lower_bound(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared), 2) == pytest.approx(0.73, abs=1e-3)
+
+
+@pytest.mark.parametrize(("lead", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
+def test_only_a_close_choice_flatters(lead, expected):
+    values = Uncertain(SIGNS), Uncertain(np.resize([1.0, 1, -1, -1], 10_000))
+    judged = [Judged({}, value, score) for value, score in zip(values, (lead, 0), strict=True)]
+    assert flattery(judged, np.random.default_rng(0)) == pytest.approx(expected, abs=3e-4)
+
+
+@pytest.mark.parametrize(("bound", "price"), [(9, 0), (5, 1.5), (1.01, 4), (0.5, None)])
+def test_the_price_is_where_the_cost_and_one_standard_error_cross_the_limit(bound, price):
+    curve = [Point(x, Uncertain(SIGNS), Uncertain(y - 0.01 + SIGNS)) for x, y in ((0, 8), (2, 4), (4, 1))]
+    assert crossing(curve, bound) == (price and pytest.approx(price, abs=0.01))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("Cost<=2", ("Cost", 2, 1)),
+        (" cost < 1e3 ", ("cost", 1000, 1)),
+        ("visits ≥ -0.5", ("visits", -0.5, -1)),
+        ("2 >= cost", ("cost", 2, 1)),
+        ("(dose > 5) <= 0.1", ("(dose > 5)", 0.1, 1)),
+    ],
+)
+def test_a_limit_is_read_as_it_is_typed(text, limit):
+    assert Limit.of(text) == limit
+
+
+@pytest.mark.parametrize("text", ["cost", "cost = 2", "cost <= two", "cost <= 1,5", "cost <= nan", "<= 2"])
+def test_any_other_limit_is_refused(text):
+    with pytest.raises(ConfigError, match="plain number"):
+        Limit.of(text)

@@ -1,0 +1,107 @@
+"""The search from end to end, with models that make few updates."""
+
+import json
+import signal
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import offrl
+from offrl.training.loop import Loop
+from offrl.tuning import candidates
+from offrl_cli.main import main
+from tests.logs import random_log
+
+ROLES = {"action": "offer", "reward": "revenue", "observation": "kind"}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(candidates, "STEPS", (40, 40))
+    monkeypatch.setattr(candidates, "LASSOS", candidates.LASSOS[:2])
+
+
+def offers(usual=0.5, rows=4_000):
+    """An offer costs 1, and earns the customer's kind: 0, 1, 2 or 3. The log makes one by chance."""
+    rng = np.random.default_rng(0)
+    kind, offer = np.arange(rows) % 4, (rng.random(rows) < usual) * 1
+    revenue = offer * (kind - 0.5) + rng.normal(0, 0.3, rows)
+    return pd.DataFrame({"kind": kind + 0.0, "offer": offer, "revenue": revenue, "cost": offer})
+
+
+def train(frame, out, **options):
+    return offrl.train(frame, out, field=ROLES, one_step=True, folds=0, threads=1, **options)
+
+
+def decisions(policy):
+    return policy.decide(pd.DataFrame({"kind": np.arange(4.0)})).offer.tolist()
+
+
+def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_path):
+    offers().to_csv(tmp_path / "log.csv", index=False)
+    fields = [f"--field={role}={name}" for role, name in ROLES.items()]
+    flags = ["train", f"--dataset={tmp_path}/log.csv", *fields, "--one-step", "--threads=1", f"--out={tmp_path}/a"]
+    tuning = json.loads(CliRunner().invoke(main, [*flags, "--json"], catch_exceptions=False).stdout)["tuning"]
+    (chosen,) = (x for x in tuning["candidates"] if x["chosen"])
+    assert chosen["settings"] == tuning["chosen"] and chosen["gain"] == pytest.approx(1.125 - 0.5, abs=0.05)
+    assert "cloning" in [x["name"] for x in tuning["candidates"]]
+    assert decisions(offrl.load_policy(tmp_path / "a")) == [0, 1, 1, 1] and not (tmp_path / "a" / "search").exists()
+    text = CliRunner().invoke(main, [*flags, "--resume"]).stdout
+    again = text.partition("without the search: ")[2].splitlines()[0].split()
+    assert tuning["reason"] in text and not CliRunner().invoke(main, [*flags, *again, f"--out={tmp_path}/b"]).exit_code
+    assert len({(tmp_path / run / "checkpoint.safetensors").stat().st_size for run in "ab"}) == 1
+
+
+def test_a_stopped_search_goes_on_to_the_same_weights_and_never_makes_an_environment(tmp_path, monkeypatch):
+    logged, update, calls = random_log(shape=(), dtype="int64", rows=600), Loop._update, iter(range(100))
+    data, options = offrl.Dataset(**{**vars(logged), "env_id": "CartPole-v1"}), {"lr": 0.02, "threads": 1, "folds": 0}
+    monkeypatch.setattr(gymnasium, "make", None)
+    whole = offrl.train(data, tmp_path / "whole", **options)
+
+    def stopping(loop, crew, due, request):
+        if next(calls) == 1:
+            request.signal = signal.SIGINT
+            return update(loop, crew, 1, type(request)())
+        return update(loop, crew, due, request)
+
+    monkeypatch.setattr(Loop, "_update", stopping)
+    with pytest.raises(KeyboardInterrupt, match="while tuning"):
+        offrl.train(data, tmp_path / "parts", **options)
+    resumed = offrl.train(data, tmp_path / "parts", resume=True, threads=1)
+    assert resumed.run.tuning == whole.run.tuning and resumed.run.plan.lr == 0.02
+    assert not any({"lr", "algo"} & x["settings"].keys() for x in whole.run.tuning["screened"])
+    np.testing.assert_array_equal(resumed.q_values(np.arange(5)), whole.q_values(np.arange(5)))
+
+
+def test_cloning_is_chosen_where_the_values_mislead(tmp_path, monkeypatch):
+    monkeypatch.setattr(candidates, "LASSOS", (1e4,))  # They are blind to the kind, and so would offer to all.
+    policy = train(offers(usual=np.where(np.arange(4_000) % 4, 0.9, 0.1)), tmp_path, lr=0.03)
+    assert policy.run.tuning["reason"].startswith("Chose cloning") and decisions(policy) == [0, 1, 1, 1]
+
+
+def test_steps_or_few_episodes_mean_no_search(tmp_path):
+    assert not train(offers(), tmp_path / "a", steps=1).run.tuning
+    assert "fewer than 8 episodes" in offrl.train(random_log(rows=36), tmp_path / "b").run.tuning["reason"]
+
+
+@pytest.mark.parametrize("options", [{"algo": "table"}, {"steps": 150, "hidden": (16,), "lr": 0.03}])
+def test_a_limit_keeps_the_offers_that_earn_most_and_the_values_are_still_revenue(tmp_path, options):
+    policy = train(offers(), tmp_path, limit="cost <= 0.55", **options)
+    assert decisions(policy) == [0, 0, 1, 1] and policy.run.budget["met"]
+    assert policy.q_values(np.array([[3.0]]))[0] == pytest.approx([0, 2.5], abs=0.2)
+    assert policy.run.budget["curve"][0]["cost"] == pytest.approx(0.75, abs=0.02)
+
+
+def test_a_floor_raises_the_column_and_one_that_cannot_be_met_is_said(tmp_path, caplog):
+    assert decisions(train(offers(), tmp_path / "a", algo="table", limit="cost >= 0.9")) == [1, 1, 1, 1]
+    assert not train(offers(), tmp_path / "b", algo="table", limit="cost >= 2").run.budget["met"]
+    assert "No policy that the log supports meets the limit cost >= 2" in caplog.text
+
+
+def test_a_mistaken_limit_names_the_nearest_column_and_leaves_nothing(tmp_path):
+    with pytest.raises(offrl.OffrlError, match="cost"):
+        train(offers(), tmp_path / "run", limit="cots <= 1")
+    assert not (tmp_path / "run").exists()
