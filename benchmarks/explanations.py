@@ -1,6 +1,6 @@
 """``offrl explain`` against the truth: the features that it ranks first, and what its rules are really worth.
 
-    python benchmarks/explanations.py subscriptions|flattery [--logs 3]
+    python benchmarks/explanations.py subscriptions|flattery [--logs 1]
 
 subscriptions: the default train on the business table, with a column of noise. Beside the rules is scikit-learn's
 tree of eight leaves, fitted to the policy's actions.
@@ -126,7 +126,7 @@ def main():
     parts = {part.__name__: part for part in (subscriptions, flattery)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=list(parts))
-    parser.add_argument("--logs", type=int, default=3)
+    parser.add_argument("--logs", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("offrl").setLevel(logging.ERROR)

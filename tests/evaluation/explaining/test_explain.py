@@ -81,7 +81,8 @@ def test_importance_is_the_value_that_is_lost_without_the_feature(policy):
     exact = policy.run.policy()
     assert exact.feature_names == ("plan", "region", "tickets", "usage")
     exact.readout.features = lambda given: given.observation[0][None]
-    exact.readout.network.head.means, exact.readout.network.cloning = values, None
+    network = exact.readout.network
+    network.means, network.preferences, network.cloning = values, values, None
     importance = unjudged(exact, customers(2, 20_000), rules=1).importance
     # tickets: a quarter of the rows miss a call and lose 3 - 0.3, and a quarter get one and lose 2 + 0.3,
     #          since a gift is allowed and worth 1 in 2/3 * 0.45 = 0.3 of them.
@@ -125,7 +126,7 @@ def test_on_a_fresh_log_the_estimate_is_that_of_a_function_which_follows_the_sen
 def test_an_episode_judges_the_rules_of_a_model_that_did_not_learn_from_it(policy):
     (logged,) = Request().episodes_for([policy])
     store, (first, (second, its_rows)) = logged.data.store, logged.models
-    second.readout.network.head.means = lambda features: torch.tensor([0, 0, 9.0]).expand(1, features.shape[1], 3)
+    second.readout.network.preferences = lambda features: torch.tensor([0, 0, 9.0]).expand(1, features.shape[1], 3)
     distiller = Distiller(store, variables(policy.schema), 2, np.random.default_rng(0))
     allowed = Asker(policy, store).allowed(np.arange(len(store.actions)))
     clauses = distiller.clauses(policy, allowed)
