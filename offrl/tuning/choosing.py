@@ -15,15 +15,15 @@ from offrl.tuning.candidates import Settings, cautions, cloning
 from offrl.tuning.screening import error
 from offrl.tuning.trials import Trials
 
-DOUBT = 0.5  # Standard errors that are taken off a gain over cloning.
-HURDLE = 1.5  # And off the gain of a finalist that did worse in the first round, over the one that did best.
-TIE = 0.002  # Of the returns' spread. Within it the less cautious is chosen, which can still be made to act on risk.
+DOUBT = 0.5  # Standard errors that are taken off a gain over cloning,
+HURDLE = 1.25  # and off a gain over the favourite.
+TIE = 0.002  # Of the returns' spread. Cloning loses a tie, since it could not be made to act on risk.
 
 
 class Judged(NamedTuple):
     settings: Settings
     value: Uncertain
-    score: float  # The lower bound of its gain over cloning.
+    score: float  # A lower bound of its gain over cloning or, without that, over the first candidate.
 
 
 class Choice(NamedTuple):
@@ -36,32 +36,39 @@ class Choice(NamedTuple):
 def choose(trials: Trials, finalists: Sequence[Settings]) -> Choice | None:
     """None if the judge can value none of them."""
     run, judge, safe = trials.run, trials.judge, cloning(trials.run, trials.data)
-    # Its values hardly take part in its choices, so it is tried without them.
-    tried = [*finalists, *([] if safe is None else [{**safe, "algo": "bc"}])]
     policies = [
-        (family, {**settings} if x is None else {**settings, "behavior_weight": x}, found.chosen[x])
-        for family, (settings, found) in enumerate(
-            zip(tried, trials.answers(tried, trials.folds, "Cloning"), strict=True)
-        )
-        for x in (family < len(finalists) and cautions(run, settings)) or (None,)
+        (settings if weight is None else {**settings, "behavior_weight": weight}, found.chosen[weight])
+        for settings, found in zip(finalists, trials.answers(finalists, trials.folds, ""), strict=True)
+        for weight in cautions(run, settings) or (None,)
         if found
     ]
-    values = valued(judge, [chosen for _, _, chosen in policies])
-    copy = values[-1] if policies and policies[-1][0] == len(finalists) else None
-    clone = None if safe is None or copy is None else Judged(safe, copy, 0.0)
-    reference, ranked = copy or judge.baseline(judge.rewards), [list[Judged]() for _ in finalists]
-    for (family, settings, _), value in zip(policies, values, strict=True):
-        if value and family < len(finalists):
-            ranked[family].append(Judged(settings, value, lower_bound(value, reference, DOUBT)))
-    families = list(filter(None, ranked))
-    if not families:
-        return clone and Choice([clone], clone, clone, 0.0)
-    tie, judged = TIE * run.architecture.scale, [x for family in families for x in family] + ([clone] if clone else [])
-    best, *rivals = (_first_near_the_top(family, tie) for family in families)
-    for rival in rivals:
-        best = rival if lower_bound(rival.value, best.value, HURDLE) > 0 else best
-    chosen = _first_near_the_top([best, clone], tie) if clone else best
+    # Its values hardly take part in its choices, so it is tried without them.
+    if safe is not None and (copied := trials.answers([{**safe, "algo": "bc"}], trials.folds, "Cloning")[0]):
+        policies.append((safe, copied.chosen[None]))
+    values = valued(judge, [chosen for _, chosen in policies])
+    known = [(settings, value) for (settings, _), value in zip(policies, values, strict=True) if value]
+    if not known:
+        return None
+    floor = -TIE * run.architecture.scale
+    clone = Judged(*known.pop(), floor) if known[-1][0] is safe else None
+    points = scores([value for _, value in known], clone.value if clone else None, floor)
+    judged = [Judged(*pair, score) for pair, score in zip(known, points, strict=True)] + ([clone] if clone else [])
+    chosen = max(judged, key=lambda each: each.score)
     return Choice(judged, chosen, clone, flattery(judged, np.random.default_rng(run.plan.seed)))
+
+
+def scores(values: Sequence[Uncertain], clone: Uncertain | None, floor: float) -> list[float]:
+    """Lower bounds of the gain over cloning, for candidates in the order of their promise.
+
+    The first to pass ``floor`` is the favourite. The judge's noise is larger than most differences between good
+    candidates, so a later one's bound is reckoned through the favourite's, and is higher only if it is clearly better.
+    """
+    found: list[float] = []
+    for index, value in enumerate(values):
+        found.append(0.0 if clone is None else lower_bound(value, clone, DOUBT))
+        if found[-1] >= floor:
+            return found + [found[-1] + value.below + lower_bound(x, value, HURDLE) for x in values[index + 1 :]]
+    return found
 
 
 def lower_bound(value: Uncertain, other: Uncertain, doubt: float) -> float:
@@ -94,7 +101,3 @@ def valued(judge: Judge, policies: Sequence[Indices]) -> list[Uncertain | None]:
 def sure(judge: Judge, chosen: Indices) -> Matrix:
     """``[N, A]`` chances, from the ``[M]`` actions."""
     return np.eye(judge.data.num_actions, dtype=np.float32)[chosen[: judge.points.acted]]
-
-
-def _first_near_the_top(judged: Sequence[Judged], tie: float) -> Judged:
-    return next(x for x in judged if x.score >= max(y.score for y in judged) - tie)

@@ -6,7 +6,7 @@ import pytest
 from offrl.errors import ConfigError
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.training.limit import Limit
-from offrl.tuning.choosing import Judged, flattery, lower_bound
+from offrl.tuning.choosing import Judged, flattery, lower_bound, scores
 from offrl.tuning.pricing import Point, crossing
 from offrl.tuning.screening import effects_explained
 
@@ -23,6 +23,13 @@ def test_the_share_that_the_actions_explain_by_hand():
 def test_a_lower_bound_takes_off_paired_noise_and_all_the_room_for_bias():
     shared = 50 * np.roll(SIGNS, 1) * np.resize([1, 1, -1, -1], 10_000)
     assert lower_bound(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared), 2) == pytest.approx(0.73, abs=1e-3)
+
+
+def test_the_favourite_is_the_first_to_beat_cloning_and_only_a_clear_gain_replaces_it():
+    other = np.resize([1.0, 1, -1, -1], 10_000)
+    values = [Uncertain(2 + SIGNS, below=3), *(Uncertain(1 + SIGNS + x + other) for x in (0.01, 0.02))]
+    values.insert(1, Uncertain(1 + SIGNS))
+    assert scores(values, Uncertain(0 * SIGNS), 0) == pytest.approx([-1.005, 0.995, 0.9925, 1.0025], abs=1e-4)
 
 
 @pytest.mark.parametrize(("lead", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
