@@ -41,7 +41,7 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, as
     result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": reason}
     lines = [
         f"Verdict: {found.verdict}. {reason}",
-        found.breakdown.warning,
+        *found.breakdown.warnings,
         f"Wrote the report on {run.name} to {target}.",
     ]
-    emit(result | found.breakdown.to_json(), "\n".join(filter(None, lines)), as_json=as_json)
+    emit(result | found.breakdown.to_json(), "\n".join(lines), as_json=as_json)

@@ -108,7 +108,7 @@ class Examined(NamedTuple):
     def text(self, *, details: bool = False) -> str:
         """Harm to a segment is said beside the verdict, and the tables come before the notes."""
         verdict, *rest, notes = self.estimate.text(details=details).split("\n\n")
-        head = "\n".join(filter(None, [verdict, self.breakdown.warning]))
+        head = "\n".join([verdict, *self.breakdown.warnings])
         return "\n\n".join(filter(None, [head, *rest, self.breakdown.text(), notes]))
 
 
@@ -127,7 +127,9 @@ def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Exam
     else:
         data, library = request.read(None), type(request.data).__module__.partition(".")[0]
         logged = Logged(data=data, candidate=from_function(data, policy, library if is_frame(request.data) else None))
-    found = examine(logged, request.questions, request.discount(policies), request.schedule.seed)
+    gamma = request.discount(policies)
+    questions = request.questions.about(runs[0].plan, logged.data, gamma) if runs else request.questions
+    found = examine(logged, questions, gamma, request.schedule.seed)
     facts |= {"evidence": logged.describe()} | described(logged, found.estimate)
     return found, facts | found.breakdown.to_json()
 

@@ -43,13 +43,11 @@ class Logged:
     def chosen(self) -> Dataset:
         return self.data if self.episodes is None else self.data.select(self.episodes)
 
-    def describe(self, episode: str = "episode", *, briefly: bool = False) -> str:
+    def describe(self) -> str:
         log, usable = file_names(self.data.sources) or "the log", len(self.data.store.first_rows)
         if self.episodes is not None:
-            return f"{len(self.episodes):,} held-out {episode}s of {log}"
-        if briefly:
-            return f"{usable:,} {episode}s in {log}"
-        return f"all {usable:,} {episode}s of {log}" + " that have a whole step" * (usable < self.data.num_episodes)
+            return f"{len(self.episodes):,} held-out episodes of {log}"
+        return f"all {usable:,} episodes of {log}" + " that have a whole step" * (usable < self.data.num_episodes)
 
     def notes(self) -> list[str]:
         total, short = self.data.num_episodes, self.data.num_episodes - len(self.data.store.first_rows)

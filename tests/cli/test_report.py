@@ -78,6 +78,24 @@ def test_a_harmed_segment_changes_the_recommendation_and_users_text_stays_text(w
     assert "<u>score per patient" in ElementTree.fromstring(plot).itertext()
 
 
+def test_a_runs_limit_is_checked_unasked_and_a_broken_one_stops_the_launch(wards, tmp_path, caplog):
+    """The run treats everyone, at a cost of 15."""
+    policy = offrl.load_policy(wards)
+    curve = [
+        {"price": x, "value": 2 - x, "interval": [1, 3], "cost": 15 - x, "cost_interval": [14, 16]} for x in (0, 1)
+    ]
+    budget = {"price": 0, "met": True, "logged": 7.5, "curve": curve}
+    tuning = {"reason": "It won.", "screened": [], "candidates": [{"name": "a", "gain": 1, "score": 0, "chosen": True}]}
+    policy.run = replace(policy.run, plan=replace(policy.run.plan, limit="cost <= 8"), budget=budget, tuning=tuning)
+    write_report(gather(policy, Request()), tmp_path / "report.html")
+    page, found = Page(tmp_path / "report.html"), offrl.evaluate(policy)
+
+    assert (found["limit"]["verdict"], found["limit"]["value"]) == ("broken", found["outcomes"]["cost"]["value"])
+    assert {"Do not launch at this budget", "The budget", "Tuning", "It won."} <= set(page.texts)
+    assert "limit" not in offrl.evaluate(policy, gamma=0.9)
+    assert "The limit cost <= 8 is not checked" in caplog.text
+
+
 def test_a_forecast_is_checked_over_whole_episodes(wards, tmp_path):
     policy = offrl.load_policy(wards)
     policy.readout.network.architecture = replace(policy.architecture, center=policy.architecture.center + 2)

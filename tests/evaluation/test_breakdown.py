@@ -6,6 +6,7 @@ import pytest
 
 import offrl
 from offrl.cells import Cells
+from offrl.evaluation.breakdown import Breakdown, Effect
 from offrl.evaluation.breakdown.guards import Solves
 from offrl.evaluation.breakdown.labels import segments_of
 from offrl.evaluation.breakdown.segments import reconciled
@@ -131,6 +132,24 @@ def test_the_command_says_who_is_harmed_beside_the_verdict(tmp_path):
     assert "one column" in refusal(*command, "--by", "site", "--by", "stage")
     for column in ("care", "score"):
         assert "known before the first decision" in refusal(*command, "--by", column)
+
+
+@pytest.mark.parametrize(
+    ("limit", "verdict"),
+    [
+        ("cost <= 3", "kept"),
+        ("cost <= 2.5", "probably kept"),
+        ("cost <= 1.5", "probably broken"),
+        ("cost <= 0.5", "broken"),
+        ("cost >= 0.5", "kept"),
+        ("4 < cost", "broken"),
+    ],
+)
+def test_a_limit_is_kept_or_broken_only_if_the_whole_interval_says_so(limit, verdict):
+    cost = Effect(value=2, interval=(1, 3), baseline=5, gain=-3, gain_interval=(-4, -2))
+    found = Breakdown(outcomes={"cost": cost}, limit=limit)
+
+    assert found.warnings == [f"The limit {limit} is {verdict}: it comes to 2.0 (likely 1.0 to 3.0)."]
 
 
 def test_an_environment_has_no_columns():

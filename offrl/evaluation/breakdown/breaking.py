@@ -1,10 +1,11 @@
 """From a judge and its estimate to the outcomes and segments that were asked for."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offrl.data.dataset import Dataset
-from offrl.errors import ConfigError
+from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.breakdown.guards import Solves, Whole
 from offrl.evaluation.breakdown.labels import OTHER, segments_of
 from offrl.evaluation.breakdown.outcomes import outcome_effects
@@ -13,12 +14,17 @@ from offrl.evaluation.breakdown.segments import segment_effects
 from offrl.evaluation.offline import Candidate, Estimate, Judge
 from offrl.names import plain
 from offrl.training.hardware import threads
+from offrl.training.limit import Limit
+from offrl.training.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Questions:
     outcomes: tuple[str, ...] = ()
     by: str | None = None
+    limit: str = ""  # A run's --limit, whose expression is among the outcomes.
 
     @classmethod
     def of(cls, outcome: str | Sequence[str] | None, by: str | Sequence[str] | None) -> "Questions":
@@ -33,6 +39,20 @@ class Questions:
 
     def __bool__(self) -> bool:
         return bool(self.outcomes) or self.by is not None
+
+    def about(self, plan: Plan, data: Dataset, gamma: float) -> "Questions":
+        """With that of whether a run keeps its limit, if it has one and the log can tell."""
+        if not plan.limit:
+            return self
+        expression = Limit.of(plan.limit).expression
+        try:
+            Questions((expression,)).check(data)
+            if gamma != plan.gamma:
+                raise DatasetError(f"It is a sum with the discount {plan.gamma:g}.")
+        except DatasetError as error:
+            logger.warning("The limit %s is not checked. %s", plan.limit, error)
+            return self
+        return replace(self, outcomes=tuple(dict.fromkeys((*self.outcomes, expression))), limit=plan.limit)
 
     def check(self, data: Dataset) -> None:
         """Find any mistake before the judge is waited for."""
@@ -58,7 +78,7 @@ def break_down(judge: Judge, candidate: Candidate, estimate: Estimate, questions
     whole, data = Whole(judge, choices, solves, estimate, candidate.trained_on), judge.data
     outcomes = outcome_effects(whole, questions.outcomes)
     if questions.by is None:
-        return Breakdown(outcomes=outcomes)
+        return Breakdown(outcomes=outcomes, limit=questions.limit)
     cells = data.at_starts(questions.by, judge.points.store)
     segments = segments_of(cells, categorical=plain(cells.name) in map(plain, data.options.categorical or ()))
     effects, level = segment_effects(whole, segments)
@@ -69,4 +89,6 @@ def break_down(judge: Judge, candidate: Candidate, estimate: Estimate, questions
         f"Every episode starts in the same segment of {cells.name}.": len(effects) == 1,
     }
     found = tuple(note for note, applies in notes.items() if applies)
-    return Breakdown(outcomes=outcomes, by=cells.name, segments=effects, level=level, notes=found)
+    return Breakdown(
+        outcomes=outcomes, limit=questions.limit, by=cells.name, segments=effects, level=level, notes=found
+    )

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.printing import aligned, printable, rounding
 from offrl.names import listing
+from offrl.training.limit import Limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +58,24 @@ class Effect:
         return shown(self.baseline), shown(self.value), shown(self.gain, "+"), interval
 
 
+class Spending(NamedTuple):
+    """What the expression of a run's limit comes to."""
+
+    text: str
+    verdict: str  # "kept" or "broken", after "probably" if the interval takes in the bound.
+    value: float
+    interval: tuple[float, float]
+
+    def amount(self) -> str:
+        low, high = self.interval
+        shown = rounding(high - low, self.value)
+        return f"{shown(self.value)} (likely {shown(low)} to {shown(high)})"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
     outcomes: Mapping[str, Effect] = field(default_factory=dict)
+    limit: str = ""
     by: str | None = None
     segments: Mapping[str, Effect] = field(default_factory=dict)
     level: float = 0.95  # Of each segment's intervals.
@@ -70,16 +86,30 @@ class Breakdown:
         return [label for label, effect in self.segments.items() if effect.verdict == "worse"]
 
     @property
-    def warning(self) -> str | None:
-        sentence = printable(f"The policy harms episodes that start with {self.by} {listing(self.harmed)}.")
-        return sentence if self.harmed else None
+    def spending(self) -> Spending | None:
+        if not self.limit:
+            return None
+        expression, bound, sign = Limit.of(self.limit)
+        effect, slack = self.outcomes[expression], 1e-4 * (abs(bound) + abs(self.outcomes[expression].baseline))
+        low, value, high = sorted(sign * (x - bound) - slack for x in (effect.value, *effect.interval))
+        verdict = "kept" if high <= 0 else "broken" if low > 0 else "probably kept" if value <= 0 else "probably broken"
+        return Spending(self.limit, verdict, effect.value, effect.interval)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is said beside the verdict."""
+        lines = [f"The policy harms episodes that start with {self.by} {listing(self.harmed)}."] * bool(self.harmed)
+        if found := self.spending:
+            lines.append(f"The limit {found.text} is {found.verdict}: it comes to {found.amount()}.")
+        return list(map(printable, lines))
 
     def to_json(self) -> dict[str, Any]:
         outcomes, segments = (
             {name: x.to_json() for name, x in each.items()} for each in (self.outcomes, self.segments)
         )
         about = {"by": self.by, "segments": segments, "segment_level": self.level, "harmed": self.harmed}
-        return ({"outcomes": outcomes} if outcomes else {}) | (about if segments else {})
+        limit = {"limit": found._asdict() | {"interval": list(found.interval)}} if (found := self.spending) else {}
+        return ({"outcomes": outcomes} if outcomes else {}) | limit | (about if segments else {})
 
     def text(self) -> str:
         blocks = []
@@ -98,6 +128,7 @@ class Breakdown:
             )
             parts = [(label, f"{x.episodes:,}", *x.figures(), x.verdict) for label, x in self.segments.items()]
             blocks.append(
-                aligned([heads, *parts]) + ["All these intervals hold together in 95% of logs."] * (self.level > 0.95)
+                aligned([heads, *parts])
+                + ["These intervals are widened to allow for their number."] * (self.level > 0.95)
             )
         return "\n\n".join("\n".join(block) for block in blocks)

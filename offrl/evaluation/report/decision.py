@@ -7,6 +7,7 @@ import numpy as np
 
 from offrl.evaluation.breakdown import Effect
 from offrl.evaluation.explaining.groups import Group
+from offrl.evaluation.printing import rounding
 from offrl.evaluation.report import plots
 from offrl.evaluation.report.findings import Findings
 from offrl.evaluation.report.markup import (
@@ -23,6 +24,7 @@ from offrl.evaluation.report.markup import (
     whisker,
 )
 from offrl.evaluation.report.summary import relative
+from offrl.training.limit import Limit
 
 WORDS = {"better": "Gains", "worse": "Harmed", "higher": "Rises", "lower": "Falls", "inconclusive": "Unclear"}
 FEATURES_SHOWN, COLOURS = 10, 8
@@ -36,7 +38,7 @@ def segments(found: Findings) -> Element | None:
     rows = [(name(label), f"{x.episodes:,}", *_effect(x, extent)) for label, x in parts.segments.items()]
     heads = (name(parts.by), f"{episode.capitalize()}s", "Today", "New policy", "Gain", "Likely range", "", "")
     note: list[Child] = [name(found.terms.reward), f" per {episode}, by ", name(parts.by), " at the start."]
-    note.append(" The ranges are wide enough for all to hold together, 95 times in 100." * (parts.level > 0.95))
+    note.append(" The ranges are widened to allow for the number of groups." * (parts.level > 0.95))
     return section(
         "Who gains, and who does not", note, table(heads, rows, "effects cards"), bullets(parts.notes, "note")
     )
@@ -76,6 +78,27 @@ def forbidden(found: Findings) -> Element | None:
     note = "These are built into the policy, wherever it is used. Every figure in this report allows for them."
     heads = ("Forbidden where", "Bears on", "Broken in the log", "By the policy")
     return section("What it will never do", note, table(heads, rows, "cards"))
+
+
+def budget(found: Findings) -> Element | None:
+    run, terms, spent = found.run, found.terms, found.breakdown.spending
+    if not run.plan.limit:
+        return None
+    limit = Limit.of(run.plan.limit)
+    note: list[Child] = ["The limit is ", name(run.plan.limit), f", on average per {terms.episode}."]
+    note.append(spent and f" It is {spent.verdict}: the new policy comes to {spent.amount()}.")
+    if not (curve := run.budget.get("curve")):
+        return section("The budget", note)
+    note.append(f" Today's practice came to {run.budget['logged']:.3g} in the training log.")
+    note.append(" No policy that the log supports meets it, and the nearest was taken." * (not run.budget["met"]))
+    cost = rounding(max(x["cost_interval"][1] - x["cost_interval"][0] for x in curve), limit.bound)
+    chosen = [x["price"] == run.budget["price"] for x in curve]
+    rows = [
+        (cost(x["cost"]), found.shown(x["value"]), chip("Chosen", "higher") if taken else None)
+        for x, taken in zip(curve, chosen, strict=True)
+    ]
+    plot = figure(plots.trade_off(curve, chosen, limit, terms), "What other budgets would earn, as training estimated")
+    return section("The budget", note, columns(plot, table((name(limit.expression), name(terms.reward), ""), rows)))
 
 
 def behaviour(found: Findings) -> Element | None:

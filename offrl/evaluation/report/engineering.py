@@ -7,7 +7,7 @@ from offrl.evaluation.logs import file_names
 from offrl.evaluation.online.played import number, span
 from offrl.evaluation.report import plots
 from offrl.evaluation.report.findings import Findings
-from offrl.evaluation.report.markup import Child, bullets, columns, facts, figure, name, section, table, tag
+from offrl.evaluation.report.markup import Child, bullets, chip, columns, facts, figure, name, section, table, tag
 from offrl.names import listing
 from offrl.training.plan import UNUSED
 
@@ -103,6 +103,25 @@ def drift(found: Findings) -> Element | None:
     note += " No drift was found." * bool(known["reward"] and not rows)
     added = bullets(f"New {where}: {listing(labels)}." for where, labels in news.items() if labels)
     return section("Since the last run", note, added, table(("Drift in", "", "Before", "Now"), rows) if rows else None)
+
+
+def tuning(found: Findings) -> Element | None:
+    if not (search := found.run.tuning):
+        return None
+    heads = ("Candidate", "Gain over the log", "Over cloning, at least", "")
+    rows = [
+        (
+            x["name"],
+            *(None if x[key] is None else found.shown(x[key], "+") for key in ("gain", "score")),
+            chip("Chosen", "higher") if x["chosen"] else None,
+        )
+        for x in search["candidates"]
+    ]
+    earlier = bullets(
+        ["Screened before these: " + "; ".join(x["name"] for x in search["screened"]) + "."] * bool(search["screened"]),
+        "note",
+    )
+    return section("Tuning", search["reason"], table(heads, rows) if rows else None, earlier)
 
 
 def learning(found: Findings) -> Element:

@@ -13,7 +13,7 @@ from offrl.errors import OffrlError
 from offrl.evaluation.breakdown import Breakdown
 from offrl.evaluation.evidence import Request, examine
 from offrl.evaluation.explaining import Explanation, explanation
-from offrl.evaluation.logs import Logged, run_of
+from offrl.evaluation.logs import Logged, file_names, run_of
 from offrl.evaluation.offline import Estimate, Judge
 from offrl.evaluation.offline.candidates import trained
 from offrl.evaluation.offline.intervals import Uncertain
@@ -65,6 +65,12 @@ class Findings:
         return self.value - self.baseline
 
     @property
+    def over_limit(self) -> bool:
+        """By this evidence if it is clear, and otherwise by what training found."""
+        verdict = spending.verdict if (spending := self.breakdown.spending) else None
+        return verdict == "broken" or (verdict != "kept" and self.run.budget.get("met") is False)
+
+    @property
     def terms(self) -> Terms:
         return Terms.of(self.run.architecture.schema)
 
@@ -85,18 +91,20 @@ def gather(policy: Policy, request: Request) -> Findings:
 
 
 def _from_log(policy: Policy, request: Request) -> Findings:
-    (logged,), seed = request.episodes_for([policy]), request.schedule.seed
-    judge, result, breakdown = examine(logged, request.questions, request.discount([policy]), seed)
+    (logged,), seed, gamma = request.episodes_for([policy]), request.schedule.seed, request.discount([policy])
+    questions = request.questions.about(run_of(policy).plan, logged.data, gamma)
+    judge, result, breakdown = examine(logged, questions, gamma, seed)
     details = {
         name.replace("_", " ").capitalize().replace(" q", " Q"): value for name, value in result.estimators.items()
     }
     details["Effective episodes"] = result.support["effective_episodes"]
+    log = file_names(logged.data.sources) or "the log"
     flattered = "The policy learnt from the very episodes that judge it." if logged.candidate.trained_on else None
     return Findings(
         run=run_of(policy),
         risk=_risk(policy),
         played=False,
-        evidence=f"Estimated from {logged.describe(Terms.of(policy.schema).episode, briefly=True)}",
+        evidence=f"Estimated from {result.episodes:,} {Terms.of(policy.schema).episode}s in {log}",
         gamma=result.gamma,
         verdict=result.verdict,
         reason=result.reason,

@@ -17,6 +17,7 @@ DECISION = (
     decision.segments,
     decision.outcomes,
     decision.forbidden,
+    decision.budget,
     decision.behaviour,
     decision.reasons,
     decision.bad_cases,
@@ -27,6 +28,7 @@ ENGINEERING = (
     engineering.departures,
     engineering.data,
     engineering.drift,
+    engineering.tuning,
     engineering.learning,
     engineering.configuration,
 )

@@ -16,6 +16,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 from offrl.evaluation.online.calibration import Calibration
 from offrl.evaluation.printing import printable
 from offrl.evaluation.report.terms import Terms
+from offrl.training.limit import Limit
 
 POLICY, LOG, INK, FAINT = "#2563c9", "#d08a2e", "#4a5568", "#e6e9ef"
 POINTS = 500
@@ -84,6 +85,17 @@ def calibration(axes: Axes, found: Calibration) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="Level of the predicted quantile", ylabel="Returns below it")
+    _legend(axes)
+
+
+@_plot
+def trade_off(axes: Axes, curve: Sequence[Mapping[str, Any]], chosen: list[bool], limit: Limit, terms: Terms) -> None:
+    costs, values = (np.array([point[key] for point in curve]) for key in ("cost", "value"))
+    axes.vlines(costs, *np.array([point["interval"] for point in curve]).T, color=POLICY, alpha=0.2, lw=4)
+    axes.plot(costs, values, color=POLICY, marker="o", markersize=4, label="Policies")
+    axes.plot(costs[chosen], values[chosen], "o", color=POLICY, markersize=11, fillstyle="none", label="Chosen")
+    axes.axvline(limit.bound, color=LOG, ls="--", label="The limit")
+    axes.set(xlabel=f"{_short(limit.expression)} per {terms.episode}", ylabel=_short(terms.reward))
     _legend(axes)
 
 

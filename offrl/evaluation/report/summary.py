@@ -58,6 +58,9 @@ def recommendation(found: Findings) -> tuple[str, Sentence, Sentence]:
             ["Do not launch yet"],
             ["The evidence does not show that the new policy raises ", reward, "."],
         )
+    if found.over_limit:
+        advice: Sentence = ["It raises ", reward, ", but does not keep the limit ", name(found.run.plan.limit), "."]
+        return "inconclusive", ["Do not launch at this budget"], advice
     if parts.by and parts.harmed:
         headline = ["Launch the new policy, but not where ", name(parts.by), " is ", *names(parts.harmed, 3, "or")]
         return "inconclusive", headline, ["It raises ", reward, f" on the whole, but lowers it for those {episodes}."]
@@ -129,21 +132,26 @@ def _risks(found: Findings) -> Iterator[Sentence]:
     unproven = [label for label, effect in parts.segments.items() if effect.verdict == "inconclusive"]
     if parts.by and parts.harmed:
         yield [tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", *names(parts.harmed, 4, "or"), ".")]
-    if parts.by and len(unproven) == len(parts.segments):
-        yield ["Harm is not ruled out in any group by ", name(parts.by), "."]
-    elif parts.by and unproven:
-        yield ["Harm is not ruled out where ", name(parts.by), " is ", *names(unproven, 4, "or"), "."]
+    if parts.by and unproven:
+        where: Sentence = [name(parts.by), " is ", *names(unproven, 4, "or")]
+        yield ["There is too little evidence to rule out a loss where ", *where, "."]
     elif not parts.by and not found.played:
         yield [f"Groups of {episodes} were not checked one by one, and some may lose."]
+    if (spent := parts.spending) and spent.verdict != "kept":
+        limit: Sentence = ["The limit ", name(spent.text), f" is {spent.verdict}: it comes to {spent.amount()}."]
+        yield limit if spent.verdict == "probably kept" else [tag("strong", *limit)]
+    elif found.run.plan.limit and not spent:
+        yield ["This evidence cannot show whether it keeps the limit ", name(found.run.plan.limit), "."]
     for outcome, effect in parts.outcomes.items():
         if effect.verdict == "inconclusive":
             yield [name(outcome), f" may rise or fall: the change is {effect.figures()[3]}."]
     if found.distribution:
         level, worst, log = (found.distribution["cvar"][key][1] for key in ("levels", "policy", "log"))
+        today = "as it does" if shown(log) == shown(worst) else f"against {shown(log)}"
         yield [
             f"In the worst {level:.0%} of {episodes}, ",
             name(found.terms.reward),
-            f" averages {shown(worst)}, against {shown(log)} today.",
+            f" averages {shown(worst)}, {today} today.",
         ]
     if found.unsupported > THIN:
         yield [f"{found.unsupported:.0%} of its decisions have little precedent in the log."]
