@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -123,9 +123,10 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
                 "%s was trained on these episodes, which can flatter it. Give a fresh log as --dataset.", run.name
             )
         folds = [(_twin(fold, policy), log.store.first_rows[unseen]) for fold, unseen in found.folds]
+        flattery = run.tuning.get("flattery", 0.0) * float(found.learnt[judged].mean())
         logged = Logged(
             data=log,
-            candidate=trained(policy, folds, trained_on=trained_on),
+            candidate=replace(trained(policy, folds, trained_on=trained_on), flattery=flattery),
             episodes=episodes,
             overlap=float(found.learnt[judged if held_out else slice(None)].mean()),
             models=folds,

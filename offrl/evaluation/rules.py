@@ -13,6 +13,7 @@ from offrl.cells import Cells
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import read_dataset
+from offrl.data.lookup import as_written
 from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.offline.candidates import Candidate, given
 from offrl.evaluation.offline.points import Indices, Matrix, chunks
@@ -74,15 +75,9 @@ def _features(data: Dataset, rows: Indices, library: str | None) -> Any:
         elif feature.kind == "time":
             columns[feature.name] = (values.astype(np.float64) * 1e6).astype("datetime64[us]")
         else:
-            columns[feature.name] = cells.numbers() if feature.levels else _as_written(values)
+            columns[feature.name] = cells.numbers() if feature.levels else as_written(values)
     frame = import_module(library).DataFrame(columns)
     return frame.fill_nan(None) if library == "polars" else frame
-
-
-def _as_written(values: Array) -> Array:
-    """The doubles that the table's digits stand for, so that ``price >= 1.99`` holds where the table says 1.99."""
-    distinct, index = np.unique(values, return_inverse=True)
-    return np.asarray(distinct.astype(str).astype(np.float64)[index] if values.dtype.kind == "f" else values)
 
 
 def _chances(answer: Any, rows: int, actions: Actions) -> Matrix:

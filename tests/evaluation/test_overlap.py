@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import offrl
+from offrl.evaluation.evidence import Request
+from offrl.evaluation.offline import Judge, assess
 from offrl.training.runs.folds import fold_of, trained_folds
 from offrl.training.runs.seen import Seen
 from tests.evaluation.offline.logs import holds, log
@@ -74,6 +76,19 @@ def test_episodes_are_known_by_their_content(runs, frame, share):
 
     assert (found["overlap"], found["trained_on"]) == (pytest.approx(share, abs=0.03), False)
     assert holds(found["gain_interval"], 0)
+
+
+@pytest.mark.parametrize(("episodes", "room"), [(range(300), 2), (range(200, 600), 0.5), (range(300, 600), 0)])
+def test_the_luck_of_tuning_widens_the_lower_end_by_the_share_of_episodes_that_it_saw(runs, episodes, room):
+    frame = pd.concat([export(3), export(3, 1).assign(id=lambda x: x.id + 300)])
+    policy, found = offrl.load_policy(runs / "folds"), []
+    for tuning in {}, {"flattery": 2.0}:
+        vars(policy.run)["tuning"] = tuning
+        (logged,) = Request(data=frame[frame.id.isin(episodes)]).episodes_for([policy])
+        found.append(assess(Judge(logged.chosen, gamma=0), logged.candidate, tails=False).evidence)
+    plain, tuned = found
+
+    assert (tuned.mean, tuned.below, tuned.above) == pytest.approx((plain.mean, plain.below + room, plain.above))
 
 
 def test_without_folds_the_trained_on_episodes_are_left_out_and_it_is_said(runs):

@@ -26,6 +26,7 @@ class Candidate:
     window: int = 1
     uses_masks: bool = False
     trained_on: bool = False  # Whether it chooses for episodes that it learnt from.
+    flattery: float = 0.0  # How far its value is raised by having been chosen among others on these episodes.
 
 
 def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, trained_on: bool = False) -> Candidate:

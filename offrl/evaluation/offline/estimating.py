@@ -32,7 +32,8 @@ def assess(judge: Judge, candidate: Candidate, *, tails: bool = True) -> Estimat
     sampled = importance_sampling(points, weights.ratios.plain, rewards, heard.values)
     support = {"effective_sample_size": sampled.effective_sample_size, **_support(judge, choices, weights, heard)}
 
-    value, (low, high) = _bounded(heard.value, possible(points), support)
+    chosen = replace(heard.value, below=heard.value.below + candidate.flattery)
+    value, (low, high) = _bounded(chosen, possible(points), support)
     reach, gain = min(baseline.margin, high - low), value - baseline
     gain_interval = _within(gain.interval(), low - baseline.mean - reach, high - baseline.mean + reach)
     explored = float(1 - judge.logger.max(1).mean())
