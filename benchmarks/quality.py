@@ -30,7 +30,7 @@ from offrl.data.writing import write_dataset
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 from offrl.training.planning import plan_rule
-from offrl.tuning.candidates import cautions, cloning, fits
+from offrl.tuning.candidates import cautions, cloning, ways_to_learn
 
 PATH = RESULTS / "quality.json"
 PEERS = ("lightgbm", "cql", "bcq")
@@ -84,7 +84,7 @@ def candidates(data, gamma, seed):
     """Every policy that the search could have chosen, each learnt from the whole log."""
     planned = trained(data, gamma=gamma, steps=1).run
     planned = replace(planned, config=replace(planned.config, given={}))
-    for settings in fits(planned, data):
+    for settings in ways_to_learn(planned, data):
         policy = trained(data, gamma=gamma, seed=seed, **settings)
         for weight in cautions(planned, settings):
             yield acting(Readout(policy.readout.network, plan_rule(replace(policy.run.plan, behavior_weight=weight))))

@@ -20,11 +20,9 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
         settings: dict[str, Any] = {"type": kind}
         if kind is bool:
             name = f"{name}/--no-{name[2:]}"
-        elif kind is list:
+        elif kind in (list, Text):  # A second Text is refused, where click would keep only the last.
             settings = {"metavar": "EXPRESSION", "multiple": True, "callback": lambda ctx, param, texts: texts or None}
-            text += " Repeatable."
-        elif kind is Text:
-            settings = {"metavar": "EXPRESSION"}
+            text += " Repeatable." * (kind is list)
         elif kind is tuple:
             settings = {"metavar": "SIZES"}
         elif isinstance(kind, tuple):
@@ -92,6 +90,8 @@ def command(
         if outcome.updates
         else f"All {run.plan.steps:,} updates were already made."
     )
+    if run.plan.algo == "table" and outcome.updates:
+        summary = f"Solved a lookup table in {outcome.seconds:.1f} s."
     if run.plan.folds and outcome.updates:
         summary += f"\nBeside it, {run.plan.folds} models each left out a fold, so `offrl eval` can use every episode."
     if scored := [row for row in run.metrics() if "score" in row]:
@@ -99,8 +99,8 @@ def command(
         result["best"] = {"step": best["step"], "score": best["score"]}
         summary += f"\nBest score: {best['score']:.4g} at update {best['step']:,}, kept as best.safetensors."
     if run.tuning:
-        summary += f"\n{run.tuning['reason']}\nTo train so again without the search: {_typed(run.tuning['chosen'])}"
-    if run.budget:
+        summary += f"\n{run.tuning['reason']}\nTo skip the search next time, add: {_typed(run.tuning['chosen'])}"
+    if "cost" in run.budget:
         summary += f"\n{_trade_off(run.plan.limit, run.budget)}"
     emit(result, f"{summary}\nRun: {run.path}", as_json=as_json)
 
@@ -114,9 +114,11 @@ def _typed(settings: dict[str, Any]) -> str:
 
 
 def _trade_off(limit: str, budget: dict[str, Any]) -> str:
-    outcome = "keeps" if budget["met"] else "comes nearest to, and does not keep,"
-    lines = [
-        f"A price of {budget['price']:g} {outcome} the limit {limit}. The log itself comes to {budget['logged']:.4g}.",
-        f"{'price':>10} {'total':>10} {'return':>10}  (estimated on held-out episodes)",
-    ]
-    return "\n".join(lines + [f"{x['price']:>10g} {x['cost']:>10.4g} {x['value']:>10.4g}" for x in budget["curve"]])
+    lines = [f"{'price':>10} {'total':>10} {'return':>10}  (estimated on held-out episodes)"] * bool(budget["curve"])
+    lines += [f"{x['price']:>10g} {x['cost']:>10.4g} {x['value']:>10.4g}" for x in budget["curve"]]
+    (low, high), outcome = budget["cost_interval"], "keeps" if budget["met"] else "does not keep"
+    lines.append(
+        f"At a price of {budget['price']:g}, the policy {outcome} the limit {limit}: "
+        f"it comes to about {budget['cost']:.4g} ({low:.3g} to {high:.3g}), and the log to {budget['logged']:.4g}."
+    )
+    return "\n".join(lines)

@@ -8,10 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from offrl import __version__
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
+from offrl.models.network import Network
 from offrl.training.defaults import decide, split
 from offrl.training.drift import announce_start, drift
 from offrl.training.forbidding import announce, breaches, check_choices
@@ -57,13 +59,22 @@ def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bo
         plan_augment(run.plan, run.architecture)  # It refuses what is no board.
         if job.encoder is None:
             check_fits(run.architecture, run.plan.batch_size // world.size, world.device)
+        if scorer and run.plan.eval_every and run.plan.tune and not run.tuning:  # Fail before the search, not after.
+            scorer.make(run, data, run.serve(Network(run.architecture)))
     members = []
     for index, job in enumerate(jobs):
         run = searched(runs[index], data, world, named=bool(job.out), begun=bool(job.previous), quiet=quiet)
         out, begun = (job.out, bool(job.previous)) if run is runs[index] else (run.path, True)
-        members.append(Member(run, out, begun=begun, encoder=job.encoder, scorer=scorer))
-        members[-1].folds = [Fold(members[-1], fold, len(data.store.first_rows)) for fold in range(run.plan.folds)]
+        members.append(member_of(run, out, data, begun=begun, encoder=job.encoder, scorer=scorer))
     return members, data
+
+
+def member_of(
+    run: Run, out: Path | None, data: Dataset, *, begun: bool, encoder: nn.Module | None, scorer: Scorer | None
+) -> Member:
+    member = Member(run, out, begun=begun, encoder=encoder, scorer=scorer)
+    member.folds = [Fold(member, fold, len(data.store.first_rows)) for fold in range(run.plan.folds)]
+    return member
 
 
 def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None, world: World) -> Run:

@@ -14,6 +14,7 @@ from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError, Interrupted, RunError
 from offrl.fitting.enrolling import check_scorer, enrol
 from offrl.policy.policy import Policy
+from offrl.training.defaults import check_search
 from offrl.training.grid import combinations
 from offrl.training.hardware import choose_device, occupied
 from offrl.training.job import Job, Location, gathered
@@ -82,7 +83,7 @@ def fit_all(
         raise ConfigError("--resume needs --out, the folder of the sweep to continue.")
     out = Path(options.get("out") or new_name()).expanduser()
     check_sweep_out(out, resume=bool(options.get("resume")))
-    jobs = _jobs({"tune": False} | options, combinations(seeds, vary, given), out)
+    jobs = _jobs(options, combinations(seeds, vary, given), out)
     for job in jobs:
         check_scorer(job, scorer)
     period = _racing_period(jobs, keep)
@@ -90,6 +91,8 @@ def fit_all(
     with join(device, patient=True) as world, occupied(device, jobs[0].config["threads"]):
         if world.size > 1 and "out" not in options:
             raise ConfigError("Under torchrun a sweep needs --out, so that every process writes to one folder.")
+        for job in jobs:
+            check_search(job.config, world)
         # Each process takes whole members, so to a member it is alone.
         members, data = enrol(jobs, scorer, World(device), quiet=not world.leads)
         if period and scorer and scorer.on_log(data):
@@ -124,7 +127,9 @@ def _jobs(options: dict[str, Any], grid: Mapping[str, dict[str, Any]], out: Path
     if folders and not begun:
         logger.warning("None of the runs in %s is one of these combinations, so all start afresh.", out)
     return [
-        Job.of(({} if name in begun else earlier) | options | own | {"out": begun.get(name, out / name)})
+        Job.of(
+            ({} if name in begun else {"tune": False} | earlier) | options | own | {"out": begun.get(name, out / name)}
+        )
         for name, own in grid.items()
     ]
 

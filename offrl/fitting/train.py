@@ -1,26 +1,32 @@
 """One run from start to end, as a population of one."""
 
+import logging
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError, Interrupted, RunError
-from offrl.fitting.enrolling import check_scorer, enrol
+from offrl.fitting.enrolling import check_scorer, enrol, member_of
 from offrl.kernels.ops import kernel_name
 from offrl.policy.policy import Policy
 from offrl.training.hardware import choose_device, occupied
 from offrl.training.job import Job, Location, gathered
+from offrl.training.limit import Limit
 from offrl.training.loop import Loop
-from offrl.training.member import Scorer
+from offrl.training.member import Member, Scorer
 from offrl.training.plan import OPERATIONAL, OPTIONS
+from offrl.training.runs.folder import start_again, write_record
 from offrl.training.runs.resuming import how_to_resume
 from offrl.training.runs.run import Run
 from offrl.training.world import World, join
+from offrl.tuning.pricing import audited, dearer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +80,9 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
         (member,), data = enrol([job], scorer, world, quiet=not world.leads)
         _check_world(member.run, world)
         loop = Loop(data, world)
-        loop.advance([member])
-        if failures := [model.failure for model in (member, *member.folds) if model.failure]:
-            raise RunError(failures[0])
-        if any(model.done < model.run.plan.steps for model in (member, *member.folds)):
-            world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
-            stopped = f"Stopped and saved at update {member.done:,} of {member.run.plan.steps:,}."
-            raise Interrupted(f"{stopped} To go on: {how_to_resume(member.run)}" * world.leads, loop.signal)
+        _finish(member, loop)
+        if member.run.plan.limit and world.leads and (member.updates or "cost" not in member.run.budget):
+            member = _within_limit(member, loop, scorer)
     return Outcome(
         run=member.run,
         policy=member.policy(),
@@ -93,6 +95,36 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
         compiled=member.run.plan.compile,
         captured=loop.captured,
     )
+
+
+def _finish(member: Member, loop: Loop) -> None:
+    loop.advance([member])
+    if failures := [model.failure for model in (member, *member.folds) if model.failure]:
+        raise RunError(failures[0])
+    if any(model.done < model.run.plan.steps for model in (member, *member.folds)):
+        loop.world.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
+        stopped = f"Stopped and saved at update {member.done:,} of {member.run.plan.steps:,}."
+        raise Interrupted(f"{stopped} To go on: {how_to_resume(member.run)}" * loop.world.leads, loop.signal)
+
+
+def _within_limit(member: Member, loop: Loop, scorer: Scorer | None) -> Member:
+    """A new run that breaks its limit is trained again at the next price. One that was extended is only told."""
+    before, run = member.run, audited(member.run, loop.data, member.policy())
+    broken = "cost" in run.budget and not run.budget["met"]
+    if broken and "cost" not in before.budget and (price := dearer(run)) is not None:
+        logger.info("At a price of %g the whole model breaks the limit, so it is trained at %g.", run.plan.price, price)
+        tuning = before.tuning and before.tuning | {"chosen": before.tuning["chosen"] | {"price": price}}
+        start_again(run := replace(before, plan=replace(before.plan, price=price), tuning=tuning))
+        member = member_of(run, run.path, loop.data, begun=True, encoder=member.encoder, scorer=scorer)
+        _finish(member, loop)
+        return _within_limit(member, loop, scorer)
+    if broken:
+        unmet = not any(Limit.of(run.plan.limit).holds(x["cost"]) for x in run.budget["curve"]) and run.budget["curve"]
+        cause = "No policy that the log supports meets" if unmet else "At this --price, the policy does not meet"
+        logger.warning("%s the limit %s. It comes to about %.4g.", cause, run.plan.limit, run.budget["cost"])
+    write_record(run)
+    member.run = run
+    return member
 
 
 def _check_world(run: Run, world: World) -> None:

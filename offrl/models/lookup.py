@@ -12,20 +12,32 @@ from offrl.schema import Leaf
 
 
 class Situations(nn.Module):
-    """An encoder whose one feature, ``[1, B, 1]``, is the number of the nearest logged situation."""
+    """An encoder whose one feature, ``[1, B, 1]``, is the number of the nearest logged situation.
 
-    known: Tensor  # [S, D], scaled. Float64, so that neighbours far from zero stay apart.
+    States and the codes of large categories are not near one another. One that differs gets the last row, the average.
+    """
 
-    def __init__(self, fields: Sequence[Leaf], count: int) -> None:
+    known: Tensor  # [S - 1, D], scaled. Float64, so that neighbours far from zero stay apart.
+    codes: Tensor  # [D], true for those.
+
+    def __init__(self, fields: Sequence[Leaf], rows: int) -> None:
         super().__init__()
         self.fields, self.size = tuple(fields), 1
         self.scalers = nn.ModuleList(scaler(field) for field in fields)
-        width = sum(sum(table_sizes(x)[:2]) if needs_table_scaler(x) else math.prod(x.shape) for x in fields)
-        self.register_buffer("known", torch.zeros(count, width, dtype=torch.float64))
+        codes: list[bool] = []
+        for leaf in fields:
+            plain, large, _ = table_sizes(leaf) if needs_table_scaler(leaf) else (math.prod(leaf.shape), 0, 0)
+            codes += [leaf.states is not None] * plain + [True] * large
+        self.register_buffer("codes", torch.tensor(codes), persistent=False)
+        self.register_buffer("known", torch.zeros(rows - 1, len(codes), dtype=torch.float64))
 
     def forward(self, observation: Sequence[Tensor], padding_mask: Tensor | None = None) -> Tensor:
-        distances = self.known.square().sum(1) - 2 * self.scaled(observation) @ self.known.T
-        return distances.argmin(1).float()[None, :, None]
+        nearest = self.nearest(inputs := self.scaled(observation))
+        strange = ((self.known.index_select(0, nearest) != inputs) & self.codes).any(1)
+        return torch.where(strange, self.known.shape[0], nearest).float()[None, :, None]
+
+    def nearest(self, inputs: Tensor) -> Tensor:
+        return (self.known.square().sum(1) - 2 * inputs @ self.known.T).argmin(1)
 
     def scaled(self, observation: Sequence[Tensor]) -> Tensor:
         """``[B, D]``."""

@@ -105,7 +105,10 @@ def checked_option(name: str, value: Any) -> Any:
             return choice
         raise refuse(f"one of {', '.join(kind)}")
     if kind is Text:
-        return str(value).strip()
+        texts = value if isinstance(value, list | tuple) else [value]
+        if len(texts) != 1:
+            raise refuse("given once")
+        return str(texts[0]).strip()
     if kind is str:
         return str(value).strip().lower()
     if kind is list:

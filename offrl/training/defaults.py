@@ -22,6 +22,7 @@ FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 
 
 def decide(config: Config, data: Dataset, world: World) -> Plan:
+    check_search(config, world)
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
     images = has_images(data, config["channels"])
@@ -30,7 +31,7 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
         raise ConfigError("A table cannot be shared among processes. Use one.")
     folds = _folds(config, data, world)
     chosen: dict[str, Any] = {
-        "tune": _tunes(config, world),
+        "tune": _can_search(config, world) and not config["steps"],
         "steps": steps,
         # CQL acts through the values that it lowers, whatever the risk, so those must be the only ones.
         "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
@@ -56,14 +57,15 @@ def is_dear(data: Dataset, channels: str | None) -> bool:
     return has_images(data, channels) or len(data) > FOLD_TRANSITIONS
 
 
-def _tunes(config: Config, world: World) -> bool:
-    searches = config["tune"] or (config["limit"] and "price" not in config.given)
-    alone = world.size == 1 and config["encoder"] != "custom"
-    if searches and not alone:
+def check_search(config: Config, world: World) -> None:
+    if (config["tune"] or (config["limit"] and "price" not in config.given)) and not _can_search(config, world):
         raise ConfigError(
             "A search needs one process and offrl's own encoder. Leave --tune out, and give --price with any --limit."
         )
-    return alone and not config["steps"] and "tune" not in PRESETS[config["algo"]].fixed
+
+
+def _can_search(config: Config, world: World) -> bool:
+    return world.size == 1 and config["encoder"] != "custom"
 
 
 def _folds(config: Config, data: Dataset, world: World) -> int:

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 # Weights fit only a network that is alike in these.
 SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "layer_norm", "dueling", "channels")
 # These belong to one call, or to the machine that it ran on.
-NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune", "price")
+NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune")
 
 
 def origin_of(path: str | os.PathLike[str] | None, out: Path | None, previous: Run | None) -> Run | None:
@@ -56,6 +56,8 @@ def origin_of(path: str | os.PathLike[str] | None, out: Path | None, previous: R
 def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     """All that was decided for the old run, under the ``options`` that are given now."""
     decided = {name: value for name, value in asdict(old.plan).items() if value != UNUSED.get(name)}
+    if old.plan.algo == "table" and "algo" not in old.config.given:  # It has no weights to keep, so tune afresh.
+        decided = {name: value for name, value in decided.items() if name in (*old.config.given, "folds", "holdout")}
     for name in (name for name in SHAPING if name in options and name in decided):
         if checked_option(name, options[name]) != decided[name]:
             raise ConfigError(
@@ -64,7 +66,7 @@ def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
             )
     if options.get("tune"):  # What the old run was not told is chosen afresh, within the shape of its weights.
         decided = {name: value for name, value in decided.items() if name in (*SHAPING, *old.config.given)}
-    afresh = set(NOT_INHERITED)
+    afresh = {*NOT_INHERITED, *({"price"} - old.config.given.keys())}
     if options.keys() & {"steps", "gamma", "n_step"} and "polyak" not in old.config.given:
         afresh.add("polyak")
     if options.keys() & {"folds", "holdout", "eval_every"} or not (old.path / SEEN).exists():
@@ -212,7 +214,8 @@ def _matching_folds(old: Run, plan: Plan) -> list[Run]:
 
 
 def starting_network(run: Run, encoder: nn.Module | None) -> Network | None:
-    return Run.open(run.origin).policy(encoder=encoder).readout.network if run.origin else None
+    origin = Run.open(run.origin) if run.origin else None
+    return origin.policy(encoder=encoder).readout.network if origin and origin.plan.algo != "table" else None
 
 
 def remembered(run: Run, data: Dataset) -> Seen:

@@ -1,11 +1,15 @@
 """The budget that ``--limit`` sets. This module must not import torch."""
 
-import math
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 from offrl.errors import ConfigError
+
+_BOUND = r"\s*(?P<bound>[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?)\s*"
+# With the bound on the right, and on the left.
+_FORMS = {re.compile(rf"(?P<what>.+)(?P<op>[<>])=?{_BOUND}"): 1, re.compile(rf"{_BOUND}(?P<op>[<>])=?(?P<what>.+)"): -1}
+_ENCLOSED = re.compile(r"""\([^()]*\)|`[^`]*`|'[^']*'|"[^"]*\"""")
+_JOINS = re.compile(r"[<>&|]|\b(and|or)\b", re.IGNORECASE)
 
 
 class Limit(NamedTuple):
@@ -17,13 +21,22 @@ class Limit(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> "Limit":
-        """The bound may stand on either side, and the other may hold comparisons of its own."""
-        typed = text.replace("≤", "<=").replace("≥", ">=")
-        for pattern, side in (
-            (r"(?P<what>.+)(?P<op>[<>])=?(?P<bound>.+)", 1),
-            (r"(?P<bound>.+?)(?P<op>[<>])=?(?P<what>.+)", -1),
-        ):
-            with suppress(ValueError):
-                if (parts := re.fullmatch(pattern, typed)) and math.isfinite(bound := float(parts["bound"])):
-                    return cls(parts["what"].strip(), bound, side * (1 if parts["op"] == "<" else -1))
+        for form, side in _FORMS.items():
+            if parts := form.fullmatch(text.replace("≤", "<=").replace("≥", ">=")):
+                if _JOINS.search(_bare(parts["what"])):
+                    raise ConfigError(
+                        f"--limit takes one bound, and {text!r} has more. To count the steps at which something "
+                        'is true, put that in brackets: "(dose > 5) <= 0.1".'
+                    )
+                return cls(parts["what"].strip(), float(parts["bound"]), side * (1 if parts["op"] == "<" else -1))
         raise ConfigError(f'--limit needs a column, <= or >=, and a plain number, such as "cost <= 2.5"; got {text!r}.')
+
+    def holds(self, total: float) -> bool:
+        return self.sign * (total - self.bound) <= 0
+
+
+def _bare(text: str) -> str:
+    """Without what is in brackets or quotes."""
+    while (shorter := _ENCLOSED.sub("", text)) != text:
+        text = shorter
+    return text

@@ -51,7 +51,7 @@ def _table_rows(data: Dataset) -> int:
         raise ConfigError(
             f"--algo table needs a log with at most {MOST_SITUATIONS:,} distinct, small observations. Leave --algo out."
         )
-    return len(counts)
+    return len(counts) + 1  # The last is for what it has never seen.
 
 
 def plan_rule(plan: Plan) -> Rule:

@@ -33,7 +33,7 @@ WALKS, DRAWS, LONGEST, FAINT = 2**16, 2**21, 1_000, 0.01  # For the quantiles, o
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Cells:
+class Tally:
     """``N`` transitions in the order of their cells. Each leads to a *node*: a situation with its allowed actions."""
 
     cell: Indices  # [N]
@@ -46,6 +46,11 @@ class Cells:
     def moves(self) -> csr_array:
         """``[S * A, K]`` sums of discounts."""
         return csr_array((self.going, (self.cell, self.node)), (self.counts.size, len(self.situations)))
+
+    @cached_property
+    def chances(self) -> Floats:
+        """``[S, A]`` the log's."""
+        return np.asarray(self.counts / self.counts.sum(1, keepdims=True))
 
     def totals(self, terms: Floats) -> Floats:
         """``[N]`` to ``[S, A]`` sums."""
@@ -76,6 +81,30 @@ class Cells:
         first = starts[np.where(own, cell, cell - cell % actions)]
         sizes = np.where(own, counts[cell], self.counts.sum(1)[cell // actions])
         return np.asarray(first + (rng.random(cell.shape) * sizes).astype(np.int64))
+
+
+class Values:
+    """One head's means, on their way to the solution."""
+
+    def __init__(self, cells: Tally, head: TableHead, rewards: Floats, lapse: float, limits: tuple[float, float]):
+        self.cells, self.head, self.rewards, self.lapse, self.limits = cells, head, rewards, lapse, limits
+        self.at_nodes, self.prior = np.zeros(len(cells.situations)), 1.0
+
+    @property
+    def targets(self) -> Floats:
+        """``[N]``."""
+        return self.rewards + self.cells.going * self.at_nodes[self.cells.node]
+
+    def back_up(self, chosen: Indices) -> float:
+        """Under the ``[K]`` actions. Gives the largest change."""
+        cells, before = self.cells, self.at_nodes
+        self.prior, paid = cells.prior(self.targets), cells.totals(self.rewards)
+        for _ in range(SWEEPS):
+            worth = cells.shrunk(paid + (cells.moves @ self.at_nodes).reshape(paid.shape), self.prior)
+            own, lapsed = worth[cells.situations, chosen], (cells.chances * worth).sum(1)[cells.situations]
+            self.at_nodes = np.clip(own + self.lapse * (lapsed - own), *self.limits)
+        _fill(self.head.means, worth)
+        return float(np.abs(self.at_nodes - before).max())
 
 
 class TableLearner:
@@ -109,52 +138,39 @@ class TableLearner:
         cells, order, mask = self._cells(transitions)
         paid, discount, ended = transitions.returns.cpu().numpy()[order].T
         rewards = (paid - shape.center * (1 - discount * (1 - ended))) / shape.scale
-        chances = cells.counts / cells.counts.sum(1, keepdims=True)
         if isinstance(network.cloning, Rows):
-            _fill(network.cloning, np.log(np.maximum(chances, 1e-30)))
-        # Each table with its rewards, its share of lapses, and the limits of its values.
-        tables = [(network.head, rewards, 0.0, shape.limits)]
+            _fill(network.cloning, np.log(np.maximum(cells.chances, 1e-30)))
+        tables = [Values(cells, network.head, rewards, 0.0, shape.limits)]
         if isinstance(network.guide, TableHead):
             costs = 0 if transitions.costs is None else transitions.costs.cpu().numpy()[order] / shape.scale
             limits = (-np.inf, np.inf) if self.plan.price else shape.limits
-            tables.append((network.guide, rewards - self.plan.price * costs, self.plan.lapse, limits))
+            tables.append(Values(cells, network.guide, rewards - self.plan.price * costs, self.plan.lapse, limits))
         rule, features = plan_rule(self.plan), torch.from_numpy(cells.situations).float()[None, :, None]
-        values, priors = np.zeros((len(tables), len(cells.situations))), [1.0] * len(tables)
+        chosen = rule.choose(network, features, mask).numpy()
         for _ in range(ROUNDS):
-            before, chosen = values.copy(), rule.choose(network, features, mask).numpy()
-            for index, (head, own, lapse, limits) in enumerate(tables):
-                priors[index], totals = cells.prior(own + cells.going * values[index, cells.node]), cells.totals(own)
-                for _ in range(SWEEPS):
-                    worth = cells.shrunk(totals + (cells.moves @ values[index]).reshape(totals.shape), priors[index])
-                    lapsed = (chances * worth).sum(1)[cells.situations]
-                    values[index] = np.clip((1 - lapse) * worth[cells.situations, chosen] + lapse * lapsed, *limits)
-                _fill(head.means, worth)
-            same = np.array_equal(chosen, rule.choose(network, features, mask).numpy())
-            if same and np.abs(values - before).max() < SETTLED:
+            moved, before = max([table.back_up(chosen) for table in tables]), chosen
+            chosen = rule.choose(network, features, mask).numpy()
+            if moved < SETTLED and np.array_equal(chosen, before):
                 break
-        targets = rewards + cells.going * values[0, cells.node]
-        self.totals += np.square(targets - network.head.means.table.numpy().ravel()[cells.cell]).mean() / 2
-        if shape.outputs > 1:
-            taken, rng = cells.situations * shape.actions + chosen, np.random.default_rng(self.plan.seed)
-            returns = _returns(cells, rewards, taken, values[0], priors[0], rng)
-            _fill(network.head.quantiles, _quantiles(cells, rewards, returns, priors[0], shape.outputs, rng))
-        else:
+        own, rng = tables[0], np.random.default_rng(self.plan.seed)
+        self.totals += np.square(own.targets - network.head.means.table.numpy().ravel()[cells.cell]).mean() / 2
+        if shape.outputs == 1:
             network.head.quantiles.table.copy_(network.head.means.table[..., None])
+            return
+        returns = _returns(cells, rewards, cells.situations * shape.actions + chosen, own.at_nodes, own.prior, rng)
+        _fill(network.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng))
 
-    def _cells(self, transitions: Transitions) -> tuple[Cells, Indices, Tensor | None]:
+    def _cells(self, transitions: Transitions) -> tuple[Tally, Indices, Tensor | None]:
         """Learn the situations. Gives the cells, the transitions in their order, and the nodes' masks."""
         encoder, actions, leaves = self.network.encoder, self.architecture.actions, self._store.observations.values()
         assert isinstance(encoder, Situations)
         row, _, next_row, _, action = transitions.links.cpu().numpy()[self._own].T
         rows = np.concatenate([row, next_row])
         firsts, kinds = distinct(leaves, rows)
-        examples = [torch.from_numpy(leaf[rows[firsts]]) for leaf in leaves]
-        acted = np.unique(kinds[: len(row)])
-        known = encoder.scaled(examples)[acted].unique(dim=0)
-        encoder.known = known  # Without the spare rows, which are copies of the last.
-        situation = torch.cat([encoder(x) for x in zip(*(x.split(4096) for x in examples), strict=True)], 1)
-        here, there = np.split(situation.flatten().long().numpy()[kinds], 2)
-        encoder.known = _padded(known, self.architecture.hidden[0])
+        examples = encoder.scaled([torch.from_numpy(leaf[rows[firsts]]) for leaf in leaves])
+        spare, encoder.known = len(encoder.known), examples[np.unique(kinds[: len(row)])].unique(dim=0)
+        here, there = np.split(torch.cat([encoder.nearest(x) for x in examples.split(4096)]).numpy()[kinds], 2)
+        known, encoder.known = encoder.known, _padded(encoder.known, spare)
         masks = transitions.masks if transitions.permitted is None else transitions.permitted
         allowed = None if masks is None else masks.cpu().numpy()[next_row]
         nodes, node = distinct([there] if allowed is None else [there, allowed], np.arange(len(there)))
@@ -162,12 +178,12 @@ class TableLearner:
         _, discount, ended = transitions.returns.cpu().numpy()[self._own[order]].T
         cell = (here * actions + action)[order]
         counts = np.bincount(cell, minlength=len(known) * actions).reshape(-1, actions)
-        cells = Cells(cell=cell, node=node[order], going=discount * (1 - ended), counts=counts, situations=there[nodes])
+        cells = Tally(cell=cell, node=node[order], going=discount * (1 - ended), counts=counts, situations=there[nodes])
         return cells, self._own[order], None if allowed is None else torch.from_numpy(allowed[nodes])
 
 
 def _returns(
-    cells: Cells, rewards: Floats, taken: Indices, values: Floats, prior: float, rng: np.random.Generator
+    cells: Tally, rewards: Floats, taken: Indices, values: Floats, prior: float, rng: np.random.Generator
 ) -> Floats:
     """``[K, W]`` returns of walks from each node through the log's transitions, taking the ``[K]`` cells."""
     node = np.repeat(np.arange(len(taken)), max(WALKS // len(taken), 16))
@@ -182,7 +198,7 @@ def _returns(
 
 
 def _quantiles(
-    cells: Cells, rewards: Floats, returns: Floats, prior: float, count: int, rng: np.random.Generator
+    cells: Tally, rewards: Floats, returns: Floats, prior: float, count: int, rng: np.random.Generator
 ) -> Floats:
     """``[S, A, N]``, of one logged step and then one of the ``[K, W]`` returns."""
     draws = int(np.clip(DRAWS // cells.counts.size, 2 * count, WALKS))
@@ -193,9 +209,12 @@ def _quantiles(
 
 
 def _fill(rows: Rows, values: Floats) -> None:
-    rows.table.copy_(_padded(torch.from_numpy(values), len(rows.table)))
+    rows.table[:-1], rows.table[-1] = (
+        _padded(torch.from_numpy(values), len(rows.table) - 1),
+        torch.tensor(values.mean(0)),
+    )
 
 
 def _padded(rows: Tensor, count: int) -> Tensor:
-    """A fold has fewer situations than the table has rows."""
+    """With copies of the last, since a fold has fewer situations than the table has rows."""
     return rows[torch.arange(count).clamp(max=len(rows) - 1)]

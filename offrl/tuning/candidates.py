@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.training.defaults import has_images, horizon
+from offrl.training.defaults import horizon
 from offrl.training.plan import Plan
 from offrl.training.presets import PRESETS
 from offrl.training.runs.run import Run
@@ -19,38 +19,53 @@ STEPS = (3_000, 25_000)  # The fewest and the most. Between them, a model sees e
 # For a log of LASSO_ROWS transitions. Noise in a gradient falls as the root of their number, and so do these.
 LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
 # Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
-CAUTIONS, TABLE_CAUTIONS = (0.01, 0.03, 0.1), (0.002, 0.008)
+CAUTIONS, TABLE_CAUTIONS = (0.01, 0.03, 0.1), (0.002, 0.005)
+# Images give the first layer many more inputs, and their judge sees less, so the favourite is more cautious.
+IMAGE_LASSOS, IMAGE_CAUTIONS = (0.0012, 0.004), (0.3, 0.03)
 # The log's likeliest action, with values that only break ties. Its layers serve cloning first.
 CLONING: Settings = {"behavior_weight": 1.0, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
 TABLE: Settings = {"algo": "table"}
 MOST_SINGLETONS = 0.05  # The share of steps in a situation that occurs only once, in a log that suits a table.
 # With any of these the user has asked for a network.
-NETWORK_OPTIONS = {"steps", "batch_size", "lr", "hidden", "polyak", "weight_decay", "layer_norm", "dueling"}
-NETWORK_OPTIONS |= {"algo", "precision", "eval_every", "risk", "cloning_weight", "pessimism", *PRESETS["table"].fixed}
-NETWORK_OPTIONS -= {"tune"}
+NETWORK_OPTIONS = {
+    *("algo", "steps", "batch_size", "lr", "hidden", "polyak", "weight_decay", "layer_norm", "dueling", "precision"),
+    *("eval_every", "risk", "cloning_weight", "pessimism", *PRESETS["table"].fixed.keys() - {"tune"}),
+}
 
 
-def fits(run: Run, data: Dataset) -> list[Settings]:
+def ways_to_learn(run: Run, data: Dataset) -> list[Settings]:
     """The ways to learn values. The first is the likeliest to serve, and the others differ from it in one way."""
-    usual, scale = _usual(run, data), (LASSO_ROWS / len(data)) ** 0.5
-    if has_images(data, run.plan.channels):
-        return [left_open(run, usual)]
-    found = [usual | {"lasso": float(f"{lasso * scale:.1g}")} for lasso in LASSOS]
-    found[-1]["hidden"] = (128, 128)
+    usual, images = _usual(run, data), _has_images(run)
+    lassos = np.array(IMAGE_LASSOS if images else LASSOS) * (LASSO_ROWS / len(data)) ** 0.5
+    found = [usual | {"lasso": float(f"{lasso:.1g}")} for lasso in lassos]
+    if not images:
+        found[-1]["hidden"] = (128, 128)
     opened = [left_open(run, settings) for settings in found]
     return [x for index, x in enumerate(opened) if x not in opened[:index]] + [TABLE] * _suits_a_table(run, data)
 
 
 def cloning(run: Run, data: Dataset) -> Settings | None:
     """None if the user has said how cautious to be."""
-    return left_open(run, _usual(run, data) | dict(CLONING)) if cautions(run, {}) else None
+    if _caution_is_given(run):
+        return None
+    if _has_images(run):  # They are dear, and are cloned best with a lasso.
+        return left_open(run, {**ways_to_learn(run, data)[0], "behavior_weight": 1.0, "cloning_weight": 1.0})
+    return left_open(run, _usual(run, data) | dict(CLONING))
 
 
 def cautions(run: Run, settings: Settings) -> tuple[float, ...]:
-    """The judge ranks policies by their means, so it cannot tell how cautious one that acts on risk should be."""
-    if run.config.given.keys() & {"behavior_weight", "cql_weight"} or run.plan.risk != "mean":
+    if _caution_is_given(run):
         return ()
-    return TABLE_CAUTIONS if settings.get("algo") == "table" else CAUTIONS
+    return TABLE_CAUTIONS if settings == TABLE else IMAGE_CAUTIONS if _has_images(run) else CAUTIONS
+
+
+def _caution_is_given(run: Run) -> bool:
+    """The judge ranks policies by their means, so it cannot tell how cautious one that acts on risk should be."""
+    return bool(run.config.given.keys() & {"behavior_weight", "cql_weight"}) or run.plan.risk != "mean"
+
+
+def _has_images(run: Run) -> bool:
+    return any(leaf.grid_axis is not None for leaf in run.architecture.fields)
 
 
 def left_open(run: Run, settings: Settings) -> Settings:
@@ -67,14 +82,14 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
 
 
 def _usual(run: Run, data: Dataset) -> dict[str, Any]:
-    plan, images = run.plan, has_images(data, run.plan.channels)
-    steps = run.config["steps"] or int(np.clip(round(len(data) / 24, -3), *STEPS))
+    plan, images = run.plan, _has_images(run)
+    steps = run.config["steps"] or int(np.clip(round(len(data) / (16 if images else 24), -3), *STEPS))
     # Values must travel back over the horizon in far fewer updates than an untuned run makes.
     polyak = np.clip(5 * horizon(plan.gamma, int(data.store.lengths.max())) / (plan.n_step * steps), 0.03, 0.1)
     usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}
-    usual |= {"hidden": (128,), "lr": 0.002} if images else {"hidden": (64, 64), "lr": 0.004}
+    usual |= {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3} if images else {"hidden": (64, 64), "lr": 0.004}
     usual["batch_size"] = 128 if images or len(data) < 200_000 else 256
-    return usual | ({"behavior_weight": CAUTIONS[0]} if cautions(run, usual) else {})
+    return usual | {"behavior_weight": weight for weight in cautions(run, usual)[:1]}
 
 
 def _suits_a_table(run: Run, data: Dataset) -> bool:

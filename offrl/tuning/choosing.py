@@ -42,8 +42,7 @@ def choose(trials: Trials, finalists: Sequence[Settings]) -> Choice | None:
         for weight in cautions(run, settings) or (None,)
         if found
     ]
-    # Its values hardly take part in its choices, so it is tried without them.
-    if safe is not None and (copied := trials.answers([{**safe, "algo": "bc"}], trials.folds, "Cloning")[0]):
+    if safe is not None and (copied := trials.answers([safe], trials.folds, "Cloning")[0]):
         policies.append((safe, copied.chosen[None]))
     values = valued(judge, [chosen for _, chosen in policies])
     known = [(settings, value) for (settings, _), value in zip(policies, values, strict=True) if value]

@@ -4,19 +4,25 @@ The policy earns the most of ``reward - price * column``. So no other earns more
 """
 
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.evaluation.breakdown.outcomes import immediate
+from offrl.evaluation.offline.candidates import trained
 from offrl.evaluation.offline.intervals import ROUNDING, Uncertain
-from offrl.evaluation.offline.points import Floats
+from offrl.evaluation.offline.judge import Judge
+from offrl.evaluation.offline.points import Floats, Matrix
+from offrl.policy.policy import Policy
 from offrl.training.limit import Limit
+from offrl.training.runs.run import Run
 from offrl.tuning.candidates import Settings
 from offrl.tuning.choosing import sure
 from offrl.tuning.screening import error
-from offrl.tuning.trials import Trials
+from offrl.tuning.trials import Trials, judge_for
 
 logger = logging.getLogger(__name__)
 
@@ -57,19 +63,42 @@ def priced(trials: Trials, settings: Settings) -> dict[str, Any]:
     if not curve:
         raise RunError(f"The log cannot tell what {limit.expression} comes to. Use a --gamma below 1, or give --price.")
     chosen = next((x for x in curve if x.likely_cost <= bound), min(curve, key=lambda x: x.cost.mean))
-    met = bool(chosen.cost.mean <= bound)
-    if not met:
-        logger.warning(
-            "No policy that the log supports meets the limit %s. The nearest comes to about %.4g, and is kept.",
-            trials.run.plan.limit,
-            limit.sign * chosen.cost.mean,
-        )
     rows = [
-        {"price": x.price, "value": x.value.mean, "interval": x.value.interval(), "cost": limit.sign * x.cost.mean}
-        | {"cost_interval": sorted(limit.sign * end for end in x.cost.interval())}
-        for x in curve
+        {"price": x.price, "value": x.value.mean, "interval": x.value.interval()} | _total(limit, x.cost) for x in curve
     ]
-    return {"price": chosen.price, "met": met, "logged": limit.sign * judge.baseline(costs).mean, "curve": rows}
+    return {
+        "price": chosen.price,
+        "met": bool(chosen.cost.mean <= bound),
+        "logged": limit.sign * judge.baseline(costs).mean,
+        "curve": rows,
+    }
+
+
+def audited(run: Run, data: Dataset, policy: Policy) -> Run:
+    """With what the served policy itself comes to, which can differ from the trial models at its price."""
+    judge, limit = judge_for(run, data), Limit.of(run.plan.limit)
+    costs = limit.sign * judge.data.amounts(limit.expression, judge.points.store)
+    if (point := _point(judge, trained(policy).choose(judge.points).chances, run.plan.price, costs)) is None:
+        return run
+    met = bool(point.cost.mean <= limit.sign * limit.bound + ROUNDING * np.abs(costs).mean())
+    facts = {"price": point.price, "met": met, "logged": limit.sign * judge.baseline(costs).mean}
+    return replace(run, budget={"curve": []} | run.budget | facts | _total(limit, point.cost))
+
+
+def dearer(run: Run) -> float | None:
+    """The next price that was tried, if its models kept the limit."""
+    kept = (x["price"] for x in run.budget["curve"] if Limit.of(run.plan.limit).holds(x["cost"]))
+    return next((price for price in kept if price > run.plan.price), None)
+
+
+def check_column(limit: Limit, data: Dataset) -> None:
+    data.amounts(limit.expression)
+    if limit.expression.casefold() in map(str.casefold, data.feature_names):
+        logger.warning(
+            "%s is limited, and is also a feature. If it is known only after the action, it gives the action away: "
+            "list the features without it, in --field observation=.",
+            limit.expression,
+        )
 
 
 def crossing(curve: list[Point], bound: float) -> float | None:
@@ -84,10 +113,17 @@ def crossing(curve: list[Point], bound: float) -> float | None:
 
 
 def _points(trials: Trials, settings: Settings, prices: list[float], costs: Floats) -> list[Point]:
-    judge, points, prices = trials.judge, [], [float(f"{price:.3g}") for price in prices]
+    judge, prices = trials.judge, [float(f"{price:.3g}") for price in prices]
     tried = [{**settings, "price": price} if price else settings for price in prices]
-    for price, found in zip(prices, trials.answers(tried, trials.folds, "Trying prices"), strict=True):
-        if found and (weights := judge.weigh(chances := sure(judge, found.chosen[None]))):
-            cost = weights.value(costs, forecast=immediate(judge, chances, costs))
-            points.append(Point(price, weights.value(judge.rewards), cost))
-    return points
+    answers = zip(prices, trials.answers(tried, trials.folds, "Trying prices"), strict=True)
+    return list(filter(None, (_point(judge, sure(judge, x.chosen[None]), price, costs) for price, x in answers if x)))
+
+
+def _point(judge: Judge, chances: Matrix, price: float, costs: Floats) -> Point | None:
+    if (weights := judge.weigh(chances)) is None:
+        return None
+    return Point(price, weights.value(judge.rewards), weights.value(costs, forecast=immediate(judge, chances, costs)))
+
+
+def _total(limit: Limit, cost: Uncertain) -> dict[str, Any]:
+    return {"cost": limit.sign * cost.mean, "cost_interval": sorted(limit.sign * end for end in cost.interval())}

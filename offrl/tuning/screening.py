@@ -15,7 +15,7 @@ from offrl.evaluation.offline.points import Floats, Matrix
 from offrl.tuning.candidates import TABLE, Settings
 from offrl.tuning.trials import Answers, Trials
 
-CLEARLY = 1.5  # Standard errors behind the leader, at which a network leaves the race.
+CLEARLY = 1.25  # Standard errors behind the leader, at which a network leaves the race.
 
 
 class Screened(NamedTuple):
@@ -24,9 +24,9 @@ class Screened(NamedTuple):
     folds: int  # How many it was tried on.
 
 
-def screen(trials: Trials, fits: Sequence[Settings]) -> tuple[list[Screened], list[Settings]]:
+def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], list[Settings]]:
     """All their records, and the finalists, best first: the best network, and the table if there is one."""
-    records, racing = {repr(x): Screened(x, None, 0) for x in fits}, list(fits)
+    records, racing = {repr(x): Screened(x, None, 0) for x in ways}, list(ways)
     for done in range(1, len(trials.folds) + 1):
         answers = trials.answers(racing, trials.folds[:done], f"Trying {len(racing)} settings on fold {done}")
         racing, sound = [x for x, found in zip(racing, answers, strict=True) if found], [x for x in answers if x]
@@ -36,10 +36,12 @@ def screen(trials: Trials, fits: Sequence[Settings]) -> tuple[list[Screened], li
         records |= {repr(x): Screened(x, score.mean, done) for x, score in zip(racing, scores, strict=True)}
         ranked = sorted(zip(racing, scores, strict=True), key=lambda pair: -pair[1].mean)
         networks = [pair for pair in ranked if pair[0] != TABLE]
+        behind = [networks[0][1] - score for _, score in networks]
         close = [
-            x for x, score in networks if not networks[0][1].mean - score.mean > CLEARLY * error(networks[0][1] - score)
+            x for (x, _), gap in zip(networks, behind, strict=True) if gap.mean <= CLEARLY * error(gap) or not gap.mean
         ]
-        kept = close[: 1 if done == len(trials.folds) else math.ceil(len(networks) / 2)]
+        # Of those that the log cannot tell apart, the likeliest beforehand go on.
+        kept = sorted(close, key=ways.index)[: 1 if done == len(trials.folds) else math.ceil(len(networks) / 2)]
         racing = [x for x, _ in ranked if x in kept or x == TABLE]
     return list(records.values()), racing
 

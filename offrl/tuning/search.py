@@ -13,9 +13,9 @@ from offrl.training.runs.resuming import how_to_resume
 from offrl.training.runs.run import SEARCH, Run
 from offrl.training.signals import deferred_stops
 from offrl.training.world import World
-from offrl.tuning.candidates import Settings, applied, fits
+from offrl.tuning.candidates import Settings, applied, ways_to_learn
 from offrl.tuning.choosing import choose
-from offrl.tuning.pricing import priced
+from offrl.tuning.pricing import check_column, priced
 from offrl.tuning.screening import screen
 from offrl.tuning.summary import summary
 from offrl.tuning.trials import Trials
@@ -29,6 +29,8 @@ def searched(run: Run, data: Dataset, world: World, *, named: bool, begun: bool,
     Args:
         named: Whether ``run.path`` is its folder. If not, it gets a new one under ``runs/``.
     """
+    if run.plan.limit:
+        check_column(Limit.of(run.plan.limit), data)
     tunes = run.plan.tune and not run.tuning
     prices = bool(run.plan.limit) and "price" not in run.config.given and not run.budget
     if not (tunes or prices):
@@ -36,8 +38,6 @@ def searched(run: Run, data: Dataset, world: World, *, named: bool, begun: bool,
     few = len(data.store.first_rows) - len(run.data.held_out) < FEWEST_EPISODES
     if prices and few:
         raise ConfigError(f"Finding a price for --limit needs {FEWEST_EPISODES} episodes or more. Give --price.")
-    if run.plan.limit:
-        data.amounts(Limit.of(run.plan.limit).expression)  # A mistake in it must leave no folder.
     with claim(run.path if named else None, resume=begun) as path:
         run = replace(run, path=path)
         write_record(run)
@@ -57,7 +57,7 @@ def searched(run: Run, data: Dataset, world: World, *, named: bool, begun: bool,
 def _search(trials: Trials, tunes: bool, prices: bool) -> Run:
     run, settings, tuning, budget = trials.run, {}, trials.run.tuning, trials.run.budget
     if tunes:
-        screened, finalists = screen(trials, fits(run, trials.data))
+        screened, finalists = screen(trials, ways_to_learn(run, trials.data))
         if not finalists:
             raise RunError(
                 "Every candidate diverged. Try a lower --lr, and look for extreme values with `offrl inspect`."
@@ -67,16 +67,17 @@ def _search(trials: Trials, tunes: bool, prices: bool) -> Run:
         tuning = summary(trials.judge, screened, choice, settings)
     if prices:
         budget = priced(trials, settings)
-        settings["price"] = budget["price"]
+        settings = settings | {"price": budget["price"]}
+        tuning = tuning and tuning | {"chosen": settings, "reason": f"Before the limit: {tuning['reason']}"}
     return _decided(run, trials.data, settings, tuning=tuning, budget=budget)
 
 
 def _unsearched(run: Run, data: Dataset) -> Run:
-    settings = fits(run, data)[0]
+    settings = ways_to_learn(run, data)[0]
     reason = f"With fewer than {FEWEST_EPISODES} episodes nothing can be compared, so it took the usual settings."
     return _decided(run, data, settings, tuning={"chosen": settings, "reason": reason, "candidates": []})
 
 
 def _decided(run: Run, data: Dataset, settings: Settings, **records: Any) -> Run:
-    plan = applied(run.plan, settings, run.config.given)
+    plan = replace(applied(run.plan, settings, run.config.given), tune=run.plan.tune)
     return replace(run, plan=plan, architecture=reshaped(run.architecture, plan, data), **records)

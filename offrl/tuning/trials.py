@@ -34,7 +34,7 @@ JUDGED = (100_000, 2**28)  # The most steps, and the most observed numbers in th
 class Answers(NamedTuple):
     """At some of the judge's points."""
 
-    values: Matrix  # [M, A]; zeros for a clone.
+    values: Matrix  # [M, A]
     chosen: dict[float | None, Indices]  # [M], by the behaviour weight that it acts with. None is its own.
 
 
@@ -55,14 +55,15 @@ class Trials:
     def __init__(self, run: Run, data: Dataset, world: World, request: Request, *, quiet: bool) -> None:
         self.run, self.data, self._loop, self._request = run, data, Loop(data, world, quiet=quiet), request
         own = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
-        self._folds = np.full(len(data.store.first_rows), -1)
         # Not the split that the verdict will use, whose folds' luck would otherwise be chosen too.
-        self._folds[own] = fold_of(len(own), FOLDS, run.plan.split_seed + 1)
+        self._folds, seed = np.full(len(data.store.first_rows), -1), run.plan.split_seed + 1
+        self._folds[own] = fold_of(len(own), FOLDS, seed)
         self.folds = range(1 if is_dear(data, run.plan.channels) else FOLDS)
-        self.judge = _judge(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
+        self.judge = judge_for(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
         points, order = self.judge.points, data.store.first_rows.argsort()
-        episodes = order[np.searchsorted(data.store.first_rows, points.store.first_rows, sorter=order)]
-        self.fold_at = self._folds[episodes][points.episodes]
+        judged = order[np.searchsorted(data.store.first_rows, points.store.first_rows, sorter=order)]
+        self._folds[judged] = fold_of(len(judged), len(self.folds), seed)  # The judge may have sampled few.
+        self.fold_at = self._folds[judged][points.episodes]
         self._transitions = Transitions(points.store, window=run.plan.window)
         self._answers: dict[tuple[str, int], Answers | None] = {}
 
@@ -86,7 +87,7 @@ class Trials:
         run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
         if plan.algo == "table":
             plan = replace(plan, quantiles=1)
-        elif plan.algo != "bc" and plan.risk == "mean":
+        elif plan.risk == "mean":
             plan = replace(applied(plan, {"algo": "dqn", **PRESETS["dqn"].defaults}, {}), mean_head=False)
         plan = replace(plan, folds=0, eval_every=0, checkpoint_every=0, tensorboard=False, compile=False, tune=False)
         name = zlib.crc32(repr(replace(plan, device="", threads=0)).encode())
@@ -110,13 +111,12 @@ class Trials:
         for at in batches(policy, np.flatnonzero(self.fold_at == fold)):
             given = self._transitions.policy_input(rows[at], steps[at])
             features, allowed = readout.features(given), readout.bans.within(given)
-            clones = readout.network.head is None
-            values.append(torch.zeros(len(at), policy.num_actions) if clones else readout.q_values(features))
+            values.append(readout.q_values(features))
             chosen.append(torch.stack([rule.choose(readout.network, features, allowed) for rule in rules.values()]))
         return Answers(torch.cat(values).numpy(), dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True)))
 
 
-def _judge(run: Run, data: Dataset) -> Judge:
+def judge_for(run: Run, data: Dataset) -> Judge:
     """Logged chances that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
     judge_of = partial(Judge, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=JUDGED)
     try:

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import offrl
-from offrl.training.tabulating import PRIORS, Cells
+from offrl.training.tabulating import PRIORS, Tally
 from tests.logs import random_log
 
 
 def cells_of(cell, situations, actions):
     counts, zeros = np.bincount(cell, minlength=situations * actions).reshape(situations, actions), 0 * cell
-    return Cells(cell=cell, node=zeros, going=0.0 * zeros, counts=counts, situations=zeros[:1])
+    return Tally(cell=cell, node=zeros, going=0.0 * zeros, counts=counts, situations=zeros[:1])
 
 
 def one_step(seen, taken, paid, **others):
@@ -81,3 +81,9 @@ def test_what_a_table_cannot_do_is_refused(tmp_path, options, cause):
     with pytest.raises(offrl.ConfigError, match=cause):
         offrl.train(random_log(rows=6000), tmp_path / "run", algo="table", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_state_that_was_never_seen_gets_the_average_and_not_its_neighbours(tmp_path):
+    state, taken = np.array([0, 1, 2, 4]).repeat(20), np.arange(80) % 2
+    policy = offrl.train(one_step(state, taken, taken * np.where(state < 2, 3, -1)), tmp_path, algo="table", folds=0)
+    assert policy.q_values(np.array([2, 3]))[:, 1] == pytest.approx([-1, 1], abs=0.01)

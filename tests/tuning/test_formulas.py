@@ -5,6 +5,7 @@ import pytest
 
 from offrl.errors import ConfigError
 from offrl.evaluation.offline.intervals import Uncertain
+from offrl.training.config import Config
 from offrl.training.limit import Limit
 from offrl.tuning.choosing import Judged, flattery, lower_bound, scores
 from offrl.tuning.pricing import Point, crossing
@@ -63,3 +64,9 @@ def test_a_limit_is_read_as_it_is_typed(text, limit):
 def test_any_other_limit_is_refused(text):
     with pytest.raises(ConfigError, match="plain number"):
         Limit.of(text)
+
+
+@pytest.mark.parametrize("limit", ["cost <= 1 and revenue >= 0.5", "0.5 <= cost <= 1", ["cost <= 1", "revenue >= 0"]])
+def test_two_bounds_are_not_read_as_one(limit):
+    with pytest.raises(ConfigError, match=r"one bound|given once"):
+        Config.of({"limit": limit})

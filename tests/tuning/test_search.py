@@ -7,11 +7,14 @@ import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from click.testing import CliRunner
 
 import offrl
 from offrl.training.loop import Loop
-from offrl.tuning import candidates
+from offrl.training.signals import Request
+from offrl.training.world import World
+from offrl.tuning import candidates, pricing, search, trials
 from offrl_cli.main import main
 from tests.logs import random_log
 
@@ -49,8 +52,8 @@ def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_
     assert chosen["settings"] == tuning["chosen"] and chosen["gain"] == pytest.approx(1.125 - 0.5, abs=0.05)
     assert "cloning" in [x["name"] for x in tuning["candidates"]]
     assert decisions(offrl.load_policy(tmp_path / "a")) == [0, 1, 1, 1] and not (tmp_path / "a" / "search").exists()
-    text = CliRunner().invoke(main, [*flags, "--resume"]).stdout
-    again = text.partition("without the search: ")[2].splitlines()[0].split()
+    text = CliRunner().invoke(main, [*flags, "--resume", "--tune"]).stdout
+    again = text.partition("next time, add: ")[2].splitlines()[0].split()
     assert tuning["reason"] in text and not CliRunner().invoke(main, [*flags, *again, f"--out={tmp_path}/b"]).exit_code
     assert len({(tmp_path / run / "checkpoint.safetensors").stat().st_size for run in "ab"}) == 1
 
@@ -105,3 +108,29 @@ def test_a_mistaken_limit_names_the_nearest_column_and_leaves_nothing(tmp_path):
     with pytest.raises(offrl.OffrlError, match="cost"):
         train(offers(), tmp_path / "run", limit="cots <= 1")
     assert not (tmp_path / "run").exists()
+
+
+def test_every_fold_has_episodes_although_the_judge_samples_few(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "JUDGED", (120, 2**28))
+    data = random_log(shape=(), dtype="int64", rows=600)
+    run, world = offrl.train(data, tmp_path, steps=1, folds=0, holdout=0).run, World(torch.device("cpu"))
+    found = trials.Trials(run, data, world, Request(), quiet=True)
+    assert np.ptp(np.bincount(found.fold_at[found.judge.points.starts], minlength=4)) <= 1
+
+
+def test_a_model_that_breaks_the_limit_is_trained_again_at_the_next_price(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "priced", lambda *given: pricing.priced(*given) | {"price": 0.0})
+    policy = train(offers(), tmp_path, algo="table", limit="cost <= 0.55")
+    assert decisions(policy) == [0, 0, 1, 1] and policy.run.budget["cost"] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_given_price_is_checked_and_carried_on(tmp_path, caplog):
+    assert not train(offers(), tmp_path / "a", algo="table", limit="cost <= 0.55", price=0.1).run.budget["met"]
+    assert "does not meet the limit" in caplog.text
+    assert train(offers(), tmp_path / "b", from_run=tmp_path / "a").run.plan.price == 0.1
+
+
+def test_a_table_that_was_only_chosen_does_not_bind_the_next_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "ways_to_learn", lambda *_: [candidates.TABLE])
+    assert train(offers(), tmp_path / "a").run.plan.algo == "table"
+    assert train(offers(), tmp_path / "b", from_run=tmp_path / "a", steps=2).run.plan.algo == "qr-dqn"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from offrl.errors import RunError, require
 from offrl.files import atomic_path
-from offrl.training.runs.run import METRICS, RECORD, RUNS, Run
+from offrl.training.runs.run import BEST, FOLDS, LAST, METRICS, RECORD, RUNS, Run
 
 LOCK = ".lock"
 
@@ -65,6 +66,14 @@ def claim(path: Path | None, *, resume: bool) -> Iterator[Path]:
 def write_record(run: Run) -> None:
     with atomic_path(run.path / RECORD) as scratch:
         scratch.write_text(json.dumps(run.to_json(), indent=1) + "\n", "utf-8")
+
+
+def start_again(run: Run) -> None:
+    """Leave only the record, and the memory of the episodes."""
+    shutil.rmtree(run.path / FOLDS, ignore_errors=True)
+    for name in LAST, BEST, METRICS:
+        (run.path / name).unlink(missing_ok=True)
+    write_record(run)
 
 
 class MetricsFile:

@@ -23,7 +23,8 @@ def resumed(run: Run, options: Mapping[str, Any]) -> Run:
         for name, value in again.items()
         if name not in (*OPERATIONAL, "steps") and value != getattr(old, name)
     ]
-    if again.get("steps", old.steps) < old.steps:
+    searching = old.tune and not run.tuning  # Then the steps are yet to be chosen.
+    if again.get("steps", old.steps) < old.steps and not searching:
         changes.append(f"--steps was {old.steps} and is now {again['steps']}, but a run can only be extended")
     if changes:
         raise RunError(

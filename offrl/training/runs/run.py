@@ -139,6 +139,14 @@ class Run:
     def serve(self, network: Network, *, risk: str | None = None) -> Policy:
         """``network`` as this run's policy."""
         plan = self.plan if risk is None else replace(self.plan, risk=risk)
+        if (
+            plan.risk != self.plan.risk
+            and "behavior_weight" in self.tuning.get("chosen", ())
+            and plan.behavior_weight >= 1
+        ):
+            logger.warning(
+                "%s was tuned to clone the log, so a risk changes few choices. Train with --risk.", self.path
+            )
         return RunPolicy(Readout(network, plan_rule(plan)), self)
 
     def metrics(self) -> list[dict[str, float]]:
