@@ -18,6 +18,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 import peers
 import torch
@@ -51,9 +52,8 @@ def trained(data, **options):
         return offrl.train(data, folder, folds=0, holdout=0, threads=1, **options)
 
 
-def command(tree, data, folder, gamma, seed):
-    """The CPU seconds of the bare command, from start to exit."""
-    write_dataset(data, folder / "log.h5")
+def command(tree, folder, gamma, seed):
+    """The CPU seconds of the bare command on ``folder / "log.h5"``, from start to exit."""
     flags = ["--dataset", folder / "log.h5", "--out", folder / "run", "--gamma", str(gamma), "--seed", str(seed)]
     before = os.times()
     arguments = [sys.executable, "-m", "offrl", "train", *flags, "--threads", "1", "--device", "cpu"]
@@ -61,20 +61,27 @@ def command(tree, data, folder, gamma, seed):
     return round(sum(os.times()[2:4]) - sum(before[2:4]), 1)
 
 
+def write_flat(data, path, encode):
+    store, (seen,) = data.store, data.store.observations.values()
+    with h5py.File(path, "w") as file:
+        file["observations"] = encode(seen[store.rows])
+        file["next_observations"] = encode(seen[store.rows + ~store.terminated])
+        file["actions"], file["rewards"], file["terminals"] = store.actions, store.rewards, store.terminated
+        file["timeouts"] = np.isin(np.arange(len(data)), store.offsets[1:] - 1) & ~store.terminated
+
+
 def bare(tree, problem, data, seed):
     """The release cannot read categories, so there it gets the peers' numbers."""
-    encode, (seen,) = np.asarray, data.store.observations.values()
-    if tree != ROOT and data.schema.leaves[0].is_mixed:
-        encode, store = peers.encoder(data), data.store
-        last = np.isin(np.arange(len(data)), store.offsets[1:] - 1)
-        columns = {"actions": store.actions, "rewards": store.rewards, "terminals": store.terminated}
-        data = offrl.Dataset.from_arrays(
-            observations=encode(seen[store.rows]), timeouts=last & ~store.terminated, **columns
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = command(tree, data, Path(folder), problem.gamma, seed)
-        policy = offrl.load_policy(Path(folder) / "run")
-    (starts,) = (leaf[data.store.first_rows] for leaf in data.store.observations.values())
+    encode = peers.encoder(data) if tree != ROOT and data.schema.leaves[0].is_mixed else np.asarray
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if tree == ROOT:
+            write_dataset(data, folder / "log.h5")
+        else:
+            write_flat(data, folder / "log.h5", encode)
+        seconds = command(tree, folder, problem.gamma, seed)
+        policy = offrl.load_policy(folder / "run")
+    (starts,) = (encode(leaf[data.store.first_rows]) for leaf in data.store.observations.values())
     first, act = policy.readout(given(starts)), acting(policy.readout)
     facts = {"forecast": float(first.q_values.gather(1, first.action[:, None]).mean()), "seconds": seconds}
     return problem.score(lambda seen: act(encode(seen)))._asdict() | facts | {"chosen": policy.run.tuning.get("chosen")}

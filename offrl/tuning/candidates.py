@@ -89,7 +89,7 @@ def _usual(run: Run, data: Dataset) -> dict[str, Any]:
     usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}
     usual |= {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3} if images else {"hidden": (64, 64), "lr": 0.004}
     usual["batch_size"] = 128 if images or len(data) < 200_000 else 256
-    return usual | {"behavior_weight": weight for weight in cautions(run, usual)[:1]}
+    return usual | ({} if _caution_is_given(run) else {"behavior_weight": cautions(run, usual)[0]})
 
 
 def _suits_a_table(run: Run, data: Dataset) -> bool:
