@@ -84,7 +84,8 @@ def read_log(
     if run and like:
         options = ({"action_base": 1} if like.actions.base == 1 else {}) | run.data.reading_with(reading)
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
-        logger.info("Reading as in training, with %s.", ", ".join(f"{name}={v}" for name, v in remembered.items()))
+        roles = remembered.pop("field", {})
+        logger.info("Reading as in training, with %s.", " ".join(f"{k}={v}" for k, v in (roles | remembered).items()))
     data = read_dataset(source, ReadOptions(**options), like=like, keep=keep)
     for warning in data.warnings:
         logger.warning("%s", warning)

@@ -44,6 +44,12 @@ RUNS = {
     "gru": ("vector.h5", {}, {"quantiles": 3, "window": 3, "encoder": "gru"}),
     "ensemble": ("vector.h5", {}, {"quantiles": 3, "ensemble": 2, "pessimism": 0.5}),
     "folds": ("vector.h5", {}, {"quantiles": 3, "holdout": None, "folds": 2}),
+    "guided": (
+        "vector.h5",
+        {},
+        {"quantiles": 3, "lapse": 0.5, "lasso": 0.01, "forbid": "action == 1 and observation_0 > 0"},
+    ),
+    "table": ("many_states.h5", {}, {"algo": "table", "quantiles": 2}),
     "image": ("image.h5", {}, {"quantiles": 3, "hidden": (3,)}),
     "dict": ("dict.h5", {}, {"quantiles": 3}),
     "few_states": ("few_states.h5", {}, {"quantiles": 3}),
