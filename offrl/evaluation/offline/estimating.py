@@ -111,7 +111,7 @@ def quick_judge(policy: Policy, data: Dataset, episodes: ArrayLike | None = None
 def quick_value(judge: Judge, policy: Policy) -> float:
     """The solve's value alone: cheap and steady enough to rank checkpoints."""
     judge, _, weights = _weighed(judge, trained(policy), simulating=False)
-    return float(np.clip(weights.value(judge.rewards).mean, *possible(judge.points)))
+    return float(np.clip(weights.mean(judge.rewards), *possible(judge.points)))
 
 
 def _judged(policy: Policy, data: Dataset, episodes: ArrayLike | None) -> Dataset:

@@ -40,6 +40,7 @@ class Weights:
     ratios: chances.Ratios
     visits: Floats  # [N], the policy's discounted visits in an episode that each point stands for.
     overreach: float  # The negative visits that it takes to reach the policy from the log, with no forecast to lean on.
+    loose: "Weights | None" = None  # If these lean on a forecast, the same policy's that do not.
 
     @property
     def steps(self) -> Floats:
@@ -70,6 +71,11 @@ class Weights:
         if self.overreach:
             bias += MISPLACED * self.overreach * self._neighbours.misfit(errors) * (1 - foreseen)
         return Uncertain(terms, _unseen(solution, visits, errors), bias, bias)
+
+    def mean(self, rewards: Floats, forecast: Floats | None = None) -> float:
+        """That of ``value``, without the work of its interval."""
+        values = self.values(rewards, forecast)
+        return float(values[self.solution.points.starts].mean() + self.steps @ self.solution.errors(rewards, values))
 
     @cached_property
     def _neighbours(self) -> Neighbours:
@@ -145,8 +151,8 @@ class Judge:
         if found is None and self.limited:  # Too few steps show the deadline. The logger stands in throughout.
             ones = np.ones(self.points.acted)
             return self._weights(chances.Ratios(ratios.plain, ones, ones), LOOSE)
-        if found and correcting and (plain := self._weights(ratios, LOOSE)):
-            return replace(found, overreach=plain.overreach)
+        if found and correcting and (loose := self._weights(ratios, LOOSE)):
+            return replace(found, overreach=loose.overreach, loose=loose)
         return found
 
     @cached_property

@@ -1,11 +1,15 @@
 """The judge's own networks, and the simulator that sees a policy drift out of the log."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import offrl
-from offrl.evaluation.offline import Judge
+from offrl.evaluation.offline import Judge, witness
+from offrl.evaluation.offline.candidates import Choices
+from offrl.evaluation.offline.hearing import hear
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.misfit import Neighbours
 from offrl.evaluation.offline.networks import Perceptron, cross_entropy
@@ -77,6 +81,21 @@ def test_a_policy_that_stays_inside_the_log_is_valued(climbs):
 
     assert (found["verdict"], holds(found["interval"], truth)) == ("better", True)
     assert found["estimators"]["simulated"] == pytest.approx(truth, rel=0.05)
+
+
+def test_what_the_solve_keeps_of_a_wrong_forecast_counts_as_noise(climbs):
+    judge = Judge(climbs, gamma=0.97)
+    weights, size = judge.weigh(judge.logger, correcting=True), judge.points.acted
+    wrong = 1_000 * judge.basis.matrix[:, 1:].sum(1, dtype=np.float64)
+    vars(judge)["witness"] = SimpleNamespace(
+        testify=lambda *_: witness.Testimony(np.zeros(2), wrong, np.zeros(size), 0)
+    )
+    found, solved = hear(judge, Choices(judge.logger), weights), weights.value(judge.rewards, forecast=wrong)
+    kept = solved.mean - judge.weigh(judge.logger).value(judge.rewards, forecast=wrong).mean
+
+    assert weights.mean(judge.rewards, wrong) == pytest.approx(solved.mean)
+    assert found.credit < 0.1 < abs(kept)
+    assert found.value.variance - solved.variance == pytest.approx(((1 - found.credit) * kept) ** 2)
 
 
 def test_images_are_judged_without_a_simulator_and_a_note_says_so():
