@@ -17,10 +17,12 @@ class Rule(nn.Module):
     # The level, the pessimism and the behaviour weight. As a tensor, they can differ within a population.
     numbers: Tensor
 
-    def __init__(self, *, level: float = 1.0, pessimism: float = 0.0, behavior_weight: float = 0.0) -> None:
-        """``level`` is the CVaR's, and 1 is the mean."""
+    def __init__(
+        self, *, level: float = 1.0, pessimism: float = 0.0, behavior_weight: float = 0.0, priced: bool = False
+    ) -> None:
+        """``level`` is the CVaR's, and 1 is the mean. ``priced`` says that the guide bears the price of a limit."""
         super().__init__()
-        self.level, self.pessimistic = level, pessimism > 0
+        self.level, self.pessimistic, self.priced = level, pessimism > 0, priced
         self.register_buffer("numbers", torch.tensor([level, pessimism, behavior_weight]).float(), persistent=False)
 
     def choose(self, network: Network, features: Tensor, action_mask: Tensor | None) -> Tensor:
