@@ -13,7 +13,7 @@ from offrl.policy.exploring import Explorer
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 
-REASONS = ("", "forbidden", "rarely logged", "too risky", "exploring")
+REASONS = ("", "forbidden", "rarely logged", "too risky", "too costly", "needs follow-up", "exploring")
 
 
 class Advice(NamedTuple):
@@ -48,31 +48,31 @@ def advise(readout: Readout, given: PolicyInput, features: Tensor, explorer: Exp
         return Advice(action, usual, _at(chances, action))
     values = readout.q_values(features)
     highest = torch.where(_at(values, action) == values.amax(1), action, values.argmax(1))
-    reason = torch.zeros_like(action)
-    for name, applies in {  # Of several, the last counts.
-        "rarely logged": highest != action,
-        "too risky": _too_risky(readout, features, mask, scores, usual, highest),
-        "exploring": highest == usual,
-        "forbidden": ~_at(allowed, highest),
-        "": highest == action,
-    }.items():
+    reason = _objection(readout, features, mask, scores, usual, highest)
+    overriding = {"exploring": highest == usual, "forbidden": ~_at(allowed, highest), "": highest == action}
+    for name, applies in overriding.items():  # Of several, the last counts.
         reason[applies] = REASONS.index(name)
     cost = _at(values, usual) - (chances * values).sum(1)
     return Advice(action, usual, _at(chances, action), _at(values, action), highest, reason, cost)
 
 
-def _too_risky(
+def _objection(
     readout: Readout, features: Tensor, mask: Tensor | None, scores: Tensor, usual: Tensor, highest: Tensor
 ) -> Tensor:
-    """Where caution did more than rarity to put ``highest`` behind ``usual``."""
-    if readout.rule.level == 1 and not readout.rule.pessimistic:
-        return torch.zeros_like(usual, dtype=torch.bool)
-    without_rarity = copy.deepcopy(readout.rule)
-    without_rarity.numbers[2] = 0
-    cautious = without_rarity.scores(readout.network, features, mask)
-    values = readout.q_values(features) / readout.network.architecture.scale
-    for_risk, for_rarity = (_at(price, highest) - _at(price, usual) for price in (values - cautious, cautious - scores))
-    return for_risk > for_rarity
+    """The reason that did the most to put ``highest`` behind ``usual``."""
+    network, rule = readout.network, readout.rule
+    cautious = guided = network.preferences(features).mean(0)
+    if rule.level < 1 or rule.pessimistic:
+        without_rarity = copy.deepcopy(rule)
+        without_rarity.numbers[2] = 0
+        cautious = without_rarity.scores(network, features, mask)
+    penalties = {
+        "rarely logged": cautious - scores,
+        "too risky": guided - cautious,
+        "too costly" if rule.priced else "needs follow-up": network.means(features).mean(0) - guided,
+    }
+    largest = torch.stack([_at(x, highest) - _at(x, usual) for x in penalties.values()]).argmax(0)
+    return torch.tensor([REASONS.index(name) for name in penalties])[largest]
 
 
 def _at(table: Tensor, action: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -160,10 +161,18 @@ def test_explored_months_load_as_the_next_log_with_their_chances(policy, tmp_pat
         ({"level": 0.5}, None, 1, "too risky"),  # The first loses 4 and the second 0.
         ({"level": 0.5, "behavior_weight": 1}, None, 1, "too risky"),
         ({"level": 0.5, "behavior_weight": 3}, None, 1, "rarely logged"),
+        ({"guide": 1.5}, None, 1, "needs follow-up"),
+        ({"guide": 1.5, "priced": True}, None, 1, "too costly"),
+        ({"guide": 5, "priced": True, "level": 0.5, "behavior_weight": 1}, None, 1, "too costly"),
+        ({"guide": 3, "priced": True, "level": 0.5}, None, 1, "too risky"),
     ],
 )
 def test_the_larger_price_is_the_reason(rule, mask, action, reason):
-    network = Network(learner(random_log(actions=2), quantiles=2, dueling=False).architecture).requires_grad_(False)
+    """A guide takes that much from the first action's value."""
+    rule, architecture = dict(rule), learner(random_log(actions=2), quantiles=2, dueling=False).architecture
+    network = Network(replace(architecture, mean_head=False, guided="guide" in rule)).requires_grad_(False)
+    if network.guide:
+        network.guide.linear.bias.copy_(torch.tensor([2.0 - rule.pop("guide"), 1]).view_as(network.guide.linear.bias))
     network.head.linear.bias[0] = torch.tensor([[-2.0, 6.0], [1.0, 1.0]])
     network.cloning.bias[0, 0] = torch.tensor([0.1, 0.9]).log()
     given = PolicyInput((), None, mask and torch.tensor([mask]))
