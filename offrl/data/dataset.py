@@ -174,11 +174,6 @@ class Dataset(Contents):
         """``[E]`` a column at the first step of each of the store's episodes."""
         return self.lookup.cells(column, (store or self.store).first_rows)
 
-    def charged(self, expression: str, price: float) -> "Dataset":
-        """With ``reward - price * expression`` as its rewards."""
-        rewards = self.logged.rewards - price * self.amounts(expression, self.logged)
-        return replace(self, logged=replace(self.logged, rewards=rewards.astype(np.float32)))
-
     def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
         """The discounted return of each of the store's episodes, with the reward of a left-out last step."""
         logged = self.logged

@@ -3,10 +3,12 @@
 A step is known by the row of its observation, which no selection, sample or alignment changes.
 """
 
+import ast
 import logging
+import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,17 +16,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.cells import Array, Cells
+from offrl.cells import Array, Cells, folded
 from offrl.data.infer.assembly import Contents
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.data.log import Extras, Indices
 from offrl.data.store import Store
 from offrl.errors import ConfigError, DatasetError
-from offrl.expressions import Expression
+from offrl.expressions import Expression, suggestion
 from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, listing, plain
-from offrl.schema import Feature
+from offrl.schema import Feature, Leaf
 
 logger = logging.getLogger(__name__)
+
+MOST_NUMBERED = 2_048  # The longest vector without names whose columns may be named by their place.
 
 
 class Part(NamedTuple):
@@ -39,6 +43,7 @@ class Part(NamedTuple):
 class Lookup:
     contents: Contents  # As it was read.
     parts: tuple[Part, ...] = ()
+    _checked: set[str] = field(default_factory=set)  # Expressions whose labels have been looked for.
 
     def amounts(self, expression: str, store: Store) -> NDArray[np.float64]:
         """``[N]`` the value of a column or an expression at each of the store's steps. An empty cell counts as 0."""
@@ -55,6 +60,10 @@ class Lookup:
         for name in parsed.summed:
             if empty := np.count_nonzero(columns[name].empty_rows[steps]):
                 logger.warning("%s is empty in %s of %s rows, which count as 0.", name, f"{empty:,}", f"{len(steps):,}")
+        if text not in self._checked:
+            self._checked.add(text)
+            for doubt in _absent_labels(parsed, columns):
+                logger.warning("%s", doubt)
         return values
 
     def cells(self, column: str, rows: Indices) -> Cells:
@@ -72,7 +81,7 @@ class Lookup:
         """Whether the column has a role that is filled in with the decision or after it."""
         schema = self.contents.schema
         if name in self._held:
-            return name not in schema.feature_names
+            return name not in self._features
         role, reward = self._role(self._extras[name]), dict(schema.pins).get("reward", name)
         return role.startswith(("action", "next_")) or role in FLAG_ROLES or (role == "reward" and reward == name)
 
@@ -86,7 +95,7 @@ class Lookup:
         if name in self.names:
             return [name]
         spelt = name.replace(" ", "").replace("_", "").isalnum()  # Or else -cost would be taken for cost.
-        return [other for other in self.names if spelt and plain(other) == plain(name)]
+        return [x for x in self.names if x.casefold() == name.casefold() or (spelt and plain(x) == plain(name))]
 
     @cached_property
     def _steps(self) -> Indices:
@@ -119,10 +128,17 @@ class Lookup:
             held = {name: get for name, get in held.items() if plain(name) not in map(plain, self._extras)}
         elif "action" in held:  # An array cannot be read as the actions and as something else.
             held |= {name: held["action"] for name in self._extras.values() if self._role(name) == "action"}
-        for leaf in schema.leaves:
-            for place, feature in enumerate(leaf.features):
-                held[feature.name] = partial(_feature, feature, logged.observations[leaf.key], place, logged)
-        return dict(held)
+        return dict(held) | self._features
+
+    @cached_property
+    def _features(self) -> dict[str, Callable[[], Cells]]:
+        logged = self.contents.logged
+        return {
+            feature.name: partial(_feature, feature, logged.observations[leaf.key], place, logged)
+            for leaf in self.contents.schema.leaves
+            if leaf.features or leaf.shape  # A single number goes by its array's name.
+            for place, feature in enumerate(column_features(leaf))
+        }
 
     def _role(self, name: str) -> str:
         uses = self.contents.uses
@@ -141,6 +157,26 @@ class Lookup:
         if any(cells.text_rows.any() or (cells.words and cells.point == ".") for cells in each):
             return Cells.of(name, np.concatenate([cells.text() for cells in each]))
         return Cells(name, np.concatenate([cells.numbers() for cells in each]), kind=each[0].kind)
+
+
+def column_features(leaf: Leaf) -> Sequence[Feature]:
+    """The named features. A vector without names has ``observation_0`` and so on, and an image has none."""
+    stem, size = "_".join(leaf.key) or "observation", math.prod(leaf.shape)
+    numbered = range(size if len(leaf.shape) < 2 and size <= MOST_NUMBERED else 0)
+    return leaf.features or [Feature(name=f"{stem}_{place}" if leaf.shape else stem) for place in numbered]
+
+
+def _absent_labels(parsed: Expression, columns: Mapping[str, Cells]) -> Iterator[str]:
+    """A misspelt label is counted as never happening. It is no error, since a log may lack a rare one."""
+    for comparison in (node for node in ast.walk(parsed.tree) if isinstance(node, ast.Compare)):
+        sides = [part for side in (comparison.left, *comparison.comparators) for part in getattr(side, "elts", [side])]
+        for cells in (columns[parsed.columns[side.id]] for side in sides if isinstance(side, ast.Name)):
+            labels = (cells.words or ()) if cells.times is None else ()
+            for side in sides if labels else ():
+                word = getattr(side, "value", None)
+                if isinstance(word, str) and cells.text_rows.any() and folded(word) not in map(folded, labels):
+                    place = f"In {parsed.text!r}, at character {parsed.place(side)}"
+                    yield f"{place}, {cells.name} is never {word!r} in this log. {suggestion(word, labels)}".strip()
 
 
 def as_written(values: Array) -> Array:

@@ -6,6 +6,7 @@ Every value in them is a float64, with NaN for a missing one, and a label is a n
 
 import ast
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from offrl.cells import Cells, folded, parse_number, spell
+from offrl.data.lookup import column_features
 from offrl.errors import ConfigError, DatasetError
 from offrl.expressions import OPERATORS, Expression, suggestion
 from offrl.names import MissingFieldError, listing
@@ -23,7 +25,6 @@ from offrl.replay.transitions import PolicyInput
 from offrl.schema import GAPS, Feature, Schema
 
 WHOLE = 2**24  # Up to here, float32 holds every whole number.
-MOST_NUMBERED = 2_048  # The longest vector without names whose columns a rule may name by their place.
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,10 @@ class _Compiler:
     def quantity(self, node: ast.expr, other: ast.expr) -> Any:
         """Beside a feature, quoted text may be a number, a flag or a date, as in that feature's own cells."""
         word, column = _literal(node), self.features.get(self.name(other))
+        fixed = not any(isinstance(part, ast.Name) for part in ast.walk(node))
+        # Without quotes, 2024-10-11 is a subtraction. With them, 01/02/2024 may still be either of two days.
+        if column and column.feature.kind == "time" and fixed and not re.match(r"'\s*\d{4}\D", ast.unparse(node)):
+            self.refuse(node, f"needs a date for {self.name(other)}, in quotes and year first, such as '2024-01-31'")
         if word is None or not isinstance(getattr(node, "value", None), str) or not column or column.feature.levels:
             return self.number(node)
         cells = _cell(word)
@@ -230,12 +235,8 @@ class _Compiler:
 
 
 def _columns(schema: Schema) -> Iterator[tuple[str, Column]]:
-    """The named features. A vector without names has ``observation_0`` and so on, and an image has none."""
     for index, leaf in enumerate(schema.leaves):
-        stem, size = "_".join(leaf.key) or "observation", math.prod(leaf.shape)
-        numbered = range(size if len(leaf.shape) < 2 and size <= MOST_NUMBERED else 0)
-        features = leaf.features or [Feature(name=f"{stem}_{place}" if leaf.shape else stem) for place in numbered]
-        for place, feature in enumerate(features):
+        for place, feature in enumerate(column_features(leaf)):
             narrow = leaf.dtype in ("float32", "float16")
             yield feature.name, Column(feature, index, place if leaf.shape else None, narrow)
 

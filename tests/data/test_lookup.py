@@ -73,13 +73,27 @@ def test_they_follow_selections_samples_and_another_logs_schema(tmp_path):
     assert "pro" in set(plans)  # Though the schema calls it (other).
 
 
-def test_a_price_on_a_column_is_taken_from_the_rewards():
+def test_a_label_that_the_log_lacks_is_pointed_out_once(caplog):
     data = load_dataset(SHUFFLED, field=FIELD)
-    charged = data.charged("Net cost", 0.5)
+    data.amounts("(channel == 'MAIL ') + (region != 'north') + (left == 'true') + (cut == '5')")
+    assert "is never" not in caplog.text
+    for _ in range(2):
+        assert data.amounts("channel in ('mail', 'cal')").tolist() == [1, 0, 0, 1]
+    assert caplog.text.count("at character 21, channel is never 'cal' in this log. Did you mean 'call'?") == 1
 
-    assert charged.store.rewards.tolist() == [4 - 20, 5 - 25, 1 - 5, 2]
-    assert charged.returns().tolist() == [9 - 45, 6 - 20]
-    assert charged.amounts("reward").tolist() == data.store.rewards.tolist() == [4, 5, 1, 2]
+
+def test_a_name_with_brackets_is_found_in_any_letter_case():
+    data = load_dataset(SHUFFLED.rename(columns={"Net cost": "Cost (USD)"}), field=FIELD)
+    assert data.at_starts("cost (usd)").numbers().tolist() == [40, 10]
+
+
+def test_a_vector_without_names_has_the_columns_that_rules_and_explanations_give_it():
+    steps = {"actions": [0, 1, 0], "rewards": [0, 0, 0], "terminals": [0, 1, 1]}
+    data = Dataset.from_arrays(observations=[[0.5, 1.1], [0.5, 2.2], [0.5, 3.3]], **steps)
+
+    assert data.amounts("observation_1 >= 2.2").tolist() == [0, 1, 1]
+    assert data.at_starts("observation_1").numbers().tolist() == pytest.approx([1.1, 3.3])
+    assert not data.lookup.follows_decision("observation_1")
 
 
 def test_outcomes_lie_where_the_rewards_do(table):

@@ -78,6 +78,9 @@ def test_times_keep_their_seconds_beside_decimals():
     assert forbidden("joined > '2024-01-01' and mg == 25", frame, data.schema) == "... x.. x.. ..."
     narrowed = frame.astype({"creatinine": "float32"})  # As an ONNX graph is given it.
     assert forbidden("creatinine > 1.1 and mg == 25", narrowed, data.schema) == "... x.. ... ..."
+    for rule in ("joined > 2024", "2024-10-11 < joined", "joined > '01/02/2024'"):
+        with pytest.raises(offrl.ConfigError, match="needs a date for joined, in quotes and year first"):
+            forbidden(f"{rule} and mg == 25", frame, data.schema)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def choose_features(
     kinds = {name: _kind(table, table.columns[name], name in declared) for name in named}
     why = "--field observation" if listed else "its name"
     uses = {name: Use("observation", f"{why}; {_KINDS[kind]}") for name, kind in kinds.items()}
-    warnings = [f"{x} is not a feature, so --categorical has no effect on it." for x in declared if x not in kinds]
+    warnings = [f"{x} is not a feature, so --categorical affects only --by {x}." for x in declared if x not in kinds]
     others = [name for name in roles.free(table) if not is_named_like_an_id(name)]
     if not (listed or following) and len(others) > len(named) + 1:
         warnings.append(
