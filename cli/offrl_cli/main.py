@@ -15,6 +15,7 @@ import click
 from offrl import OffrlError, __version__
 from offrl.errors import Interrupted
 from offrl.files import SCRATCH_FILES
+from offrl_cli.output import harmless
 
 # Each is a module of this package with a `command`, and imports the library only when it runs.
 COMMANDS = (
@@ -68,7 +69,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except OffrlError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(harmless(str(error))) from error
         except Interrupted as stop:
             click.echo(str(stop), err=True)
             ctx.exit(128 + stop.signal)
@@ -79,7 +80,7 @@ class Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        click.echo(prefix + record.getMessage(), err=True)
+        click.echo(prefix + harmless(record.getMessage()), err=True)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -6,14 +6,21 @@ from typing import Any
 
 import click
 
+from offrl.evaluation.printing import printable
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+
+
+def harmless(text: str) -> str:
+    """The names and labels in it come from a file, and must not drive the terminal."""
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
 
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        click.echo(f"Warning: {warning}", err=True)
+        click.echo(harmless(f"Warning: {warning}"), err=True)
 
 
 def emit(result: Mapping[str, Any], text: str, *, as_json: bool) -> None:
     """Print one of the two forms. A value that is unknown must be None, since JSON has no NaN."""
-    click.echo(json.dumps(result, allow_nan=False) if as_json else text)
+    click.echo(json.dumps(result, allow_nan=False) if as_json else harmless(text))

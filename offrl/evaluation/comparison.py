@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from offrl.evaluation.evidence import Request, described, estimates
+from offrl.evaluation.breakdown import Questions
+from offrl.evaluation.evidence import Request, described, examine_each
 from offrl.evaluation.offline import difference
 from offrl.evaluation.offline.verdict import withheld
 from offrl.evaluation.online.environments import Environment
@@ -61,7 +62,9 @@ class Comparison:
             lines.append(f"The log's value is {number(baseline)}.")
         tie = f"A tie: this evidence cannot tell {best.run} from {', '.join(best.tied_with)}."
         notes = [f"- {note}" for note in self.notes]
-        return "\n".join([*lines, *notes, tie if best.tied_with else f"{best.run} is the best."])
+        limit = best.details.get("limit", {}).get("verdict", "")
+        winner = f"{best.run} is the best" + f", but its limit is {limit}" * ("broken" in limit)
+        return "\n".join([*lines, *notes, tie if best.tied_with else f"{winner}."])
 
 
 def compare(runs: Sequence[Run], request: Request, risk: str | None = None) -> Comparison:
@@ -113,7 +116,10 @@ def _in_environment(
 
 def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) -> Comparison:
     each, names = request.episodes_for(policies), [*(run.name for run in runs), *request.columns]
-    results = estimates(each, request.discount(policies), request.schedule.seed)
+    gamma = request.discount(policies)
+    limits = [Questions().about(run.plan, logged.data, gamma) for run, logged in zip(runs, each, strict=False)]
+    examined = examine_each(each, limits + [Questions()] * len(request.columns), gamma, request.schedule.seed)
+    results = [found.estimate for found in examined]
     obstacles = [
         "It learnt from these episodes." if logged.candidate.trained_on else withheld(result.episodes, result.support)
         for logged, result in zip(each, results, strict=True)
@@ -126,7 +132,8 @@ def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) ->
     for note in dict.fromkeys(note for result in results for note in result.notes):
         whose = [name for name, result in zip(names, results, strict=True) if note in result.notes]
         notes.append(note if len(whose) == len(names) else f"{', '.join(whose)}: {note}")
-    details = [described(logged, result) for logged, result in zip(each, results, strict=True)]
+    notes += [f"{name}: {line}" for name, x in zip(names, examined, strict=True) for line in x.breakdown.warnings]
+    details = [described(logged, x.estimate) | x.breakdown.to_json() for logged, x in zip(each, examined, strict=True)]
     seen = [name for name, logged in zip(names, each, strict=True) if logged.candidate.trained_on]
     return Comparison(
         evidence=each[0].describe() + f", which {', '.join(seen)} trained on" * bool(seen),

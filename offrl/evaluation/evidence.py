@@ -52,7 +52,8 @@ class Request:
             raise ConfigError("Give either an environment to play or logged episodes to estimate from, not both.")
         if self.environment and self.questions:
             raise ConfigError("--outcome and --by name columns of a log. Give a log, and no environment.")
-        if self.data is None and (unused := set(self.reading) - {"max_episode_steps"}):
+        used = {"max_episode_steps", "categorical"} if self.questions.by else {"max_episode_steps"}
+        if self.data is None and (unused := set(self.reading) - used):
             raise ConfigError(f"{', '.join(sorted(unused))} says how a --dataset is read. Give one, or leave it out.")
         if self.environment or asks_for_logs or self.questions:
             return self.environment
@@ -72,7 +73,8 @@ class Request:
         runs = [run_of(policy) for policy in policies]
         if self.data is None and len({run.data.fingerprint for run in runs}) > 1:
             raise ConfigError("The runs were trained on different logs. Give --dataset or --env to judge them all.")
-        if self.data is not None or not runs or (self.columns and runs[0].data.sources):
+        rereads = self.columns or "categorical" in self.reading
+        if self.data is not None or not runs or (rereads and runs[0].data.sources):
             data = self.read(runs[0] if runs else None)
         else:
             data = runs[0].dataset()
@@ -121,6 +123,8 @@ def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Exam
         if not runs:
             raise ConfigError("A function is judged from a log. Give data= and gamma=, and no environment.")
         played = score(environment, policies[0], request.schedule_for(runs[0]), runs[0].data.mean_return)
+        if limit := runs[0].plan.limit:
+            logger.warning("The limit %s is not checked in an environment. --held-out checks it on the log.", limit)
         return played, facts | played.to_json()
     if policy is None or isinstance(policy, Policy):
         (logged,) = request.episodes_for(policies)
@@ -136,25 +140,23 @@ def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Exam
 
 def examine(logged: Logged, questions: Questions, gamma: float, seed: int) -> Examined:
     questions.check(logged.data)
-    logger.info("Estimating from %s.", logged.describe())
-    candidate = replace(logged.candidate, choose=cache(logged.candidate.choose))  # A function is asked only once.
-    judge = Judge(logged.chosen, gamma=gamma, window=candidate.window, seed=seed)
-    result = assess(judge, candidate)
-    breakdown = break_down(judge, candidate, result, questions)
-    return Examined(judge, replace(result, notes=[*breakdown.notes, *logged.notes(), *result.notes]), breakdown)
+    return examine_each([logged], [questions], gamma, seed)[0]
 
 
-def estimates(each: Sequence[Logged], gamma: float, seed: int, *, tails: bool = True) -> list[Estimate]:
+def examine_each(each: Sequence[Logged], questions: Sequence[Questions], gamma: float, seed: int) -> list[Examined]:
     """On the same episodes of one log. Those that read it alike share a judge."""
     logger.info("Estimating from %s.", each[0].describe())
     judges, results = dict[object, Judge](), []
-    for logged in each:
-        schema, window = logged.data.schema, logged.candidate.window
+    for logged, asked in zip(each, questions, strict=True):
+        candidate = replace(logged.candidate, choose=cache(logged.candidate.choose))  # A function is asked only once.
+        schema, window = logged.data.schema, candidate.window
         reading = schema.actions, window, *((leaf.key, leaf.features) for leaf in schema.leaves)
         if reading not in judges:
             judges[reading] = Judge(logged.chosen, gamma=gamma, window=window, seed=seed)
-        result = assess(judges[reading], logged.candidate, tails=tails)
-        results.append(replace(result, notes=logged.notes() + result.notes))
+        result = assess(judge := judges[reading], candidate)
+        breakdown = break_down(judge, candidate, result, asked)
+        notes = [*breakdown.notes, *logged.notes(), *result.notes]
+        results.append(Examined(judge, replace(result, notes=notes), breakdown))
     return results
 
 

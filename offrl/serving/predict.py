@@ -85,6 +85,8 @@ def write_predictions(
     predictions = (_arranged(policy, data, *answer, as_table) for answer in answers)
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning(UNMASKED)
+    if explore and (limit := run_of(policy).plan.limit):
+        logger.warning("The limit %s does not allow for exploring, which may break it.", limit)
     if as_table:
         _write_table(path, predictions)
     else:

@@ -13,7 +13,7 @@ from offrl.evaluation.report.departures import departures_of, own_returns
 from offrl.evaluation.report.findings import gather
 from offrl.evaluation.report.page import write_report
 from tests.evaluation.test_breakdown import FIELD, clinic
-from tests.evaluation.toys import constant_policy, facts
+from tests.evaluation.toys import Walk, constant_policy, facts
 from tests.logs import TINY, bandit
 
 WALK = ("--env-factory", "tests.evaluation.toys:Walk")
@@ -94,6 +94,13 @@ def test_a_runs_limit_is_checked_unasked_and_a_broken_one_stops_the_launch(wards
     assert {"Do not launch at this budget", "The budget", "Tuning", "It won."} <= set(page.texts)
     assert "limit" not in offrl.evaluate(policy, gamma=0.9)
     assert "The limit cost <= 8 is not checked" in caplog.text
+
+
+def test_an_environment_says_that_it_does_not_check_a_limit(bets, caplog):
+    policy = offrl.load_policy(bets / "bold")
+    policy.run = replace(policy.run, plan=replace(policy.run.plan, limit="action <= 1"))
+    assert "limit" not in offrl.evaluate(policy, env=Walk, episodes=1)
+    assert "The limit action <= 1 is not checked in an environment" in caplog.text
 
 
 def test_a_forecast_is_checked_over_whole_episodes(wards, tmp_path):

@@ -45,7 +45,7 @@ class Asker:
             if readout.network.head is None:  # A clone has no values. It loses the chance of matching the logger.
                 regrets = _behind(scores.softmax(1), chosen)
             else:
-                values = readout.q_values(features) / self.policy.architecture.scale
+                values = readout.network.preferences(features).mean(0)  # With any price, which counts in full.
                 regrets = _behind(scores, chosen).minimum(_behind(values, chosen).clamp(min=0) + MOST_PENALTY)
             parts.append((chosen[:, 0], allowed, regrets.where(allowed, 0)))
         return Answers(*(torch.cat(part).numpy() for part in zip(*parts, strict=True)))

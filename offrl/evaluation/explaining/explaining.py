@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,25 @@ from offrl.data.loading import Source
 from offrl.data.options import ReadOptions
 from offrl.data.store import Store
 from offrl.errors import ConfigError
+from offrl.evaluation.breakdown import Questions, break_down
+from offrl.evaluation.breakdown.result import Spending
 from offrl.evaluation.evidence import Request
 from offrl.evaluation.explaining.asking import Answers, Asker
 from offrl.evaluation.explaining.bins import binned
 from offrl.evaluation.explaining.distilling import Distiller
 from offrl.evaluation.explaining.groups import Group, partition
-from offrl.evaluation.explaining.result import Explanation
+from offrl.evaluation.explaining.result import Explanation, limit_json
 from offrl.evaluation.explaining.rules import worded
 from offrl.evaluation.explaining.variables import Variable, variables
 from offrl.evaluation.logs import Logged, run_of
-from offrl.evaluation.offline import Judge, assess
+from offrl.evaluation.offline import Candidate, Estimate, Judge, assess
 from offrl.evaluation.offline.judge import FULL, QUICK
 from offrl.evaluation.offline.preparing import sample
 from offrl.evaluation.online.rollouts import Schedule
 from offrl.policy.policy import Policy
 from offrl.training.config import check_names
 from offrl.training.hardware import threads
+from offrl.training.limit import Limit
 from offrl.training.runs.run import Run, RunPolicy
 
 RULES = 8
@@ -37,9 +40,9 @@ GROUPED = 3  # The most important features, by which the rows are grouped.
 
 @threads(1)
 def explanation(
-    policy: Policy, logged: Logged, judge: Judge | None, *, rules: int = RULES, seed: int = 0
+    policy: Policy, logged: Logged, judge: Judge | None, *, rules: int = RULES, seed: int = 0, limit: str = ""
 ) -> Explanation:
-    """``judge`` is that of ``logged.chosen``. Without one, the rules get no estimate."""
+    """``judge`` is that of ``logged.chosen``. Without one, the rules get no estimate, nor a check of ``limit``."""
     each, actions, rng = variables(policy.schema), policy.schema.actions, np.random.default_rng(seed)
     spoken = [variable for variable in each if variable.single]
     steps, values = FULL if spoken else QUICK
@@ -64,15 +67,30 @@ def explanation(
     clauses = distiller.clauses(policy, answers.allowed)
     chosen, deciders = distiller.follow(clauses, store, answers.allowed)
     said = worded(clauses, actions, np.asarray(~answers.allowed.all(0)))
-    return replace(
+    decided = [deciders == number for number in range(len(said))]
+    found = replace(
         found,
         rules=said,
-        decided=tuple(group(rule.sentence, deciders == number) for number, rule in enumerate(said)),
+        decided=tuple(group(rule.sentence, rows) for rule, rows in zip(said, decided, strict=True)),
+        matched=tuple(
+            tuple(
+                float((chosen == other)[rows].sum() / max(rows.sum(), 1)) for other in (answers.chosen, store.actions)
+            )
+            for rows in decided
+        ),
         agreement=float((chosen == answers.chosen).mean()),
-        estimate=assess(judge, distiller.candidate(clauses, policy, logged, answers.allowed), tails=False)
-        if judge
-        else None,
     )
+    if not judge:
+        return found
+    estimate, spending = _judged(judge, distiller.candidate(clauses, policy, logged, answers.allowed), limit)
+    return replace(found, estimate=estimate, spending=spending)
+
+
+def _judged(judge: Judge, candidate: Candidate, limit: str) -> tuple[Estimate, Spending | None]:
+    candidate = replace(candidate, choose=cache(candidate.choose))
+    estimate = assess(judge, candidate, tails=False)
+    questions = Questions((Limit.of(limit).expression,), limit=limit) if limit else Questions()
+    return estimate, break_down(judge, candidate, estimate, questions).spending
 
 
 def _groups(variable: Variable, store: Store, group: Callable[..., Group]) -> Iterator[Group]:
@@ -109,14 +127,16 @@ def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[s
     request = replace(request, held_out=request.held_out or request.data is None)
     request.environment_for([])  # Refuses reading options that have no log to read.
     (logged,), seed, judge = request.episodes_for([policy]), request.schedule.seed, None
+    run, gamma, limit = run_of(policy), request.discount([policy]), ""
     if any(variable.single for variable in variables(policy.schema)):
-        judge = Judge(logged.chosen, gamma=request.discount([policy]), window=policy.window, seed=seed)
-    found, name = explanation(policy, logged, judge, rules=rules, seed=seed), run_of(policy).name
-    own = assess(judge, logged.candidate, tails=False) if judge else None
-    facts = {"run": name, "evidence": logged.describe(), "trained_on": logged.candidate.trained_on}
+        judge = Judge(logged.chosen, gamma=gamma, window=policy.window, seed=seed)
+        limit = Questions().about(run.plan, logged.data, gamma).limit
+    found = explanation(policy, logged, judge, rules=rules, seed=seed, limit=limit)
+    own, spending = _judged(judge, logged.candidate, limit) if judge else (None, None)
+    facts = {"run": run.name, "evidence": logged.describe(), "trained_on": logged.candidate.trained_on}
     gains = {f"policy_{key}": own and own.to_json()[key] for key in ("gain", "gain_interval", "verdict")}
-    text = f"Run: {name}\n\n{found.text(own, logged.describe())}"
-    return text, facts | found.to_json() | gains
+    text = f"Run: {run.name}\n\n{found.text(own, logged.describe(), spending)}"
+    return text, facts | found.to_json() | gains | limit_json("policy", spending)
 
 
 def explain(

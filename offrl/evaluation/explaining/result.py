@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from offrl.evaluation.breakdown.result import Spending
 from offrl.evaluation.explaining.groups import Group
 from offrl.evaluation.explaining.rules import ShortRule
 from offrl.evaluation.offline import Estimate
 from offrl.evaluation.online.played import number, span
+from offrl.evaluation.printing import printable
 
 SHOWN = 12  # The most features, and the most actions, that the text lists.
 
@@ -22,8 +24,10 @@ class Explanation:
     groups: Mapping[str, tuple[Group, ...]]  # By each of the most important features.
     rules: tuple[ShortRule, ...] = ()  # The first that applies decides. There are none if no feature can be spoken of.
     decided: tuple[Group, ...] = ()  # The rows that each rule decides.
+    matched: tuple[tuple[float, ...], ...] = ()  # The shares of those in which the policy, and the log, choose alike.
     agreement: float | None = None  # The share of rows in which the rules choose as the policy does.
     estimate: Estimate | None = None  # Of the rules.
+    spending: Spending | None = None  # Of the rules, if the run has a limit.
     notes: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -42,20 +46,23 @@ class Explanation:
             ],
             "agreement": self.agreement,
             **{f"rules_{key}": judged.get(key) for key in ("gain", "gain_interval", "verdict", "reason")},
+            **limit_json("rules", self.spending),
             "notes": list(self.notes),
         }
 
-    def text(self, own: Estimate | None = None, evidence: str = "the log") -> str:
-        """``own`` is the policy's estimate, to set beside that of the rules."""
+    def text(self, own: Estimate | None = None, evidence: str = "the log", spent: Spending | None = None) -> str:
+        """``own`` and ``spent`` are the policy's, to set beside those of the rules."""
         sections = {
             "What drives the decisions": self._importance(),
             "Who gets which action": self._actions(),
-            "Rules that come near the policy": self._rules(own, evidence),
+            "Rules that come near the policy": self._rules(own, evidence, spent),
         }
         parts = [
-            "\n".join([title, *(f"  {line}".rstrip() for line in lines)]) for title, lines in sections.items() if lines
+            "\n".join([title, *(f"  {printable(line)}".rstrip() for line in lines)])
+            for title, lines in sections.items()
+            if lines
         ]
-        return "\n\n".join([*parts, "\n".join(f"- {note}" for note in self.notes)]).rstrip()
+        return "\n\n".join([*parts, "\n".join(f"- {printable(note)}" for note in self.notes)]).rstrip()
 
     def _shares(self, group: Group) -> dict[str, dict[str, float]]:
         rows = zip(self.actions, group.policy, group.logged, strict=True)
@@ -85,12 +92,11 @@ class Explanation:
         order = np.argsort(-np.array(shares), kind="stable")[:2]
         return ", ".join(f"{self.actions[x]} ({shares[x]:.0%})" for x in order if shares[x] >= 0.005)
 
-    def _rules(self, own: Estimate | None, evidence: str) -> list[str]:
+    def _rules(self, own: Estimate | None, evidence: str, spent: Spending | None) -> list[str]:
         if not self.rules:
             return []
-        lines = []
-        for place, (rule, rows) in enumerate(zip(self.rules, self.decided, strict=True), 1):
-            policy, logged = rows.policy[rule.actions[0]], rows.logged[rule.actions[0]]
+        lines, each = [], zip(self.rules, self.decided, self.matched, strict=True)
+        for place, (rule, rows, (policy, logged)) in enumerate(each, 1):
             lines.append(f"{place}. {rule.sentence}")
             lines.append(
                 f"   {rows.share:.1%} of rows. The policy does so in {policy:.0%} of them, the log {logged:.0%}."
@@ -99,10 +105,17 @@ class Explanation:
         for name, found in ("The rules' gain over the log", self.estimate), ("The policy's own", own):
             if found:
                 lines.append(f"{name}: {number(found.gain)} (95%: {span(found.gain_interval)}), {found.verdict}.")
+        for name, total in ("the rules", self.spending), ("the policy", spent):
+            if total:
+                lines.append(f"By {name}, the limit {total.text} is {total.verdict}: it comes to {total.amount()}.")
         if self.estimate:
             unsure = self.estimate.verdict == "inconclusive"
             lines.append(f"Estimated from {evidence}." + f" {self.estimate.reason}" * unsure)
         return lines
+
+
+def limit_json(whose: str, spending: Spending | None) -> dict[str, Any]:
+    return {f"{whose}_limit": spending._asdict() | {"interval": list(spending.interval)}} if spending else {}
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

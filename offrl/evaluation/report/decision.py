@@ -7,6 +7,7 @@ import numpy as np
 
 from offrl.evaluation.breakdown import Effect
 from offrl.evaluation.explaining.groups import Group
+from offrl.evaluation.online.played import number
 from offrl.evaluation.printing import rounding
 from offrl.evaluation.report import plots
 from offrl.evaluation.report.findings import Findings
@@ -87,10 +88,13 @@ def budget(found: Findings) -> Element | None:
     limit = Limit.of(run.plan.limit)
     note: list[Child] = ["The limit is ", name(run.plan.limit), f", on average per {terms.episode}."]
     note.append(spent and f" It is {spent.verdict}: the new policy comes to {spent.amount()}.")
+    note.append(found.budgeted)
+    if "logged" in run.budget:
+        note.append(f" Today's practice came to {number(run.budget['logged'])} in the training log.")
     if not (curve := run.budget.get("curve")):
         return section("The budget", note)
-    note.append(f" Today's practice came to {run.budget['logged']:.3g} in the training log.")
-    note.append(" No policy that the log supports meets it, and the nearest was taken." * (not run.budget["met"]))
+    unmet = not run.budget["met"] and not any(limit.holds(x["cost"]) for x in curve)
+    note.append(" No policy that the log supports meets the limit, and the nearest was taken." * unmet)
     cost = rounding(max(x["cost_interval"][1] - x["cost_interval"][0] for x in curve), limit.bound)
     chosen = [x["price"] == run.budget["price"] for x in curve]
     rows = [
@@ -155,6 +159,8 @@ def reasons(found: Findings) -> Element | None:
         low, high = (shown(end, "+") for end in own.gain_interval)
         worth += f" Followed by themselves, they would gain {shown(own.gain, '+')} (likely {low} to {high})"
         worth += ", which is not conclusive." if own.verdict == "inconclusive" else "."
+    if spent := told.spending:
+        worth += f" Under them, the budget's limit is {spent.verdict}: it comes to {spent.amount()}."
     rules = tag("div", tag("h3", "A few rules that come near it"), tag("ol", *listed), tag("p", worth))
     return section("How it decides", note, tag("div", weights, rules, kind="uneven"), bullets(told.notes, "note"))
 

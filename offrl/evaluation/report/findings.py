@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from offrl.data.summary import summarise
 from offrl.errors import OffrlError
 from offrl.evaluation.breakdown import Breakdown
+from offrl.evaluation.breakdown.result import Spending
 from offrl.evaluation.evidence import Request, examine
 from offrl.evaluation.explaining import Explanation, explanation
 from offrl.evaluation.logs import Logged, file_names, run_of
@@ -71,6 +72,14 @@ class Findings:
         return verdict == "broken" or (verdict != "kept" and self.run.budget.get("met") is False)
 
     @property
+    def budgeted(self) -> str:
+        """What training found the served policy to spend, if it could tell."""
+        if "cost" not in (budget := self.run.budget):
+            return ""
+        amount = Spending(self.run.plan.limit, "", budget["cost"], budget["cost_interval"]).amount()
+        return f" Training put it at {amount}, which {'keeps' if budget['met'] else 'breaks'} the limit."
+
+    @property
     def terms(self) -> Terms:
         return Terms.of(self.run.architecture.schema)
 
@@ -125,7 +134,7 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         own_returns=own_returns(policy, logged.chosen),
         summary=summarise(logged.data),
         departures=departures_of(policy, logged.chosen),
-        explanation=explanation(policy, logged, judge, seed=seed),
+        explanation=explanation(policy, logged, judge, seed=seed, limit=questions.limit),
     )
 
 

@@ -141,7 +141,7 @@ def _risks(found: Findings) -> Iterator[Sentence]:
         limit: Sentence = ["The limit ", name(spent.text), f" is {spent.verdict}: it comes to {spent.amount()}."]
         yield limit if spent.verdict == "probably kept" else [tag("strong", *limit)]
     elif found.run.plan.limit and not spent:
-        yield ["This evidence cannot show whether it keeps the limit ", name(found.run.plan.limit), "."]
+        yield ["This evidence cannot check the limit ", name(found.run.plan.limit), f".{found.budgeted}"]
     for outcome, effect in parts.outcomes.items():
         if effect.verdict == "inconclusive":
             yield [name(outcome), f" may rise or fall: the change is {effect.figures()[3]}."]

@@ -114,6 +114,21 @@ def test_the_sentences_are_the_rule_that_is_reported_and_judged(policy, found):
     assert 1.3 < low < 1.65 - 0.1 < high < 1.8 and found["rules_verdict"] == "better"
 
 
+def test_a_rule_is_credited_with_the_rows_that_get_its_fallback(policy):
+    gifts = policy.run.policy()
+    gifts.readout.network.preferences = lambda features: torch.tensor([0, 9.0, 5]).expand(1, features.shape[1], 3)
+    log = customers(0)
+    alike = (log.offer == np.where(log.plan == "basic", "none", "gift")).mean()
+    assert f"The policy does so in 100% of them, the log {alike:.0%}." in unjudged(gifts, rules=1).text()
+
+
+def test_a_price_counts_in_full_in_what_an_action_loses(policy):
+    priced, store = policy.run.policy(), policy.run.dataset().store
+    priced.readout.network.cloning = None
+    priced.readout.network.preferences = lambda features: torch.tensor([-50.0, -1, 0]).expand(1, features.shape[1], 3)
+    assert Asker(priced, store).answers(np.arange(5)).regrets[:, 0].tolist() == [50] * 5
+
+
 def test_on_a_fresh_log_the_estimate_is_that_of_a_function_which_follows_the_sentences(policy):
     fresh = customers(1, 400)
     found = offrl.explain(policy, data=fresh.rename(columns={"reward": "margin"}), field={"reward": "margin"}, rules=2)
