@@ -81,7 +81,7 @@ class Lookup:
         """Whether the column has a role that is filled in with the decision or after it."""
         schema = self.contents.schema
         if name in self._held:
-            return name not in self._features
+            return name not in self.features
         role, reward = self._role(self._extras[name]), dict(schema.pins).get("reward", name)
         return role.startswith(("action", "next_")) or role in FLAG_ROLES or (role == "reward" and reward == name)
 
@@ -128,10 +128,10 @@ class Lookup:
             held = {name: get for name, get in held.items() if plain(name) not in map(plain, self._extras)}
         elif "action" in held:  # An array cannot be read as the actions and as something else.
             held |= {name: held["action"] for name in self._extras.values() if self._role(name) == "action"}
-        return dict(held) | self._features
+        return dict(held) | self.features
 
     @cached_property
-    def _features(self) -> dict[str, Callable[[], Cells]]:
+    def features(self) -> dict[str, Callable[[], Cells]]:
         logged = self.contents.logged
         return {
             feature.name: partial(_feature, feature, logged.observations[leaf.key], place, logged)
