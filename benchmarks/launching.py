@@ -1,6 +1,6 @@
 """Rules, exploring and retraining on the business table, against the true revenue.
 
-    python benchmarks/launching.py rules|retraining|noise [--logs 3] [--steps 3000]
+    python benchmarks/launching.py rules|budget|retraining|noise [--logs 3] [--steps 3000]
 
 rules: what a rule costs, whether any way of serving breaks it, and the stated cost of exploring beside the true one.
 retraining: a short run on a month more, from the earlier run and from nothing.
@@ -28,6 +28,7 @@ sys.path.append(str(ROOT / "datasets"))
 import subscriptions
 
 RULE, EXPLORE, CUSTOMERS = "plan == 'basic' and discount_pct > 10", 0.1, 30_000
+LIMIT = "discount_cost <= 2"
 
 
 def revenue(decide):
@@ -81,6 +82,23 @@ def rules(seed, steps, folder):
     }
 
 
+def budget(seed, steps, folder):
+    """With the bare, tuned default. The rule is tried on the settings that it chose."""
+    log, options = (
+        logs(seed)[0],
+        {"field": FIELDS, "gamma": subscriptions.GAMMA, "seed": seed, "folds": 0, "holdout": 0},
+    )
+    limited = offrl.train(log, folder / "limited", limit=LIMIT, **options)
+    options |= {name: value for name, value in limited.run.tuning["chosen"].items() if name != "price"}
+    free, ruled = (offrl.train(log, folder / name, **options, forbid=x) for name, x in (("free", ()), ("ruled", RULE)))
+    found = {"price": limited.run.plan.price, "estimated cost": limited.run.budget["cost"]}
+    for name, policy in ("within the limit", limited), ("free", free), ("with the rule", ruled):
+        totals = subscriptions.truth(policy.decide, CUSTOMERS)
+        found |= {f"cost {name}": totals.discount_cost.mean(), f"revenue {name}": totals.revenue.mean()}
+    basic = (log.plan == "basic").to_numpy()
+    return found | {"breaches": int(sum((np.asarray(x)[basic] > 10).sum() for x in served(ruled, log, folder)))}
+
+
 def retraining(seed, steps, folder):
     (log, newer), short = logs(seed), steps // 10
     options = {"field": FIELDS, "gamma": subscriptions.GAMMA, "seed": seed, "folds": 0, "holdout": 0}
@@ -106,7 +124,7 @@ def noise(seed, steps, folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rules, retraining, noise)}
+    parts = {part.__name__: part for part in (rules, budget, retraining, noise)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--logs", type=int, default=3)

@@ -56,7 +56,7 @@ def _table_rows(data: Dataset) -> int:
 
 def plan_rule(plan: Plan) -> Rule:
     level = risk_level(plan.risk, plan.algo)
-    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight)
+    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight, priced=bool(plan.price))
 
 
 def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:

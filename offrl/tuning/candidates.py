@@ -49,7 +49,7 @@ def cloning(run: Run, data: Dataset) -> Settings | None:
     if _caution_is_given(run):
         return None
     if _has_images(run):  # They are dear, and are cloned best with a lasso.
-        return left_open(run, {**ways_to_learn(run, data)[0], "behavior_weight": 1.0, "cloning_weight": 1.0})
+        return left_open(run, {**ways_to_learn(run, data)[0], "behavior_weight": 1.0})
     return left_open(run, _usual(run, data) | dict(CLONING))
 
 

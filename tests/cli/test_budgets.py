@@ -72,3 +72,8 @@ def test_names_and_labels_cannot_drive_the_terminal(runs):
     for command in (["explain"], ["eval", "--by", "tire"], ["eval", "--dataset", str(runs / "log.csv")]):
         output = CliRunner().invoke(main, [*command, str(runs / "thrifty")], color=True).output
         assert "tier?[2J" in output and "\x1b" not in output
+
+
+def test_predict_blames_the_price(runs, tmp_path):
+    found = facts("predict", runs / "thrifty", "--dataset", runs / "log.csv", "--out", tmp_path / "offers.csv")
+    assert found["why_not"] == {"too costly": 400}
