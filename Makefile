@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Compiling only the modules that are imported, once, is much quicker than compiling all at installation.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint gpu-check
+.PHONY: demo test test-long pytest lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/offrl train --dataset datasets/cartpole.h5
@@ -14,7 +16,10 @@ test: $(VENV)/.dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not long"
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

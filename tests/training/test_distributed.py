@@ -66,6 +66,7 @@ def test_two_processes_make_one_processs_update_on_the_joined_batch(tmp_path):
     torch.testing.assert_close(two, one, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_job_stopped_through_torchrun_resumes_to_the_same_bits(tmp_path):
     job, metrics = torchrun(tmp_path, "parts", 410), tmp_path / "parts" / METRICS
     while job.poll() is None and not metrics.exists():

@@ -221,6 +221,7 @@ def test_an_outcome_that_only_the_last_step_gives_is_a_deadline():
 
 
 @pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.long
 def test_a_logger_that_acts_on_what_pays_gives_a_crude_policy_no_gain(probabilities):
     def draw(seed):
         rng = np.random.default_rng(seed)
