@@ -44,7 +44,7 @@ def arrays(observations=VECTORS, actions=ACTIONS, **options):
 )
 def test_the_evaluator_sees_the_actions_that_the_actor_takes(observations, masks, options):
     data = arrays(observations, action_masks=masks)
-    policy = trained(data, steps=120, lr=0.003, gamma=0.7, **options)
+    policy = trained(data, steps=80, lr=0.001, gamma=0.7, **options)
     actor, served = policy.actor(), []
     for row in range(STEPS):
         if row % LENGTH == 0:
