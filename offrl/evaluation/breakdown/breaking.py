@@ -84,7 +84,7 @@ def break_down(judge: Judge, candidate: Candidate, estimate: Estimate, questions
     effects, level = segment_effects(whole, segments)
     notes = {
         f"{cells.name} is not a feature. Its segments mean something only if it was known before the first "
-        "decision.": cells.name not in data.feature_names,
+        "decision.": cells.name not in data.lookup.features,
         f"{cells.name} has many labels, so the rarer ones are together in {OTHER}.": OTHER in segments.labels,
         f"Every episode starts in the same segment of {cells.name}.": len(effects) == 1,
     }

@@ -43,9 +43,10 @@ def _hear(judge: Judge, chances: Matrix, weights: Weights) -> Hearing:
         reliance = min(weights.extrapolation / EXTRAPOLATING, 1)
         credit, unknown = max(reliance, explained), testimony.drift * span(points, rewards)
         value = _calibrated(value, weights, testimony, reliance)
-        # The solve keeps a part of the forecast's error, which its terms cannot show. A loose one keeps none.
+        # The solve keeps a part of the forecast's error, which its terms cannot show. A loose one keeps none,
+        # but is now and then wild, so a gap counts only up to one standard error.
         kept = (1 - credit) * (fitted - (weights.loose or weights).mean(rewards, forecast))
-        value = replace(value, variance=value.variance + kept**2)
+        value = replace(value, variance=value.variance + min(abs(kept), value.margin / 2) ** 2)
         errors = errors - reliance * weights.solution.errors(testimony.errors, weights.values(testimony.errors))
     # Longer stretches of the log may show only a part of what the fit misses, or mislead.
     shift = missed(points, weights.ratios.used, weights.steps, errors)

@@ -1,5 +1,6 @@
 """The judge's own networks, and the simulator that sees a policy drift out of the log."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,19 +84,23 @@ def test_a_policy_that_stays_inside_the_log_is_valued(climbs):
     assert found["estimators"]["simulated"] == pytest.approx(truth, rel=0.05)
 
 
-def test_what_the_solve_keeps_of_a_wrong_forecast_counts_as_noise(climbs):
+@pytest.mark.parametrize("wild", [False, True])
+def test_what_the_solve_keeps_of_a_wrong_forecast_counts_as_noise_up_to_a_standard_error(climbs, wild):
     judge = Judge(climbs, gamma=0.97)
     weights, size = judge.weigh(judge.logger, correcting=True), judge.points.acted
     wrong = 1_000 * judge.basis.matrix[:, 1:].sum(1, dtype=np.float64)
     vars(judge)["witness"] = SimpleNamespace(
         testify=lambda *_: witness.Testimony(np.zeros(2), wrong, np.zeros(size), 0)
     )
+    if wild:
+        weights = replace(weights, loose=SimpleNamespace(mean=lambda *_: 1e9))
     found, solved = hear(judge, Choices(judge.logger), weights), weights.value(judge.rewards, forecast=wrong)
     kept = solved.mean - judge.weigh(judge.logger).value(judge.rewards, forecast=wrong).mean
 
     assert weights.mean(judge.rewards, wrong) == pytest.approx(solved.mean)
     assert found.credit < 0.1 < abs(kept)
-    assert found.value.variance - solved.variance == pytest.approx(((1 - found.credit) * kept) ** 2)
+    added = solved.margin / 2 if wild else (1 - found.credit) * kept
+    assert found.value.variance - solved.variance == pytest.approx(added**2)
 
 
 def test_images_are_judged_without_a_simulator_and_a_note_says_so():
