@@ -33,7 +33,7 @@ def arrays(observations=VECTORS, actions=ACTIONS, **options):
     [
         pytest.param(VECTORS, None, {}, id="vector with a mean of 50"),
         pytest.param(IMAGES, None, {}, id="image"),
-        pytest.param({"state": STATES, "vector": VECTORS, "image": IMAGES}, None, {"window": 2}, id="dict"),
+        pytest.param({"state": STATES, "vector": VECTORS, "image": IMAGES}, None, {"window": 2, "lr": 1e-3}, id="dict"),
         pytest.param(VECTORS, None, {"window": 3, "encoder": "gru"}, id="recurrent"),
         pytest.param(STATES, None, {"window": 2}, id="window of states"),
         pytest.param(VECTORS, MASKS, {}, id="masked"),
@@ -44,7 +44,7 @@ def arrays(observations=VECTORS, actions=ACTIONS, **options):
 )
 def test_the_evaluator_sees_the_actions_that_the_actor_takes(observations, masks, options):
     data = arrays(observations, action_masks=masks)
-    policy = trained(data, steps=80, lr=0.001, gamma=0.7, **options)
+    policy = trained(data, steps=80, gamma=0.7, **{"lr": 0.003} | options)
     actor, served = policy.actor(), []
     for row in range(STEPS):
         if row % LENGTH == 0:
