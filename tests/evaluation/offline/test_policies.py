@@ -14,15 +14,18 @@ from tests.evaluation.offline.logs import log, taking, trained
 STEPS, LENGTH = 120, 4
 RNG = np.random.default_rng(0)
 VECTORS = RNG.normal(50, 1, (STEPS, 3)).astype(np.float32)
-IMAGES = RNG.integers(256, size=(STEPS, 12, 12, 2), dtype=np.uint8)
 STATES = RNG.integers(3, size=STEPS)
+IMAGES = RNG.integers(128, size=(STEPS, 12, 12, 2), dtype=np.uint8)
+IMAGES[STATES == 1, :, :, 0] += 128
+IMAGES[STATES == 2, :, :, 1] += 128
 ACTIONS = RNG.integers(3, size=STEPS)
 MASKS = (RNG.random((STEPS, 3)) < 0.5) | np.eye(3, dtype=bool)[ACTIONS]
 
 
 def arrays(observations=VECTORS, actions=ACTIONS, **options):
     terminals = np.arange(STEPS) % LENGTH == LENGTH - 1
-    rewards = VECTORS[np.arange(STEPS), ACTIONS] - 50  # So that the best action varies.
+    # So that the best action varies, whichever observation a policy sees.
+    rewards = VECTORS[np.arange(STEPS), ACTIONS] - 50 + np.equal(ACTIONS, STATES)
     return offrl.Dataset.from_arrays(
         observations=observations, actions=actions, rewards=rewards, terminals=terminals, **options
     )
