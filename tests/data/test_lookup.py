@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -31,7 +32,10 @@ SHUFFLED = pd.DataFrame(
 
 
 def saved(folder, name, frame=SHUFFLED):
-    frame.to_parquet(folder / name) if name.endswith("parquet") else frame.to_csv(folder / name, index=False)
+    if name.endswith("parquet"):
+        duckdb.from_df(frame).write_parquet(str(folder / name))
+    else:
+        frame.to_csv(folder / name, index=False)
     return folder / name
 
 
