@@ -43,7 +43,9 @@ def saved(folder, name, frame=SHUFFLED):
     "source",
     [
         lambda _: SHUFFLED,
-        lambda _: pl.from_pandas(SHUFFLED),
+        lambda _: pl.DataFrame(
+            {name: column.astype(object).where(column.notna(), None).tolist() for name, column in SHUFFLED.items()}
+        ),
         lambda folder: saved(folder, "a.csv"),
         lambda folder: saved(folder, "a.parquet"),
         lambda folder: [saved(folder, f"{who}.csv", SHUFFLED[SHUFFLED.who == who]) for who in ("bob", "ann")],
