@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
+from offrl.schema import Schema
 from offrl.training.config import Config
 from offrl.training.plan import UNUSED, Plan
 from offrl.training.planning import grid_axis
@@ -25,7 +26,7 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
     check_search(config, world)
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
-    images = has_images(data, config["channels"])
+    images = has_images(data.schema, config["channels"])
     batch_size = 128 if images or len(data) < 50_000 else 256
     if config["algo"] == "table" and world.size > 1:
         raise ConfigError("A table cannot be shared among processes. Use one.")
@@ -48,13 +49,13 @@ def decide(config: Config, data: Dataset, world: World) -> Plan:
     return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
 
 
-def has_images(data: Dataset, channels: str | None) -> bool:
-    return any(grid_axis(x.shape, x.dtype.startswith("float"), channels) is not None for x in data.schema.leaves)
+def has_images(schema: Schema, channels: str | None) -> bool:
+    return any(grid_axis(x.shape, x.dtype.startswith("float"), channels) is not None for x in schema.leaves)
 
 
 def is_dear(data: Dataset, channels: str | None) -> bool:
     """Whether a model for each fold costs too much."""
-    return has_images(data, channels) or len(data) > FOLD_TRANSITIONS
+    return has_images(data.schema, channels) or len(data) > FOLD_TRANSITIONS
 
 
 def check_search(config: Config, world: World) -> None:

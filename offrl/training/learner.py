@@ -89,18 +89,3 @@ class Learner:
 
 
 AnyLearner = Learner | TableLearner
-
-
-def learner_for(
-    plan: Plan,
-    architecture: Architecture,
-    store: Store,
-    episodes: NDArray[np.int64],
-    device: torch.device,
-    encoder: nn.Module | None = None,
-    start: Network | None = None,
-) -> AnyLearner:
-    """A table is solved afresh, and on the CPU."""
-    if plan.algo == "table":
-        return TableLearner(plan, architecture, store, episodes)
-    return Learner(plan, architecture, store, episodes, device, encoder, start)

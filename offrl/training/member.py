@@ -15,11 +15,12 @@ from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.policy.policy import Policy
 from offrl.training.inheriting import remembered, starting_network
-from offrl.training.learner import AnyLearner, learner_for
+from offrl.training.learner import AnyLearner, Learner
 from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
 from offrl.training.runs.folder import MetricsFile, claim, write_record
 from offrl.training.runs.folds import planned_fold
 from offrl.training.runs.run import BEST, LAST, RECORD, SEEN, Run
+from offrl.training.tabulating import TableLearner
 from offrl.training.world import World
 
 LOG_EVERY = 200  # Updates. The host waits for the device only then.
@@ -76,10 +77,12 @@ class Member:
         run, fresh = self.run, self._learner is None
         if fresh:
             episodes = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
-            start = None if self.done else starting_network(run, self.encoder)
-            self._learner = learner_for(
-                run.plan, run.architecture, data.store, episodes, world.device, self.encoder, start
-            )
+            learning = run.plan, run.architecture, data.store, episodes
+            if run.plan.algo == "table":  # It is solved afresh, and on the CPU.
+                self._learner = TableLearner(*learning)
+            else:
+                start = None if self.done else starting_network(run, self.encoder)
+                self._learner = Learner(*learning, world.device, self.encoder, start)
         if self._scorer and run.plan.eval_every and world.leads and not self._score:
             self._score = self._scorer.make(run, data, self.policy())
         with ExitStack() as stack:

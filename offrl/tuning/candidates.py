@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.training.defaults import horizon
+from offrl.training.defaults import has_images, horizon
 from offrl.training.plan import Plan
 from offrl.training.presets import PRESETS
 from offrl.training.runs.run import Run
@@ -65,7 +65,7 @@ def _caution_is_given(run: Run) -> bool:
 
 
 def _has_images(run: Run) -> bool:
-    return any(leaf.grid_axis is not None for leaf in run.architecture.fields)
+    return has_images(run.architecture.schema, run.plan.channels)
 
 
 def left_open(run: Run, settings: Settings) -> Settings:

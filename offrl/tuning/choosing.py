@@ -12,7 +12,6 @@ from offrl.evaluation.offline.judge import Judge
 from offrl.evaluation.offline.points import Indices, Matrix
 from offrl.training.hardware import threads
 from offrl.tuning.candidates import Settings, cautions, cloning
-from offrl.tuning.screening import error
 from offrl.tuning.trials import Trials
 
 DOUBT = 0.5  # Standard errors that are taken off a gain over cloning,
@@ -73,7 +72,7 @@ def scores(values: Sequence[Uncertain], clone: Uncertain | None, floor: float) -
 def lower_bound(value: Uncertain, other: Uncertain, doubt: float) -> float:
     """Of the gain over ``other``. It is ``doubt`` standard errors, and all its room for bias, below the estimate."""
     paired = Uncertain(value.terms - other.terms, abs(value.variance - other.variance))
-    return paired.mean - min(doubt * error(paired), 1e30) - value.below
+    return paired.mean - min(doubt * paired.error, 1e30) - value.below
 
 
 def flattery(judged: Sequence[Judged], rng: np.random.Generator, draws: int = 4_000) -> float:
@@ -90,7 +89,7 @@ def valued(judge: Judge, policies: Sequence[Indices]) -> list[Uncertain | None]:
     """Of those that take the ``[M]`` actions. The simulator is dear, so it is heard only if bias outweighs noise."""
     solved = (judge.weigh(sure(judge, chosen)) for chosen in policies)
     values = [None if weights is None else weights.value(judge.rewards) for weights in solved]
-    if judge.simulable and any(value and value.below > error(value) for value in values):
+    if judge.simulable and any(value and value.below > value.error for value in values):
         for index, chances in enumerate(sure(judge, chosen) for chosen in policies):
             weights = judge.weigh(chances, correcting=True)
             values[index] = None if weights is None else hear(judge, Choices(chances), weights).value

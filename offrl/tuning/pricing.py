@@ -21,7 +21,6 @@ from offrl.training.limit import Limit
 from offrl.training.runs.run import Run
 from offrl.tuning.candidates import Settings
 from offrl.tuning.choosing import sure
-from offrl.tuning.screening import error
 from offrl.tuning.trials import Trials, judge_for
 
 logger = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ class Point(NamedTuple):
     @property
     def likely_cost(self) -> float:
         """One standard error high, so that the limit is kept more often than not."""
-        return self.cost.mean + error(self.cost)
+        return self.cost.mean + self.cost.error
 
 
 def priced(trials: Trials, settings: Settings) -> dict[str, Any]:
@@ -57,7 +56,7 @@ def priced(trials: Trials, settings: Settings) -> dict[str, Any]:
         kept, price = [point for point in curve if point.likely_cost <= bound], crossing(curve, bound)
         if price is None or price in [point.price for point in curve]:
             break
-        if kept[0].likely_cost + error(kept[0].cost) >= bound:
+        if kept[0].likely_cost + kept[0].cost.error >= bound:
             break
         curve = sorted(curve + _points(trials, settings, [price], costs), key=lambda point: point.price)
     if not curve:

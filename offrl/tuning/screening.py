@@ -37,9 +37,7 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
         ranked = sorted(zip(racing, scores, strict=True), key=lambda pair: -pair[1].mean)
         networks = [pair for pair in ranked if pair[0] != TABLE]
         behind = [networks[0][1] - score for _, score in networks]
-        close = [
-            x for (x, _), gap in zip(networks, behind, strict=True) if gap.mean <= CLEARLY * error(gap) or not gap.mean
-        ]
+        close = [x for (x, _), gap in zip(networks, behind, strict=True) if gap.mean <= CLEARLY * gap.error]
         # Of those that the log cannot tell apart, the likeliest beforehand go on.
         kept = sorted(close, key=ways.index)[: 1 if done == len(trials.folds) else math.ceil(len(networks) / 2)]
         racing = [x for x, _ in ranked if x in kept or x == TABLE]
@@ -65,8 +63,3 @@ def effects_explained(targets: Floats, values: Sequence[Matrix], logger: Matrix,
     surprises = targets - np.median(usual, 0)
     effects = [x[np.arange(len(x)), actions] - own for x, own in zip(values, usual, strict=True)]
     return [(np.square(surprises) - np.square(surprises - x)) / (np.square(surprises).sum() or 1) for x in effects]
-
-
-def error(estimate: Uncertain) -> float:
-    """The standard error."""
-    return estimate.margin_at(0.6827)

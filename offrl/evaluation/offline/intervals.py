@@ -34,6 +34,11 @@ class Uncertain:
         """Half the width that noise alone gives a 95% interval."""
         return self.margin_at(0.95)
 
+    @property
+    def error(self) -> float:
+        """The standard error."""
+        return self.margin_at(0.6827)
+
     def margin_at(self, level: float) -> float:
         """Student's, at Satterthwaite's degrees of freedom: a few dominant episodes count as few."""
         count = len(self.terms)
