@@ -11,6 +11,7 @@ import learning_worlds
 import numpy as np
 import problems
 from harness import ROOT
+from worlds import Offers
 
 import offrl
 
@@ -150,17 +151,27 @@ HALVES = {
         "cartpole-random": lambda: Simulated("cartpole", limit=500, trials=50, randomness=(1, 1), episodes=1_100),
         "lunarlander": lambda: Simulated("lunarlander", limit=1_000, trials=60),
         "breakout": Breakout,
+        "clicks": lambda: Simulated("clicks", trials=600_000),
+        "machine": lambda: Simulated("machine", trials=2_000),
+        "taxi": lambda: Simulated("taxi", learning_worlds.toy_text("Taxi-v4", gamma=0.97, episodes=600, cut=100)),
+        "mountaincar": lambda: Simulated("mountaincar", limit=300, trials=60),
+        "catch": lambda: Simulated("catch", learning_worlds.Catch()),
     },
     "reporting": {
         "ward": lambda: Simulated("ward", learning_worlds.Clinic(5, features=40, actions=6, episodes=6_000)),
-        "clicks": lambda: Simulated("clicks", trials=600_000),
-        "machine": lambda: Simulated("machine", trials=2_000),
+        "tutor": lambda: Simulated("tutor", learning_worlds.Tutor()),
+        "seats": lambda: Simulated("seats", learning_worlds.Seats()),
+        "coupons": lambda: Simulated(
+            "coupons", Offers(2, features=20, pays=(1.0, 2.0, 3.0, 6.0), rate=0.05, episodes=20_000), trials=600_000
+        ),
         "deadline": lambda: Simulated("deadline"),
         "long": lambda: Simulated("long", trials=1_000),
-        "taxi": lambda: Simulated("taxi", learning_worlds.toy_text("Taxi-v4", gamma=0.97, episodes=600, cut=100)),
-        "mountaincar": lambda: Simulated("mountaincar", limit=300, trials=60),
+        "cliff": lambda: Simulated(
+            "cliff", learning_worlds.toy_text("CliffWalking-v1", is_slippery=True, gamma=0.97, episodes=300, cut=100)
+        ),
         "acrobot": lambda: Simulated("acrobot", learning_worlds.Acrobot(), limit=500),
-        "catch": lambda: Simulated("catch", learning_worlds.Catch()),
+        "swing": lambda: Simulated("swing", learning_worlds.Swing()),
+        "forage": lambda: Simulated("forage", learning_worlds.Forage()),
     },
 }
 
