@@ -10,7 +10,7 @@ from offrl.data.dataset import Dataset
 from offrl.training.defaults import has_images, horizon
 from offrl.training.plan import Plan
 from offrl.training.presets import PRESETS
-from offrl.training.runs.run import Run
+from offrl.training.runs.run import CLOSE_TO_LOG, Run
 from offrl.training.situations import situation_counts
 
 Settings = Mapping[str, Any]
@@ -20,10 +20,13 @@ STEPS = (3_000, 25_000)  # The fewest and the most. Between them, a model sees e
 LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
 # Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
 CAUTIONS, TABLE_CAUTIONS = (0.01, 0.03, 0.1), (0.002, 0.005)
-# Images give the first layer many more inputs, and their judge sees less, so the favourite is more cautious.
-IMAGE_LASSOS, IMAGE_CAUTIONS = (0.0012, 0.004), (0.3, 0.03)
-# The log's likeliest action, with values that only break ties. Its layers serve cloning first.
-CLONING: Settings = {"behavior_weight": 1.0, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
+# The fallback keeps to the log's likeliest action, unless a common one is clearly better. Its layers serve cloning.
+CLONING: Settings = {"behavior_weight": CLOSE_TO_LOG, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
+CLONING_CAUTIONS = (CLOSE_TO_LOG, 1.0)
+# Images give the first layer many more inputs. Their judge sees little, so the favourite is as cautious as cloning.
+IMAGE_LASSOS, IMAGE_CAUTIONS = (0.0012, 0.004), (CLOSE_TO_LOG, 0.03, 1.0)
+IMAGE_HOPS = 16  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
+LONGEST_HOP = 6  # The steps in between are the log's, and not the policy's.
 TABLE: Settings = {"algo": "table"}
 MOST_SINGLETONS = 0.05  # The share of steps in a situation that occurs only once, in a log that suits a table.
 # With any of these the user has asked for a network.
@@ -45,18 +48,20 @@ def ways_to_learn(run: Run, data: Dataset) -> list[Settings]:
 
 
 def cloning(run: Run, data: Dataset) -> Settings | None:
-    """None if the user has said how cautious to be."""
-    if _caution_is_given(run):
+    """None if the user has said how cautious to be, and for images, which are cloned best by the other networks."""
+    if _caution_is_given(run) or _has_images(run):
         return None
-    if _has_images(run):  # They are dear, and are cloned best with a lasso.
-        return left_open(run, {**ways_to_learn(run, data)[0], "behavior_weight": 1.0})
     return left_open(run, _usual(run, data) | dict(CLONING))
 
 
 def cautions(run: Run, settings: Settings) -> tuple[float, ...]:
     if _caution_is_given(run):
         return ()
-    return TABLE_CAUTIONS if settings == TABLE else IMAGE_CAUTIONS if _has_images(run) else CAUTIONS
+    if settings == TABLE:
+        return TABLE_CAUTIONS
+    if _has_images(run):
+        return IMAGE_CAUTIONS
+    return CLONING_CAUTIONS if settings.get("behavior_weight") == CLOSE_TO_LOG else CAUTIONS
 
 
 def _caution_is_given(run: Run) -> bool:
@@ -84,11 +89,17 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
 def _usual(run: Run, data: Dataset) -> dict[str, Any]:
     plan, images = run.plan, _has_images(run)
     steps = run.config["steps"] or int(np.clip(round(len(data) / (16 if images else 24), -3), *STEPS))
+    longest = int(data.store.lengths.max())
+    reach, n_step = horizon(plan.gamma, longest), plan.n_step
+    if images and "n_step" not in run.config.given:
+        n_step = int(np.clip(round(min(reach, longest) / IMAGE_HOPS), 1, LONGEST_HOP))
     # Values must travel back over the horizon in far fewer updates than an untuned run makes.
-    polyak = np.clip(5 * horizon(plan.gamma, int(data.store.lengths.max())) / (plan.n_step * steps), 0.03, 0.1)
+    polyak = np.clip(5 * reach / (n_step * steps), 0.03, 0.1)
     usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}
-    usual |= {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3} if images else {"hidden": (64, 64), "lr": 0.004}
-    usual["batch_size"] = 128 if images or len(data) < 200_000 else 256
+    if images:
+        usual |= {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3, "batch_size": 128, "n_step": n_step}
+    else:
+        usual |= {"hidden": (64, 64), "lr": 0.004, "batch_size": 128 if len(data) < 200_000 else 256}
     return usual | ({} if _caution_is_given(run) else {"behavior_weight": cautions(run, usual)[0]})
 
 

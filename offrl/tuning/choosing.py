@@ -12,6 +12,7 @@ from offrl.evaluation.offline.judge import Judge
 from offrl.evaluation.offline.points import Indices, Matrix
 from offrl.training.hardware import threads
 from offrl.tuning.candidates import Settings, cautions, cloning
+from offrl.tuning.screening import Screened
 from offrl.tuning.trials import Trials
 
 DOUBT = 0.5  # Standard errors that are taken off a gain over cloning,
@@ -19,63 +20,69 @@ HURDLE = 1.25  # and off a gain over the favourite.
 TIE = 0.002  # Of the returns' spread. Cloning loses a tie, since it could not be made to act on risk.
 
 
-class Judged(NamedTuple):
+class Entry(NamedTuple):
     settings: Settings
     value: Uncertain
-    score: float  # A lower bound of its gain over cloning or, without that, over the first candidate.
+    doubt: float = DOUBT
+    clones: bool = False
+    score: float = 0.0  # Its lead over cloning or, without that, over the first candidate.
 
 
 class Choice(NamedTuple):
-    judged: list[Judged]
-    chosen: Judged
-    clone: Judged | None
+    judged: list[Entry]
+    chosen: Entry
     flattery: float  # How far the choice is expected to raise an estimate from the same episodes.
 
 
-def choose(trials: Trials, finalists: Sequence[Settings]) -> Choice | None:
+def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
     """None if the judge can value none of them."""
-    run, judge, safe = trials.run, trials.judge, cloning(trials.run, trials.data)
+    run, safe = trials.run, cloning(trials.run, trials.data)
+    # Values that explained nothing are no evidence, so the judge's must be clear.
+    models = [(x.settings, DOUBT if (x.explained or 0) > 0 else HURDLE, False) for x in finalists]
+    models += [] if safe is None else [(safe, HURDLE, True)]
+    answers = trials.answers([settings for settings, *_ in models], trials.folds, "Cloning")
     policies = [
-        (settings if weight is None else {**settings, "behavior_weight": weight}, found.chosen[weight])
-        for settings, found in zip(finalists, trials.answers(finalists, trials.folds, ""), strict=True)
+        (found.chosen[weight], settings if weight is None else {**settings, "behavior_weight": weight}, doubt, clones)
+        for (settings, doubt, clones), found in zip(models, answers, strict=True)
         for weight in cautions(run, settings) or (None,)
         if found
     ]
-    if safe is not None and (copied := trials.answers([safe], trials.folds, "Cloning")[0]):
-        policies.append((safe, copied.chosen[None]))
-    values = valued(judge, [chosen for _, chosen in policies])
-    known = [(settings, value) for (settings, _), value in zip(policies, values, strict=True) if value]
+    values = valued(trials.judge, [chosen for chosen, *_ in policies])
+    known = [Entry(x, y, doubt, clones) for (_, x, doubt, clones), y in zip(policies, values, strict=True) if y]
     if not known:
         return None
-    floor = -TIE * run.architecture.scale
-    clone = Judged(*known.pop(), floor) if known[-1][0] is safe else None
-    points = scores([value for _, value in known], clone.value if clone else None, floor)
-    judged = [Judged(*pair, score) for pair, score in zip(known, points, strict=True)] + ([clone] if clone else [])
-    chosen = max(judged, key=lambda each: each.score)
-    return Choice(judged, chosen, clone, flattery(judged, np.random.default_rng(run.plan.seed)))
+    points = scores(known, -TIE * run.architecture.scale)
+    judged = [entry._replace(score=score) for entry, score in zip(known, points, strict=True)]
+    return Choice(judged, max(judged, key=lambda x: x.score), flattery(judged, np.random.default_rng(run.plan.seed)))
 
 
-def scores(values: Sequence[Uncertain], clone: Uncertain | None, floor: float) -> list[float]:
-    """Lower bounds of the gain over cloning, for candidates in the order of their promise.
+def scores(entries: Sequence[Entry], floor: float) -> list[float]:
+    """Their leads over the first that clones, which scores ``floor``. They are in the order of their promise.
 
-    The first to pass ``floor`` is the favourite. The judge's noise is larger than most differences between good
-    candidates, so a later one's bound is reckoned through the favourite's, and is higher only if it is clearly better.
+    The first to reach ``floor`` is the favourite. The judge's noise is larger than most differences between good
+    candidates, so a later one's lead is reckoned through the favourite's, and is higher only if it is clearly better.
     """
-    found: list[float] = []
-    for index, value in enumerate(values):
-        found.append(0.0 if clone is None else lower_bound(value, clone, DOUBT))
-        if found[-1] >= floor:
-            return found + [found[-1] + value.below + lower_bound(x, value, HURDLE) for x in values[index + 1 :]]
+    found, fallback = list[float](), next((entry for entry in entries if entry.clones), None)
+    favourite: tuple[Uncertain, float] | None = None
+    for entry in entries:
+        if entry is fallback:
+            found.append(floor)
+        elif favourite:
+            found.append(favourite[1] + lead(entry.value, favourite[0], HURDLE))
+        else:
+            found.append(lead(entry.value, fallback.value, entry.doubt) if fallback else 0.0)
+        if not favourite and found[-1] >= floor:
+            favourite = entry.value, found[-1]
     return found
 
 
-def lower_bound(value: Uncertain, other: Uncertain, doubt: float) -> float:
-    """Of the gain over ``other``. It is ``doubt`` standard errors, and all its room for bias, below the estimate."""
+def lead(value: Uncertain, other: Uncertain, doubt: float) -> float:
+    """The gain over ``other`` when each loses all its room for bias, less ``doubt`` standard errors."""
     paired = Uncertain(value.terms - other.terms, abs(value.variance - other.variance))
-    return paired.mean - min(doubt * paired.error, 1e30) - value.below
+    return paired.mean - value.below + other.below - min(doubt * paired.error, 1e30)
 
 
-def flattery(judged: Sequence[Judged], rng: np.random.Generator, draws: int = 4_000) -> float:
+def flattery(judged: Sequence[Entry], rng: np.random.Generator, draws: int = 4_000) -> float:
     """The mean luck of whichever would score highest, if the estimates were drawn again about today's."""
     terms = np.stack([x.value.terms for x in judged])
     spread = np.atleast_2d(np.cov(terms)) / terms.shape[1]

@@ -16,6 +16,7 @@ from offrl.tuning.candidates import TABLE, Settings
 from offrl.tuning.trials import Answers, Trials
 
 CLEARLY = 1.25  # Standard errors behind the leader, at which a network leaves the race.
+TABLE_START = 1.1  # A network goes before the table if it explains this many times as much. A table's fit is exact.
 
 
 class Screened(NamedTuple):
@@ -24,7 +25,7 @@ class Screened(NamedTuple):
     folds: int  # How many it was tried on.
 
 
-def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], list[Settings]]:
+def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], list[Screened]]:
     """All their records, and the finalists, best first: the best network, and the table if there is one."""
     records, racing = {repr(x): Screened(x, None, 0) for x in ways}, list(ways)
     for done in range(1, len(trials.folds) + 1):
@@ -34,14 +35,18 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
             break
         scores = explained(trials, sound, done)
         records |= {repr(x): Screened(x, score.mean, done) for x, score in zip(racing, scores, strict=True)}
-        ranked = sorted(zip(racing, scores, strict=True), key=lambda pair: -pair[1].mean)
+        ranked = sorted(zip(racing, scores, strict=True), key=lambda pair: -_promise(*pair))
         networks = [pair for pair in ranked if pair[0] != TABLE]
         behind = [networks[0][1] - score for _, score in networks]
         close = [x for (x, _), gap in zip(networks, behind, strict=True) if gap.mean <= CLEARLY * gap.error]
         # Of those that the log cannot tell apart, the likeliest beforehand go on.
         kept = sorted(close, key=ways.index)[: 1 if done == len(trials.folds) else math.ceil(len(networks) / 2)]
         racing = [x for x, _ in ranked if x in kept or x == TABLE]
-    return list(records.values()), racing
+    return list(records.values()), [records[repr(x)] for x in racing]
+
+
+def _promise(settings: Settings, score: Uncertain) -> float:
+    return score.mean * (TABLE_START if settings == TABLE and score.mean > 0 else 1)
 
 
 def explained(trials: Trials, answers: Sequence[Answers], folds: int) -> list[Uncertain]:

@@ -63,7 +63,7 @@ def _search(trials: Trials, tunes: bool, prices: bool) -> Run:
                 "Every candidate diverged. Try a lower --lr, and look for extreme values with `offrl inspect`."
             )
         choice = choose(trials, finalists)
-        settings = dict(choice.chosen.settings if choice else finalists[0])
+        settings = dict(choice.chosen.settings if choice else finalists[0].settings)
         tuning = summary(trials.judge, screened, choice, settings)
     if prices:
         budget = priced(trials, settings)

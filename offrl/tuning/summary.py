@@ -22,7 +22,7 @@ def summary(judge: Judge, screened: Sequence[Screened], choice: Choice | None, c
 def _candidates(judge: Judge, choice: Choice) -> list[dict[str, Any]]:
     baseline = judge.baseline(judge.rewards).mean
     return [
-        {"name": _name(x.settings, x is choice.clone), "settings": x.settings, "score": x.score}
+        {"name": _name(x.settings, x.clones), "settings": x.settings, "score": x.score}
         | {"gain": x.value.mean - baseline, "chosen": x is choice.chosen}
         for x in choice.judged
     ]
@@ -30,7 +30,7 @@ def _candidates(judge: Judge, choice: Choice) -> list[dict[str, Any]]:
 
 def _name(settings: Settings, clones: bool) -> str:
     if clones:
-        return "cloning"
+        return f"cloning with behavior weight {settings['behavior_weight']:g}"
     facts = [
         f"{name.replace('_', ' ')} {settings[name]:g}" for name in ("lasso", "behavior_weight") if name in settings
     ]
@@ -43,16 +43,17 @@ def _reason(choice: Choice | None, tried: int) -> str:
     fitted = f"Of {tried} ways to learn, it foresaw best what the actions do in held-out episodes."
     if choice is None:
         return f"The log cannot value the candidates, so the choice is by their fit. {fitted}"
-    chosen, clone = choice.chosen, choice.clone
-    if chosen is clone:
-        return (
-            "Chose cloning, which takes the log's likeliest action: on held-out episodes, "
-            f"none of {len(choice.judged) - 1} bolder candidates was likely to beat it."
-        )
-    named = f"Chose {_name(chosen.settings, False)}"
-    if clone is None:
+    chosen, clones = choice.chosen, [x for x in choice.judged if x.clones]
+    named = f"Chose {_name(chosen.settings, chosen.clones)}"
+    if not clones:
         return f"{named}. {fitted}"
+    if chosen.clones:
+        return (
+            f"{named}, which keeps to the log's likeliest action unless a common one is clearly better: on held-out "
+            f"episodes, none of {len(choice.judged) - len(clones)} bolder candidates was likely to beat it."
+        )
+    gain = chosen.value.mean - clones[0].value.mean
     return (
         f"{named}, from {tried} ways to learn and {len(choice.judged)} judged policies. On held-out episodes it "
-        f"gained {chosen.value.mean - clone.value.mean:.3g} over cloning the log, or {chosen.score:.3g} less its doubt."
+        f"gained {gain:.3g} over cloning the log, or {chosen.score:.3g} with the doubts about both taken off."
     )

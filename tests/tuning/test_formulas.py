@@ -7,7 +7,7 @@ from offrl.errors import ConfigError
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.training.config import Config
 from offrl.training.limit import Limit
-from offrl.tuning.choosing import Judged, flattery, lower_bound, scores
+from offrl.tuning.choosing import Entry, flattery, lead, scores
 from offrl.tuning.pricing import Point, crossing
 from offrl.tuning.screening import effects_explained
 
@@ -21,22 +21,31 @@ def test_the_share_that_the_actions_explain_by_hand():
     assert [x.sum() for x in shares] == pytest.approx([1, 0.75, -3])
 
 
-def test_a_lower_bound_takes_off_paired_noise_and_all_the_room_for_bias():
+def test_a_lead_takes_off_paired_noise_and_the_room_for_bias_of_each():
     shared = 50 * np.roll(SIGNS, 1) * np.resize([1, 1, -1, -1], 10_000)
-    assert lower_bound(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared), 2) == pytest.approx(0.73, abs=1e-3)
+    found = lead(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared, below=0.1), 2)
+    assert found == pytest.approx(1 - 0.25 + 0.1 - 0.02, abs=1e-3)
 
 
 def test_the_favourite_is_the_first_to_beat_cloning_and_only_a_clear_gain_replaces_it():
     other = np.resize([1.0, 1, -1, -1], 10_000)
     values = [Uncertain(2 + SIGNS, below=3), *(Uncertain(1 + SIGNS + x + other) for x in (0.01, 0.02))]
     values.insert(1, Uncertain(1 + SIGNS))
-    assert scores(values, Uncertain(0 * SIGNS), 0) == pytest.approx([-1.005, 0.995, 0.9925, 1.0025], abs=1e-4)
+    entries = [*(Entry({}, value) for value in values), Entry({}, Uncertain(0 * SIGNS), clones=True)]
+    assert scores(entries, 0) == pytest.approx([-1.005, 0.995, 0.9925, 1.0025, 0], abs=1e-4)
 
 
-@pytest.mark.parametrize(("lead", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
-def test_only_a_close_choice_flatters(lead, expected):
+@pytest.mark.parametrize(("doubt", "expected"), [(0.5, [0.005, 0, -0.02]), (1.25, [-0.0025, 0, -0.0025])])
+def test_a_doubted_candidate_leaves_cloning_the_favourite(doubt, expected):
+    entries = [Entry({}, Uncertain(0.01 + SIGNS), doubt), Entry({}, Uncertain(0 * SIGNS), clones=True)]
+    entries.append(Entry({}, Uncertain(0.01 - SIGNS)))
+    assert scores(entries, 0) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
+def test_only_a_close_choice_flatters(gap, expected):
     values = Uncertain(SIGNS), Uncertain(np.resize([1.0, 1, -1, -1], 10_000))
-    judged = [Judged({}, value, score) for value, score in zip(values, (lead, 0), strict=True)]
+    judged = [Entry({}, value, score=score) for value, score in zip(values, (gap, 0), strict=True)]
     assert flattery(judged, np.random.default_rng(0)) == pytest.approx(expected, abs=3e-4)
 
 

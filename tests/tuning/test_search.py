@@ -50,7 +50,7 @@ def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_
     tuning = json.loads(CliRunner().invoke(main, [*flags, "--json"], catch_exceptions=False).stdout)["tuning"]
     (chosen,) = (x for x in tuning["candidates"] if x["chosen"])
     assert chosen["settings"] == tuning["chosen"] and chosen["gain"] == pytest.approx(1.125 - 0.5, abs=0.05)
-    assert "cloning" in [x["name"] for x in tuning["candidates"]]
+    assert "cloning with behavior weight 1" in [x["name"] for x in tuning["candidates"]]
     assert decisions(offrl.load_policy(tmp_path / "a")) == [0, 1, 1, 1] and not (tmp_path / "a" / "search").exists()
     text = CliRunner().invoke(main, [*flags, "--resume", "--tune"]).stdout
     again = text.partition("next time, add: ")[2].splitlines()[0].split()

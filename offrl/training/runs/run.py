@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
 SEEN, FOLDS, SEARCH = "episodes.safetensors", "folds", "search"
+CLOSE_TO_LOG = 0.3  # The behaviour weight from which a policy seldom leaves the log's likeliest action.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,13 +140,9 @@ class Run:
     def serve(self, network: Network, *, risk: str | None = None) -> Policy:
         """``network`` as this run's policy."""
         plan = self.plan if risk is None else replace(self.plan, risk=risk)
-        if (
-            plan.risk != self.plan.risk
-            and "behavior_weight" in self.tuning.get("chosen", ())
-            and plan.behavior_weight >= 1
-        ):
+        if plan.risk != self.plan.risk and self.tuning.get("chosen", {}).get("behavior_weight", 0) >= CLOSE_TO_LOG:
             logger.warning(
-                "%s was tuned to clone the log, so a risk changes few choices. Train with --risk.", self.path
+                "%s was tuned to keep close to the log, so a risk changes few choices. Train with --risk.", self.path
             )
         return RunPolicy(Readout(network, plan_rule(plan)), self)
 
