@@ -81,21 +81,28 @@ def bare(tree, problem, data, seed):
             write_flat(data, folder / "log.h5", encode)
         seconds = command(tree, folder, problem.gamma, seed)
         policy = offrl.load_policy(folder / "run")
+        verdict = judged(policy) if tree == ROOT else {}
     (starts,) = (encode(leaf[data.store.first_rows]) for leaf in data.store.observations.values())
     first, act = policy.readout(given(starts)), acting(policy.readout)
     facts = {"forecast": float(first.q_values.gather(1, first.action[:, None]).mean()), "seconds": seconds}
-    return problem.score(lambda seen: act(encode(seen)))._asdict() | facts | {"chosen": policy.run.tuning.get("chosen")}
+    truth = problem.score(lambda seen: act(encode(seen)))
+    return truth._asdict() | facts | verdict | {"chosen": policy.run.tuning.get("chosen")}
+
+
+def judged(policy):
+    """What a bare ``offrl eval`` says of the gain over the log."""
+    found = offrl.evaluate(policy, held_out=True)
+    return {"verdict": found["verdict"], **dict(zip(("low", "high"), found["gain_interval"], strict=True))}
 
 
 def candidates(data, gamma, seed):
     """Every policy that the search could have chosen, each learnt from the whole log."""
     planned = trained(data, gamma=gamma, steps=1).run
     planned = replace(planned, config=replace(planned.config, given={}))
-    for settings in ways_to_learn(planned, data):
+    for settings in filter(None, [*ways_to_learn(planned, data), cloning(planned, data)]):
         policy = trained(data, gamma=gamma, seed=seed, **settings)
         for weight in cautions(planned, settings):
             yield acting(Readout(policy.readout.network, plan_rule(replace(policy.run.plan, behavior_weight=weight))))
-    yield acting(trained(data, gamma=gamma, seed=seed, **cloning(planned, data)).readout)
 
 
 def measure(name, contender, seed):

@@ -107,7 +107,7 @@ class Subscriptions:
 
 
 class Breakout:
-    gamma, trials, limit = 0.99, 200, 2_000
+    gamma, trials, limit = 0.99, 400, 2_000
 
     def data(self, seed):
         return offrl.load_dataset(ROOT / "benchmarks/data/breakout.h5")

@@ -11,6 +11,8 @@ from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, PolicyInput
 from offrl.training.scales import UNLIMITED
 
+OWN_STEPS, OTHER_STEPS = 1.6, 0.1
+
 
 class Objective(nn.Module):
     """Double Q-learning in scaled units, held near the data by a cloning head, by CQL, or by both."""
@@ -60,6 +62,8 @@ class Objective(nn.Module):
             for head, target in zip(_heads(network), self.bellman(batch, noise), strict=True):
                 kappa = self.kappa if head is network.head else UNLIMITED
                 losses = head.loss(head.picked(features, batch.action, noise), target, noise, kappa)
+                if head is network.mean and network.guide is not None:
+                    losses = losses * self.emphasis(features, batch).view_as(losses)
                 terms.append(compute_reduce(losses, "mean"))
         if "cql" in self.names:
             terms.append(action_cross_entropy(network.preferences(features), batch))
@@ -69,6 +73,15 @@ class Objective(nn.Module):
             terms.append(group_lasso(network.layers.first_weights))
         stacked = torch.stack(terms)
         return (stacked * self.weights).sum(), stacked.detach()
+
+    @torch.no_grad()
+    def emphasis(self, features: Tensor, batch: Batch) -> Tensor:
+        """``[E * B]`` weights for a head that only forecasts: more for the steps that the policy would have taken.
+
+        A fit's errors cancel over all the logged actions, but the policy picks those where they are high.
+        """
+        own = self.rule.choose(self.online, features, batch.before.action_mask) == batch.action
+        return tile(OTHER_STEPS + (OWN_STEPS - OTHER_STEPS) * own.float(), len(features))
 
     @torch.no_grad()
     def bellman(self, batch: Batch, noise: Tensor) -> list[Target]:

@@ -125,6 +125,15 @@ def test_the_guide_chooses_and_alone_has_the_lapses_and_the_price():
     assert (guide.reward.item(), guide.following.item()) == pytest.approx((-6, 0.5 * 8 + 0.5 * 8 / 4))
 
 
+@pytest.mark.parametrize(("guided", "action", "weight"), [(True, 1, 1.6), (True, 0, 0.1), (False, 0, 1), (False, 1, 1)])
+def test_a_mean_that_only_forecasts_is_fitted_chiefly_where_the_policy_acts(guided, action, weight):
+    network = constant([[[0], [0]]], guided=guided, mean_head=True)
+    network = with_means(network, mean=[2.0, 2.0], **({"guide": [0.0, 8.0]} if guided else {}))
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
+    _, terms = objective(batch(action=action, terminated=True), None)
+    assert terms[objective.names.index("mean")] == pytest.approx(weight * 2**2 / 2)
+
+
 def test_risk_keeps_what_the_guide_adds_to_the_mean():
     network = with_means(constant([[[0, 10], [4, 4]]], guided=True), guide=[5.0, 1.0])
     assert Rule(level=0.5).scores(network, torch.zeros(1, 1, 2), None).tolist() == [[0, 1]]
