@@ -30,6 +30,7 @@ import offrl
 from offrl.data.writing import write_dataset
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
+from offrl.training.defaults import is_dear
 from offrl.training.planning import plan_rule
 from offrl.tuning.candidates import cautions, cloning, ways_to_learn
 
@@ -52,11 +53,11 @@ def trained(data, **options):
         return offrl.train(data, folder, folds=0, holdout=0, threads=1, **options)
 
 
-def command(tree, folder, gamma, seed):
+def command(tree, folder, gamma, seed, *more):
     """The CPU seconds of the bare command on ``folder / "log.h5"``, from start to exit."""
     flags = ["--dataset", folder / "log.h5", "--out", folder / "run", "--gamma", str(gamma), "--seed", str(seed)]
     before = os.times()
-    arguments = [sys.executable, "-m", "offrl", "train", *flags, "--threads", "1", "--device", "cpu"]
+    arguments = [sys.executable, "-m", "offrl", "train", *flags, *more, "--threads", "1", "--device", "cpu"]
     subprocess.run(arguments, env=importing_from(tree), check=True, capture_output=True)
     return round(sum(os.times()[2:4]) - sum(before[2:4]), 1)
 
@@ -71,7 +72,12 @@ def write_flat(data, path, encode):
 
 
 def bare(tree, problem, data, seed):
-    """The release cannot read categories, so there it gets the peers' numbers."""
+    """The release cannot read categories, so there it gets the peers' numbers.
+
+    Only the first seed is timed and judged. The others spare the verdict's folds, which leave the policy as it is.
+    """
+    whole = not seed or tree != ROOT
+    sparing = () if whole or is_dear(data, None) else ("--folds", "0", "--holdout", "0")
     encode = peers.encoder(data) if tree != ROOT and data.schema.leaves[0].is_mixed else np.asarray
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -79,14 +85,15 @@ def bare(tree, problem, data, seed):
             write_dataset(data, folder / "log.h5")
         else:
             write_flat(data, folder / "log.h5", encode)
-        seconds = command(tree, folder, problem.gamma, seed)
+        seconds = command(tree, folder, problem.gamma, seed, *sparing)
         policy = offrl.load_policy(folder / "run")
-        verdict = judged(policy) if tree == ROOT else {}
+        facts = {"seconds": seconds} if whole else {}
+        facts |= judged(policy) if whole and tree == ROOT else {}
     (starts,) = (encode(leaf[data.store.first_rows]) for leaf in data.store.observations.values())
     first, act = policy.readout(given(starts)), acting(policy.readout)
-    facts = {"forecast": float(first.q_values.gather(1, first.action[:, None]).mean()), "seconds": seconds}
+    facts["forecast"] = float(first.q_values.gather(1, first.action[:, None]).mean())
     truth = problem.score(lambda seen: act(encode(seen)))
-    return truth._asdict() | facts | verdict | {"chosen": policy.run.tuning.get("chosen")}
+    return truth._asdict() | facts | {"chosen": policy.run.tuning.get("chosen")}
 
 
 def judged(policy):

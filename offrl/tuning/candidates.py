@@ -25,8 +25,8 @@ CLONING: Settings = {"behavior_weight": CLOSE_TO_LOG, "cloning_weight": 10.0, "l
 CLONING_CAUTIONS = (CLOSE_TO_LOG, 1.0)
 # Images give the first layer many more inputs. Their judge sees little, so the favourite is as cautious as cloning.
 IMAGE_LASSOS, IMAGE_CAUTIONS = (0.0012, 0.004), (CLOSE_TO_LOG, 0.03, 1.0)
-IMAGE_HOPS = 16  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
-LONGEST_HOP = 6  # The steps in between are the log's, and not the policy's.
+IMAGE_HOPS = 20  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
+LONGEST_HOP = 5  # The steps in between are the log's, and not the policy's.
 TABLE: Settings = {"algo": "table"}
 MOST_SINGLETONS = 0.05  # The share of steps in a situation that occurs only once, in a log that suits a table.
 # With any of these the user has asked for a network.
@@ -88,7 +88,7 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
 
 def _usual(run: Run, data: Dataset) -> dict[str, Any]:
     plan, images = run.plan, _has_images(run)
-    steps = run.config["steps"] or int(np.clip(round(len(data) / (16 if images else 24), -3), *STEPS))
+    steps = run.config["steps"] or int(np.clip(round(len(data) / (11 if images else 24), -3), *STEPS))
     longest = int(data.store.lengths.max())
     reach, n_step = horizon(plan.gamma, longest), plan.n_step
     if images and "n_step" not in run.config.given:
@@ -97,7 +97,14 @@ def _usual(run: Run, data: Dataset) -> dict[str, Any]:
     polyak = np.clip(5 * reach / (n_step * steps), 0.03, 0.1)
     usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}
     if images:
-        usual |= {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3, "batch_size": 128, "n_step": n_step}
+        usual |= {
+            "hidden": (128,),
+            "lr": 0.002,
+            "cloning_weight": 0.3,
+            "batch_size": 64,
+            "n_step": n_step,
+            "ensemble": 3,
+        }
     else:
         usual |= {"hidden": (64, 64), "lr": 0.004, "batch_size": 128 if len(data) < 200_000 else 256}
     return usual | ({} if _caution_is_given(run) else {"behavior_weight": cautions(run, usual)[0]})

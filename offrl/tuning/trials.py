@@ -83,8 +83,10 @@ class Trials:
         return [_joined([self._answers[key] for key in row], order) for row in keys]
 
     def _member(self, settings: Settings, fold: int) -> Member:
-        """It learns no quantiles, unless it acts on them."""
+        """It learns no quantiles, unless it acts on them, and is no ensemble, unless one was asked for."""
         run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
+        if not run.config.given.keys() & {"ensemble", "pessimism"}:
+            plan = replace(plan, ensemble=1)
         if plan.algo == "table":
             plan = replace(plan, quantiles=1)
         elif plan.risk == "mean":
