@@ -1,9 +1,9 @@
 """The default train and a bare eval, against the true value of the policy that is served.
 
-    python benchmarks/cross_fitting.py subscriptions|problems|lunarlander|speed [--logs 5]
+    python benchmarks/cross_fitting.py subscriptions|lunarlander|speed [--logs 5]
 
 subscriptions: the business table, with a rule as a column and with next month's export.
-problems: short training on each problem of the reporting half. lunarlander: four of the release's policies.
+lunarlander: four of the release's policies.
 speed: the command's CPU time, by the number of rows. Runs are kept under ``build/verdicts``.
 """
 
@@ -17,7 +17,7 @@ import sys
 import numpy as np
 import torch
 from harness import RESULTS, record, table
-from problems import CACHE, HALVES, LANDERS, Problem
+from problems import CACHE, LANDERS, Problem
 
 import offrl
 from offrl.evaluation.offline import Judge, assess
@@ -66,18 +66,6 @@ def subscriptions(folder, logs):
             yield row("refreshed 0", offrl.evaluate(policy, data=export(recipe, folder / "next.csv", seed, 25)), truth)
 
 
-def problems(folder, logs):
-    each = [Problem(name) for name in HALVES["reporting"]]
-    for seed in range(logs):
-        for problem in each:
-            data = problem.log(f"folds {seed}", chances=seed % 2 == 0)
-            policy = offrl.train(
-                data, folder / f"{problem.name}{seed}", gamma=problem.world.gamma, steps=1_000, resume=True
-            )
-            truth = problem.measure(problem.acting(policy), share=0.3)["value"] - problem.truth["covered"]["value"]
-            yield row(f"{problem.name} {seed}", offrl.evaluate(policy, data=data), truth)
-
-
 def lunarlander(_, logs):
     problem = Problem("lunarlander")
     policies, logger = {role: problem.run(role) for role in LANDERS}, problem.truth["covered"]["value"]
@@ -106,7 +94,7 @@ def speed(folder, _):
 
 
 def main():
-    parts = {part.__name__: part for part in (subscriptions, problems, lunarlander, speed)}
+    parts = {part.__name__: part for part in (subscriptions, lunarlander, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=list(parts))
     parser.add_argument("--logs", type=int, default=5)

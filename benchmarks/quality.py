@@ -23,7 +23,8 @@ import numpy as np
 import peers
 import torch
 from filelock import FileLock
-from harness import RESULTS, ROOT, importing_from, record, release_tree, table
+from harness import RESULTS, ROOT, importing_from, record, release_tree
+from quality_marks import PEERS, summary
 from tasks import HALVES, task
 
 import offrl
@@ -35,7 +36,6 @@ from offrl.training.planning import plan_rule
 from offrl.tuning.candidates import cautions, cloning, ways_to_learn
 
 PATH = RESULTS / "quality.json"
-PEERS = ("lightgbm", "cql", "bcq")
 CONTENDERS = ("logger", "default", "cloning", *PEERS, "hindsight", "release")
 
 
@@ -131,45 +131,6 @@ def measure(name, contender, seed):
         options = {key: ast.literal_eval(value) for key, value in (pair.split("=") for pair in text.split())}
         policies = [acting(trained(data, gamma=gamma, seed=seed, **options).readout)]
     return [problem.score(policy)._asdict() for policy in policies]
-
-
-def best(runs):
-    """Over the seeds, the mean score of the setting that is best in hindsight, and its standard error."""
-    scores = np.array([[setting["score"] for setting in run] for run in runs.values()])
-    own = scores[:, scores.mean(0).argmax()]
-    between = own.std(ddof=1) / len(own) ** 0.5 if len(own) > 1 else 0
-    return own.mean(), max(between, next(iter(runs.values()))[0]["error"])
-
-
-def summary(cells):
-    """The table of scores, and the marks that the default is held to."""
-    names = [name for half in HALVES.values() for name in half if "default" in cells.get(name, {})]
-    contenders = list(dict.fromkeys([*CONTENDERS, *(who for name in names for who in cells[name])]))
-    rows, marks = [], {"safe": [], "level with the best peer": [], "true forecast": []}
-    for name in names:
-        found, runs = {who: best(runs) for who, runs in cells[name].items()}, cells[name]["default"]
-        (own, error), mean = found["default"], lambda key, runs=runs: np.mean([run[0][key] for run in runs.values()])
-        for mark, others in ("safe", ("logger", "cloning")), ("level with the best peer", PEERS):
-            if rivals := [found[who] for who in others if who in found]:
-                marks[mark].append((name, own >= max(rivals)[0] - 2 * np.hypot(error, max(rivals)[1])))
-        allowed = 0.1 * max(abs(mean("value")), mean("spread"))
-        marks["true forecast"].append((name, abs(mean("forecast") - mean("value")) <= allowed))
-        taken = cost = ""
-        if {"hindsight", "logger"} <= found.keys():
-            taken = f"{(own - found['logger'][0]) / (found['hindsight'][0] - found['logger'][0]):.0%}"
-        if old := cells[name].get("release"):
-            cost = f"{mean('seconds') / np.mean([run[0]['seconds'] for run in old.values()]):.1f}"
-        scores = [f"{found[who][0]:.3g}" if who in found else "" for who in contenders]
-        scores[1] += f" ± {error:.2g}"
-        rows.append(
-            [name, *scores, taken, f"{mean('forecast'):.3g} / {mean('value'):.3g}", f"{mean('seconds'):.0f}", cost]
-        )
-    lines = [
-        f"{mark}: {sum(x for _, x in found)} of {len(found)}. Not: {', '.join(name for name, x in found if not x)}"
-        for mark, found in marks.items()
-    ]
-    header = ["", *contenders, "gain taken", "forecast / truth", "CPU s", "over the release's"]
-    return "\n".join([table(header, rows), "", *lines])
 
 
 def recorded():

@@ -85,7 +85,7 @@ class Trials:
     def _member(self, settings: Settings, fold: int) -> Member:
         """It learns no quantiles, unless it acts on them, and is no ensemble, unless one was asked for."""
         run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
-        if not run.config.given.keys() & {"ensemble", "pessimism"}:
+        if "ensemble" not in run.config.given:
             plan = replace(plan, ensemble=1)
         if plan.algo == "table":
             plan = replace(plan, quantiles=1)

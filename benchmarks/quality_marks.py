@@ -1,0 +1,105 @@
+"""The tables of ``quality.py``, and the marks that the default is held to.
+
+A task's *cell* holds, for each contender and seed, a result for each of the contender's settings.
+"""
+
+import numpy as np
+from harness import table
+from tasks import HALVES
+
+PEERS = ("lightgbm", "cql", "bcq")
+
+
+def best(runs):
+    """Over the seeds, the mean score of the setting that is best in hindsight, and its standard error."""
+    scores = np.array([[setting["score"] for setting in run] for run in runs.values()])
+    own = scores[:, scores.mean(0).argmax()]
+    between = own.std(ddof=1) / len(own) ** 0.5 if len(own) > 1 else 0
+    return own.mean(), max(between, next(iter(runs.values()))[0]["error"])
+
+
+def mean(runs, key):
+    return np.mean([run[0][key] for run in runs.values() if key in run[0]])
+
+
+def level(cell, others):
+    """Whether the default is within two standard errors of the best of them, or above it."""
+    (own, error), (theirs, noise) = best(cell["default"]), max(best(cell[who]) for who in others if who in cell)
+    return own >= theirs - 2 * np.hypot(error, noise)
+
+
+def forecasts_truly(cell):
+    forecast, value, spread = (mean(cell["default"], key) for key in ("forecast", "value", "spread"))
+    return abs(forecast - value) <= 0.1 * max(abs(value), spread)
+
+
+def true_gain(cell):
+    """Of the policy that was judged."""
+    return cell["default"]["0"][0]["value"] - mean(cell["logger"], "value")
+
+
+def holds(cell):
+    (judged,) = cell["default"]["0"]
+    return judged["low"] <= true_gain(cell) <= judged["high"]
+
+
+def gain_taken(cell):
+    """On the logs that the candidates were trained on."""
+    own = {seed: run for seed, run in cell["default"].items() if seed in cell["hindsight"]}
+    logger = mean(cell["logger"], "score")
+    return (best(own)[0] - logger) / (best(cell["hindsight"])[0] - logger)
+
+
+def cost(cell):
+    return mean(cell["default"], "seconds") / mean(cell["release"], "seconds")
+
+
+# Each needs the results of one of those contenders.
+MARKS = {
+    "no worse than the logger and cloning": (("cloning",), lambda cell: level(cell, ("logger", "cloning"))),
+    "level with the best peer": (PEERS, lambda cell: level(cell, PEERS)),
+    "85% of the best candidate's gain": (("hindsight",), lambda cell: gain_taken(cell) >= 0.85),
+    "true forecast": (("default",), forecasts_truly),
+    "the interval holds the gain": (("default",), holds),
+    "at most 2.5 times the release's time": (("release",), lambda cell: cost(cell) <= 2.5),
+}
+
+
+def scores(cells):
+    contenders = ["logger", "cloning", *PEERS, "release", "hindsight"]
+    contenders = list(dict.fromkeys([*contenders, *(who for cell in cells.values() for who in cell)]))
+    contenders.remove("default")
+    rows = [
+        [
+            f"`{name}`",
+            *(f"{best(cell[who])[0]:.4g}" if who in cell else "" for who in contenders),
+            "{:.4g} ± {:.2g}".format(*best(cell["default"])),
+            f"{gain_taken(cell):.0%}" if "hindsight" in cell else "",
+        ]
+        for name, cell in cells.items()
+    ]
+    return table(["task", *contenders, "default", "gain taken"], rows)
+
+
+def claims(cells):
+    rows = []
+    for name, cell in cells.items():
+        runs, (judged,) = cell["default"], cell["default"]["0"]
+        forecast = f"{mean(runs, 'forecast'):.4g} / {mean(runs, 'value'):.4g}"
+        interval = f"{judged['low']:.3g} to {judged['high']:.3g}"
+        times = [f"{judged['seconds']:.0f}", f"{cost(cell):.1f}" if "release" in cell else ""]
+        rows.append([f"`{name}`", forecast, judged["verdict"], interval, f"{true_gain(cell):.3g}", *times])
+    return table(["task", "forecast / truth", "verdict", "interval", "true gain", "CPU s", "over the release's"], rows)
+
+
+def summary(recorded):
+    names = [name for half in HALVES.values() for name in half]
+    cells = {name: recorded[name] for name in names if {"default", "logger"} <= recorded.get(name, {}).keys()}
+    if not cells:
+        return "The tables need the default's results and the logger's."
+    lines = []
+    for mark, (needed, meets) in MARKS.items():
+        met = {name: meets(cell) for name, cell in cells.items() if cell.keys() & set(needed)}
+        missed = ", ".join(name for name in met if not met[name])
+        lines.append(f"{mark}: {sum(met.values())} of {len(met)}." + f" Not: {missed}" * bool(missed))
+    return "\n\n".join([scores(cells), claims(cells), "\n".join(lines)])
