@@ -69,15 +69,11 @@ def scores(cells):
     contenders = ["logger", "cloning", *PEERS, "release", "hindsight"]
     contenders = list(dict.fromkeys([*contenders, *(who for cell in cells.values() for who in cell)]))
     contenders.remove("default")
-    rows = [
-        [
-            f"`{name}`",
-            *(f"{best(cell[who])[0]:.4g}" if who in cell else "" for who in contenders),
-            "{:.4g} ± {:.2g}".format(*best(cell["default"])),
-            f"{gain_taken(cell):.0%}" if "hindsight" in cell else "",
-        ]
-        for name, cell in cells.items()
-    ]
+    rows = []
+    for name, cell in cells.items():
+        others = [f"{best(cell[who])[0]:.4g}" if who in cell else "" for who in contenders]
+        taken = f"{gain_taken(cell):.0%}" if "hindsight" in cell else ""
+        rows.append([f"`{name}`", *others, "{:.4g} ± {:.2g}".format(*best(cell["default"])), taken])
     return table(["task", *contenders, "default", "gain taken"], rows)
 
 

@@ -89,10 +89,11 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
 def _usual(run: Run, data: Dataset) -> dict[str, Any]:
     plan, images = run.plan, _has_images(run)
     steps = run.config["steps"] or int(np.clip(round(len(data) / (11 if images else 24), -3), *STEPS))
-    longest = int(data.store.lengths.max())
-    reach, n_step = horizon(plan.gamma, longest), plan.n_step
+    reach, n_step = horizon(plan.gamma, int(data.store.lengths.max())), plan.n_step
     if images and "n_step" not in run.config.given:
-        n_step = int(np.clip(round(min(reach, longest) / IMAGE_HOPS), 1, LONGEST_HOP))
+        n_step = int(
+            np.clip(round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS), 1, LONGEST_HOP)
+        )
     # Values must travel back over the horizon in far fewer updates than an untuned run makes.
     polyak = np.clip(5 * reach / (n_step * steps), 0.03, 0.1)
     usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}

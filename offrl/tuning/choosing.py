@@ -1,4 +1,4 @@
-"""The second round: one judge values each finalist at each caution, beside cloning, and a lower bound chooses."""
+"""The second round: one judge values each finalist at each caution, beside cloning, and lower bounds choose."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.judge import Judge
 from offrl.evaluation.offline.points import Indices, Matrix
 from offrl.training.hardware import threads
+from offrl.training.runs.run import CLOSE_TO_LOG
 from offrl.tuning.candidates import Settings, cautions, cloning
 from offrl.tuning.screening import Screened
 from offrl.tuning.trials import Trials
@@ -24,8 +25,11 @@ class Entry(NamedTuple):
     settings: Settings
     value: Uncertain
     doubt: float = DOUBT
-    clones: bool = False
     score: float = 0.0  # Its lead over cloning or, without that, over the first candidate.
+
+    @property
+    def clones(self) -> bool:
+        return bool(self.settings.get("behavior_weight", 0) >= CLOSE_TO_LOG)
 
 
 class Choice(NamedTuple):
@@ -38,17 +42,19 @@ def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
     """None if the judge can value none of them."""
     run, safe = trials.run, cloning(trials.run, trials.data)
     # Values that explained nothing are no evidence, so the judge's must be clear.
-    models = [(x.settings, DOUBT if (x.explained or 0) > 0 else HURDLE, False) for x in finalists]
-    models += [] if safe is None else [(safe, HURDLE, True)]
-    answers = trials.answers([settings for settings, *_ in models], trials.folds, "Cloning")
+    models = [(x.settings, DOUBT if (x.explained or 0) > 0 else HURDLE) for x in finalists]
+    models += [] if safe is None else [(safe, HURDLE)]
+    answers = trials.answers([settings for settings, _ in models], trials.folds, "Cloning")
     policies = [
-        (found.chosen[weight], settings if weight is None else {**settings, "behavior_weight": weight}, doubt, clones)
-        for (settings, doubt, clones), found in zip(models, answers, strict=True)
+        (found.chosen[weight], settings if weight is None else {**settings, "behavior_weight": weight}, doubt)
+        for (settings, doubt), found in zip(models, answers, strict=True)
         for weight in cautions(run, settings) or (None,)
         if found
     ]
     values = valued(trials.judge, [chosen for chosen, *_ in policies])
-    known = [Entry(x, y, doubt, clones) for (_, x, doubt, clones), y in zip(policies, values, strict=True) if y]
+    known = [
+        Entry(settings, value, doubt) for (_, settings, doubt), value in zip(policies, values, strict=True) if value
+    ]
     if not known:
         return None
     points = scores(known, -TIE * run.architecture.scale)

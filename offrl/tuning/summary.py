@@ -40,20 +40,23 @@ def _name(settings: Settings, clones: bool) -> str:
 
 
 def _reason(choice: Choice | None, tried: int) -> str:
-    fitted = f"Of {tried} ways to learn, it foresaw best what the actions do in held-out episodes."
+    fitted = (
+        f"Of {tried} ways to learn, none was clearly better at foreseeing what the actions do in held-out episodes."
+    )
     if choice is None:
         return f"The log cannot value the candidates, so the choice is by their fit. {fitted}"
     chosen, clones = choice.chosen, [x for x in choice.judged if x.clones]
     named = f"Chose {_name(chosen.settings, chosen.clones)}"
     if not clones:
-        return f"{named}. {fitted}"
+        judged = f"On held-out episodes, it scored the higher of {len(choice.judged)} finalists."
+        return f"{named}. {fitted if len(choice.judged) == 1 else judged}"
     if chosen.clones:
         return (
             f"{named}, which keeps to the log's likeliest action unless a common one is clearly better: on held-out "
-            f"episodes, none of {len(choice.judged) - len(clones)} bolder candidates was likely to beat it."
+            "episodes, no bolder candidate scored as high."
         )
     gain = chosen.value.mean - clones[0].value.mean
     return (
         f"{named}, from {tried} ways to learn and {len(choice.judged)} judged policies. On held-out episodes it "
-        f"gained {gain:.3g} over cloning the log, or {chosen.score:.3g} with the doubts about both taken off."
+        f"gained {gain:.3g} over cloning the log, and scored {chosen.score:.3g} once noise and bias were counted."
     )

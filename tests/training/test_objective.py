@@ -134,6 +134,13 @@ def test_a_mean_that_only_forecasts_is_fitted_chiefly_where_the_policy_acts(guid
     assert terms[objective.names.index("mean")] == pytest.approx(weight * 2**2 / 2)
 
 
+def test_every_member_stresses_the_same_rows():
+    network = with_means(constant([[[0], [0]]] * 2, guided=True, mean_head=True), guide=[0.0, 8.0])
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
+    weights = objective.emphasis(torch.zeros(2, 3, 2), batch()._replace(action=tensor([1, 0, 0])))
+    assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1] * 2)
+
+
 def test_risk_keeps_what_the_guide_adds_to_the_mean():
     network = with_means(constant([[[0, 10], [4, 4]]], guided=True), guide=[5.0, 1.0])
     assert Rule(level=0.5).scores(network, torch.zeros(1, 1, 2), None).tolist() == [[0, 1]]

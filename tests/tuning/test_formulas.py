@@ -7,6 +7,7 @@ from offrl.errors import ConfigError
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.training.config import Config
 from offrl.training.limit import Limit
+from offrl.tuning.candidates import CLONING
 from offrl.tuning.choosing import Entry, flattery, lead, scores
 from offrl.tuning.pricing import Point, crossing
 from offrl.tuning.screening import effects_explained
@@ -31,13 +32,13 @@ def test_the_favourite_is_the_first_to_beat_cloning_and_only_a_clear_gain_replac
     other = np.resize([1.0, 1, -1, -1], 10_000)
     values = [Uncertain(2 + SIGNS, below=3), *(Uncertain(1 + SIGNS + x + other) for x in (0.01, 0.02))]
     values.insert(1, Uncertain(1 + SIGNS))
-    entries = [*(Entry({}, value) for value in values), Entry({}, Uncertain(0 * SIGNS), clones=True)]
+    entries = [*(Entry({}, value) for value in values), Entry(CLONING, Uncertain(0 * SIGNS))]
     assert scores(entries, 0) == pytest.approx([-1.005, 0.995, 0.9925, 1.0025, 0], abs=1e-4)
 
 
 @pytest.mark.parametrize(("doubt", "expected"), [(0.5, [0.005, 0, -0.02]), (1.25, [-0.0025, 0, -0.0025])])
 def test_a_doubted_candidate_leaves_cloning_the_favourite(doubt, expected):
-    entries = [Entry({}, Uncertain(0.01 + SIGNS), doubt), Entry({}, Uncertain(0 * SIGNS), clones=True)]
+    entries = [Entry({}, Uncertain(0.01 + SIGNS), doubt), Entry(CLONING, Uncertain(0 * SIGNS))]
     entries.append(Entry({}, Uncertain(0.01 - SIGNS)))
     assert scores(entries, 0) == pytest.approx(expected, abs=1e-4)
 

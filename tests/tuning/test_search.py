@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -11,10 +12,11 @@ import torch
 from click.testing import CliRunner
 
 import offrl
+from offrl.evaluation.offline.intervals import Uncertain
 from offrl.training.loop import Loop
 from offrl.training.signals import Request
 from offrl.training.world import World
-from offrl.tuning import candidates, pricing, search, trials
+from offrl.tuning import candidates, choosing, pricing, screening, search, trials
 from offrl_cli.main import main
 from tests.logs import random_log
 
@@ -79,10 +81,54 @@ def test_a_stopped_search_goes_on_to_the_same_weights_and_never_makes_an_environ
     np.testing.assert_array_equal(resumed.q_values(np.arange(5)), whole.q_values(np.arange(5)))
 
 
-def test_cloning_is_chosen_where_the_values_mislead(tmp_path, monkeypatch):
+def test_cloning_is_chosen_where_the_values_mislead(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(candidates, "LASSOS", (1e4,))  # They are blind to the kind, and so would offer to all.
     policy = train(offers(usual=np.where(np.arange(4_000) % 4, 0.9, 0.1)), tmp_path, lr=0.03)
     assert policy.run.tuning["reason"].startswith("Chose cloning") and decisions(policy) == [0, 1, 1, 1]
+    offrl.load_policy(tmp_path, risk="cvar:0.25")
+    assert "tuned to keep close to the log" in caplog.text
+
+
+def planned(data, folder, **options):
+    run = offrl.train(data, folder, steps=1, folds=0, holdout=0, **options).run
+    return replace(run, config=replace(run.config, given=options))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "n_step"),
+    [([100] * 2, {}, 5), ([100] * 2, {"gamma": 0.975}, 2), ([8] * 20 + [100], {}, 1), ([100] * 2, {"n_step": 3}, None)],
+)
+def test_images_hop_over_a_twentieth_of_the_usual_horizon(tmp_path, lengths, options, n_step):
+    ends = np.isin(np.arange(sum(lengths)), np.cumsum(lengths) - 1)
+    frames = np.random.default_rng(0).random((len(ends), 5, 5, 1)) < 0.5
+    data = offrl.Dataset.from_arrays(observations=frames, actions=ends * 1, rewards=ends * 1.0, terminals=ends)
+    assert candidates.ways_to_learn(planned(data, tmp_path, **options), data)[0].get("n_step") == n_step
+
+
+def test_an_image_network_is_its_own_fallback_and_an_ensemble_only_when_it_is_served(tmp_path, monkeypatch):
+    monkeypatch.setattr(candidates, "STEPS", (2, 2))
+    sizes, begin = [], trials.Trial.begin
+    monkeypatch.setattr(trials.Trial, "begin", lambda x, **how: (sizes.append(x.run.plan.ensemble), begin(x, **how)))
+    run = offrl.train(random_log(shape=(5, 5, 1), dtype="bool"), tmp_path, threads=1).run
+    assert set(sizes) == {1} and run.plan.ensemble == 3
+    assert run.tuning["candidates"][0]["name"] == "cloning with behavior weight 0.3"
+
+
+@pytest.mark.parametrize(
+    ("shares", "order", "doubts"),
+    [((0.105, 0.1), "tn", [0.5, 0.5]), ((0.115, 0.1), "nt", [0.5, 0.5]), ((-0.1, 0.1), "tn", [0.5, 1.25])],
+)
+def test_a_table_has_a_head_start_and_values_that_explain_nothing_are_doubted(
+    tmp_path, monkeypatch, shares, order, doubts
+):
+    monkeypatch.setattr(screening, "explained", lambda *_: [Uncertain(np.full(9, share)) for share in shares])
+    data = random_log(shape=(), dtype="int64", rows=600)
+    run = planned(data, tmp_path, behavior_weight=0.1)
+    tried = trials.Trials(run, data, World(torch.device("cpu")), Request(), quiet=True)
+    tried.folds, tried.fold_at[:] = range(1), 0  # One round, so the shares keep their order.
+    _, finalists = screening.screen(tried, [{"steps": 1}, candidates.TABLE])
+    assert "".join("t" if x.settings == candidates.TABLE else "n" for x in finalists) == order
+    assert [x.doubt for x in choosing.choose(tried, finalists).judged] == doubts
 
 
 def test_steps_or_few_episodes_mean_no_search(tmp_path):

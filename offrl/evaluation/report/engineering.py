@@ -108,7 +108,7 @@ def drift(found: Findings) -> Element | None:
 def tuning(found: Findings) -> Element | None:
     if not (search := found.run.tuning):
         return None
-    heads = ("Candidate", "Gain over the log", "Over cloning, at least", "")
+    heads = ("Candidate", "Gain over the log", "Score, after noise and bias", "")
     rows = [
         (
             x["name"],
