@@ -1,6 +1,7 @@
 """The second round: one judge values each finalist at each caution, beside cloning, and lower bounds choose."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -69,16 +70,18 @@ def scores(entries: Sequence[Entry], floor: float) -> list[float]:
     candidates, so a later one's lead is reckoned through the favourite's, and is higher only if it is clearly better.
     """
     found, fallback = list[float](), next((entry for entry in entries if entry.clones), None)
-    favourite: tuple[Uncertain, float] | None = None
+    favourite: Entry | None = None
     for entry in entries:
         if entry is fallback:
             found.append(floor)
         elif favourite:
-            found.append(favourite[1] + lead(entry.value, favourite[0], HURDLE))
+            # Doubt about cloning is no evidence for a bolder policy that was not expected to beat it.
+            held = replace(favourite.value, below=0) if favourite.clones and not entry.clones else favourite.value
+            found.append(favourite.score + lead(entry.value, held, HURDLE))
         else:
             found.append(lead(entry.value, fallback.value, entry.doubt) if fallback else 0.0)
         if not favourite and found[-1] >= floor:
-            favourite = entry.value, found[-1]
+            favourite = entry._replace(score=found[-1])
     return found
 
 

@@ -43,6 +43,11 @@ def test_a_doubted_candidate_leaves_cloning_the_favourite(doubt, expected):
     assert scores(entries, 0) == pytest.approx(expected, abs=1e-4)
 
 
+def test_doubt_about_cloning_does_not_help_a_bolder_candidate_behind_it():
+    entries = [Entry(x, Uncertain(SIGNS, below=room)) for x, room in ((CLONING, 3), ({}, 1), (dict(CLONING), 1))]
+    assert scores(entries, 0) == pytest.approx([0, -1, 2])
+
+
 @pytest.mark.parametrize(("gap", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
 def test_only_a_close_choice_flatters(gap, expected):
     values = Uncertain(SIGNS), Uncertain(np.resize([1.0, 1, -1, -1], 10_000))
