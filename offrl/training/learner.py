@@ -68,6 +68,7 @@ class Learner:
             cloning_weight=plan.cloning_weight,
             lasso=plan.lasso,
             lapse=plan.lapse,
+            emphasis=plan.emphasis,
             price=plan.price,
             bfloat16=plan.precision == "bfloat16",
         )

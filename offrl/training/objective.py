@@ -32,12 +32,14 @@ class Objective(nn.Module):
         cloning_weight: float = 1.0,
         lasso: float = 0.0,
         lapse: float = 0.0,
+        emphasis: bool = False,
         price: float = 0.0,
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
         self.online, self.target, self.rule = online, target, rule
         self.kappa, self.autocast = kappa, bfloat16
+        self.emphatic = emphasis and online.guide is not None  # Without a guide, the mean chooses the actions.
         weights = {
             "bellman": 1.0 if online.head else 0,
             "mean": 1.0 if online.mean else 0,
@@ -62,7 +64,7 @@ class Objective(nn.Module):
             for head, target in zip(_heads(network), self.bellman(batch, noise), strict=True):
                 kappa = self.kappa if head is network.head else UNLIMITED
                 losses = head.loss(head.picked(features, batch.action, noise), target, noise, kappa)
-                if head is network.mean and network.guide is not None:
+                if head is network.mean and self.emphatic:
                     losses = losses * self.emphasis(features, batch).view_as(losses)
                 terms.append(compute_reduce(losses, "mean"))
         if "cql" in self.names:

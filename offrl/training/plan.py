@@ -40,6 +40,7 @@ class Plan:
     behavior_weight: float = option(MISSING, float, "Preference for the log's likely actions.")
     cloning_weight: float = option(0.02, float, "Weight of the loss that learns the log's likely actions.", 1e-9)
     lapse: float = option(0.0, float, "Plan as if this share of later steps will act as the log did.", 0, 1)
+    emphasis: bool = option(False, bool, "With --lapse or --limit, fit the mean chiefly where the policy acts.")
     lasso: float = option(0.0, float, "Penalty on each input's weights, which silences idle features.")
     mean_head: bool = option(MISSING, bool, "Learn the mean apart from the quantiles, which miss rare outcomes.")
     cql_weight: float = option(0.0, float, "Weight of the CQL penalty.")

@@ -96,7 +96,8 @@ def _usual(run: Run, data: Dataset) -> dict[str, Any]:
         )
     # Values must travel back over the horizon in far fewer updates than an untuned run makes.
     polyak = np.clip(5 * reach / (n_step * steps), 0.03, 0.1)
-    usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "cloning_weight": 0.1}
+    usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False}
+    usual |= {"lapse": 0.5, "emphasis": True, "cloning_weight": 0.1}
     if images:
         usual |= {
             "hidden": (128,),

@@ -129,7 +129,7 @@ def test_the_guide_chooses_and_alone_has_the_lapses_and_the_price():
 def test_a_mean_that_only_forecasts_is_fitted_chiefly_where_the_policy_acts(guided, action, weight):
     network = constant([[[0], [0]]], guided=guided, mean_head=True)
     network = with_means(network, mean=[2.0, 2.0], **({"guide": [0.0, 8.0]} if guided else {}))
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
+    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0, emphasis=True)
     _, terms = objective(batch(action=action, terminated=True), None)
     assert terms[objective.names.index("mean")] == pytest.approx(weight * 2**2 / 2)
 

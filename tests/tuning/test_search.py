@@ -110,7 +110,7 @@ def test_an_image_network_is_its_own_fallback_and_an_ensemble_only_when_it_is_se
     sizes, begin = [], trials.Trial.begin
     monkeypatch.setattr(trials.Trial, "begin", lambda x, **how: (sizes.append(x.run.plan.ensemble), begin(x, **how)))
     run = offrl.train(random_log(shape=(5, 5, 1), dtype="bool"), tmp_path, threads=1).run
-    assert set(sizes) == {1} and run.plan.ensemble == 3
+    assert set(sizes) == {1} and run.plan.ensemble == 3 and run.plan.emphasis
     assert run.tuning["candidates"][0]["name"] == "cloning with behavior weight 0.3"
 
 
