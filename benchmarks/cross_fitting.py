@@ -68,7 +68,7 @@ def subscriptions(folder, logs):
 
 def lunarlander(_, logs):
     problem = Problem("lunarlander")
-    policies, logger = {role: problem.run(role) for role in LANDERS}, problem.truth["covered"]["value"]
+    policies, logger = {role: problem.run(role) for role in LANDERS}, problem.logger_truth(thin=False)["value"]
     truths = {role: problem.measure(problem.acting(policy))["value"] - logger for role, policy in policies.items()}
     for seed in range(logs):
         judge = Judge(problem.log(f"unseen {seed}"), gamma=problem.world.gamma)

@@ -54,9 +54,9 @@ THIN = 0.05  # A thin log's share of random actions. It also has a third of the 
 
 
 class Problem:
-    def __init__(self, name):
+    def __init__(self, name, world=None):
         self.name, self.folder = name, CACHE / name
-        self.world = (HALVES["choosing"] | HALVES["reporting"])[name]()
+        self.world = world or (HALVES["choosing"] | HALVES["reporting"])[name]()
         self.sure = np.eye(self.world.actions)
 
     def rng(self, *purpose):
@@ -120,14 +120,30 @@ class Problem:
             **arrays | ({} if chances else {"action_probs": None}), num_actions=self.world.actions
         )
 
-    def measure(self, policy, randomness=(0, 0), share=1.0):
-        """The true value, with its standard error, the spread of the returns and their tails."""
+    def returns(self, policy, randomness=(0, 0), share=1.0):
         gamma, count = self.world.gamma, round(self.world.trials * share)
         returns, steps = np.zeros(count), 1_000 if gamma == 1 else round(7 / (1 - gamma))
         for step, (episode, _, _, reward, *_) in enumerate(self.play(policy, randomness, count, steps, self.rng())):
             returns[episode] += gamma**step * reward
-        tails = [np.sort(returns)[: round(level * count)].mean() for level in TAILS]
-        return {"value": returns.mean(), "error": returns.std() / count**0.5, "spread": returns.std(), "tails": tails}
+        return returns
+
+    def measure(self, policy, randomness=(0, 0), share=1.0):
+        """The true value, with its standard error, the spread of the returns and their tails."""
+        returns = np.sort(self.returns(policy, randomness, share))
+        tails, spread = [returns[: round(level * len(returns))].mean() for level in TAILS], returns.std()
+        return {"value": returns.mean(), "error": spread / len(returns) ** 0.5, "spread": spread, "tails": tails}
+
+    def kept(self, name, work):
+        """What ``work`` gave when it was first asked."""
+        path = self.folder / f"{name}.json"
+        if not path.exists():
+            found = json.dumps(work())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(found)
+        return json.loads(path.read_text())
+
+    def logger_truth(self, thin):
+        return self.kept("thin" if thin else "covered", lambda: self.measure(*self.logger(thin), share=2))
 
     def acting(self, policy):
         return lambda seen: self.sure[policy.predict(seen)]
@@ -142,19 +158,17 @@ class Problem:
 
     @cached_property
     def truth(self):
-        """By policy, and for the two loggers. "level" is worth what the logger is, and "worse" a little less."""
-        path = self.folder / "truth.json"
-        if not path.exists():
-            found = {name: self.measure(*self.logger(name == "thin"), share=2) for name in ("covered", "thin")}
-            found |= {role: self.measure(self.acting(self.run(role))) for role in LEARNT}
-            skills = np.linspace(0, 1, 9)
-            values = np.maximum.accumulate([self.measure(self.blend(x, "rule"), share=0.2)["value"] for x in skills])
-            logged = found["covered"]["value"]
-            level, worse = np.interp([logged, logged - 0.1 * (values[-1] - values[0])], values, skills)
-            for role, skill in zip(RULES, (1, level, worse, 0), strict=True):
-                found[role] = self.measure(self.blend(skill, "rule")) | {"skill": skill}
-            path.write_text(json.dumps(found))
-        return json.loads(path.read_text())
+        """By policy. "level" is worth what the logger is, and "worse" a little less."""
+        return self.kept("truth", self._truth)
+
+    def _truth(self):
+        found = {role: self.measure(self.acting(self.run(role))) for role in LEARNT}
+        skills, logged = np.linspace(0, 1, 9), self.logger_truth(thin=False)["value"]
+        values = np.maximum.accumulate([self.measure(self.blend(x, "rule"), share=0.2)["value"] for x in skills])
+        level, worse = np.interp([logged, logged - 0.1 * (values[-1] - values[0])], values, skills)
+        for role, skill in zip(RULES, (1, level, worse, 0), strict=True):
+            found[role] = self.measure(self.blend(skill, "rule")) | {"skill": skill}
+        return found
 
 
 def with_release(script, *arguments):

@@ -11,24 +11,20 @@ import argparse
 import ast
 import json
 import logging
-import os
-import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 import peers
 import torch
+from commands import timed_train
 from filelock import FileLock
-from harness import RESULTS, ROOT, importing_from, record, release_tree
+from harness import RESULTS, ROOT, record, release_tree
 from quality_marks import PEERS, summary
 from tasks import HALVES, task
 
 import offrl
-from offrl.data.writing import write_dataset
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 from offrl.training.defaults import is_dear
@@ -53,24 +49,6 @@ def trained(data, **options):
         return offrl.train(data, folder, folds=0, holdout=0, threads=1, **options)
 
 
-def command(tree, folder, gamma, seed, *more):
-    """The CPU seconds of the bare command on ``folder / "log.h5"``, from start to exit."""
-    flags = ["--dataset", folder / "log.h5", "--out", folder / "run", "--gamma", str(gamma), "--seed", str(seed)]
-    before = os.times()
-    arguments = [sys.executable, "-m", "offrl", "train", *flags, *more, "--threads", "1", "--device", "cpu"]
-    subprocess.run(arguments, env=importing_from(tree), check=True, capture_output=True)
-    return round(sum(os.times()[2:4]) - sum(before[2:4]), 1)
-
-
-def write_flat(data, path, encode):
-    store, (seen,) = data.store, data.store.observations.values()
-    with h5py.File(path, "w") as file:
-        file["observations"] = encode(seen[store.rows])
-        file["next_observations"] = encode(seen[store.rows + ~store.terminated])
-        file["actions"], file["rewards"], file["terminals"] = store.actions, store.rewards, store.terminated
-        file["timeouts"] = np.isin(np.arange(len(data)), store.offsets[1:] - 1) & ~store.terminated
-
-
 def bare(tree, problem, data, seed):
     """The release cannot read categories, so there it gets the peers' numbers.
 
@@ -79,16 +57,11 @@ def bare(tree, problem, data, seed):
     whole = not seed or tree != ROOT
     sparing = () if whole or is_dear(data, None) else ("--folds", "0", "--holdout", "0")
     encode = peers.encoder(data) if tree != ROOT and data.schema.leaves[0].is_mixed else np.asarray
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if tree == ROOT:
-            write_dataset(data, folder / "log.h5")
-        else:
-            write_flat(data, folder / "log.h5", encode)
-        seconds = command(tree, folder, problem.gamma, seed, *sparing)
-        policy = offrl.load_policy(folder / "run")
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = timed_train(tree, data, folder, problem.gamma, seed, *sparing, encode=encode)
+        policy = offrl.load_policy(folder)
         facts = {"seconds": seconds} if whole else {}
-        facts |= judged(policy) if whole and tree == ROOT else {}
+        facts |= judged(policy, data) if whole and tree == ROOT else {}
     (starts,) = (encode(leaf[data.store.first_rows]) for leaf in data.store.observations.values())
     first, act = policy.readout(given(starts)), acting(policy.readout)
     facts["forecast"] = float(first.q_values.gather(1, first.action[:, None]).mean())
@@ -96,9 +69,9 @@ def bare(tree, problem, data, seed):
     return truth._asdict() | facts | {"chosen": policy.run.tuning.get("chosen")}
 
 
-def judged(policy):
-    """What a bare ``offrl eval`` says of the gain over the log."""
-    found = offrl.evaluate(policy, held_out=True)
+def judged(policy, data):
+    """What ``offrl eval`` says of the gain over the log that the policy learnt from."""
+    found = offrl.evaluate(policy, data=data)
     return {"verdict": found["verdict"], **dict(zip(("low", "high"), found["gain_interval"], strict=True))}
 
 

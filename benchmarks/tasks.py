@@ -31,10 +31,9 @@ class Simulated(problems.Problem):
     """A world. With a ``limit`` it is a game, scored by its plain return over that many steps."""
 
     def __init__(self, name, world=None, *, limit=None, trials=None, **changes):
-        self.name, self.limit = name, limit
-        self.world = world or (problems.HALVES["choosing"] | problems.HALVES["reporting"])[name]()
+        super().__init__(name, world)
         vars(self.world).update(changes)
-        self.sure, self.gamma, self.trials = np.eye(self.world.actions), self.world.gamma, trials or self.world.trials
+        self.limit, self.gamma, self.trials = limit, self.world.gamma, trials or self.world.trials
 
     def data(self, seed):
         return self.log(("learning", seed))

@@ -28,9 +28,9 @@ def case(number):
     return kind, list(LEARNT)[(number // 8 + number // 2) % 2], RULES[(number + number // 4 + number // 16) % 4]
 
 
-def row(problem, number, role, found, seconds):
-    kind, own = case(number)[0], problem.truth[role]
-    logger = problem.truth["thin" if kind["thin"] else "covered"]
+def row(problem, number, role, found, seconds, truth=None):
+    kind, own = case(number)[0], truth or problem.truth[role]
+    logger = problem.logger_truth(kind["thin"])
     return {
         "problem": problem.name,
         "log": number,

@@ -281,6 +281,19 @@ class LunarLander(Control):
         return np.where(seen[:, 3] < 0.1, 2, 0)  # It climbs away.
 
 
+class Placebo:
+    """A world that ignores the actions and draws its own, so that no policy has any gain."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def __getattr__(self, name):
+        return getattr(self.world, name)
+
+    def step(self, state, action, rng):
+        return self.world.step(state, rng.integers(self.actions, size=len(action)), rng)
+
+
 def draw(chances, rng):
     below = chances.cumsum(1)
     return (below <= rng.random((len(below), 1)) * below[:, -1:]).sum(1)
