@@ -1,9 +1,10 @@
 """The verdict's benchmark for the policies that a bare ``offrl train`` chooses, and the truth of their quantiles.
 
-    python benchmarks/tuned_verdicts.py own|placebo|images|fresh|release [--logs N] [--problems NAME,NAME]
+    python benchmarks/tuned_verdicts.py own|placebo|images|rules|fresh|release [--logs N] [--problems NAME,NAME]
 
 own: each log trains a policy and then judges it, so that the choice could flatter the verdict.
 placebo: the same where actions have no effect. images: the same from frames.
+rules: on frames too, but of good, middling and ruinous rules, which have no values of their own to help the judge.
 fresh: the policy of each problem's first log, judged on other logs.
 release: that policy's quantiles and CPU time, beside those of the last release's bare command on the same log.
 Runs and rows are kept under ``build/verdicts``, as in ``verdicts.py``.
@@ -62,6 +63,14 @@ def fresh(problem, number):
     return row(problem, number, "tuned", found, time.process_time() - began, truth)
 
 
+def rule(problem, number):
+    skill, data = (1, 0.5, 0)[number % 3], problem.log(f"unseen {number}", **case(number)[0])
+    chances, began = problem.blend(skill, "rule"), time.process_time()
+    found = offrl.evaluate(chances, data=data, gamma=problem.world.gamma)
+    truth = problem.kept(f"skill {skill}", lambda: problem.measure(chances))
+    return row(problem, number, f"skill {skill}", found, time.process_time() - began, truth)
+
+
 def quantile_error(problem, policy):
     """Wasserstein-1 from the start states' pooled quantiles to the true returns, in their standard deviations."""
     returns, rng = problem.returns(problem.acting(policy)), problem.rng("starts")
@@ -94,6 +103,7 @@ PARTS = {
     "own": (REPORTING, any_problem, 4, own, summary),
     "placebo": (PLACEBOS, placebo, 4, own, summary),
     "images": (IMAGES, any_problem, 3, own, summary),
+    "rules": (IMAGES, any_problem, 24, rule, summary),
     "fresh": (REPORTING, any_problem, 50, fresh, summary),
     "release": (REPORTING + IMAGES, any_problem, 1, release, means),
 }

@@ -18,6 +18,7 @@ class Choices(NamedTuple):
     served: Matrix | None = None  # [N, A], by the served policy, where that differs.
     forecasts: Floats | None = None  # [2, M], the served policy's own values of its action and of the logged one.
     folds: int = 0
+    values: Floats | None = None  # [M], the own values of the models in ``chances``, unless they learnt from the step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +35,18 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
 
     def choose(points: Points) -> Choices:
         served, forecasts = _ask(policy, points, np.arange(len(points.rows)))
-        served, sure = served[: points.acted], np.eye(policy.num_actions, dtype=np.float32)
-        chosen, episodes = served.copy(), points.episodes[: points.acted]
+        chosen, values = served.copy(), None if forecasts is None or trained_on else forecasts[0].copy()
         for model, first_rows in folds:
-            steps = np.flatnonzero(np.isin(points.store.first_rows, first_rows)[episodes])
-            chosen[steps] = _ask(model, points, steps)[0]
-        return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, forecasts, len(folds))
+            at = np.flatnonzero(np.isin(points.store.first_rows, first_rows)[points.episodes])
+            chosen[at], own = _ask(model, points, at)
+            if values is not None and own is not None:
+                values[at] = own[0]
+        sure, chosen, served = (
+            np.eye(policy.num_actions, dtype=np.float32),
+            chosen[: points.acted],
+            served[: points.acted],
+        )
+        return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, forecasts, len(folds), values)
 
     return Candidate(choose=choose, window=policy.window, uses_masks=policy.uses_masks, trained_on=trained_on)
 

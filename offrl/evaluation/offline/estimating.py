@@ -142,6 +142,7 @@ def _support(judge: Judge, choices: Choices, weights: Weights, heard: Hearing) -
         "logging_policy": "logged" if judge.believed else "fitted",
         "method": "table" if tabular else "features",
         "cells": judge.basis.size,
+        "blind": judge.blind,
     }
 
 

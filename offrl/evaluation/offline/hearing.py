@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offrl.evaluation.offline.blindness import better_forecast, blind_room
 from offrl.evaluation.offline.candidates import Choices
 from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.judge import Judge, Weights, span
@@ -28,16 +29,20 @@ class Hearing(NamedTuple):
 
 def hear(judge: Judge, choices: Choices, weights: Weights) -> Hearing:
     """``weights`` are those of the chances in ``choices``."""
-    return _as_served(judge, choices, _hear(judge, choices.chances, weights))
+    return _as_served(judge, choices, _hear(judge, choices.chances, weights, choices.values))
 
 
-def _hear(judge: Judge, chances: Matrix, weights: Weights) -> Hearing:
+def _hear(judge: Judge, chances: Matrix, weights: Weights, own: Floats | None) -> Hearing:
     points, rewards, witness = judge.points, judge.rewards, judge.witness
     testimony = witness.testify(chances, weights.ratios.used > 0, judge.seed) if witness else None
     forecast = testimony.forecast if testimony else None
+    if judge.blind:
+        forecast = better_forecast(weights, rewards, own)
     explained = _explained(weights, rewards, testimony) if testimony else 0.0
     value, values = weights.value(rewards, forecast=forecast, foreseen=explained), weights.values(rewards, forecast)
     fitted, errors, credit, unknown = value.mean, weights.solution.errors(rewards, values), 0.0, 0.0
+    if judge.blind:
+        unknown = blind_room(weights, errors)
     if testimony:
         # The simulator moves the estimate only where the solve extrapolates. A faithful one is heard anywhere.
         reliance = min(weights.extrapolation / EXTRAPOLATING, 1)
@@ -68,7 +73,7 @@ def _as_served(judge: Judge, choices: Choices, heard: Hearing) -> Hearing:
     """
     if choices.served is None or (weights := judge.weigh(choices.served, correcting=judge.simulable)) is None:
         return heard
-    value, own = heard.value, _hear(judge, choices.served, weights)
+    value, own = heard.value, _hear(judge, choices.served, weights, choices.values)
     below = max(value.below, value.mean - own.value.mean + own.value.below)
     above = value.above + min(max(own.value.mean - value.mean, 0) / (2 * choices.folds - 1), value.margin)
     return heard._replace(value=replace(value, below=below, above=above), testimony=own.testimony)

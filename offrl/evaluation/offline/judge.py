@@ -188,6 +188,11 @@ class Judge:
         return Judge(self.data, gamma=self.gamma, window=self.window, seed=self.seed, limited=True, size=self.size)
 
     @property
+    def blind(self) -> bool:
+        """Whether it sees images, or so many numbers, too poorly to follow an episode from step to step."""
+        return self.inputs is not None and self.inputs.pictured and bool(self.points.discounts.any())
+
+    @property
     def simulable(self) -> bool:
         """Not images, and not where there is no drift to see: in a table, or if no step's next counts."""
         return self.inputs is not None and not self.inputs.pictured and bool(self.points.discounts.any())

@@ -93,6 +93,8 @@ def episodes_needed(gain: Uncertain, effective: float) -> int | None:
 def _widening(support: dict[str, Any]) -> str | None:
     """The likeliest cause of the room for bias."""
     thin, extrapolated = support["unsupported_share"] + (support["drift_share"] or 0), support["extrapolated_share"]
+    if support.get("blind"):
+        return "it is wide because images, or so many features, say too little of where the policy would go"
     if max(thin, extrapolated) <= 0.01:
         return None
     if thin > extrapolated:

@@ -103,22 +103,6 @@ def test_what_the_solve_keeps_of_a_wrong_forecast_counts_as_noise_up_to_a_standa
     assert found.value.variance - solved.variance == pytest.approx(added**2)
 
 
-def test_images_are_judged_without_a_simulator_and_a_note_says_so():
-    rng = np.random.default_rng(0)
-    actions = rng.integers(2, size=400)
-    data = offrl.Dataset.from_arrays(
-        observations=rng.integers(256, size=(400, 40, 40), dtype=np.uint8),
-        actions=actions,
-        rewards=actions * 1.0,
-        terminals=np.arange(400) % 2 == 1,
-    )
-    found = offrl.evaluate(lambda seen: np.ones(len(seen), int), data=data, gamma=1)
-
-    assert found["support"]["drift_share"] is found["estimators"]["simulated"] is None
-    assert any("No simulator" in note for note in found["notes"])
-    assert holds(found["interval"], 2)
-
-
 @pytest.mark.parametrize(("drift", "cause"), [(0.1, "drifts into"), (0.02, "seldom reaches")])
 def test_an_interval_that_is_mostly_room_for_bias_names_the_larger_cause(drift, cause):
     support = {"unsupported_share": 0, "drift_share": drift, "extrapolated_share": 0.05, "never_logged_steps": 0}

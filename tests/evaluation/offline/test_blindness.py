@@ -1,0 +1,91 @@
+"""Judging from images, of which the judge makes out little."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import offrl
+from offrl.evaluation.offline import Judge, assess
+from offrl.evaluation.offline.blindness import blind_room, departed, unforeseen
+from offrl.evaluation.offline.candidates import Candidate, Choices
+from offrl.evaluation.offline.candidates import trained as candidate_of
+from tests.evaluation.offline.logs import holds, log, trained
+
+
+def weights(visits, ratios):
+    visits, ratios = np.array(visits), np.array(ratios)
+    return SimpleNamespace(visits=visits, ratios=SimpleNamespace(used=ratios), steps=visits * ratios)
+
+
+def test_the_room_is_worked_by_hand():
+    # Three steps an episode, and half of them unlike the logger's: 1 / (1 - 2/3 * 1/2) = 1.5 come before a departure.
+    half, errors = weights([0.75] * 4, [2, 0, 2, 0]), np.array([2.0, 9, -2, 9])
+
+    assert departed(half) == pytest.approx(0.5)
+    assert unforeseen(half, errors) == pytest.approx(12**0.5)
+    assert blind_room(half, errors) == pytest.approx(0.75 * 0.5 * 12**0.5)
+    assert departed(weights([0.75] * 4, [1] * 4)) == departed(weights([0.25] * 4, [2, 0, 2, 0])) == 0
+
+
+@pytest.fixture(scope="module")
+def hidden():
+    """Two coins in a row. It pays 1 if both are heads, and the second frame shows the first coin in a single pixel."""
+    rng = np.random.default_rng(0)
+    coins, frames = rng.integers(2, size=(600, 2)), rng.integers(256, size=(600, 2, 40, 40), dtype=np.uint8)
+    frames[:, :, 0, 0] = coins[:, :1] * [0, 1]
+    data = offrl.Dataset.from_arrays(
+        observations=frames.reshape(-1, 40, 40),
+        actions=coins.ravel(),
+        rewards=(coins.prod(1, keepdims=True) * [0.0, 1.0]).ravel(),
+        terminals=np.tile([False, True], 600),
+        action_probs=np.full(1200, 0.5),
+    )
+    return Judge(data, gamma=1), np.stack([np.ones(600), coins[:, 0]], 1).ravel()
+
+
+def always_heads(judge, values):
+    choices = Choices(np.tile(np.float32([0, 1]), (1200, 1)), values=values)
+    return assess(judge, Candidate(choose=lambda _: choices), tails=False)
+
+
+def test_what_the_judge_cannot_see_widens_the_interval(hidden):
+    found = always_heads(hidden[0], None)
+
+    assert holds(found.interval, 1) and found.evidence.above > 0.1 and found.support["blind"]
+
+
+def test_a_models_true_values_make_the_estimate_exact_and_wild_ones_are_ignored(hidden):
+    judge, values = hidden
+    found, wild = always_heads(judge, values), np.random.default_rng(0).normal(5, 3, 1200)
+
+    assert found.value == pytest.approx(1) and found.evidence.above < 0.01 and found.verdict == "better"
+    assert always_heads(judge, wild).interval == always_heads(judge, None).interval
+
+
+def test_no_model_forecasts_the_episodes_that_it_learnt_from():
+    paying = [log(*[[(0, 0, paid), (1, 1, paid)]] * 4) for paid in (1.0, -1.0)]
+    (served, fold), points = (trained(x, algo="dqn", steps=20) for x in paying), Judge(paying[0], gamma=1).points
+    values = candidate_of(served, [(fold, points.store.first_rows[:1])]).choose(points).values
+
+    def own(policy):
+        return policy.q_values(np.arange(2))[np.arange(2), policy.predict(np.arange(2))]
+
+    assert values == pytest.approx([*own(fold), *np.tile(own(served), 3)], abs=1e-5)
+    assert candidate_of(served, trained_on=True).choose(points).values is None
+
+
+def test_images_are_judged_without_a_simulator_and_a_note_says_so():
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=400)
+    data = offrl.Dataset.from_arrays(
+        observations=rng.integers(256, size=(400, 40, 40), dtype=np.uint8),
+        actions=actions,
+        rewards=actions * 1.0,
+        terminals=np.arange(400) % 2 == 1,
+    )
+    found = offrl.evaluate(lambda seen: np.ones(len(seen), int), data=data, gamma=1)
+
+    assert found["support"]["drift_share"] is found["estimators"]["simulated"] is None
+    assert any("No simulator" in note for note in found["notes"])
+    assert holds(found["interval"], 2)
