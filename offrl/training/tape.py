@@ -21,6 +21,15 @@ aten = torch.ops.aten
 
 READ_ONLY_A_SHAPE = {aten.ones_like, aten.zeros_like, aten.empty_like, aten.new_zeros, aten.new_empty}
 
+# The common ops that torch's own functions take with the same arguments. Those parse them in half the time.
+ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar}
+DIRECT = ARITHMETIC | {
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default, aten.amax.default, aten.argmax.default),
+    *(aten.exp.default, aten.neg.default, aten.sqrt.default, aten.pow.Tensor_Scalar, aten.where.self),
+    *(aten.clamp.default, aten.clamp.Tensor, aten.gather.default, aten.scatter_add.default),
+    *(aten.cat.default, aten.stack.default, aten._log_softmax.default, aten._log_softmax_backward_data.default),
+}
+
 
 class Untapeable(RuntimeError):
     """The code does something that a replay would not repeat."""
@@ -161,6 +170,10 @@ def _replay(call: Call, tensor: Callable[[Place], Tensor]) -> Callable[[], objec
         return partial(getattr(op, "_op", op), *arguments, **options)
     if op.overloadpacket in (aten.clone, aten._to_copy):
         return partial(results[0].copy_, arguments[0])
+    if op in ARITHMETIC and results[0].dtype == torch.float32:  # Or each call would make its number a tensor anew.
+        arguments = tree_map_only((int, float), results[0].new_tensor, arguments)
+    if op in DIRECT:
+        return partial(getattr(torch, op.overloadpacket.__name__), *arguments, **options, out=results[0])
     if (found := _out_form(op)) and all(result is not None for result in results):
         return partial(found[0]._op, *arguments, **options, **dict(zip(found[1], results, strict=True)))
 
