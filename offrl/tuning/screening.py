@@ -27,9 +27,11 @@ class Screened(NamedTuple):
 
 def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], list[Screened]]:
     """All their records, and the finalists, best first: the best network, and the table if there is one."""
-    records, racing = {repr(x): Screened(x, None, 0) for x in ways}, list(ways)
-    for done in range(1, len(trials.folds) + 1):
-        answers = trials.answers(racing, trials.folds[:done], f"Trying {len(racing)} settings on fold {done}")
+    records, racing, done = {repr(x): Screened(x, None, 0) for x in ways}, list(ways), 0
+    while done < len(trials.folds):
+        # A network with no rival cannot leave the race, so its other folds train together.
+        done = done + 1 if sum(x != TABLE for x in racing) > 1 else len(trials.folds)
+        answers = trials.answers(racing, trials.folds[:done], f"Trying {len(racing)} settings up to fold {done}")
         racing, sound = [x for x, found in zip(racing, answers, strict=True) if found], [x for x in answers if x]
         if not racing:
             break
