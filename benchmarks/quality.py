@@ -21,7 +21,7 @@ import torch
 from commands import timed_train
 from filelock import FileLock
 from harness import RESULTS, ROOT, record, release_tree
-from quality_marks import PEERS, summary
+from quality_marks import CONTENDERS, PEERS, summary
 from tasks import HALVES, task
 
 import offrl
@@ -32,7 +32,6 @@ from offrl.training.planning import plan_rule
 from offrl.tuning.candidates import cautions, cloning, ways_to_learn
 
 PATH = RESULTS / "quality.json"
-CONTENDERS = ("logger", "default", "cloning", *PEERS, "hindsight", "release")
 
 
 def given(observations):

@@ -8,6 +8,7 @@ from harness import table
 from tasks import HALVES
 
 PEERS = ("lightgbm", "cql", "bcq")
+CONTENDERS = ("logger", "default", "cloning", *PEERS, "release", "hindsight")
 
 
 def best(runs):
@@ -66,8 +67,7 @@ MARKS = {
 
 
 def scores(cells):
-    contenders = ["logger", "cloning", *PEERS, "release", "hindsight"]
-    contenders = list(dict.fromkeys([*contenders, *(who for cell in cells.values() for who in cell)]))
+    contenders = list(dict.fromkeys([*CONTENDERS, *(who for cell in cells.values() for who in cell)]))
     contenders.remove("default")
     rows = []
     for name, cell in cells.items():

@@ -1,17 +1,18 @@
 """The verdict's benchmark for the policies that a bare ``offrl train`` chooses, and the truth of their quantiles.
 
-    python benchmarks/tuned_verdicts.py own|placebo|images|rules|fresh|release [--logs N] [--problems NAME,NAME]
+    python benchmarks/tuned_verdicts.py own|placebo|images|rules|fresh|quantiles [--logs N] [--problems NAME,NAME]
 
 own: each log trains a policy and then judges it, so that the choice could flatter the verdict.
 placebo: the same where actions have no effect. images: the same from frames.
 rules: on frames too, but of good, middling and ruinous rules, which have no values of their own to help the judge.
 fresh: the policy of each problem's first log, judged on other logs.
-release: that policy's quantiles and CPU time, beside those of the last release's bare command on the same log.
+quantiles: the errors of that policy's quantiles, beside those of the last release's bare command on the same log.
 Runs and rows are kept under ``build/verdicts``, as in ``verdicts.py``.
 """
 
 import argparse
 import logging
+import shutil
 import time
 from functools import partial
 
@@ -37,12 +38,13 @@ def own_log(problem, number):
 
 
 def learnt(problem, number, tree=ROOT):
-    """The bare command's policy, and its truth with the command's CPU seconds."""
+    """The bare command's policy, and its truth."""
     name = f"{'tuned' if tree == ROOT else 'untuned'}/{number}"
 
     def train():
-        seconds = timed_train(tree, own_log(problem, number), problem.folder / name, problem.world.gamma, number)
-        return problem.measure(problem.acting(offrl.load_policy(problem.folder / name))) | {"seconds": seconds}
+        shutil.rmtree(problem.folder / name, ignore_errors=True)  # A stopped benchmark may have left a part.
+        timed_train(tree, own_log(problem, number), problem.folder / name, problem.world.gamma, number)
+        return problem.measure(problem.acting(offrl.load_policy(problem.folder / name)))
 
     truth = problem.kept(name, train)
     return offrl.load_policy(problem.folder / name), truth
@@ -79,11 +81,10 @@ def quantile_error(problem, policy):
     return float(np.abs(np.quantile(forecast, LEVELS) - np.quantile(returns, LEVELS)).mean() / returns.std())
 
 
-def release(problem, number):
-    (policy, now), (earlier, then) = learnt(problem, number), learnt(problem, number, release_tree())
-    errors = {"quantile_error": quantile_error(problem, policy), "release_error": quantile_error(problem, earlier)}
-    times = {"seconds": now["seconds"], "release_seconds": then["seconds"]}
-    return {"problem": problem.name} | errors | times
+def quantiles(problem, number):
+    trees = {"tuned": ROOT, "release": release_tree()}
+    errors = {name: quantile_error(problem, learnt(problem, number, tree)[0]) for name, tree in trees.items()}
+    return {"problem": problem.name} | errors
 
 
 def means(rows):
@@ -105,7 +106,7 @@ PARTS = {
     "images": (IMAGES, any_problem, 3, own, summary),
     "rules": (IMAGES, any_problem, 24, rule, summary),
     "fresh": (REPORTING, any_problem, 50, fresh, summary),
-    "release": (REPORTING + IMAGES, any_problem, 1, release, means),
+    "quantiles": (REPORTING + IMAGES, any_problem, 1, quantiles, means),
 }
 
 

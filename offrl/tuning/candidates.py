@@ -10,7 +10,7 @@ from offrl.data.dataset import Dataset
 from offrl.training.defaults import has_images, horizon
 from offrl.training.plan import Plan
 from offrl.training.presets import PRESETS
-from offrl.training.runs.run import CLOSE_TO_LOG, Run
+from offrl.training.runs.run import CLOSE_TO_LOG, Run, keeps_close
 from offrl.training.situations import situation_counts
 
 Settings = Mapping[str, Any]
@@ -61,7 +61,7 @@ def cautions(run: Run, settings: Settings) -> tuple[float, ...]:
         return TABLE_CAUTIONS
     if _has_images(run):
         return IMAGE_CAUTIONS
-    return CLONING_CAUTIONS if settings.get("behavior_weight") == CLOSE_TO_LOG else CAUTIONS
+    return CLONING_CAUTIONS if keeps_close(settings) else CAUTIONS
 
 
 def _caution_is_given(run: Run) -> bool:
@@ -87,29 +87,28 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
 
 
 def _usual(run: Run, data: Dataset) -> dict[str, Any]:
-    plan, images = run.plan, _has_images(run)
-    steps = run.config["steps"] or int(np.clip(round(len(data) / (11 if images else 24), -3), *STEPS))
-    reach, n_step = horizon(plan.gamma, int(data.store.lengths.max())), plan.n_step
-    if images and "n_step" not in run.config.given:
-        n_step = int(
-            np.clip(round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS), 1, LONGEST_HOP)
-        )
+    reach = horizon(run.plan.gamma, int(data.store.lengths.max()))
+    usual = _for_images(run, data, reach) if _has_images(run) else _for_vectors(run, data)
     # Values must travel back over the horizon in far fewer updates than an untuned run makes.
-    polyak = np.clip(5 * reach / (n_step * steps), 0.03, 0.1)
-    usual = {"steps": steps, "polyak": float(f"{polyak:.2g}"), "compile": False}
-    usual |= {"lapse": 0.5, "emphasis": True, "cloning_weight": 0.1}
-    if images:
-        usual |= {
-            "hidden": (128,),
-            "lr": 0.002,
-            "cloning_weight": 0.3,
-            "batch_size": 64,
-            "n_step": n_step,
-            "ensemble": 3,
-        }
-    else:
-        usual |= {"hidden": (64, 64), "lr": 0.004, "batch_size": 128 if len(data) < 200_000 else 256}
+    polyak = np.clip(5 * reach / (usual.get("n_step", run.plan.n_step) * usual["steps"]), 0.03, 0.1)
+    usual |= {"polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "emphasis": True}
     return usual | ({} if _caution_is_given(run) else {"behavior_weight": cautions(run, usual)[0]})
+
+
+def _for_vectors(run: Run, data: Dataset) -> dict[str, Any]:
+    sizes = {"steps": _steps(run, len(data) / 24), "batch_size": 128 if len(data) < 200_000 else 256}
+    return sizes | {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1}
+
+
+def _for_images(run: Run, data: Dataset, reach: float) -> dict[str, Any]:
+    hop = round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS)
+    n_step = run.plan.n_step if "n_step" in run.config.given else int(np.clip(hop, 1, LONGEST_HOP))
+    sizes = {"steps": _steps(run, len(data) / 11), "batch_size": 64, "n_step": n_step}
+    return sizes | {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3, "ensemble": 3}
+
+
+def _steps(run: Run, wanted: float) -> int:
+    return int(run.config["steps"] or np.clip(round(wanted, -3), *STEPS))
 
 
 def _suits_a_table(run: Run, data: Dataset) -> bool:

@@ -12,7 +12,7 @@ from offrl.evaluation.offline.intervals import Uncertain
 from offrl.evaluation.offline.judge import Judge
 from offrl.evaluation.offline.points import Indices, Matrix
 from offrl.training.hardware import threads
-from offrl.training.runs.run import CLOSE_TO_LOG
+from offrl.training.runs.run import keeps_close
 from offrl.tuning.candidates import Settings, cautions, cloning
 from offrl.tuning.screening import Screened
 from offrl.tuning.trials import Trials
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
     @property
     def clones(self) -> bool:
-        return bool(self.settings.get("behavior_weight", 0) >= CLOSE_TO_LOG)
+        return keeps_close(self.settings)
 
 
 class Choice(NamedTuple):

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,11 @@ RUNS = Path("runs")
 RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
 SEEN, FOLDS, SEARCH = "episodes.safetensors", "folds", "search"
 CLOSE_TO_LOG = 0.3  # The behaviour weight from which a policy seldom leaves the log's likeliest action.
+
+
+def keeps_close(settings: Mapping[str, Any]) -> bool:
+    """Whether a policy with these settings all but clones the log."""
+    return bool(settings.get("behavior_weight", 0) >= CLOSE_TO_LOG)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +145,7 @@ class Run:
     def serve(self, network: Network, *, risk: str | None = None) -> Policy:
         """``network`` as this run's policy."""
         plan = self.plan if risk is None else replace(self.plan, risk=risk)
-        if plan.risk != self.plan.risk and self.tuning.get("chosen", {}).get("behavior_weight", 0) >= CLOSE_TO_LOG:
+        if plan.risk != self.plan.risk and keeps_close(self.tuning.get("chosen", {})):
             logger.warning(
                 "%s was tuned to keep close to the log, so a risk changes few choices. Train with --risk.", self.path
             )
