@@ -43,6 +43,14 @@ def test_quantiles_of_coin_flips_are_the_binomials(tmp_path, algo, scale, tolera
     assert distance_to_binomial(quantiles[4], 4) < tolerance
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{}, {"hidden": (64, 64)}], ids=["bare", "a network"])
+def test_the_tuned_quantiles_of_coin_flips_are_the_binomials(tmp_path, options):
+    policy = offrl.train(coin_chain(8, 1), tmp_path, gamma=1, **options)
+    quantiles = policy.quantiles(np.arange(8))[:, 0]
+    assert policy.run.tuning and max(distance_to_binomial(quantiles[8 - flips], flips) for flips in (4, 8)) < 0.2
+
+
 @pytest.mark.parametrize("scale", [0.001, 1000])
 def test_a_bet_has_its_true_mean_and_worst_quarter_and_risk_refuses_it(tmp_path, scale):
     rows = np.arange(2000)

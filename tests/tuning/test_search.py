@@ -18,7 +18,7 @@ from offrl.training.signals import Request
 from offrl.training.world import World
 from offrl.tuning import candidates, choosing, pricing, screening, search, trials
 from offrl_cli.main import main
-from tests.logs import random_log
+from tests.logs import bandit, random_log
 
 ROLES = {"action": "offer", "reward": "revenue", "observation": "kind"}
 
@@ -58,6 +58,14 @@ def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_
     again = text.partition("next time, add: ")[2].splitlines()[0].split()
     assert tuning["reason"] in text and not CliRunner().invoke(main, [*flags, *again, f"--out={tmp_path}/b"]).exit_code
     assert len({(tmp_path / run / "checkpoint.safetensors").stat().st_size for run in "ab"}) == 1
+
+
+def test_the_search_takes_a_rare_prize_that_is_worth_more(tmp_path):
+    rows = np.arange(20_000)
+    policy = offrl.train(bandit(rows % 2, np.where(rows % 2, 200 * (rows % 200 == 1), 1)), tmp_path, folds=0)
+    seen = np.zeros((1, 1), "f4")
+    assert policy.run.tuning and policy.q_values(seen)[0] == pytest.approx([1, 2], abs=0.2)
+    assert policy.predict(seen) == 1 and offrl.load_policy(tmp_path, risk="cvar:0.25").predict(seen) == 0
 
 
 def test_a_stopped_search_goes_on_to_the_same_weights_and_never_makes_an_environment(tmp_path, monkeypatch):

@@ -76,7 +76,8 @@ def decide(
         return Decision("inconclusive", reason, EXPLORE if explored < RARELY else NEARER)
     if explored < RARELY and support["effective_episodes"] < RARELY * episodes:
         return Decision("inconclusive", reason, EXPLORE, needed)
-    count = f": about {needed:,} in all, if the gain is as estimated" if needed else ", though any gain looks small"
+    unsure = ", though any gain looks small beside the doubts that would remain"
+    count = f": about {needed:,} in all, if the gain is as estimated" if needed else unsure
     return Decision("inconclusive", reason, f"More episodes would help most{count}.", needed)
 
 
