@@ -74,11 +74,12 @@ def rule(problem, number):
 
 
 def quantile_error(problem, policy):
-    """Wasserstein-1 from the start states' pooled quantiles to the true returns, in their standard deviations."""
+    """Wasserstein-1 from the start states' pooled quantiles to the true returns, in the logger's spreads."""
     returns, rng = problem.returns(problem.acting(policy)), problem.rng("starts")
     seen = problem.world.observe(problem.world.start(500, rng), rng)
     forecast = policy.quantiles(seen)[np.arange(len(seen)), policy.predict(seen)]
-    return float(np.abs(np.quantile(forecast, LEVELS) - np.quantile(returns, LEVELS)).mean() / returns.std())
+    distance = np.abs(np.quantile(forecast, LEVELS) - np.quantile(returns, LEVELS)).mean()
+    return float(distance / problem.logger_truth(thin=False)["spread"])
 
 
 def quantiles(problem, number):
@@ -87,8 +88,8 @@ def quantiles(problem, number):
     return {"problem": problem.name} | errors
 
 
-def means(rows):
-    return {key: round(float(np.mean([x[key] for x in rows])), 2) for key in rows[0] if key != "problem"}
+def medians(rows):
+    return {key: round(float(np.median([x[key] for x in rows])), 2) for key in rows[0] if key != "problem"}
 
 
 def placebo(name):
@@ -106,7 +107,7 @@ PARTS = {
     "images": (IMAGES, any_problem, 3, own, summary),
     "rules": (IMAGES, any_problem, 24, rule, summary),
     "fresh": (REPORTING, any_problem, 50, fresh, summary),
-    "quantiles": (REPORTING + IMAGES, any_problem, 1, quantiles, means),
+    "quantiles": ([*REPORTING, *IMAGES, "subscriptions", "stock", "ridge"], any_problem, 1, quantiles, medians),
 }
 
 
