@@ -29,7 +29,8 @@ def jit(function: Function, *, parallel: bool = False) -> Function:
     """Compile for this processor on first use. Sums may be reordered, so that they vectorise."""
     if not ENABLED:
         return function
-    compiled = numba.njit(function, fastmath=True, error_model="numpy", nogil=True, parallel=parallel)
+    # A helper that is not inlined has one copy when fresh and another when cached, which order their sums differently.
+    compiled = numba.njit(function, fastmath=True, forceinline=True, error_model="numpy", nogil=True, parallel=parallel)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         compiled.enable_caching()
     return cast(Function, compiled)

@@ -38,6 +38,15 @@ def test_a_limit_on_the_processs_memory_counts_as_the_memory_that_there_is(tmp_p
         offrl.train(random_log(), tmp_path, steps=1, hidden=(2048, 2048), device="cpu")
 
 
+@pytest.mark.long
+def test_kernels_give_the_same_bits_when_fresh_and_when_cached(tmp_path):
+    code = "from tests.logs import *; s = single_step(random_log(), hidden=(64, 64), batch_size=256); s(); s()"
+    code += "; print(s.population.state.tolist())"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    fresh, cached = (subprocess.check_output([sys.executable, "-c", code], env=environment) for _ in range(2))
+    assert list(tmp_path.rglob("*.nbc")) and hash(fresh) == hash(cached)
+
+
 def test_with_numbas_compiler_off_plain_torch_trains():
     code = "from tests.logs import *; s = single_step(random_log(actions=16), quantiles=64); s(); s()"
     code += "; print(*s.totals[0].tolist())"
