@@ -84,9 +84,10 @@ def command(
         result["limit"] = {"limit": run.plan.limit, **run.budget}
     if run.origin:
         result |= {"from": run.origin, "drift": run.drift}
+    pace = "with the search" if run.tuning else f"{outcome.updates_per_second:,.0f} a second"
     summary = (
         f"Trained {run.plan.algo} for {outcome.updates:,} updates in {outcome.seconds:.1f} s "
-        f"({outcome.updates_per_second:,.0f} a second, {outcome.device}, {outcome.kernel} kernels)."
+        f"({pace}, {outcome.device}, {outcome.kernel} kernels)."
         if outcome.updates
         else f"All {run.plan.steps:,} updates were already made."
     )
