@@ -29,7 +29,7 @@ import offrl
 from offrl.evaluation.offline import Judge, assess
 from offrl.evaluation.offline.candidates import trained
 
-REPORTING, PLACEBOS, IMAGES = list(HALVES["reporting"]), ["deadline", "clicks", "sepsis"], ["catch", "forage"]
+REPORTING, PLACEBOS, IMAGES = list(HALVES["reporting"]), ["deadline", "clicks", "sepsis", "forage"], ["catch", "forage"]
 LEVELS = (np.arange(1_000) + 0.5) / 1_000
 
 
@@ -93,7 +93,7 @@ def medians(rows):
 
 
 def placebo(name):
-    return Problem(f"{name}-placebo", Placebo(Problem(name).world))
+    return Problem(f"{name}-placebo", Placebo(any_problem(name).world))
 
 
 def any_problem(name):
@@ -104,7 +104,7 @@ def any_problem(name):
 PARTS = {
     "own": (REPORTING, any_problem, 4, own, summary),
     "placebo": (PLACEBOS, placebo, 4, own, summary),
-    "images": (IMAGES, any_problem, 3, own, summary),
+    "images": (IMAGES, any_problem, 4, own, summary),
     "rules": (IMAGES, any_problem, 24, rule, summary),
     "fresh": (REPORTING, any_problem, 50, fresh, summary),
     "quantiles": ([*REPORTING, *IMAGES, "subscriptions", "stock", "ridge"], any_problem, 1, quantiles, medians),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offrl.evaluation.offline.blindness import blind_room
 from offrl.evaluation.offline.candidates import Choices
 from offrl.evaluation.offline.intervals import Uncertain, possible
 from offrl.evaluation.offline.judge import Judge, Weights, span
@@ -25,22 +26,23 @@ class Solves(NamedTuple):
 
     loose: Weights
     firm: Weights
+    blind: bool = False  # As the judge is.
 
     @classmethod
     def of(cls, judge: Judge, chances: Matrix) -> "Solves | None":
         loose, firm = judge.weigh(chances), judge.weigh(chances, correcting=True)
-        return cls(loose, firm) if loose and firm else None
+        return cls(loose, firm, judge.blind) if loose and firm else None
 
     def value(self, amounts: Floats, forecast: Floats) -> Uncertain:
         """Halfway between them, with room for either to be right, and for what longer stretches of the log show."""
-        loose, firm = (weights.value(amounts, forecast=forecast) for weights in self)
+        loose, firm = (weights.value(amounts, forecast=forecast) for weights in (self.loose, self.firm))
+        errors = self.firm.solution.errors(amounts, self.firm.values(amounts, forecast))
         room = max(loose.below, firm.below, abs(loose.mean - firm.mean) / 2)
         value = Uncertain((loose.terms + firm.terms) / 2, (loose.variance + firm.variance) / 2, room, room)
-        solution, ratios, steps = self.firm.solution, self.firm.ratios.used, self.firm.steps
-        doubt = 2 * missed(
-            solution.points, ratios, steps, solution.errors(amounts, self.firm.values(amounts, forecast))
-        )
-        return widened(value, -doubt - value.margin / 2, doubt - value.margin / 2)
+        doubt = 2 * missed(self.firm.solution.points, self.firm.ratios.used, self.firm.steps, errors)
+        value = widened(value, -doubt - value.margin / 2, doubt - value.margin / 2)
+        unseen = blind_room(self.firm, errors) if self.blind else 0
+        return replace(value, below=value.below + unseen, above=value.above + unseen)
 
 
 @dataclass(frozen=True, eq=False)

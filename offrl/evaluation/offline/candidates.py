@@ -18,7 +18,7 @@ class Choices(NamedTuple):
     served: Matrix | None = None  # [N, A], by the served policy, where that differs.
     forecasts: Floats | None = None  # [2, M], the served policy's own values of its action and of the logged one.
     folds: int = 0
-    values: Floats | None = None  # [M], the own values of the models in ``chances``, unless they learnt from the step.
+    values: Floats | None = None  # [M], the own values of the models in ``chances``, if they cannot flatter.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,17 +35,16 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
 
     def choose(points: Points) -> Choices:
         served, forecasts = _ask(policy, points, np.arange(len(points.rows)))
-        chosen, values = served.copy(), None if forecasts is None or trained_on else forecasts[0].copy()
+        # Values that were learnt from these episodes, or at another discount, could flatter the policy.
+        fair = not trained_on and points.gamma == policy.gamma
+        chosen, values = served.copy(), forecasts[0].copy() if forecasts is not None and fair else None
         for model, first_rows in folds:
             at = np.flatnonzero(np.isin(points.store.first_rows, first_rows)[points.episodes])
             chosen[at], own = _ask(model, points, at)
             if values is not None and own is not None:
                 values[at] = own[0]
-        sure, chosen, served = (
-            np.eye(policy.num_actions, dtype=np.float32),
-            chosen[: points.acted],
-            served[: points.acted],
-        )
+        chosen, served = chosen[: points.acted], served[: points.acted]
+        sure = np.eye(policy.num_actions, dtype=np.float32)
         return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, forecasts, len(folds), values)
 
     return Candidate(choose=choose, window=policy.window, uses_masks=policy.uses_masks, trained_on=trained_on)

@@ -153,8 +153,8 @@ def _bounded(
     low, high = limits
     width = max(high - low, abs(low), abs(high)) or 1
     # What the log lacks may pay what nothing in it did.
-    blind = lacks_support(support) or len(value.terms) < FEWEST_EPISODES
-    slack = width * (1 if blind else min(support["unsupported_steps"], 1) + ROUNDING)
+    unsupported = lacks_support(support) or len(value.terms) < FEWEST_EPISODES
+    slack = width * (1 if unsupported else min(support["unsupported_steps"], 1) + ROUNDING)
     return replace(value, terms=value.terms + np.clip(value.mean, low, high) - value.mean), (low - slack, high + slack)
 
 

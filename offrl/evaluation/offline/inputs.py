@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from offrl.evaluation.offline.points import Indices, Matrix, Points, chunks
 from offrl.schema import Array, Leaf, Schema
+from offrl.training.planning import grid_axis
 
 # A leaf with more numbers than the first is projected at random to the second, which roughly keeps distances.
 WIDEST, PROJECTED = 1024, 256
+SMALL_BOARD = 64  # An image of no more numbers is judged as a vector is.
 ONE_HOT = 64  # The most columns for one category.
 USUAL = 4.0  # Standard deviations. Beyond them an input grows as a logarithm, so that no outlier rules a fit.
 
@@ -62,8 +64,13 @@ def encode(points: Points, schema: Schema, window: int) -> Inputs:
             _standardised(np.stack([left, 1 / (1 + left), points.store.lengths.max() - 1 == points.steps], 1))
         )
     numbers = np.concatenate(columns, 1) if len(columns) > 1 else frame
-    pictured = any(math.prod(leaf.shape) > (WIDEST if len(leaf.shape) < 2 else ONE_HOT) for leaf in schema.leaves)
+    pictured = any(map(_is_pictured, schema.leaves))
     return Inputs(numbers=numbers if numbers.size else np.zeros((len(frame), 1), np.float32), pictured=pictured)
+
+
+def _is_pictured(leaf: Leaf) -> bool:
+    image = grid_axis(leaf.shape, leaf.dtype.startswith("float"), None) is not None
+    return math.prod(leaf.shape) > (SMALL_BOARD if image else WIDEST)
 
 
 def _leaf(leaf: Leaf, array: Array, rows: Indices) -> Matrix:

@@ -29,9 +29,7 @@ def caveats(judge: Judge, candidate: Candidate, *, doubted: bool, baseline: floa
         ),
         "The estimators disagree, so the interval is widened to take in the other's answer.": doubted,
         "No simulator can be learnt from images or so many features, so nothing has checked whether the policy "
-        "slowly drifts out of the log. The interval is wider by as much as the fitted values fail to foresee.": (
-            judge.blind
-        ),
+        "slowly drifts out of the log. The interval is wider where the fitted values foresee little.": (judge.blind),
         f"The estimates use a random sample of {len(judge.sample):,} of the {len(data):,} steps.": (
             len(judge.sample) < len(data)
         ),

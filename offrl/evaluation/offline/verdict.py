@@ -68,16 +68,15 @@ def decide(
         return Decision(
             "inconclusive", "The policy learnt from these episodes, so its gain on them may be luck.", FRESH
         )
-    blind = lacks_support(support)
-    needed = None if trained_on or blind else episodes_needed(gain, support["effective_episodes"])
-    if blind or (needed is None and max(gain.below, gain.above) > gain.margin):
+    unsupported = lacks_support(support)
+    needed = None if trained_on or unsupported else episodes_needed(gain, support["effective_episodes"])
+    if unsupported or (needed is None and max(gain.below, gain.above) > gain.margin):
         if interval[0] <= 0 <= interval[1] and not withheld(episodes, support) and (cause := _widening(support)):
             reason = f"{span} includes zero, and {cause}."
         return Decision("inconclusive", reason, EXPLORE if explored < RARELY else NEARER)
     if explored < RARELY and support["effective_episodes"] < RARELY * episodes:
         return Decision("inconclusive", reason, EXPLORE, needed)
-    unsure = ", though any gain looks small beside the doubts that would remain"
-    count = f": about {needed:,} in all, if the gain is as estimated" if needed else unsure
+    count = f": about {needed:,} in all, if the gain is as estimated" if needed else ", though they may show no gain"
     return Decision("inconclusive", reason, f"More episodes would help most{count}.", needed)
 
 
@@ -94,13 +93,13 @@ def episodes_needed(gain: Uncertain, effective: float) -> int | None:
 def _widening(support: dict[str, Any]) -> str | None:
     """The likeliest cause of the room for bias."""
     thin, extrapolated = support["unsupported_share"] + (support["drift_share"] or 0), support["extrapolated_share"]
+    if thin > max(extrapolated, 0.01):
+        return f"thin support widens it: {_thin(support)}"
     if support.get("blind"):
         return "it is wide because images, or so many features, say too little of where the policy would go"
-    if max(thin, extrapolated) <= 0.01:
-        return None
-    if thin > extrapolated:
-        return f"thin support widens it: {_thin(support)}"
-    return "it is wide because the policy spends its time in situations that the log seldom reaches"
+    if extrapolated > 0.01:
+        return "it is wide because the policy spends its time in situations that the log seldom reaches"
+    return None
 
 
 def _thin(support: dict[str, Any]) -> str:

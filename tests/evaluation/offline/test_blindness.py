@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import offrl
+from offrl.evaluation.breakdown.guards import Solves
 from offrl.evaluation.offline import Judge, assess
 from offrl.evaluation.offline.blindness import blind_room, departed, unforeseen
 from offrl.evaluation.offline.candidates import Candidate, Choices
@@ -63,9 +64,12 @@ def test_a_models_true_values_make_the_estimate_exact_and_wild_ones_are_ignored(
     assert always_heads(judge, wild).interval == always_heads(judge, None).interval
 
 
-def test_no_model_forecasts_the_episodes_that_it_learnt_from():
+def test_no_model_forecasts_the_episodes_that_it_learnt_from_or_at_another_discount():
     paying = [log(*[[(0, 0, paid), (1, 1, paid)]] * 4) for paid in (1.0, -1.0)]
-    (served, fold), points = (trained(x, algo="dqn", steps=20) for x in paying), Judge(paying[0], gamma=1).points
+    (served, fold), points = (
+        (trained(x, algo="dqn", steps=20, gamma=1) for x in paying),
+        Judge(paying[0], gamma=1).points,
+    )
     values = candidate_of(served, [(fold, points.store.first_rows[:1])]).choose(points).values
 
     def own(policy):
@@ -73,6 +77,25 @@ def test_no_model_forecasts_the_episodes_that_it_learnt_from():
 
     assert values == pytest.approx([*own(fold), *np.tile(own(served), 3)], abs=1e-5)
     assert candidate_of(served, trained_on=True).choose(points).values is None
+    assert candidate_of(served).choose(Judge(paying[0], gamma=0.5).points).values is None
+
+
+def test_an_outcome_gets_room_for_what_is_unseen_of_it(hidden):
+    judge = hidden[0]
+    solves = Solves.of(judge, np.tile(np.float32([0, 1]), (1200, 1)))
+    found = solves.value(judge.rewards, np.zeros(1200))
+
+    assert holds(found.interval(), 1) and found.above > 0.1
+
+
+@pytest.mark.parametrize(("shape", "blind"), [((8, 9), False), ((8, 8), False), ((9, 9), True), ((1025,), True)])
+def test_a_matrix_of_features_or_a_small_board_is_no_image(shape, blind):
+    seen, steps = np.random.default_rng(0).normal(size=(200, *shape)), np.arange(200)
+    data = offrl.Dataset.from_arrays(
+        observations=seen, actions=steps % 2, rewards=steps * 1.0, terminals=steps % 4 == 3
+    )
+
+    assert Judge(data, gamma=1).blind == blind
 
 
 def test_images_are_judged_without_a_simulator_and_a_note_says_so():
