@@ -14,3 +14,13 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def hasty_judge(monkeypatch):
+    """For tests that check that an estimate is made, and not how good it is."""
+    from offrl.evaluation.offline.networks import Perceptron  # Here, so that other tests start sooner.
+
+    fit = Perceptron.fit
+    monkeypatch.setattr(Perceptron, "fit", lambda self, x, loss, groups, _, rng: fit(self, x, loss, groups, 50, rng))
+    monkeypatch.setattr("offrl.evaluation.offline.witness.WALKS", 16)

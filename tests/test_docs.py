@@ -17,7 +17,7 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"
 
 # The guides have tests of their own.
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks and not name.startswith("guide")])
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
+def test_the_python_examples_run(page, tmp_path, monkeypatch, hasty_judge):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
         enrolling, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)

@@ -6,20 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from offrl.evaluation.offline.networks import Perceptron
 from tests.evaluation.toys import run
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
-def follow(tmp_path, monkeypatch):
+def follow(tmp_path, monkeypatch, hasty_judge):
     """Run a guide's blocks at a small size, and give the names that its Python leaves and what its commands said."""
     shutil.copytree(ROOT / "datasets", tmp_path / "datasets")
     monkeypatch.chdir(tmp_path)
-    fit = Perceptron.fit  # The judge is made as hastily as the policy.
-    monkeypatch.setattr(Perceptron, "fit", lambda self, x, loss, groups, _, rng: fit(self, x, loss, groups, 50, rng))
-    monkeypatch.setattr("offrl.evaluation.offline.witness.WALKS", 16)
 
     def blocks(page, *smaller):
         names = {"said": []}

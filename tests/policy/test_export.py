@@ -53,7 +53,11 @@ def assert_the_graph_says_what_it_serves(path, options):
 
 
 # An export takes seconds, so each is asked everything. The docs' examples export the default.
-@pytest.mark.parametrize("name", [*(name for name in VARIANTS if name != "default"), "nested window"])
+EXPORTED = ["guided, with a lasso and masks", "iqn with risk", "nested window"]
+OTHERS = [pytest.param(name, marks=pytest.mark.long) for name in VARIANTS if name not in ("default", *EXPORTED)]
+
+
+@pytest.mark.parametrize("name", [*EXPORTED, *OTHERS])
 def test_an_export_gives_the_policys_answers_at_any_batch_size_and_refuses_bad_input(tmp_path, name):
     log, options = VARIANTS.get(name, (None, {"window": 2}))
     data = nested_log() if log is None else random_log(**log)

@@ -37,6 +37,7 @@ def test_a_gpus_step_has_no_host_read_and_no_shape_that_depends_on_data(variant,
     torch.testing.assert_close(graph(*own, torch.tensor(5)), module(torch.tensor(5)))
 
 
+@pytest.mark.long
 def test_a_compiled_population_makes_the_eager_ones_updates():
     data, options = random_log(actions=16, masks=True), {"cql_weight": 0.5, "quantiles": 64, "window": 2}
     eager, compiled = (step_of(data, *unlike_learners(data, compile=choice, **options)) for choice in (False, True))

@@ -50,7 +50,13 @@ def test_a_clear_loss_is_found():
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("short", "one-hot"), ("short", "noisy"), ("ledge", "integer"), ("deadline", "integer")]
+    ("name", "kind"),
+    [
+        ("short", "one-hot"),
+        pytest.param("short", "noisy", marks=pytest.mark.long),
+        ("ledge", "integer"),
+        ("deadline", "integer"),
+    ],
 )
 def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind, monkeypatch):
     monkeypatch.setattr(judge.Judge, "simulable", False)  # It would take most of the time. The benchmark has it.
