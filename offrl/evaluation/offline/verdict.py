@@ -11,7 +11,7 @@ MOST_UNSUPPORTED = 0.15  # The share of the policy's steps.
 MOST_NEVER_LOGGED = 0.05  # Steps in an episode.
 RARELY = 0.1  # A logger that leaves its usual action less often than this hardly explores.
 
-NEARER = "A policy that stays nearer to the log would help most. In training, raise --behavior-weight."
+NEARER = "A policy that stays nearer to the log would help most. If it is trained, raise --behavior-weight."
 EXPLORE = "More exploration would help most: take other actions at random now and then, and log their chances."
 FRESH = "Episodes that it did not learn from would help most: give a fresh log, or train with --folds or --holdout."
 
