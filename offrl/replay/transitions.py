@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     terminated: Tensor  # [B]
     after: PolicyInput
     cost: Tensor | None = None  # [B], summed and scaled as the reward is.
+    permitted: Tensor | None = None  # [B, A], what the policy may choose before, if the logger could choose more.
 
 
 class Transitions(nn.Module):
@@ -60,7 +61,7 @@ class Transitions(nn.Module):
     ) -> None:
         """``permitted`` is ``[R, A]``: what the policy may choose, if that is less than the logger could.
 
-        It is the mask of the next step alone, so a logged action that it forbids is still valued and cloned.
+        It replaces only the next step's mask, so a logged action that it forbids is still valued and cloned.
         """
         super().__init__()
         rows, steps = store.rows, store.steps
@@ -94,11 +95,13 @@ class Transitions(nn.Module):
         row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
         reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
         before, after = self.policy_input(row, step), self.policy_input(next_row, next_step)
+        permitted = None
         if self.permitted is not None:
+            permitted = self.permitted.index_select(0, row)
             after = after._replace(action_mask=self.permitted.index_select(0, next_row))
         reward = (reward - center * (1 - discount * (1 - terminated))) / scale
         cost = None if self.costs is None else (self.costs.index_select(0, index) / scale).float()
-        return Batch(before, action, reward.float(), discount.float(), terminated > 0, after, cost)
+        return Batch(before, action, reward.float(), discount.float(), terminated > 0, after, cost, permitted)
 
     def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""

@@ -82,7 +82,8 @@ class Objective(nn.Module):
 
         A fit's errors cancel over all the logged actions, but the policy picks those where they are high.
         """
-        own = self.rule.choose(self.online, features, batch.before.action_mask) == batch.action
+        mask = batch.before.action_mask if batch.permitted is None else batch.permitted
+        own = self.rule.choose(self.online, features, mask) == batch.action
         return tile(OTHER_STEPS + (OWN_STEPS - OTHER_STEPS) * own.float(), len(features))
 
     @torch.no_grad()

@@ -149,3 +149,4 @@ def test_only_the_next_choice_is_masked_and_a_return_stops_before_a_forbidden_ac
     assert batch.terminated.tolist() == [False, False, True, True]
     assert batch.after.action_mask[:2].tolist() == [[True, False]] * 2
     assert batch.before.action_mask is None
+    assert batch.permitted[:, 1].tolist() == [True, True, False, False]

@@ -141,6 +141,13 @@ def test_every_member_stresses_the_same_rows():
     assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1] * 2)
 
 
+def test_the_stress_follows_the_policy_to_its_second_choice_where_the_first_is_forbidden():
+    network = with_means(constant([[[0], [0]]], guided=True, mean_head=True), guide=[0.0, 8.0])
+    rows = batch()._replace(action=tensor([0, 1, 0]), permitted=tensor([[True, False], [True, False], [True, True]]))
+    weights = Objective(network, network, Rule(), kappa=0, cql_weight=0).emphasis(torch.zeros(1, 3, 2), rows)
+    assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1])
+
+
 def test_risk_keeps_what_the_guide_adds_to_the_mean():
     network = with_means(constant([[[0, 10], [4, 4]]], guided=True), guide=[5.0, 1.0])
     assert Rule(level=0.5).scores(network, torch.zeros(1, 1, 2), None).tolist() == [[0, 1]]
