@@ -20,7 +20,8 @@ STEPS = (3_000, 25_000)  # The fewest and the most. Between them, a model sees e
 LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
 # Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
 CAUTIONS, TABLE_CAUTIONS = (0.01, 0.03, 0.1), (0.002, 0.005)
-# The fallback keeps to the log's likeliest action, unless a common one is clearly better. Its layers serve cloning.
+# The fallback keeps to the log's likeliest action, unless a common one is clearly better.
+# Its layers serve cloning, which leaves its values little room to memorise noise.
 CLONING: Settings = {"behavior_weight": CLOSE_TO_LOG, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
 CLONING_CAUTIONS = (CLOSE_TO_LOG, 1.0)
 # Images give the first layer many more inputs. Their judge sees little, so the favourite is as cautious as cloning.
