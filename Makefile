@@ -39,6 +39,10 @@ $(VENV)/.core: setup.cfg constraints.txt
 	$(PIP) --editable .
 	touch $@
 
+# While pip keeps one core busy, another compiles the kernels and imports that each test process would otherwise
+# compile for itself. That only fills caches, so its failure is none of the installation's.
 $(VENV)/.dev: $(VENV)/.core
-	$(PIP) --editable ".[dev]"
+	rm -rf $(VENV)/warm-up
+	$(BIN)/python -c "import offrl; offrl.train('datasets/cartpole.h5', '$(VENV)/warm-up', steps=2, threads=1)" & \
+	$(PIP) --editable ".[dev]" && wait
 	touch $@

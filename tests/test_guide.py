@@ -36,6 +36,7 @@ def follow(tmp_path, monkeypatch, hasty_judge):
     return blocks
 
 
+@pytest.mark.long
 def test_the_guide_to_a_log_runs(follow, tmp_path):
     names = follow("guide.md", "--episodes", "150")
 

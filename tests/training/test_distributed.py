@@ -58,6 +58,7 @@ def torchrun(folder, out, steps):
     return subprocess.Popen(command, cwd=folder, env=os.environ | place, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.long
 def test_two_processes_make_one_processs_update_on_the_joined_batch(tmp_path):
     ranks = two_ranks(tmp_path, "two", 10)
     assert [(status, output.count("Trained")) for status, output in ranks] == [(0, 1), (0, 0)], ranks

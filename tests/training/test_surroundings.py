@@ -47,6 +47,7 @@ def test_kernels_give_the_same_bits_when_fresh_and_when_cached(tmp_path):
     assert list(tmp_path.rglob("*.nbc")) and hash(fresh) == hash(cached)
 
 
+@pytest.mark.long
 def test_with_numbas_compiler_off_plain_torch_trains():
     code = "from tests.logs import *; s = single_step(random_log(actions=16), quantiles=64); s(); s()"
     code += "; print(*s.totals[0].tolist())"
