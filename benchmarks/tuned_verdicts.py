@@ -30,7 +30,7 @@ from offrl.evaluation.offline import Judge, assess
 from offrl.evaluation.offline.candidates import trained
 
 REPORTING, PLACEBOS, IMAGES = list(HALVES["reporting"]), ["deadline", "clicks", "sepsis", "forage"], ["catch", "forage"]
-CONTROL = ["swing", "acrobot"]  # Tuning often falls back on cloning there, and neither chose a constant.
+OTHERS = ["swing", "acrobot", "subscriptions", "stock", "ridge"]
 LEVELS = (np.arange(1_000) + 0.5) / 1_000
 
 
@@ -98,7 +98,8 @@ def placebo(name):
 
 
 def any_problem(name):
-    return Problem(name, task(name).world if name in IMAGES + CONTROL else None)
+    """One of the verdict's problems, or else the world of a learning task."""
+    return Problem(name, None if any(name in half for half in HALVES.values()) else task(name).world)
 
 
 # Each one's problems, how they are made, its number of logs, the work on one, and the summary of its rows.
@@ -108,13 +109,7 @@ PARTS = {
     "images": (IMAGES, any_problem, 4, own, summary),
     "rules": (IMAGES, any_problem, 24, rule, summary),
     "fresh": (REPORTING, any_problem, 50, fresh, summary),
-    "quantiles": (
-        [*REPORTING, *IMAGES, *CONTROL, "subscriptions", "stock", "ridge"],
-        any_problem,
-        1,
-        quantiles,
-        medians,
-    ),
+    "quantiles": ([*REPORTING, *IMAGES, *OTHERS], any_problem, 1, quantiles, medians),
 }
 
 
