@@ -216,6 +216,16 @@ def test_a_run_from_a_table_predicts_the_same_columns(copied):
             assert found[name] == cells, name
 
 
+@pytest.mark.parametrize("run", sorted(HOME.glob("format_*/finished/*")), ids=label)
+def test_a_finished_run_decides_as_it_did_and_knows_its_log(copied, hasty_judge):
+    run, log, pinned = copied
+    decided, found = pin.decisions(run, log), pin.command(f"eval {run}")
+
+    assert decided["offer"] == pinned["decided"]["offer"]
+    np.testing.assert_allclose(decided["value"], pinned["decided"]["value"], atol=1e-4)
+    assert (found["episodes"], found["logged_value"]) == pytest.approx((pinned["episodes"], pinned["logged_value"]))
+
+
 @pytest.mark.parametrize("path", sorted(HOME.glob("format_*/converted/*.h5")), ids=label)
 def test_a_pinned_dataset_holds_the_same_transitions(path):
     found = pin.contents(path)

@@ -1,10 +1,11 @@
 """Pins what a release writes and answers, for ``tests/test_compatibility.py`` to hold later releases to.
 
-With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. The folder
-must be new. The runs, by default all, must include those that the commands use.
+With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. What the folder
+holds already is left as it is. The runs, by default all, must include those that the commands use.
 
-Each run is stopped partway, so that one folder pins both its answers and what it goes on to learn. The functions
-that ask the questions use only the public interface, and the tests ask through them too.
+Each of RUNS is stopped partway, so that one folder pins both its answers and what it goes on to learn. Those of
+FINISHED hold what only a whole run stores. The functions that ask the questions use only the public interface, and
+the tests ask through them too.
 """
 
 import csv
@@ -21,6 +22,7 @@ from unittest.mock import patch
 
 import h5py
 import numpy as np
+import pandas as pd
 from click.testing import CliRunner
 
 import offrl
@@ -63,6 +65,16 @@ RUNS = {
     "interleaved": ("interleaved.csv", {"field": {**ROLES, "terminated": "left"}}, {"quantiles": 3}),
     "outlier": ("outlier.csv", {}, {"quantiles": 3}),
     "mixed": ("mixed.csv", {"categorical": "store", "field": {"action": "channel,cut"}}, {"quantiles": 2}),
+}
+# For each: the options beside LOANS. A run starts from an earlier one only after that is pinned.
+LOANS = {"episode": "who", "time": "day", "action": "offer", "reward": "paid - cost", "terminated": "closed"}
+LOANS["observation"] = "plan,balance,opened,member,score,note"
+FORBID = ["offer == 'raise' and plan == 'basic'", "offer == 'raise' and score < 0.5 and opened > '2023-06-01'"]
+FINISHED = {
+    "tuned": {"tune": True, "folds": 2, "holdout": None},
+    "limited": {"limit": "cost <= 3", "forbid": FORBID, "lapse": 0.2, "emphasis": True},
+    "scored": {"eval_every": 13, "score": lambda policy: 1.0},
+    "inherited": {"from_run": "finished/scored"},
 }
 CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")
 CONVERTED["mixed.csv"] = "--categorical store --field action=channel,cut"
@@ -201,6 +213,44 @@ def write_logs(folder):
             csv.writer(file, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
 
 
+def write_loans(path):
+    """Month-first dates, amounts that float32 blurs, flags, gaps, several spellings, rare labels and open cases."""
+    random, rows = np.random.default_rng(1), np.arange(2 * ROWS)
+    offer, case = random.choice(["hold", "raise"], len(rows)), rows // LENGTH
+    opened = pd.Timestamp("2023-01-01") + pd.to_timedelta(5 * case, "D")
+    loans = {
+        "who": case,
+        "day": (opened + pd.to_timedelta(30 * (rows % LENGTH), "D")).strftime("%m/%d/%Y"),
+        "plan": random.choice(["basic", "Basic ", "pro"], len(rows)),
+        "balance": random.integers(10**8, size=len(rows)),
+        "opened": opened.strftime("%m/%d/%Y"),
+        "member": random.choice(["yes", "no"], len(rows)),
+        "score": np.where(rows % 5 == 1, np.nan, random.random(len(rows)).round(2)),
+        "note": np.where(rows % 50 == 3, [f"note {row}" for row in rows], ""),
+        "offer": offer,
+        "paid": (random.normal(size=len(rows)) + 2 * (offer == "raise")).round(2),
+        "cost": 1 * (offer == "raise"),
+        "closed": (rows % LENGTH == LENGTH - 1) & (case % 3 > 0),
+    }
+    pd.DataFrame(loans).to_csv(path, index=False)
+
+
+def decisions(run, log):
+    """What a run decides for every row of a table."""
+    return offrl.load_policy(run).decide(pd.read_csv(log)).to_dict("list")
+
+
+def pin_finished(name, home):
+    log, run = Path("logs/loans.csv"), Path("finished", name)
+    data = replace(offrl.load_dataset(log, field=LOANS), sources=(str(log),))
+    with patch.object(Path, "resolve", lambda path, strict=False: path):  # Keeps the place of an origin relative.
+        offrl.train(data, run, **{**TRAINING, "steps": STEPS, "quantiles": 2, **FINISHED[name]})
+    shutil.copytree(run, home / run, ignore=shutil.ignore_patterns(".*", "*.lock"))
+    found = command(f"eval {run}")
+    pinned = {"log": str(log), "decided": decisions(run, log), "logged_value": found["logged_value"]}
+    save(home / run / "answers.json", pinned | {"episodes": found["episodes"]})
+
+
 def train_until_stopped(data, out, options):
     """Press Ctrl-C as the first checkpoint lands."""
 
@@ -238,21 +288,28 @@ def save(path, value):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def pin_formats(home):
+    (home / "converted").mkdir()
+    for name, options in CONVERTED.items():
+        target = Path(name).with_suffix(".h5")
+        command(f"convert logs/{name} {target} {options}")
+        save(home / "converted" / f"{target.stem}.json", contents(shutil.copy(target, home / "converted")))
+    save(home / "keys.json", {line: sorted(keys_of(command(line))) for line in COMMANDS})
+
+
 def pin(home, runs):
-    home.mkdir()
-    for name in ("logs", "converted"):
-        (home / name).mkdir()
-    write_logs(home / "logs")
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        shutil.copytree(home / "logs", "logs")
+    if new := not home.exists():
+        (home / "logs").mkdir(parents=True)
+        write_logs(home / "logs")
+    if not (home / "logs/loans.csv").exists():
+        write_loans(home / "logs/loans.csv")
+    with tempfile.TemporaryDirectory() as scratch, chdir(shutil.copytree(home, Path(scratch, "pins"))):
         for name in runs:
-            pin_run(name, home)
-        for name, options in CONVERTED.items():
-            target = Path(name).with_suffix(".h5")
-            command(f"convert logs/{name} {target} {options}")
-            save(home / "converted" / f"{target.stem}.json", contents(shutil.copy(target, home / "converted")))
-        save(home / "keys.json", {line: sorted(keys_of(command(line))) for line in COMMANDS})
+            if not any(home.glob(f"*/{name}")):
+                (pin_run if name in RUNS else pin_finished)(name, home)
+        if new:
+            pin_formats(home)
 
 
 if __name__ == "__main__":
-    pin(Path(sys.argv[1]).resolve(), sys.argv[2:] or RUNS)
+    pin(Path(sys.argv[1]).resolve(), sys.argv[2:] or [*RUNS, *FINISHED])
