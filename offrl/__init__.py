@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from offrl.policy.actor import Actor
     from offrl.policy.policy import Policy
     from offrl.serving.export import export
-    from offrl.training.runs.run import load_policy
+    from offrl.training.runs.opening import load_policy
 
 __version__ = "0.1.0"
 
@@ -45,7 +45,7 @@ _HOMES = {
     "explain": "evaluation.explaining",
     "export": "serving.export",
     "load_dataset": "data.loading",
-    "load_policy": "training.runs.run",
+    "load_policy": "training.runs.opening",
     "sweep": "fitting.sweep",
     "train": "fitting.train",
 }

@@ -1,6 +1,6 @@
 """The schema's actions: their labels in the log, and how another log's are matched to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -55,6 +55,21 @@ class Actions:
         texts = [(column, any(isinstance(label, str) for label in column)) for column in columns]
         arrays = [np.array(x, object if text else float if None in x else None) for x, text in texts]
         return dict(zip(self.columns, arrays, strict=True))
+
+    def with_those_of(self, found: "Actions") -> "Actions":
+        """With another log's new actions after these, which keep their numbers."""
+        if not (self.labels or found.labels):
+            return replace(self, count=max(self.count, found.count))
+        if self.one_hot or found.one_hot or len(self.columns) != len(found.columns):
+            return self  # Aligning says what differs.
+        if self.names and not found.labels:
+            return self  # The log gives their places.
+        before, now = (x.labels or tuple((x.base + index,) for index in range(x.count)) for x in (self, found))
+        known = set(map(title_key, self.titles))
+        new = tuple(row for row, title in zip(now, found.titles, strict=True) if title_key(title) not in known)
+        if not new or (found.names and not self.labels):
+            return self
+        return replace(self, count=self.count + len(new), labels=before + new)
 
     def numbers_of(self, found: "Actions") -> NDArray[np.int64]:
         """For each of another log's actions, its number here."""

@@ -4,10 +4,9 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import cached_property
 from itertools import count
@@ -17,7 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.errors import DatasetError
+from offrl import dates
+from offrl.errors import DatasetError, Question
 from offrl.names import natural
 
 Array = NDArray[Any]
@@ -27,21 +27,11 @@ BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none
 
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0)
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"), 0.0)
-_DATES: tuple[str, ...] = (
-    "%Y/%m/%d",
-    "%Y-%m-%d",
-    "%d/%m/%Y",
-    "%m/%d/%Y",
-    "%d.%m.%Y",
-    "%d-%m-%Y",
-    "%d-%b-%Y",
-    "%d %b %Y",
-    "%b %d, %Y",
-)
-_DATES += ("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%Y-%m", "%Y/%m", "%b %Y", "%B %Y", "%d %B %Y", "%B %d, %Y")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_CODES = re.compile(r"\d+( ?[;,|] ?\d+)+")
 _LIST = re.compile(r"\[[-+\d\s.,eE]*\d[-+\d\s.,eE]*\]|\([-+\d\s.eE]+, [-+\d\s.,eE]+\)")
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+FORMULA = ("=", "+", "-", "@")
+"""A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first."""
 
 
 def _number_pattern(point: str, group: str) -> re.Pattern[str]:
@@ -63,12 +53,16 @@ class Cells:
     words: tuple[str, ...] | None = None  # An empty cell is "".
     kind: str = ""  # "time" for seconds, "code" for numbers that are declared categories, or an unreadable type.
     blank: str = ""  # How the file writes a number that is missing.
-    point: str = "."  # The decimal mark of the words.
+    point: str = ""  # The decimal mark of the words, once it is settled.
+    date_format: str = ""  # Likewise.
+    day_first: bool | None = None  # What decides between two formats that both fit.
 
     @classmethod
     def of(cls, name: str, column: Any) -> "Cells":
         """From an array, a list, or a pandas or Polars series."""
         array = np.asarray(column)
+        if array.dtype.kind == "f" and "int" in str(getattr(column, "dtype", "")).lower() and _loses_digits(array):
+            array = np.array(column.to_list(), object)  # An empty cell has turned whole numbers into floats.
         declared = "code" if str(getattr(column, "dtype", "")) == "category" else ""
         if array.dtype.kind in "biuf":
             return cls(name, array, kind=declared)
@@ -83,13 +77,13 @@ class Cells:
         items = [None if _is_absent(item) else item for item in places]
         present = [item for item in items if item is not None]
         if all(isinstance(item, Real | Decimal | np.bool_) for item in present):
-            if not any(isinstance(item, int) and abs(item) > 2**53 for item in present):
+            if not any(isinstance(item, int | Decimal) and abs(int(item)) > 2**53 for item in present):
                 return cls(name, np.array([np.nan if x is None else float(x) for x in items])[codes], kind=declared)
         elif all(isinstance(item, date) for item in present):
-            return cls(name, np.array([np.nan if x is None else _seconds(x) for x in items])[codes], kind="time")
+            return cls(name, np.array([np.nan if x is None else dates.seconds(x) for x in items])[codes], kind="time")
         elif all(isinstance(item, tuple) for item in present):
             return cls.of_lists(name, array.tolist())
-        return cls(name, codes, tuple(map(_as_word, items)), declared)
+        return cls(name, codes, tuple(map(as_word, items)), declared)
 
     @classmethod
     def of_lists(cls, name: str, rows: list[Any]) -> "Cells":
@@ -104,7 +98,7 @@ class Cells:
     @cached_property
     def parsed(self) -> Array:
         """Each word as a number, or NaN."""
-        return np.array([parse_number(word, self.point) for word in self.words or ()], np.float64)
+        return np.array([parse_number(word, self.point or ".") for word in self.words or ()], np.float64)
 
     @cached_property
     def text_rows(self) -> NDArray[np.bool_]:
@@ -196,10 +190,11 @@ class Cells:
         show = _spell_time if self.kind == "time" else spell
         return Cells(self.name, codes.reshape(self.values.shape), tuple(map(show, distinct)))
 
-    def head(self, rows: int) -> "Cells":
+    def take(self, rows: Array | slice) -> "Cells":
+        """Those rows, without the words of the others."""
         if self.words is None:
-            return replace(self, values=self.values[:rows])
-        used, codes = np.unique(self.values[:rows], return_inverse=True)
+            return replace(self, values=self.values[rows])
+        used, codes = np.unique(self.values[rows], return_inverse=True)
         return replace(self, values=codes, words=tuple(self.words[place] for place in used))
 
     def text(self) -> Array:
@@ -208,18 +203,92 @@ class Cells:
         return np.asarray(np.array(cells.words, object)[cells.values])
 
     @cached_property
-    def times(self) -> Array | None:
-        """Seconds, if it holds times, or words that the ways of writing dates which fit them all read alike."""
+    def marked(self) -> list[tuple[str, list[str]]]:
+        """The numbers that hold a mark, each with the decimal marks that it can have. Text with a few has none."""
+        words = () if self.date_format else self.words or ()
+        fits = ((x, [mark for mark in NUMBERS if NUMBERS[mark].fullmatch(x)]) for x in words if "." in x or "," in x)
+        if not (numbers := sorted((word, marks) for word, marks in fits if marks)):
+            return []
+        plain = sum(word.lstrip("-").isdecimal() or word.casefold() in BLANKS for word in words)
+        return numbers if 2 * (len(numbers) + plain) >= len(words) and not self.holds_codes else []
+
+    @cached_property
+    def holds_codes(self) -> bool:
+        """Whether its text is lists of whole numbers, as a survey's 3; 8 is. Then a lone 3 is a label too."""
+        words = (word for word in self.words or () if not word.isdecimal() and word.casefold() not in BLANKS)
+        listed = [word for word in words if not any(pattern.fullmatch(word) for pattern in NUMBERS.values())]
+        return len(listed) > 1 and all(map(_CODES.fullmatch, listed))
+
+    def with_mark(self, known: str) -> "Cells":
+        """With the decimal mark that its table or its own numbers show, or else the one that is ``known``."""
+        if self.point or not self.marked:
+            return self
+        if mark := next((marks[0] for _, marks in self.marked if len(marks) == 1), known):
+            return replace(self, point=mark)
+        self.check_marks(",")
+        return self
+
+    def check_marks(self, doubtful: str) -> None:
+        """Refuse a number with one of those marks, since nothing has settled what they mean."""
+        if word := next((word for word, _ in self.marked if any(mark in word for mark in doubtful)), None):
+            raise DatasetError(
+                f"The mark in {word} in {self.name} could set off decimals or thousands. "
+                "Save the table with commas between cells, decimal points and no thousands separators."
+            )
+
+    def with_dates(self, form: str) -> "Cells":
+        """To be read by that format. Dates such as 09.2023 or 31012024 may have been taken for numbers."""
+        if self.kind == "time":
+            return self
+        cells = self
+        if (numeric := re.sub("%.", "", form) in ("", ".")) and not self.text_rows.any():
+            width, decimals = len(date(2000, 1, 1).strftime(form)), 4 * (form == dates.MONTH_DOT_YEAR)
+            distinct, codes = np.unique(replace(self, point=".").numbers(), return_inverse=True)
+            words = tuple("" if x != x else f"{x:0{width}.{decimals}f}" for x in distinct.tolist())
+            cells = Cells(self.name, codes.reshape(self.values.shape), words)
+        return replace(cells, date_format=form) if numeric or self.text_rows.any() else self
+
+    @cached_property
+    def readings(self) -> dict[str, Array]:
+        """Each row's seconds, by every format that its words may have. It is empty unless they are dates."""
         if self.words is None:
-            return self.values if self.kind == "time" else None
-        words = [word for word in self.words if word.casefold() not in BLANKS]
-        if not words or not all(re.search(r"\d[-/.: ]\w|[a-z] \d", word) for word in words[:5]):
+            return {dates.ISO: self.values} if self.kind == "time" else {}
+        words = [word for word in self.words if word.casefold() not in BLANKS and self.kind in ("", "code")]
+        found = {self.date_format: list(map(self._date, words))} if self.date_format else dates.readings(words)
+        if len(found) > 1 and self.day_first is not None:
+            found = {form: x for form, x in found.items() if dates.day_comes_first(form) in (None, self.day_first)}
+        by_word = {form: dict(zip(words, x, strict=True)) for form, x in found.items()}
+        return {
+            form: np.array([x.get(word, np.nan) for word in self.words])[self.values] for form, x in by_word.items()
+        }
+
+    def _date(self, word: str) -> float:
+        try:
+            return dates.parse_as_before(word, self.date_format)
+        except ValueError:
+            row = int((self.values == (self.words or ()).index(word)).argmax())
+            raise DatasetError(
+                f"{self.name} holds {word[:40]!r} at row {row:,}, but its dates were written as {self.date_format} "
+                "before. Write them so, or year first as in 2024-01-31, or give this file's own --date-format."
+            ) from None
+
+    @cached_property
+    def times(self) -> Array | None:
+        """Seconds, if it holds dates. Where those could be read in two ways, it asks."""
+        if not self.readings:
             return None
-        readings = [*_readings(words, [_iso])] or [*_readings(words, map(_reader, _DATES))]
-        if not readings or any((np.argsort(x) != np.argsort(readings[0])).any() for x in readings[1:]):
-            return None
-        seconds = dict(zip(words, readings[0], strict=True))
-        return np.asarray(np.array([seconds.get(word, np.nan) for word in self.words])[self.values])
+        first, *others = self.readings.values()
+        if any(not np.array_equal(first, other, equal_nan=True) for other in others):
+            raise self.date_question()
+        return first
+
+    def date_question(self) -> Question:
+        (day, first), (month, second), *_ = self.readings.items()
+        word = self.text().flat[int((np.nan_to_num(first) != np.nan_to_num(second)).argmax())]
+        return Question(
+            f"Does the day or the month come first in {self.name or 'the expression'}, as in {word}? No date there "
+            f"settles it. Give --date-format {day} or --date-format {month}, or write the year first, as in 2024-01-31."
+        )
 
 
 def filled(cells: Cells) -> Cells:
@@ -258,7 +327,7 @@ def folded(word: str) -> str:
     """What two spellings of one label have in common: case, spaces, Unicode form and a full stop do not count."""
     if word[-1:].isdecimal() and len(word) < 16 and not math.isnan(number := parse_number(word)):
         return spell(number)
-    letters = " ".join(unicodedata.normalize("NFKC", word).casefold().replace("\0", "").split())
+    letters = " ".join(unicodedata.normalize("NFKC", unguarded(word)).casefold().replace("\0", "").split())
     letters = letters[:-1] if letters[-1:] == "." and letters[-2:-1].isalpha() else letters
     return {"true": "1", "false": "0"}.get(letters, letters)
 
@@ -272,40 +341,22 @@ def _is_absent(item: Any) -> bool:
     return item is None or type(item).__name__ in ("NAType", "NaTType") or bool(item != item)
 
 
-def _as_word(item: Any) -> str:
+def as_word(item: Any) -> str:
     if isinstance(item, bytes):
-        return item.decode(errors="replace").strip()
-    return "" if item is None else spell(item) if isinstance(item, float) else str(item).strip()
+        item = item.decode(errors="replace")
+    return "" if item is None else spell(item) if isinstance(item, float) else unguarded(str(item).strip())
 
 
-def _seconds(moment: date) -> float:
-    """A time with no zone is taken as UTC, which keeps such times in order."""
-    moment = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+def unguarded(word: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running it."""
+    return word[1:] if word[:1] == "'" and word[1:2] in FORMULA else word
+
+
+def _loses_digits(values: Array) -> bool:
+    return bool((np.abs(values) >= 2**53).any())
 
 
 def _spell_time(seconds: float) -> str:
     if math.isnan(seconds):
         return ""
     return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
-
-
-def _iso(word: str) -> datetime:
-    return datetime.fromisoformat(f"1970-01-01 {word}" if word[2:3] == ":" else word.removesuffix(" UTC"))
-
-
-def _reader(form: str) -> Callable[[str], datetime]:
-    def read(word: str) -> datetime:
-        for clock in _CLOCKS:
-            if clock.count(":") == word.count(":"):
-                with suppress(ValueError):
-                    return datetime.strptime(word, form + clock)
-        raise ValueError(word)
-
-    return read
-
-
-def _readings(words: list[str], readers: Iterable[Callable[[str], datetime]]) -> Iterable[Array]:
-    for read in readers:
-        with suppress(ValueError):
-            yield np.array([_seconds(read(word)) for word in words])

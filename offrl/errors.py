@@ -12,6 +12,10 @@ class DatasetError(OffrlError, ValueError):
     """The data cannot be read, or holds values that it must not."""
 
 
+class Question(DatasetError):
+    """Only the user can tell how the data is meant. The message gives the options to type for each answer."""
+
+
 class ConfigError(OffrlError, ValueError):
     """An option is invalid, alone or beside another."""
 

@@ -8,14 +8,16 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import reduce
+from keyword import iskeyword
 from typing import Any, NoReturn
 
 import numpy as np
 
 from offrl.cells import Array, Cells, folded
+from offrl.dates import day_comes_first
 from offrl.errors import ConfigError
 from offrl.names import COMPUTED_ROLES, MissingFieldError, listing, match_names, plain
 
@@ -50,19 +52,20 @@ class Expression:
     tree: ast.expr
     columns: Mapping[str, str]  # From each name in the tree to its column.
     summed: tuple[str, ...]  # The columns whose numbers go into the result, unless missing() asks about them.
+    compared: tuple[str, ...]  # The others that it does not ask about.
 
     @classmethod
     def parse(cls, text: str, names: Iterable[str]) -> "Expression":
         """``names`` are the table's columns. The exact name wins, and otherwise any one spelling of it."""
         if len(text) > MAX_LENGTH:
             raise ConfigError(f"An expression has {len(text):,} characters, and the limit is {MAX_LENGTH:,}.")
-        ticked: dict[int, str] = {}
+        hid: dict[int, str] = {}
 
         def hidden(match: re.Match[str]) -> str:
             """A name in backticks becomes a plain one of as many bytes, so that places in the text hold."""
             if match[1] is None:
                 return match[0]
-            ticked[len(text[: match.start()].encode())] = match[1]
+            hid[len(text[: match.start()].encode())] = match[1]
             return "_" * len(match[0].encode())
 
         try:
@@ -75,10 +78,22 @@ class Expression:
             call.func = ast.Constant("missing")
         known, columns = list(names), {}
         for node in (node for node in ast.walk(tree) if isinstance(node, ast.Name)):
-            node.id = ticked.get(node.col_offset, node.id)
+            node.id = hid.get(node.col_offset, node.id)
             columns[node.id] = _column(text, node, known)
         asked = {name for node in ast.walk(tree) if isinstance(node, ast.Call) for name in _summed(node.args[0])}
-        return cls(text, tree, columns, tuple(dict.fromkeys(columns[x] for x in _summed(tree) if x not in asked)))
+        summed = tuple(dict.fromkeys(columns[x] for x in _summed(tree) if x not in asked))
+        compared = {column: None for x, column in columns.items() if x not in asked and column not in summed}
+        return cls(text, tree, columns, summed, tuple(compared))
+
+    def with_zeros(self, names: Collection[str]) -> str:
+        """Its text, saying of those columns that an empty cell is 0."""
+        text, nodes = self.text, [node for node in ast.walk(self.tree) if isinstance(node, ast.Name)]
+        for node in sorted(nodes, key=lambda node: -node.col_offset):
+            if self.columns[node.id] in names:
+                start, end = (len(self.text.encode()[:x].decode()) for x in (node.col_offset, node.end_col_offset))
+                filled = f"{text[start:end]} * (not missing({text[start:end]}))"
+                text = text[:start] + (filled if node is self.tree else f"({filled})") + text[end:]
+        return text
 
     def place(self, node: ast.expr) -> int:
         """The character at which a part of the tree starts, from 1."""
@@ -138,7 +153,9 @@ class _Evaluation:
             join, each = (np.logical_or, ast.Eq()) if isinstance(op, ast.In) else (np.logical_and, ast.NotEq())
             return reduce(join, (self.compare(left, each, item) for item in items))
         sides, compare = [self.cells(node) for node in (left, right)], OPERATORS[type(op)]
-        if all(side.times is not None for side in sides):
+        if all(side.readings for side in sides):  # A quoted date is read as its column's are.
+            forms = [form for side in sides if side.name and len(side.readings) == 1 for form in side.readings]
+            sides = [replace(x, day_first=day_comes_first(forms[0])) if forms and not x.name else x for x in sides]
             sides = [Cells.of(side.name, side.times) for side in sides]
         # Quoted text is never missing, even if it reads NA.
         wordy = any(x.text_rows.any() or (not x.name and x.words and np.isnan(x.numbers()[0])) for x in sides)
@@ -188,6 +205,11 @@ def _summed(node: ast.AST) -> list[str]:
     if isinstance(node, ast.BinOp) or (isinstance(node, ast.UnaryOp) and not isinstance(node.op, ast.Not)):
         return [name for child in ast.iter_child_nodes(node) for name in _summed(child)]
     return [node.id] if isinstance(node, ast.Name) else []
+
+
+def ticked(name: str) -> str:
+    """A column's name, as an expression must hold it."""
+    return name if name.isidentifier() and not iskeyword(name) else f"`{name}`"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Names as people spell them: which role each suggests, and how to match, sort and list them."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -138,6 +139,15 @@ def split_names(text: str) -> list[str]:
 
 def join_names(names: Iterable[object]) -> str:
     return ",".join(f"`{name}`" if "," in name else name for name in map(str, names))
+
+
+def typed(text: str) -> str:
+    """As one word of a shell. Double quotes leave an expression's own readable, where they are safe."""
+    return shlex.quote(text) if shlex.quote(text) == text or re.search(r'[`$"\\]|!(?!=)', text) else f'"{text}"'
+
+
+def field_option(role: str, value: str) -> str:
+    return f"--field {typed(f'{role}={value}')}"
 
 
 def match_names(names: Iterable[str], wanted: str) -> list[str]:

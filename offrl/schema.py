@@ -38,12 +38,18 @@ class Feature:
     kind: str = "number"  # Or "time", in seconds. A category is "text", or "code" if it is written as numbers.
     levels: tuple[str, ...] = ()  # A category's labels, with "" for an empty cell. One past the last is any other.
     missing: bool = False  # Whether the log lacks the number in some rows.
+    # How the log wrote it, which two forms of one table need not share.
+    format: str = field(default="", compare=False)  # A time's, for strptime, or a number's decimal mark.
+    spellings: tuple[str, ...] = field(default=(), compare=False)  # Of the levels, beside their own.
+    flags: tuple[str, ...] = field(default=(), compare=False)  # The words for 0 and 1, such as no and yes.
 
     def encode(self, cells: Cells) -> Array:
-        if self.kind == "time" and cells.times is not None:
-            return cells.times
+        """Whatever comes after training is read here, so it means what it meant then."""
+        if self.kind == "time":
+            cells = cells.with_dates(self.format) if self.format and not cells.date_format else cells
+            return cells.numbers() if cells.times is None else cells.times
         if not self.levels:
-            return cells.numbers()
+            return cells.with_mark(self.format).numbers()
         cells = cells.as_words()
         exact, alike = ({key(level): place for place, level in enumerate(self.levels)} for key in (level_key, folded))
         gap = next((self.levels.index(word) for word in GAPS if word in self.levels), len(self.levels))
@@ -60,12 +66,22 @@ class Feature:
         if bool(self.levels) != bool(other.levels):
             raise DatasetError(f"{self.name} holds categories in one part of the log, and numbers in another.")
         levels = {level_key(level): level for level in (*other.levels, *self.levels)}
-        return replace(self, levels=tuple(sorted(levels.values(), key=natural)), missing=self.missing or other.missing)
+        spellings = {*self.spellings, *other.spellings, *other.levels} - {*levels.values()}
+        return replace(
+            self,
+            levels=tuple(sorted(levels.values(), key=natural)),
+            missing=self.missing or other.missing,
+            spellings=tuple(sorted(spellings)),
+        )
 
     def decode(self, values: Array) -> Cells:
         if self.levels:
             return Cells(self.name, values.astype(np.int32), (*self.levels, "(other)"))
         return Cells(self.name, values, kind="time" * (self.kind == "time"))
+
+
+CONSTANT = Feature(name="(no features)")
+"""It stands in for the features of a table that has none. It is always 0, and no input needs to hold it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +144,8 @@ class Schema:
     masked: bool = False  # Whether the log says which actions were allowed.
     # If the log was a table: each role with its columns or expression, as --field gives them.
     pins: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    # And the format of each of those columns that is no feature, as ``Feature.format`` has it.
+    formats: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Schema":
@@ -136,12 +154,12 @@ class Schema:
             features = tuple(Feature(**feature) for feature in leaf["features"])
             encodings = tuple(Encoding(**encoding) for encoding in leaf.get("encodings", ()))
             leaves.append(Leaf(**leaf | {"features": features, "encodings": encodings}))
-        actions, pins = Actions(**frozen(values["actions"])), frozen(values.get("pins", ()))
-        return cls(leaves=tuple(leaves), actions=actions, masked=values["masked"], pins=pins)
+        table = {name: frozen(values.get(name, ())) for name in ("pins", "formats")}
+        return cls(leaves=tuple(leaves), actions=Actions(**frozen(values["actions"])), masked=values["masked"], **table)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
-        return tuple(feature.name for leaf in self.leaves for feature in leaf.features)
+        return tuple(feature.name for leaf in self.leaves for feature in leaf.features if feature != CONSTANT)
 
     @cached_property
     def spec(self) -> "CompositeSpec":
@@ -197,6 +215,17 @@ def align(leaf: Leaf, value: Any, leading: tuple[str | int, ...] = ("B",), advic
     return array
 
 
+def fewest_rows(rows: int) -> float:
+    """The rows that a level needs to be learnt, in a log of so many. A run keeps no rarer one."""
+    return max(min(10, 0.05 * rows), 2)
+
+
+def blurs(low: float, high: float) -> bool:
+    """Whether float32 would blur a column of that range, as it does a timestamp."""
+    size = max(abs(low), abs(high))
+    return size > 2**24 or size / 2**24 > (high - low) / 10_000 > 0
+
+
 def as_array(value: Any) -> Array:
     """An array from a tensor, a list or anything else. It holds objects if that is no block of numbers."""
     if hasattr(value, "detach") and hasattr(value, "itemsize"):
@@ -242,13 +271,16 @@ def feature_order(
 
 def _by_name(leaf: Leaf, value: Any) -> Array:
     """Named columns in the leaf's order and codes. Where either side has no names, they count by their place."""
-    wanted = [feature.name for feature in leaf.features]
+    wanted, dtype = [feature.name for feature in leaf.features], leaf.dtype
     if isinstance(value, Stored):
         features, rows = value.leaf.features, value.rows
         if not (features and wanted) or features == leaf.features:
             return rows
         order = feature_order([feature.name for feature in features], wanted, renamed=value.renamed)
+        dtype = "float64" if rows.dtype == np.float64 and dtype == "float32" else dtype  # A rule may need it.
         columns = [features[place].decode(rows.reshape(len(rows), len(features))[:, place]) for place in order]
+    elif leaf.features == (CONSTANT,) and hasattr(value, "columns"):
+        return np.zeros((len(value), 1), leaf.dtype)
     elif wanted and (found := column_names(value)):
         order = feature_order(list(map(str, found)), wanted)
         columns = [Cells.of(str(found[place]), value[found[place]]) for place in order]
@@ -260,7 +292,7 @@ def _by_name(leaf: Leaf, value: Any) -> Array:
     if len({column.shape for column in encoded}) > 1:
         raise DatasetError(f"The columns {listing(wanted)} must each hold one value a row, and as many rows.")
     with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused.
-        return np.stack(encoded, axis=-1, dtype=leaf.dtype if leaf.dtype.startswith("float") else None)
+        return np.stack(encoded, axis=-1, dtype=dtype if dtype.startswith("float") else None)
 
 
 def _refusal(leaf: Leaf, array: Array, bad: Array, rule: str) -> DatasetError:

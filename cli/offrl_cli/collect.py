@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import playing_options
+from offrl_cli.options import playing_options, unfinished_option
 from offrl_cli.output import emit, json_option, warn
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @playing_options
 @click.option("--policy", metavar="RUN", help="The run that acts. By default, every action is random.")
 @click.option("--epsilon", type=float, metavar="E", help="The chance that --policy acts at random.  [default: 0]")
+@unfinished_option
 @json_option
 def command(
     out: str,
@@ -24,6 +25,7 @@ def command(
     schedule: "Schedule",
     policy: str | None,
     epsilon: float | None,
+    unfinished: bool,
     as_json: bool,
 ) -> None:
     """Log episodes of a Gymnasium environment, with each action's probability."""
@@ -34,9 +36,9 @@ def command(
     from offrl.data.writing import write_dataset
     from offrl.evaluation.online.collecting import collect
     from offrl.files import check_output
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.opening import open_trained
 
-    run = None if policy is None else Run.open(policy)
+    run = None if policy is None else open_trained(policy, unfinished=unfinished)
     path = check_output(out, run.files if run else ())
     data = collect(environment, run.policy() if run else None, schedule, epsilon or 0.0)
     warn(data.warnings)

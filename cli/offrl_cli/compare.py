@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import column_option, evidence_options, risk_option
+from offrl_cli.options import column_option, evidence_options, risk_option, unfinished_option
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 @column_option
 @evidence_options
 @risk_option
+@unfinished_option
 @json_option
-def command(paths: tuple[str, ...], request: "Request", risk: str | None, as_json: bool) -> None:
+def command(paths: tuple[str, ...], request: "Request", risk: str | None, unfinished: bool, as_json: bool) -> None:
     """Rank runs on the same evidence, and admit ties.
 
     They play the same seeds in one environment, or are estimated from the same logged episodes. The
@@ -25,9 +26,9 @@ def command(paths: tuple[str, ...], request: "Request", risk: str | None, as_jso
     --policy-column is ranked beside them.
     """
     from offrl.evaluation.comparison import compare
-    from offrl.training.runs.run import open_runs
+    from offrl.training.runs.opening import open_runs
 
-    if len(runs := open_runs(paths)) + len(request.columns) < 2:
+    if len(runs := open_runs(paths, unfinished=unfinished)) + len(request.columns) < 2:
         raise click.UsageError("Name two runs or more. Each --policy-column counts as one.")
     comparison = compare(runs, request, risk)
     emit(comparison.to_json(), comparison.text(), as_json=as_json)

@@ -17,7 +17,7 @@ from offrl_cli.reading import reading_options
 def command(sources: tuple[str, ...], dest: Path, reading: dict[str, Any], as_json: bool) -> None:
     """Write any readable dataset as one flat HDF5 file, which then needs no reading options.
 
-    SOURCE is an HDF5, CSV or Parquet file, a folder of shards, or a Minari folder or local id. A table has
+    SOURCE is an HDF5 file, a table, a folder of shards, or a Minari folder or local id. A table has
     one row for each decision, and --field picks its columns.
     """
     from offrl.data.loading import load_dataset

@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import by_option, column_option, evidence_options, outcome_option, risk_option, run_argument
+from offrl_cli.options import (
+    by_option,
+    column_option,
+    evidence_options,
+    outcome_option,
+    risk_option,
+    run_argument,
+    unfinished_option,
+)
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -19,20 +27,25 @@ if TYPE_CHECKING:
 @evidence_options
 @risk_option
 @click.option("--details", is_flag=True, help="Also print an estimate's diagnostics.")
+@unfinished_option
 @json_option
-def command(path: str | None, request: "Request", risk: str | None, details: bool, as_json: bool) -> None:
+def command(
+    path: str | None, request: "Request", risk: str | None, details: bool, unfinished: bool, as_json: bool
+) -> None:
     """Score a run in an environment, or estimate its value from logs.
 
-    RUN is a run folder or its best.safetensors; by default, the newest under runs/. With no --env or
+    RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last. With no --env or
     --dataset, the environment that its log names is played if it is registered, and otherwise the
     log itself judges. With --policy-column, a rule is judged and there is no run.
     """
     if request.columns and (path or risk or len(request.columns) > 1):
         raise click.UsageError("Give one run or one --policy-column. `offrl compare` takes several.")
     from offrl.evaluation.evidence import Examined, judge
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.opening import open_trained
 
-    result, facts = judge(None if request.columns else Run.open(path).policy(risk=risk), request)
+    result, facts = judge(
+        None if request.columns else open_trained(path, unfinished=unfinished).policy(risk=risk), request
+    )
     title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"
     text = result.text(details=details) if isinstance(result, Examined) else result.text()
     emit(facts, f"{title}\n{text}", as_json=as_json)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from offrl_cli.options import risk_option, run_argument
+from offrl_cli.options import risk_option, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -21,6 +21,7 @@ from offrl_cli.reading import reading_options
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Seed of every draw.")
 @reading_options
 @risk_option
+@unfinished_option
 @json_option
 def command(
     path: str | None,
@@ -30,6 +31,7 @@ def command(
     seed: int,
     reading: dict[str, Any],
     risk: str | None,
+    unfinished: bool,
     as_json: bool,
 ) -> None:
     """Say what a policy does, and to whom.
@@ -40,8 +42,8 @@ def command(
     from offrl.evaluation.evidence import Request
     from offrl.evaluation.explaining.explaining import RULES, explained
     from offrl.evaluation.online.rollouts import Schedule
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.opening import open_trained
 
     request = Request(data=dataset or None, reading=reading, schedule=Schedule(seed=seed), gamma=gamma)
-    text, facts = explained(Run.open(path).policy(risk=risk), request, rules or RULES)
+    text, facts = explained(open_trained(path, unfinished=unfinished).policy(risk=risk), request, rules or RULES)
     emit(facts, text, as_json=as_json)

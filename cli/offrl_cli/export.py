@@ -2,7 +2,7 @@
 
 import click
 
-from offrl_cli.options import risk_option, run_argument
+from offrl_cli.options import risk_option, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 
 
@@ -10,23 +10,24 @@ from offrl_cli.output import emit, json_option
 @run_argument
 @click.option("--out", required=True, metavar="FILE", help="The .onnx or .pt2 file to write.")
 @risk_option
+@unfinished_option
 @json_option
-def command(path: str | None, out: str, risk: str | None, as_json: bool) -> None:
+def command(path: str | None, out: str, risk: str | None, unfinished: bool, as_json: bool) -> None:
     """Write a run's policy for ONNX Runtime or torch.export, and check it against the checkpoint.
 
-    RUN is a run folder or its best.safetensors; by default, the newest under runs/.
+    RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last.
     """
     from offrl.files import check_output
     from offrl.serving.export import export
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.opening import open_trained
 
-    run = Run.open(path)
+    run = open_trained(path, unfinished=unfinished)
     result = export(run.policy(risk=risk), check_output(out, run.files))
     lines = [f"Exported {run.name} to {result['out']}."]
     for side in ("inputs", "outputs"):
         for name, tensor in result[side].items():
             lines.append(f"  {side[:-1]:<7}{name}: {tensor['dtype']} [{', '.join(map(str, tensor['shape']))}]")
     lines.append(
-        f"It gave the checkpoint's answers on {result['rows_checked']} test rows, in batches of several sizes."
+        f"It gave the policy's own answers on {result['rows_checked']} rows like the log's, in batches of three sizes."
     )
     emit({"run": run.name, **result}, "\n".join(lines), as_json=as_json)

@@ -20,7 +20,7 @@ _ACTIONS_SHOWN = 30
 def command(paths: tuple[str, ...], reading: dict[str, Any], as_json: bool) -> None:
     """Check a dataset, and say what it holds.
 
-    PATH is an HDF5, CSV or Parquet file, a folder of shards, or a Minari folder or local id. Several
+    PATH is an HDF5 file, a table, a folder of shards, or a Minari folder or local id. Several
     are read as one dataset.
     """
     from offrl.data.inspection import roles

@@ -11,6 +11,7 @@ from offrl_cli.reading import reading_options
 Command = Callable[..., None]
 
 run_argument = click.argument("path", metavar="[RUN]", required=False)
+unfinished_option = click.option("--unfinished", is_flag=True, help="Use a run whose training has not ended.")
 risk_option = click.option("--risk", metavar="mean|cvar:LEVEL", help="What to act on. By default, as in training.")
 column_option = click.option(
     "--policy-column",

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from offrl_cli.options import risk_option, run_argument
+from offrl_cli.options import risk_option, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -24,6 +24,7 @@ from offrl_cli.reading import reading_options
 @click.option("--seed", type=click.IntRange(min=0), metavar="S", help="Seed of --explore. By default, a fresh one.")
 @risk_option
 @reading_options
+@unfinished_option
 @json_option
 def command(
     path: str | None,
@@ -35,20 +36,21 @@ def command(
     seed: int | None,
     risk: str | None,
     reading: dict[str, Any],
+    unfinished: bool,
     as_json: bool,
 ) -> None:
     """Write a run's action, values and quantiles for every row of a log, or of bare observations.
 
-    RUN is a run folder or its best.safetensors; by default, the newest under runs/.
+    RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last.
     """
     if seed is not None and explore is None:
         raise click.UsageError("--seed changes nothing without --explore. Give both, or neither.")
     from offrl.data.loading import find_files
     from offrl.files import check_output
     from offrl.serving.predict import check_format, read_rows, write_predictions
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.opening import open_trained
 
-    run = Run.open(path)
+    run = open_trained(path, unfinished=unfinished)
     target = check_output(out, [*run.files, *find_files(dataset)])
     check_format(target)
     policy = run.policy(risk=risk)

@@ -56,6 +56,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Whether an episode's last row is its end, or only where the log stops.",
     },
     "one_step": {"is_flag": True, "default": None, "help": "Every row is a whole episode."},
+    "duplicates": {
+        "type": click.Choice(["drop", "keep"]),
+        "help": "Whether the copies of a table's row count once, or are decisions of their own.",
+    },
+    "sheet": {"metavar": "NAME", "help": "The sheet of an Excel workbook."},
+    "encoding": {"metavar": "NAME", "help": "A text file's encoding, such as cp1252 or utf-16.  [default: UTF-8]"},
+    "date_format": {
+        "metavar": "FORMAT",
+        "help": "As for strptime, such as %d/%m/%Y, where the dates do not settle it.",
+    },
 }
 
 

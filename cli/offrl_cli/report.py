@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import by_option, evidence_options, outcome_option, risk_option, run_argument
+from offrl_cli.options import by_option, evidence_options, outcome_option, risk_option, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 @by_option
 @evidence_options
 @risk_option
+@unfinished_option
 @json_option
-def command(path: str | None, out: str, request: "Request", risk: str | None, as_json: bool) -> None:
+def command(path: str | None, out: str, request: "Request", risk: str | None, unfinished: bool, as_json: bool) -> None:
     """Evaluate a run, and write the findings as one HTML page that opens offline.
 
     RUN and the evidence are chosen as by `offrl eval`.
@@ -28,12 +29,12 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, as
     from offrl.errors import require
     from offrl.evaluation.report.findings import gather
     from offrl.files import check_output
-    from offrl.training.runs.run import Run
+    from offrl.training.runs.opening import open_trained
 
     require("matplotlib", extra="report", purpose="A report")
     from offrl.evaluation.report.page import write_report
 
-    run = Run.open(path)
+    run = open_trained(path, unfinished=unfinished)
     target = check_output(out, [*run.files, *(find_files(request.data) if isinstance(request.data, tuple) else ())])
     found = gather(run.policy(risk=risk), request)
     write_report(found, target)

@@ -39,6 +39,7 @@ def job_options(function: Callable[..., None]) -> Callable[..., None]:
     @click.option("--dataset", multiple=True, metavar="PATH", help="The log. Repeat it for several files.")
     @click.option("--config", metavar="FILE.toml", help="Options from a file. Flags override it.")
     @click.option("--from", "from_run", metavar="RUN", help="Start with this run's options, features and weights.")
+    @click.option("--unfinished", is_flag=True, default=None, help="Take a --from run whose training has not ended.")
     @training_options
     @click.option("--eval-env", metavar="ID", help="Where --eval-every plays. By default, the log's own environment.")
     @click.option("--eval-env-factory", metavar="MODULE:FUNCTION", help="A function that makes that environment.")
@@ -46,7 +47,7 @@ def job_options(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
     def command(dataset: tuple[str, ...], resume: bool, config: str | None, **others: Any) -> None:
         environment = others.pop("eval_env"), others.pop("eval_env_factory")
-        given = {name: others.pop(name) for name in ("out", "from_run", *OPTIONS)} | others.pop("reading")
+        given = {name: others.pop(name) for name in ("out", "from_run", "unfinished", *OPTIONS)} | others.pop("reading")
         if not (dataset or resume or config or given["from_run"]):
             raise click.UsageError("Missing option '--dataset'.")
         if all(environment):

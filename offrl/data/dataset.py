@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from offrl.cells import Cells
+from offrl.data.censoring import Censoring, has_deadline
 from offrl.data.episodes.steps import cut_episodes
 from offrl.data.infer.assembly import Contents, assemble
 from offrl.data.layouts.arrays import read_arrays
@@ -38,6 +39,7 @@ class Dataset(Contents):
     sources: tuple[str, ...]
     options: ReadOptions  # Those that were given, and the roles that were guessed from a table's content.
     lookup: Lookup
+    censoring: Censoring | None  # None to learn from the store as it is.
 
     @classmethod
     def from_arrays(
@@ -71,7 +73,9 @@ class Dataset(Contents):
         )
         reading = ReadOptions(**options)
         contents = assemble(cut_episodes(replace(log, env_id=env_id), reading, None), None)
-        return cls(**vars(contents), sources=(), options=reading, lookup=Lookup(contents))
+        return cls(
+            **vars(contents), sources=(), options=reading, lookup=Lookup(contents), censoring=Censoring(contents)
+        )
 
     def __len__(self) -> int:
         return int(self._usable.sum())
@@ -100,6 +104,30 @@ class Dataset(Contents):
         if len(self) == len(self.logged.actions):
             return self.logged
         return self.logged.take(self.episode_numbers, self._usable[self.episode_numbers])
+
+    @cached_property
+    def learnable(self) -> "Dataset":
+        """What a model learns from. Its store's episodes are some of this one's."""
+        return self.evenly_cut(deadline=has_deadline(self.logged)) if self.censoring else self
+
+    def evenly_cut(self, *, deadline: bool) -> "Dataset":
+        """With its episodes' ends such that those which were cut off bias nothing.
+
+        Under a ``deadline``, the longest episodes terminate if their outcome is known.
+        """
+        logged, lasts = self.logged, self.logged.offsets[1:] - 1
+        terminated, has_final, chances = logged.terminated.copy(), self.has_final, logged.action_probs
+        if self.censoring:
+            dropped = self.censoring.dropped(logged.rows[lasts])
+            terminated[lasts[dropped]], has_final = False, has_final & ~dropped
+            if chances is not None and (balance := self.censoring.balance(logged.rows)) is not None:
+                chances = np.minimum(chances / balance, 1).astype(np.float32)  # Among the steps that are kept.
+        if deadline:
+            terminated[lasts[(logged.lengths == logged.lengths.max()) & ~self.unmeasured]] = True
+        if chances is logged.action_probs and np.array_equal(terminated, logged.terminated):
+            return self
+        even = replace(self, logged=replace(logged, terminated=terminated, action_probs=chances), has_final=has_final)
+        return even if len(even) else self
 
     @property
     def num_actions(self) -> int:
@@ -156,12 +184,17 @@ class Dataset(Contents):
         """Those of the store's episodes, in that order, sharing this dataset's observations."""
         index = np.asarray(episodes)
         chosen = self.episode_numbers[index if index.size else index.astype(np.int64)]
-        lengths = self.logged.lengths[chosen]
-        rows = spread(self.logged.offsets[chosen], lengths)
+        return self.take(chosen, self.logged.lengths[chosen])
+
+    def take(self, chosen: Indices, lengths: Indices) -> "Dataset":
+        """The first ``lengths`` steps of those logged episodes."""
+        shortened, rows = lengths < self.logged.lengths[chosen], spread(self.logged.offsets[chosen], lengths)
         return replace(
             self,
             logged=self.logged.take(chosen, lengths),
-            has_final=self.has_final[chosen],
+            has_final=self.has_final[chosen] | shortened,
+            unmeasured=self.unmeasured[chosen] & ~shortened,
+            times=None if self.times is None else self.times[rows],
             file_rows=self.file_rows[rows],
             kept={name: column[rows] for name, column in self.kept.items()},
         )
@@ -214,4 +247,4 @@ def aligned(data: Dataset, schema: Schema, *, renamed: bool = False) -> Dataset:
             f"order. Its masks must be over the policy's actions: {listing(schema.actions.titles)}."
         )
     logged = replace(logged, observations=observations, actions=numbers[logged.actions])
-    return replace(data, logged=logged, schema=replace(schema, masked=data.schema.masked, pins=data.schema.pins))
+    return replace(data, logged=logged, schema=replace(data.schema, leaves=schema.leaves, actions=schema.actions))

@@ -4,6 +4,7 @@ MAX_ACTIONS = 65_536
 MAX_STATES = 1_000_000  # Larger integers are read as quantities, not as the numbers of states.
 MAX_ROWS = 1_000_000_000
 MAX_ROW_BYTES = 2**28
+MAX_LINE_BYTES = 2**24  # Of a text file.
 MAX_DEPTH = 32  # Of groups, and of links that lead to links.
 MAX_LEAVES = 1_000  # Arrays and groups in one observation.
 MAX_COLUMNS = 100_000  # Fields beside one another in a group or a table.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.cache import Cache
+from offrl.data.censoring import Censoring
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.episodes.steps import Episodes, cut_episodes
@@ -26,19 +27,20 @@ from offrl.data.layouts.recognition import read_log
 from offrl.data.log import Log
 from offrl.data.lookup import Lookup, Part
 from offrl.data.options import ReadOptions
-from offrl.data.tables.files import read_csv, read_parquet
+from offrl.data.tables.columnar import parts_of, refuse_versioned
+from offrl.data.tables.files import TABLE_SUFFIXES, read_table
 from offrl.data.tables.joining import joined, names_owners
-from offrl.data.tables.reading import table_log
+from offrl.data.tables.reading import Precedent, table_log
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
-from offrl.names import join_names, natural
+from offrl.names import join_names, natural, plain
 from offrl.schema import Leaf, Schema
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Source = Paths | Any  # Or a data frame, whose libraries are optional.
+Pairs = Iterable[tuple[str, str]]
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".jld2")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
 def load_dataset(
@@ -54,6 +56,10 @@ def load_dataset(
     actions: Sequence[Any] | None = None,
     episode_end: str | None = None,
     one_step: bool | None = None,
+    duplicates: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    date_format: str | None = None,
 ) -> Dataset:
     """Read and validate a log of decisions.
 
@@ -72,9 +78,14 @@ def load_dataset(
         episode_end: Whether an episode's last row is its end (``"terminated"``) or only where the log stops
             (``"truncated"``).
         one_step: Every row is a whole episode.
+        duplicates: Whether the copies of a table's row count once (``"drop"``) or are decisions too (``"keep"``).
+        sheet: The sheet of a workbook.
+        encoding: A text file's encoding, if it is not UTF-8.
+        date_format: As for ``strptime``, where the dates do not settle it.
 
     Raises:
-        DatasetError: The data cannot be read, or is faulty. Doubts are in the result's ``warnings``.
+        DatasetError: The data cannot be read, is faulty, or leaves a question that could change the verdict.
+            Lesser doubts are in the result's ``warnings``.
     """
     given: dict[str, Any] = {name: value for name, value in locals().items() if name != "path"}
     return read_dataset(path, ReadOptions(**given))
@@ -85,6 +96,7 @@ def read_dataset(
     options: ReadOptions,
     *,
     like: Schema | None = None,
+    same: bool = False,
     keep: Collection[str] | None = None,
     bare: bool = False,
 ) -> Dataset:
@@ -92,11 +104,14 @@ def read_dataset(
 
     Args:
         like: The schema of an earlier log. A table then gives the same features, each of the same kind.
+        same: It should be that very log, so no question is asked again.
         keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
     """
     sources = [] if is_frame(source) else find_files(source)
-    reader = _Reader(options, keep, bare, like.leaves[0] if like else None, dict(like.pins if like else ()))
+    reader = _Reader(
+        options, keep, bare, _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
+    )
     parts: list[Episodes] = []
     shares: list[Part] = []
     with Files() as files:
@@ -104,7 +119,7 @@ def read_dataset(
             with _blaming(paths):
                 log = reader.log(origin, files)
                 if not parts:
-                    pins = tuple(log.pins.items())
+                    pins, formats = tuple(log.pins.items()), tuple(log.formats.items())
                     reader.follow(log)
                 cache = None if log.is_table else Cache(list(files.touched), (reader.options, origin))
                 part = cut_episodes(log, reader.options, cache)
@@ -118,9 +133,14 @@ def read_dataset(
         with _blaming(sources):
             episodes = merge(parts, sources) if len(parts) > 1 else parts[0]
             contents = assemble(episodes, Cache(sources + list(files.touched), options) if files.touched else None)
-    contents = replace(contents, schema=replace(contents.schema, pins=pins))
-    lookup = Lookup(contents, tuple(shares))
-    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, lookup=lookup)
+    contents = replace(contents, schema=replace(contents.schema, pins=pins, formats=formats))
+    views: dict[str, Any] = {"lookup": Lookup(contents, tuple(shares)), "censoring": Censoring(contents)}
+    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, **views)
+
+
+def _precedent(leaf: Leaf, pins: Pairs, formats: Pairs, same: bool) -> Precedent:
+    written = [*formats, *((feature.name, feature.format) for feature in leaf.features if feature.format)]
+    return Precedent(leaf=leaf, pins=dict(pins), formats={plain(name): form for name, form in written}, same=same)
 
 
 def _extra_arrays(path: Path, log: Log, options: ReadOptions) -> ExtraArrays:
@@ -134,26 +154,25 @@ class _Reader:
     options: ReadOptions
     keep: Collection[str] | None
     bare: bool
-    leaf: Leaf | None  # Those of the log that a table must be like.
-    pinned: Mapping[str, str]
+    before: Precedent
 
     @property
     def field(self) -> dict[str, str]:
-        return {**self.pinned, **(self.options.field or {})}
+        return {**self.before.pins, **(self.options.field or {})}
 
     def inputs(self, sources: list[Path]) -> list[tuple[list[Path], Any]]:
         """Each file, or one table for all if they continue each other's episodes."""
         if len(sources) > 1 and all(map(is_table, sources)) and names_owners(self.field.get("episode", "")):
             tables = [_blaming([path])(self.table)(path) for path in sources]
-            if table := joined(tables, self.field):
+            if table := joined(tables, self.field, self.before.formats):
                 return [(sources, table)]
         return [([path], path) for path in sources]
 
     def table(self, path: Path) -> Table:
-        if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
-            return read_parquet(path)
-        known = [feature.name for feature in (self.leaf.features if self.leaf else ()) if feature.levels]
-        return read_csv(path, self.field, [join_names([name]) for name in (*(self.options.categorical or ()), *known)])
+        known = [feature.name for feature in (self.before.leaf.features if self.before.leaf else ()) if feature.levels]
+        grouped = [name for name, form in self.before.formats.items() if form == ","]  # There, 1.234 was 1234.
+        spelt = [join_names([name]) for name in (*(self.options.categorical or ()), *known, *grouped)]
+        return read_table(path, self.options, self.field, spelt)
 
     def log(self, origin: Any, files: Files) -> Log:
         if is_frame(origin):
@@ -172,23 +191,17 @@ class _Reader:
         """Read later tables as the first was read."""
         if first.is_table:
             column = next(iter(first.leaves("observation").values()))
-            self.leaf = self.leaf or Leaf(
-                key=(), shape=column.shape[1:], dtype=column.dtype.name, features=column.features
-            )
+            leaf = Leaf(key=(), shape=column.shape[1:], dtype=column.dtype.name, features=column.features)
+            self.before = self.before if self.before.leaf else _precedent(leaf, (), first.formats.items(), False)
             if guesses := {role: first.pins[role] for role in first.guessed}:
                 self.options = replace(self.options, field={**(self.options.field or {}), **guesses})
 
     def _table_log(self, table: Table) -> Log:
-        return table_log(table, self.options, like=self.leaf, pinned=self.pinned, keep=self.keep, bare=self.bare)
+        return table_log(table, self.options, self.before, keep=self.keep, bare=self.bare)
 
 
 def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(TABLE_SUFFIXES) or (path.is_dir() and _holds_parts(path))
-
-
-def _holds_parts(folder: Path) -> bool:
-    """Whether it is one Parquet table in parts, as Spark, Arrow and DuckDB write them. Its episodes span them."""
-    return any(folder.glob("*=*/**/*.parquet")) or any(folder.glob("part-*.parquet"))
+    return bool(parts_of(path)) if path.is_dir() else path.name.lower().endswith(TABLE_SUFFIXES)
 
 
 def find_files(paths: Paths) -> list[Path]:
@@ -236,14 +249,16 @@ def _expand(name: str) -> list[Path]:
             f"{name} is a Minari dataset with no main_data.hdf5. If its data_format is arrow or parquet, "
             'create it again with data_format="hdf5".'
         )
-    if _holds_parts(path):
+    refuse_versioned(path)
+    if parts_of(path):
         return [path]
-    entries = [entry for entry in path.iterdir() if entry.name[0] not in "._" and not entry.is_dir()]
-    tables = tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".txt")
-    for suffixes in (HDF5_SUFFIXES, tables):
+    entries = [entry for entry in path.iterdir() if entry.name[0] not in "._~" and not entry.is_dir()]
+    # Beside CSV or Parquet shards, a workbook or an archive is likelier to be notes or a backup than one more shard.
+    usual = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
+    for suffixes in (HDF5_SUFFIXES, usual, tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".txt")):
         if shards := [entry for entry in entries if entry.name.lower().endswith(suffixes)]:
             return sorted(shards, key=lambda shard: natural(shard.name))
-    raise DatasetError(f"The folder {name} holds no HDF5, CSV or Parquet files. Name the folder that does.")
+    raise DatasetError(f"The folder {name} holds no HDF5 files and no tables. Name the folder that does.")
 
 
 @contextmanager

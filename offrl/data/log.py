@@ -16,6 +16,7 @@ from offrl.cells import Cells
 from offrl.data.columns import Column, as_text
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.errors import DatasetError
+from offrl.expressions import Expression
 from offrl.schema import Array, Feature, Key
 
 Flags = NDArray[np.bool_]
@@ -60,6 +61,7 @@ class Log:
     arrival: bool = False  # Unless the user says otherwise, rewards and flags lie one row after their action.
     settled: bool = False  # The layout leaves no doubt about resets and the alignment of rewards.
     file_rows: Indices | None = None  # Where each row was in the file, if rows have moved.
+    dropped: Flags | None = None  # Rows that are yet to be left out.
     num_actions: int | None = None
     action_base: int | None = None  # The number that the first action has in the field.
     renumbered_from: int | None = None  # The number that it had in the file that this one was converted from.
@@ -70,10 +72,13 @@ class Log:
     env_id: str | None = None
     env_setup: str | None = None  # JSON: its kwargs, and any max_episode_steps and additional_wrappers.
     # For a table: what each column is used for, the --field options that say the same, and which were guessed.
-    # A file that was converted from one has only the pins.
+    # A file that was converted from one has only the pins and the formats.
     uses: Mapping[str, Use] = field(default_factory=dict)
     pins: Mapping[str, str] = field(default_factory=dict)
+    formats: Mapping[str, str] = field(default_factory=dict)
     guessed: tuple[str, ...] = ()
+    asks: bool = False  # Whether its roles are still open to question.
+    reward: Expression | None = None
     extras: Extras | None = None
     warnings: tuple[str, ...] = ()
 
@@ -90,6 +95,9 @@ class Log:
 
     def warned(self, warning: str) -> "Log":
         return replace(self, warnings=(*self.warnings, warning))
+
+    def file_row(self, row: int) -> int:
+        return int(row if self.file_rows is None else self.file_rows[row])
 
     def leaves(self, role: str) -> Fields:
         return {key[1:]: column for key, column in self.fields.items() if key[0] == role}

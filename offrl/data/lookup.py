@@ -154,7 +154,7 @@ class Lookup:
         each = [part.extras.cells(name, part.rows, part.reward_rows if outcome else None) for part in self.parts]
         if len(each) == 1:
             return each[0]
-        if any(cells.text_rows.any() or (cells.words and cells.point == ".") for cells in each):
+        if any(cells.text_rows.any() or (cells.words and cells.point != ",") for cells in each):
             return Cells.of(name, np.concatenate([cells.text() for cells in each]))
         return Cells(name, np.concatenate([cells.numbers() for cells in each]), kind=each[0].kind)
 
@@ -171,7 +171,7 @@ def _absent_labels(parsed: Expression, columns: Mapping[str, Cells]) -> Iterator
     for comparison in (node for node in ast.walk(parsed.tree) if isinstance(node, ast.Compare)):
         sides = [part for side in (comparison.left, *comparison.comparators) for part in getattr(side, "elts", [side])]
         for cells in (columns[parsed.columns[side.id]] for side in sides if isinstance(side, ast.Name)):
-            labels = (cells.words or ()) if cells.times is None else ()
+            labels = (cells.words or ()) if not cells.readings else ()
             for side in sides if labels else ():
                 word = getattr(side, "value", None)
                 if isinstance(word, str) and cells.text_rows.any() and folded(word) not in map(folded, labels):

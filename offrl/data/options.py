@@ -25,6 +25,10 @@ class ReadOptions:
     actions: Sequence[str] | None = None
     episode_end: str | None = None
     one_step: bool | None = None
+    duplicates: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    date_format: str | None = None
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -40,6 +44,7 @@ class ReadOptions:
             ("reward_alignment", ("step", "arrival")),
             ("autoreset", ("same_step", "next_step")),
             ("episode_end", ("terminated", "truncated")),
+            ("duplicates", ("drop", "keep")),
         ):
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ConfigError(f"{name} must be {' or '.join(choices)}, got {value!r}.")
@@ -53,10 +58,22 @@ class ReadOptions:
         others = ("episode_end", "max_episode_steps", "autoreset", "reward_alignment")
         if self.one_step and (other := next((x for x in others if getattr(self, x) not in _ONE_STEP), None)):
             raise ConfigError(f"With one_step, every row is a whole episode, so {other} does not apply. Leave it out.")
+        self._check_texts()
         for name in ("categorical", "actions"):
             object.__setattr__(self, name, _listed(name, getattr(self, name)))
         if self.field is not None:
             object.__setattr__(self, "field", _by_role(self.field))
+
+    def _check_texts(self) -> None:
+        for name in ("sheet", "encoding", "date_format"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ConfigError(f"{name} must be text, got {value!r}.")
+        if self.date_format is not None and "%" not in self.date_format:
+            raise ConfigError(f"date_format is written as for strptime, such as %d/%m/%Y. Got {self.date_format!r}.")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ConfigError(f"{self.encoding!r} is no encoding. Give one such as cp1252 or utf-16.") from None
 
 
 def _by_role(field: Mapping[str, str]) -> dict[str, str]:

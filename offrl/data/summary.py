@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.schema import Array, Feature
+from offrl.schema import CONSTANT, Array, Feature
 
 _BINS = 10
 
@@ -35,6 +35,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
             feature.name: _feature(feature, rows.reshape(len(rows), -1)[:, place])
             for leaf, rows in zip(data.schema.leaves, store.observations.values(), strict=True)
             for place, feature in enumerate(leaf.features)
+            if feature != CONSTANT
         },
         "action_columns": list(data.schema.actions.columns),
         "action_labels": list(data.schema.actions.titles),

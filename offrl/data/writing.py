@@ -29,8 +29,8 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         raise OffrlError(f"{path} is named like a table, but the output is HDF5. End its name in .h5.")
     logged, rows = data.logged, data.logged.rows
     lasts = logged.offsets[1:] - 1
-    timeouts, missing = np.zeros((2, len(rows)), np.bool_)
-    timeouts[lasts], missing[lasts] = ~logged.terminated[lasts], ~data.has_final
+    timeouts, missing, unmeasured = np.zeros((3, len(rows)), np.bool_)
+    timeouts[lasts], missing[lasts], unmeasured[lasts] = ~logged.terminated[lasts], ~data.has_final, data.unmeasured
     following = bool(data.has_final.any())
     columns = {
         "actions": logged.actions,
@@ -39,6 +39,8 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "timeouts": timeouts,
         "action_probs": logged.action_probs,
         "next_missing": missing if following and missing.any() else None,
+        "unmeasured": unmeasured if unmeasured.any() else None,
+        "step_times": data.times,
         "action_names": data.action_names and np.array(data.action_names, h5py.string_dtype()),
     }
     observed = {"/".join(("observations", *key)): leaf for key, leaf in logged.observations.items()}
@@ -55,6 +57,7 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "features": json.dumps([asdict(feature) for leaf in data.schema.leaves for feature in leaf.features]),
         "actions": json.dumps({"labels": data.schema.actions.labels, "columns": data.schema.actions.columns}),
         "pins": json.dumps(dict(data.schema.pins)) if data.schema.pins else None,
+        "formats": json.dumps(dict(data.schema.formats)) if data.schema.formats else None,
         "num_states": json.dumps(states) if states else None,
     }
     with _creating(check_output(path, data.sources), attributes) as file:

@@ -23,6 +23,7 @@ from offrl.names import join_names
 from offrl.policy.policy import Policy
 from offrl.training.config import check_names, checked_option
 from offrl.training.plan import Plan
+from offrl.training.runs.opening import load_policy
 from offrl.training.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -178,6 +179,7 @@ def evaluate(
     policy_column: str | Sequence[str] | None = None,
     outcome: str | Sequence[str] | None = None,
     by: str | None = None,
+    unfinished: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """Score a policy, a run folder or a function, and return what ``offrl eval --json`` prints.
@@ -197,6 +199,7 @@ def evaluate(
         policy_column: With a ``policy`` of None, the column or columns of ``data`` that hold the actions to judge.
         outcome: Columns or expressions whose discounted sums are estimated too.
         by: A column whose value at each episode's start puts it in a segment, which gets a verdict of its own.
+        unfinished: Use a run folder even if its training has not ended.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
     check_names(reading, (entry.name for entry in fields(ReadOptions)))
@@ -204,7 +207,7 @@ def evaluate(
     if (policy is None) == (not policy_column):
         raise ConfigError("Give either a policy, or None and a policy_column.")
     if isinstance(policy, str | os.PathLike):
-        policy = Run.open(policy).policy()
+        policy = load_policy(policy, unfinished=unfinished)
     columns = [policy_column if isinstance(policy_column, str) else join_names(policy_column)] if policy_column else []
     request = Request(
         environment=given_environment(env),

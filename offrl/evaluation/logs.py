@@ -10,15 +10,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from offrl.actions import Actions
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Source, read_dataset
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
 from offrl.evaluation.offline.candidates import Candidate, trained
 from offrl.evaluation.overlap import overlap
+from offrl.models.carrying import with_actions
+from offrl.names import listing
 from offrl.policy.oddities import warn_of_oddities
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
+from offrl.schema import Schema
 from offrl.training.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
@@ -33,6 +37,7 @@ class Logged:
 
     data: Dataset  # The whole log, aligned with the run if there is one.
     candidate: Candidate
+    policy: Policy | None = None  # The run's, with any actions that only this log has.
     episodes: NDArray[np.int64] | None = None  # None for all.
     overlap: float = 0.0  # The share of the whole log's episodes that the policy learnt from.
     # The fold models that choose in its place on those, each with the first rows of its episodes.
@@ -73,14 +78,18 @@ def run_of(policy: Policy) -> Run:
 
 
 def read_log(
-    run: Run | None, source: Dataset | Source, reading: Mapping[str, Any], keep: Collection[str] | None = None
+    run: Run | None,
+    source: Dataset | Source,
+    reading: Mapping[str, Any],
+    keep: Collection[str] | None = None,
+    like: Schema | None = None,
 ) -> Dataset:
     """A log, read with any run's own reading options unless ``reading`` gives others."""
     if isinstance(source, Dataset):
         if reading:
             raise ConfigError(f"{', '.join(reading)} applies when a file is read. Pass it to load_dataset.")
         return source
-    options, like = dict(reading), run.architecture.schema if run else None
+    options, like = dict(reading), like or (run.architecture.schema if run else None)
     if run and like:
         options = ({"action_base": 1} if like.actions.base == 1 else {}) | run.data.reading_with(reading)
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
@@ -104,7 +113,8 @@ def align(data: Dataset, policy: Policy) -> Dataset:
 
 def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool) -> list[Logged]:
     """The same episodes for each run: those that each either never saw or has a fold for, if there are enough."""
-    runs, logs = [run_of(policy) for policy in policies], [align(data, policy) for policy in policies]
+    runs, policies = list(map(run_of, policies)), [_with_new_actions(policy, data) for policy in policies]
+    logs = [align(data, policy) for policy in policies]
     owned = [log.fingerprint() == run.data.fingerprint for run, log in zip(runs, logs, strict=True)]
     if held_out and not any(owned):
         raise ConfigError("--held-out needs the very log that was trained on. For another log, leave it out.")
@@ -127,6 +137,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
         flattery = run.tuning.get("flattery", 0.0) * float(found.learnt[judged].mean())
         logged = Logged(
             data=log,
+            policy=policy,
             candidate=replace(trained(policy, folds, trained_on=trained_on), flattery=flattery),
             episodes=episodes,
             overlap=float(found.learnt[judged if held_out else slice(None)].mean()),
@@ -137,9 +148,28 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
     return chosen
 
 
+def all_actions(policy: Policy, data: Dataset) -> Actions:
+    """The policy's, and then any that a later table brings. With none in common, it is a log of another task."""
+    known, found = policy.schema.actions, data.schema.actions
+    actions = known.with_those_of(found) if data.schema.pins or found.names else known
+    return actions if actions.count - known.count < found.count else known
+
+
+def _with_new_actions(policy: Policy, data: Dataset) -> Policy:
+    """They count as the log's, and the policy never chooses one."""
+    if (actions := all_actions(policy, data)) == (known := policy.schema.actions):
+        return policy
+    logger.warning("%s does not know the log's action %s.", run_of(policy).name, listing(actions.titles[known.count :]))
+    network = with_actions(policy.readout.network, actions)
+    run = replace(run_of(policy), architecture=network.architecture)
+    return RunPolicy(Readout(network, policy.readout.rule, known.count), run)
+
+
 def _twin(fold: Run, policy: Policy) -> Policy:
-    """The fold's model, acting on the same risk as ``policy``."""
-    return Policy(Readout(fold.policy().readout.network, policy.readout.rule), gamma=policy.gamma)
+    """The fold's model, with the same risk and actions as ``policy``."""
+    network, readout = fold.policy().readout.network, policy.readout
+    network = network if readout.known is None else with_actions(network, policy.schema.actions)
+    return Policy(Readout(network, readout.rule, readout.known), gamma=policy.gamma)
 
 
 def batches(policy: Policy, order: NDArray[np.int64]) -> Iterator[torch.Tensor]:

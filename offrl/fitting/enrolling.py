@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -16,10 +17,11 @@ from offrl.errors import ConfigError
 from offrl.models.network import Network
 from offrl.training.defaults import decide, split
 from offrl.training.drift import announce_start, drift
-from offrl.training.forbidding import announce, breaches, check_choices
+from offrl.training.forbidding import announce, breaches, check_choices, check_rules
 from offrl.training.hardware import check_fits
 from offrl.training.inheriting import descended, widened
 from offrl.training.job import Job
+from offrl.training.levels import with_kept_levels
 from offrl.training.member import Fold, Member, Scorer
 from offrl.training.planning import plan_augment, plan_network
 from offrl.training.runs.data_record import DataRecord
@@ -49,6 +51,9 @@ def enrol(jobs: Sequence[Job], scorer: Scorer | None, world: World, *, quiet: bo
     if new := [index for index in range(len(jobs)) if index not in runs]:
         if origin := jobs[new[0]].origin:
             data = widened(origin, data)
+        rules = jobs[new[0]].config["forbid"]
+        check_rules(data, rules)
+        data = with_kept_levels(data, rules, origin.architecture.schema if origin else None)
         record = DataRecord.of(data, np.empty(0, np.int64))
         runs |= {index: _new_run(jobs[index], data, record, scorer, world) for index in new}
         if not quiet:
@@ -97,4 +102,5 @@ def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None,
         score_flags=scorer.flags if scorer and plan.eval_every else [],
         origin=str(Path(job.origin.name).resolve()) if job.origin else "",
         drift=facts,
+        started=time.time(),
     )

@@ -123,7 +123,7 @@ def _jobs(options: dict[str, Any], grid: Mapping[str, dict[str, Any]], out: Path
     folders = {tuple(sorted(record.parent.name.split("_"))): record.parent for record in out.glob(f"*/{RECORD}")}
     begun = {name: path for name in grid if (path := folders.get(tuple(sorted(name.split("_")))))}
     first = Run.open(next(iter(begun.values()))) if begun else None
-    earlier = {**first.config.given, "from_run": first.origin or None} if first else {}
+    earlier = {**first.config.given, "from_run": first.origin or None, "unfinished": True} if first else {}
     if folders and not begun:
         logger.warning("None of the runs in %s is one of these combinations, so all start afresh.", out)
     return [

@@ -1,11 +1,13 @@
 """One network's weights as the start of another, which may have more categories, states, gaps or actions."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from offrl.actions import Actions
 from offrl.models.encoder import Encoder
 from offrl.models.inputs import EMBEDDING, Embedding, Table
 from offrl.models.network import Network
@@ -30,11 +32,27 @@ def carry(old: Network, new: Network) -> None:
         elif name.startswith("encoder.stems.") and name.endswith(".table"):
             before, now = (_vectors(x.layers, int(name.split(".")[2])) for x in (old, new))
             _copy_named(source.unflatten(0, (-1, len(before))), before, tensor.unflatten(0, (-1, len(now))), now)
-        elif source.shape == tensor.shape:
-            tensor.copy_(source)
-        elif not name.startswith("encoder."):  # It has an axis of actions.
-            (axis,) = (axis for axis, size in enumerate(source.shape) if size != tensor.shape[axis])
-            tensor.copy_(source.mean(axis, keepdim=True)).narrow(axis, 0, source.shape[axis]).copy_(source)
+        elif source.shape == tensor.shape or not name.startswith("encoder."):
+            _copy_actions(source, tensor)
+
+
+def with_actions(old: Network, actions: Actions) -> Network:
+    """The same network, with more actions after its own."""
+    architecture = replace(old.architecture, schema=replace(old.architecture.schema, actions=actions))
+    with torch.random.fork_rng([]):
+        new = Network(architecture, None if architecture.head == "table" else old.layers.custom)
+    new.encoder = old.encoder
+    own = {name: x for name, x in old.state_dict().items() if not name.startswith("encoder.")}
+    for name, source in own.items():
+        _copy_actions(source, new.state_dict()[name])
+    return new
+
+
+def _copy_actions(source: Tensor, tensor: Tensor) -> None:
+    """Along the axis of actions, if there is one, the new ones are the average of the old."""
+    for axis in (axis for axis, size in enumerate(source.shape) if size != tensor.shape[axis]):
+        tensor = tensor.copy_(source.mean(axis, keepdim=True)).narrow(axis, 0, source.shape[axis])
+    tensor.copy_(source)
 
 
 def _copy_named(source: Tensor, before: Sequence[Hashable], tensor: Tensor, now: Sequence[Hashable]) -> None:

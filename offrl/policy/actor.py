@@ -34,7 +34,7 @@ class Actor:
 
     def _observe(self, observation: Any, action_mask: Any) -> PolicyInput:
         architecture = self._readout.network.architecture
-        given = zip(leaves_of(observation, architecture.fields), architecture.fields, strict=True)
+        given = zip(leaves_of(observation, architecture.fields), self._readout.fields, strict=True)
         leaves = [checked(leaf, field, ()) for leaf, field in given]
         mask = None if action_mask is None else checked_mask(action_mask, (architecture.actions,))[None]
         odd = {"masks": UNMASKED} if mask is None and architecture.schema.masked else {}

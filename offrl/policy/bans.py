@@ -2,11 +2,14 @@
 
 Each is compiled once into nested tensor operations, which serve training, Python and the exported graphs alike.
 Every value in them is a float64, with NaN for a missing one, and a label is a number that stands for it.
+
+A value that cannot be placed never escapes a rule: a comparison with it counts in whichever way forbids more.
 """
 
 import ast
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -18,13 +21,13 @@ from torch import Tensor
 
 from offrl.cells import Cells, folded, parse_number, spell
 from offrl.data.lookup import column_features
-from offrl.errors import ConfigError, DatasetError
-from offrl.expressions import OPERATORS, Expression, suggestion
-from offrl.names import MissingFieldError, listing
+from offrl.errors import ConfigError, DatasetError, Question
+from offrl.expressions import OPERATORS, Expression, suggestion, ticked
+from offrl.names import MissingFieldError, listing, typed
 from offrl.replay.transitions import PolicyInput
 from offrl.schema import GAPS, Feature, Schema
 
-WHOLE = 2**24  # Up to here, float32 holds every whole number.
+EXACT = 2**17  # Up to here, float32 tells hundredths apart.
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,12 @@ class Column:
     feature: Feature
     leaf: int
     place: int | None  # None if the leaf is one number.
-    narrow: bool  # Whether it is kept in float32, or less.
+    narrow: bool  # Whether it is taken at the precision of float32, as an exported graph is given it.
 
     def __call__(self, leaves: Sequence[Tensor]) -> Tensor:
         leaf = leaves[self.leaf]
-        return (leaf if self.place is None else leaf[:, self.place]).double()[:, None]
+        values = leaf if self.place is None else leaf[:, self.place]
+        return (values.float() if self.narrow else values).double()[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +61,11 @@ class Bans:
 
     Args:
         others: The log's other columns, so that a rule which names one can be told why it may not.
+
+    Attributes:
+        wide: The features that a rule needs in float64.
+        edges: For each feature, the numbers that the rules compare it with.
+        labels: For each category, the levels that the rules can match.
     """
 
     def __init__(self, schema: Schema, rules: Sequence[str], others: Iterable[str] = ()) -> None:
@@ -64,6 +73,15 @@ class Bans:
         compilers = [_Compiler(schema, rule, others) for rule in rules]
         self._terms = [compiler.truth(compiler.expression.tree) for compiler in compilers]
         self.columns = {name: column for compiler in compilers for name, column in compiler.features.items()}
+        self.wide = {name for each in compilers for name, x in each.features.items() if not x.narrow}
+        self.edges = {name: [x for each in compilers for x in each.edges[name]] for name in self.columns}
+        self.labels = {name: [x for each in compilers for x in each.matches[name]] for name in self.columns}
+        self._questions = [question for compiler in compilers if (question := compiler.question())]
+
+    def ask_about_gaps(self) -> None:
+        """Whether a rule holds where its feature is missing is for the user to say."""
+        if self._questions:
+            raise Question(self._questions[0])
 
     def __bool__(self) -> bool:
         return bool(self.rules)
@@ -125,21 +143,69 @@ class _Compiler:
             )
         if len(named) == len(self.expression.columns):
             raise ConfigError(f"The rule {rule!r} names no action. Add a condition on {' or '.join(self.actions)}.")
-        self.features = {name: columns[name] for name in named}
-        self.narrow = all(column.narrow for column in self.features.values())
+        nodes = list(ast.walk(self.expression.tree))
+        constants = [parse_number(word) for node in nodes if (word := _literal(node))]
+        self.narrow = all(columns[name].narrow for name in named) and not any(abs(x) >= EXACT for x in constants)
+        self.features = {x: replace(columns[x], narrow=self.narrow or bool(columns[x].feature.levels)) for x in named}
+        self.asked = {self.name(node.args[0]) for node in nodes if isinstance(node, ast.Call)}
+        self.tests: list[tuple[ast.expr, bool]] = []  # Each comparison, and whether its being true forbids.
+        self.edges: dict[str, list[float]] = defaultdict(list)
+        self.matches: dict[str, list[str]] = defaultdict(list)
         self.numbers: dict[str, float] = {"": math.nan}  # What stands for each label, in any spelling.
 
-    def truth(self, node: ast.expr) -> Term:
+    def truth(self, node: ast.expr, forbids: bool = True) -> Term:
         match node:
             case ast.BoolOp(op=op, values=parts):
-                return _joined(isinstance(op, ast.And), map(self.truth, parts))
+                return _joined(isinstance(op, ast.And), (self.truth(part, forbids) for part in parts))
             case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return Term(torch.logical_not, (self.truth(operand),))
+                return Term(torch.logical_not, (self.truth(operand, not forbids),))
             case ast.Call(args=[name]):
                 return Term(_is_missing, (self.label(name) if self.levels(name) else self.number(name),))
             case ast.Compare(left=left, ops=ops, comparators=others):
-                return _joined(True, map(self.compare, (left, *others), ops, others))
-        return Term(_unequal, (self.number(node), _constant(0)))
+                term = _joined(True, map(self.compare, (left, *others), ops, others))
+            case _:
+                term = Term(_unequal, (self.number(node), _constant(0)))
+        self.tests.append((node, forbids))
+        if not (doubts := list(self.unplaced(node))):
+            return term
+        doubt = _joined(False, doubts)
+        return _joined(False, (term, doubt)) if forbids else _joined(True, (term, Term(torch.logical_not, (doubt,))))
+
+    def unplaced(self, node: ast.expr) -> Iterator[Term]:
+        """Where a feature of the comparison is text that training never saw, or has a gap that training never had."""
+        quoted = any(_literal(part) is not None for part in ast.walk(node))
+        for name, column in ((x, self.features[x]) for x in self.names_in(node) if x in self.features):
+            feature = column.feature
+            if feature.kind == "text" and quoted:  # It may be one more spelling of the rule's label.
+                yield Term(torch.ge, (column, _constant(len(feature.levels))))
+            if name not in self.asked and not _has_gaps(feature):
+                yield Term(_is_missing, (self.labelled(name) if feature.levels else column,))
+
+    def question(self) -> str:
+        """About the features with gaps of which the rule says nothing. It is empty if there are none."""
+        gaps = [name for name, x in self.features.items() if _has_gaps(x.feature) and name not in self.asked]
+        if not gaps:
+            return ""
+        forbidding, allowing = (typed(self.settled(gaps, forbid)) for forbid in (True, False))
+        return (
+            f"Does the rule {self.expression.text!r} hold where {' or '.join(gaps)} is missing? The log has such rows."
+            f"\nTo forbid there too, give: --forbid {forbidding}"
+            f"\nTo allow there, give: --forbid {allowing}"
+        )
+
+    def settled(self, gaps: Sequence[str], forbid: bool) -> str:
+        """The rule's text, with each comparison saying what it is where those features are missing."""
+        text, tests = self.expression.text.encode(), dict(self.tests)
+        inner = {part for node in tests for part in ast.walk(node) if part is not node}
+        for node in sorted(tests.keys() - inner, key=lambda node: -node.col_offset):
+            joint = "or" if tests[node] == forbid else "and not"
+            if said := "".join(f" {joint} missing({ticked(x)})" for x in self.names_in(node) if x in gaps):
+                start, end = node.col_offset, node.end_col_offset
+                text = text[:start] + b"(" + text[start:end] + f"{said})".encode() + text[end:]
+        return text.decode()
+
+    def names_in(self, node: ast.expr) -> list[str]:
+        return list(dict.fromkeys(self.name(part) for part in ast.walk(node) if isinstance(part, ast.Name)))
 
     def number(self, node: ast.expr) -> Any:
         match node:
@@ -147,6 +213,8 @@ class _Compiler:
                 self.refuse(node, "uses text as a number")
             case ast.Constant(value=int() | float() as value):
                 return _constant(value)
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
+                return _constant(-value)
             case ast.Name() if self.levels(node):
                 self.refuse(node, f"uses {self.name(node)} as a number, but its labels are only equal or not")
             case ast.Name():
@@ -170,8 +238,12 @@ class _Compiler:
                 if (word := _literal(other)) is not None and (self.levels(column) or self.name(column) in self.actions):
                     return Term(function, self.matched(column, other, word))
             if all(isinstance(x, ast.Name) for x in (left, right)) and (self.levels(left) or self.levels(right)):
+                for name, other in ((self.name(left), right), (self.name(right), left)):
+                    self.matches[name] += self.levels(other) if self.name(other) in self.actions else ()
                 return Term(function, (self.label(left), self.label(right)))
         sides = self.quantity(left, right), self.quantity(right, left)
+        for name, side in ((self.name(right), sides[0]), (self.name(left), sides[1])):
+            self.edges[name] += side.tolist() if isinstance(side, Tensor) else []
         return Term(function, tuple(Term(_rounded, (side, self.narrow)) for side in sides))
 
     def quantity(self, node: ast.expr, other: ast.expr) -> Any:
@@ -185,7 +257,7 @@ class _Compiler:
             return self.number(node)
         cells = _cell(word)
         readable = not cells.text_rows.any() or (column.feature.kind == "time" and cells.times is not None)
-        if not readable or np.isnan(value := column.feature.encode(cells)).any():
+        if not readable or np.isnan(value := replace(column.feature, format="").encode(cells)).any():
             self.refuse(node, f"compares {self.name(other)}, which holds {column.feature.kind}s, with text")
         return _constant(value)
 
@@ -196,6 +268,7 @@ class _Compiler:
             levels = column.feature.levels
             code = int(column.feature.encode(_cell(word))[0])
             if code < len(levels) and levels[code]:
+                self.matches[name].append(levels[code])
                 codes = [place if level else math.nan for place, level in enumerate((*levels, "(other)"))]
                 return Term(_looked_up, (column, _constant(codes))), _constant(code)
         else:
@@ -214,9 +287,13 @@ class _Compiler:
         name = self.name(node)
         if name in self.actions:
             return self.labels(Cells.of(name, self.actions[name]).text())
-        if not (levels := self.levels(node)):
+        if not self.levels(node):
             self.refuse(node, f"compares {name}, which holds numbers, with labels")
-        return Term(_looked_up, (self.features[name], self.labels([*levels, f"(any other {name})"])))
+        return self.labelled(name)
+
+    def labelled(self, name: str) -> Term:
+        column = self.features[name]
+        return Term(_looked_up, (column, self.labels([*column.feature.levels, f"(any other {name})"])))
 
     def labels(self, words: Iterable[str]) -> Tensor:
         return _constant([self.numbers.setdefault(folded(word), len(self.numbers)) for word in words])
@@ -237,15 +314,22 @@ class _Compiler:
 def _columns(schema: Schema) -> Iterator[tuple[str, Column]]:
     for index, leaf in enumerate(schema.leaves):
         for place, feature in enumerate(column_features(leaf)):
-            narrow = leaf.dtype in ("float32", "float16")
+            ends = (leaf.encodings[place].low, leaf.encodings[place].high) if leaf.encodings else ()
+            narrow = leaf.dtype in ("float32", "float16") and not any(abs(end) >= EXACT for end in ends)
+            narrow |= bool(feature.levels)
             yield feature.name, Column(feature, index, place if leaf.shape else None, narrow)
+
+
+def _has_gaps(feature: Feature) -> bool:
+    """In the log, where an empty level sorts first. One that ``with_empty_levels`` added is last."""
+    return feature.missing or feature.levels[:1] == ("",)
 
 
 def _present(given: PolicyInput) -> Sequence[Tensor]:
     return given.observation if given.padding_mask is None else [leaf[:, -1] for leaf in given.observation]
 
 
-def _literal(node: ast.expr) -> str | None:
+def _literal(node: ast.AST) -> str | None:
     match node:
         case ast.Constant(value=value):
             return value.strip() if isinstance(value, str) else spell(value)
@@ -288,6 +372,6 @@ def _looked_up(codes: Tensor, table: Tensor) -> Tensor:
 
 
 def _rounded(values: Tensor, narrow: bool) -> Tensor:
-    """To float32, so that a stored 1.1 is not above the 1.1 in a rule. Large numbers, such as times, stay whole."""
+    """To float32, so that a stored 1.1 is not above the 1.1 in a rule. Large numbers keep their digits."""
     rounded = values.float().double()
-    return rounded if narrow else torch.where(values.abs() < WHOLE, rounded, values)
+    return rounded if narrow else torch.where(values.abs() < EXACT, rounded, values)

@@ -26,7 +26,8 @@ def oddities(leaf: Leaf, values: Array) -> dict[str, str]:
         low, high = encoding.low - reach, encoding.high + reach
         if feature and feature.levels:
             odd = column == len(feature.levels)
-            what = "a category that was not seen in training, and is treated as a rare or average one"
+            what = "a category that training never saw, or too seldom, and is treated as a rare or average one"
+            odd &= odd.mean() > 2 * encoding.shares[-1]  # The training rows had rare ones too.
         elif lows[place] < low or highs[place] > high:
             odd = (column < low) | (column > high)
             what = f"a value far outside its training range of {encoding.low:g} to {encoding.high:g}. Check its unit"

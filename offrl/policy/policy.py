@@ -150,7 +150,7 @@ class Policy:
         given, padding_mask = unpadded(given, padding_mask)
         leading: tuple[str | int, ...] = ("B",) if self.window == 1 else ("B", self.window)
         advice = "For one observation at a time, use policy.actor()."
-        leaves = [checked(leaf, field, leading, advice) for leaf, field in zip(given, plan.fields, strict=True)]
+        leaves = [checked(leaf, field, leading, advice) for leaf, field in zip(given, self.readout.fields, strict=True)]
         rows = len(leaves[0])
         if any(len(leaf) != rows for leaf in leaves):
             raise DatasetError(f"The observation's parts have {[len(leaf) for leaf in leaves]} rows.")

@@ -1,5 +1,6 @@
 """A network's answers in the rewards' own units, from tensors that are already checked."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,12 +19,23 @@ class Decision(NamedTuple):
 
 
 class Readout(nn.Module):
-    """The served policy as one module: scaling, network, risk, rules and mask."""
+    """The served policy as one module: scaling, network, risk, rules and mask.
 
-    def __init__(self, network: Network, rule: Rule) -> None:
+    Args:
+        known: How many of the actions it may choose, if the others only occur in a log that it is judged on.
+
+    Attributes:
+        fields: What it takes. A table is float64 if a rule needs more digits than training did.
+    """
+
+    def __init__(self, network: Network, rule: Rule, known: int | None = None) -> None:
         super().__init__()
-        self.network, self.rule = network, rule
+        self.network, self.rule, self.known = network, rule, known
         self.bans = Bans(network.architecture.schema, network.architecture.forbid)
+        self.fields = tuple(
+            replace(x, dtype="float64") if x.features and x.dtype == "float32" and self.bans.wide else x
+            for x in network.architecture.fields
+        )
 
     def forward(self, given: PolicyInput) -> Decision:
         features = self.features(given)
@@ -34,6 +46,9 @@ class Readout(nn.Module):
 
     def allowed(self, given: PolicyInput) -> Tensor | None:
         """``[B, A]``: the given mask, less what the rules forbid. An exported graph has a check of its own."""
+        if self.known is not None:
+            own = (torch.arange(self.network.architecture.actions) < self.known).expand(len(given.observation[0]), -1)
+            given = given._replace(action_mask=own if given.action_mask is None else own & given.action_mask)
         return self.bans.within(given) if torch.compiler.is_exporting() else self.bans.checked(given)
 
     def features(self, given: PolicyInput) -> Tensor:

@@ -1,81 +1,143 @@
 """An ONNX graph's one matrix of features, replaced by an input for each raw column."""
 
-from collections.abc import Sequence
-from typing import Any
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from offrl.cells import Array, Cells, folded, spell
+from offrl.cells import FORMULA, Cells, folded, level_key, spell
 from offrl.errors import OffrlError
-from offrl.schema import GAPS, Feature, Leaf
+from offrl.policy.policy import Policy
+from offrl.schema import GAPS, Feature, blurs
 
+OPSET = 20  # The first with RegexFullMatch.
 _ML = "ai.onnx.ml"
+_SPACE = r"[\s\v\x1c-\x1f\x85\p{Z}]"  # All that Python strips.
+_LEVELS_AT_ONCE = 127  # In one group of patterns, which must fit the runtime's memory for each.
 
 
-def takes_text(feature: Feature) -> bool:
-    """Codes are float32 too, unless it cannot tell them apart."""
-    codes = [level for level in feature.levels if level] if feature.kind == "code" else []
-    return feature.kind == "text" or any(folded(spell(np.float32(code))) != folded(code) for code in codes)
+class Input(NamedTuple):
+    feature: Feature
+    dtype: str  # "string", "float32" or "float64".
+    places: tuple[int, ...]  # Of the levels that the file may name.
 
 
-def with_column_inputs(model: Any, leaf: Leaf) -> Any:
+def column_inputs(policy: Policy) -> list[Input]:
+    """A level that was too rare to be learnt acts as an unknown one does, so the file need not hold it."""
+    leaf, bans = policy.schema.leaves[0], policy.readout.bans
+    inputs = []
+    for feature, encoding in zip(leaf.features, leaf.encodings, strict=False):
+        every = tuple(range(len(feature.levels)))
+        places = every if feature.name in bans.columns else tuple(x for x in every if x in encoding.common)
+        codes = [feature.levels[place] for place in places if feature.levels[place]]
+        if feature.kind == "text" or any(abs(float(x)) >= 2**24 or spell(np.float32(x)) != folded(x) for x in codes):
+            dtype = "string"
+        elif feature.levels:
+            dtype = "float32"
+        else:
+            blurred = leaf.dtype == "float64" and (feature.kind == "time" or blurs(encoding.low, encoding.high))
+            dtype = "float64" if blurred or feature.name in bans.wide else "float32"
+        inputs.append(Input(feature, dtype, places))
+    return inputs
+
+
+def with_column_inputs(model: Any, columns: Sequence[Input]) -> Any:
     from onnx import TensorProto, compose, helper
 
     # A column may be called anything, so the graph's own names move aside.
     public = {f"offrl.{value.name}": value.name for value in (*model.graph.input[1:], *model.graph.output)}
     compose.add_prefix_graph(model.graph, "offrl.", rename_nodes=False, inplace=True)
-    graph, nodes, inputs = model.graph, [], []
+    graph, names = model.graph, {column.feature.name for column in columns}
     matrix, *masks = graph.input
+    if "value" in names and "offrl.value" in public:  # As `decide` has it.
+        public["offrl.value"] = "expected_value"
     for value in (*masks, *graph.output):
         value.name = public[value.name]
-    if clash := {x.name for x in leaf.features} & {value.name for value in (*masks, *graph.output)}:
+    if clash := names & set(public.values()):
         raise OffrlError(
             f"The graph has a value called {min(clash)}, so no feature may be. Rename it, and train again."
         )
     shape = [size.dim_param or size.dim_value for size in matrix.type.tensor_type.shape.dim[:-1]]
     renamed = public | {matrix.name: "offrl.features"}
-    for names in (names for node in graph.node for names in (node.input, node.output)):
-        names[:] = [renamed.get(name, name) for name in names]
-    for place, feature in enumerate(leaf.features):
-        text, source = takes_text(feature), feature.name
-        inputs.append(helper.make_tensor_value_info(source, TensorProto.STRING if text else TensorProto.FLOAT, shape))
-        if feature.levels:
-            keys: Any = _spellings(feature) if text else np.array([*map(float, filter(None, feature.levels)), np.nan])
-            codes = feature.encode(Cells.of("", np.array(keys, object) if text else keys)).tolist()
-            table = {"keys_strings" if text else "keys_floats": list(keys), "values_floats": codes}
-            source, other = f"offrl.code{place}", float(len(feature.levels))
-            nodes.append(
-                helper.make_node("LabelEncoder", [feature.name], [source], domain=_ML, default_float=other, **table)
-            )
-        nodes.append(helper.make_node("Unsqueeze", [source, "offrl.last_axis"], [f"offrl.column{place}"]))
-    columns = [f"offrl.column{place}" for place in range(len(inputs))]
-    nodes.append(helper.make_node("Concat", columns, ["offrl.columns"], axis=-1))
-    nodes.append(helper.make_node("Cast", ["offrl.columns"], ["offrl.features"], to=matrix.type.tensor_type.elem_type))
-    initializers = [*graph.initializer, helper.make_tensor("offrl.last_axis", TensorProto.INT64, [1], [-1])]
-    parts = [*nodes, *graph.node], graph.name, [*inputs, *masks], list(graph.output), initializers
-    graph.CopyFrom(helper.make_graph(*parts, value_info=list(graph.value_info)))
+    for edges in (edges for node in graph.node for edges in (node.input, node.output)):
+        edges[:] = [renamed.get(name, name) for name in edges]
+    types = {"string": TensorProto.STRING, "float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
+    inputs = [helper.make_tensor_value_info(x.feature.name, types[x.dtype], shape) for x in columns]
+    nodes, kind = _Nodes(), matrix.type.tensor_type.elem_type
+    last_axis = nodes.add("Constant", value_ints=[-1])
+    parts = [nodes.add("Unsqueeze", nodes.add("Cast", nodes.encoded(x), to=kind), last_axis) for x in columns]
+    nodes.made.append(helper.make_node("Concat", parts, ["offrl.features"], axis=-1))
+    whole = [*nodes.made, *graph.node], graph.name, [*inputs, *masks], list(graph.output), list(graph.initializer)
+    graph.CopyFrom(helper.make_graph(*whole, value_info=list(graph.value_info)))
     model.opset_import.append(helper.make_opsetid(_ML, 4))  # The first in which NaN finds its key.
     return model
 
 
-def raw_columns(features: Sequence[Feature], rows: Array) -> dict[str, Array]:
-    """The graph's inputs for aligned ``[..., F]`` rows."""
-    columns = {}
-    for place, feature in enumerate(features):
-        cells = feature.decode(rows[..., place])
-        if takes_text(feature):
-            columns[feature.name] = cells.text()
-        elif feature.levels:
-            codes = np.array(
-                [*(float(level or "nan") for level in feature.levels), np.finfo(np.float32).max], np.float32
-            )
-            columns[feature.name] = codes[cells.values]
-        else:
-            columns[feature.name] = cells.values.astype(np.float32)
-    return columns
+class _Nodes:
+    def __init__(self) -> None:
+        self.made: list[Any] = []
+
+    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        from onnx import helper
+
+        self.made.append(helper.make_node(operator, inputs, [name := f"offrl.read{len(self.made)}"], **attributes))
+        return name
+
+    def encoded(self, column: Input) -> str:
+        """As ``Feature.encode`` has it."""
+        feature, other = column.feature, float(len(column.feature.levels))
+        if not feature.levels:
+            return feature.name
+        if column.dtype == "string":
+            return self._matched(column)
+        keys = np.array([*(float(feature.levels[x]) for x in column.places if feature.levels[x]), np.nan])
+        table = {"keys_floats": keys.tolist(), "values_floats": feature.encode(Cells.of("", keys)).tolist()}
+        return self.add("LabelEncoder", feature.name, domain=_ML, default_float=other, **table)
+
+    def _matched(self, column: Input) -> str:
+        """ONNX cannot trim or fold text, but it can match a pattern. One pattern gives each bit of a level's number."""
+        patterns, other = list(_patterns(column).items()), float(len(column.feature.levels))
+        code = self.add("Constant", value_float=other)
+        for start in range(0, len(patterns), _LEVELS_AT_ONCE):
+            group = dict(enumerate(patterns[start : start + _LEVELS_AT_ONCE], 1))
+            bits = []
+            for bit in (2**power for power in range(len(group).bit_length())):
+                either = "|".join(pattern for number, (_, pattern) in group.items() if number & bit)
+                found = self.add("RegexFullMatch", column.feature.name, pattern=f"{_SPACE}*(?:{either}){_SPACE}*")
+                bits.append(self.add("Where", found, *(self.add("Constant", value_float=1.0 * x) for x in (bit, 0))))
+            table = {"keys_floats": list(map(float, group)), "values_floats": [1.0 * x for x, _ in group.values()]}
+            own = self.add("LabelEncoder", self.add("Sum", *bits), domain=_ML, default_float=other, **table)
+            code = self.add("Min", code, own)
+        return code
 
 
-def _spellings(feature: Feature) -> list[str]:
-    """ONNX matches text exactly, so each level is listed in the letter cases that people use."""
-    forms = [form for x in feature.levels for form in (x, x.lower(), x.upper(), x.title(), x.capitalize())]
-    return list(dict.fromkeys([*forms, *GAPS]))
+def _patterns(column: Input) -> dict[int, str]:
+    """For each level, one that matches its spellings in the log, in any letter case and with any spaces."""
+    feature, places = column.feature, {level_key(x): place for place, x in enumerate(column.feature.levels)}
+    found: dict[int, set[str]] = defaultdict(set)
+    for word in (*feature.levels, *feature.spellings):
+        if (place := places.get(level_key(word))) in column.places:
+            found[place].update(_forms(word))
+    unplaced = [x for x in GAPS if level_key(x) not in places]
+    for word, code in zip(unplaced, feature.encode(Cells.of("", np.array(unplaced, object))), strict=True):
+        if code in column.places:
+            found[int(code)].add(_literal(word))
+    # Some column must be read for the graph to know the size of a batch.
+    return {place: "|".join(sorted(forms)) for place, forms in found.items()} or {len(feature.levels): ""}
+
+
+def _forms(word: str) -> Iterator[str]:
+    key = level_key(word)
+    for form in {word, key, *(unicodedata.normalize(x, y) for x in ("NFC", "NFD") for y in (word, key))}:
+        stem = form[:-1] if form[-1:] == "." and form[-2:-1].isalpha() else form
+        pattern = f"{_SPACE}+".join(map(_literal, stem.split()))
+        endings = [ending for ending in (".", ".0") if level_key(stem + ending) == key and stem]
+        pattern += "".join(f"(?:{_literal(ending)})?" for ending in endings[:1])
+        if level_key(form) == key:
+            yield "(?i:" + "'?" * form.startswith(FORMULA) + f"{pattern})"
+
+
+def _literal(text: str) -> str:
+    return "".join(x if x.isalnum() else f"\\x{{{ord(x):x}}}" for x in text)

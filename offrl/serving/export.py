@@ -9,22 +9,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
-from offrl.models.table import TableScaler
+from offrl.policy.observations import checked
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput
-from offrl.schema import Array, Leaf
-from offrl.serving.columns import raw_columns, with_column_inputs
+from offrl.schema import Array
+from offrl.serving.columns import OPSET, column_inputs, with_column_inputs
+from offrl.serving.trial_rows import trial_rows
 
-CHECKED_BATCHES = (1, 7, 120)
+CHECKED_BATCHES = (1, 7, 504)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
 REFUSAL = "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action, or the rules none"
 
-Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Rows = dict[str, Any]  # As ``trial_rows`` gives them.
+Runner = Callable[[Rows], Sequence[Tensor]]
 
 
 class Served(nn.Module):
@@ -34,7 +37,7 @@ class Served(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.readout, self.fields = policy.readout, policy.architecture.fields
+        self.readout, self.fields = policy.readout, policy.readout.fields
         # A graph of plain numbers answers in the log's own whole numbers. Any other gives a place among the labels.
         answers = policy.schema.actions.answers
         self.indexes = self.fields[0].is_mixed or answers.dtype.kind == "f" or bool(policy.action_names)
@@ -42,7 +45,14 @@ class Served(nn.Module):
         self.refusal = min(int(self.answers.min()), 0) - 1
         self.masks = ["padding_mask"] * (policy.window > 1) + ["action_mask"] * policy.uses_masks
         self.inputs = [*(field.label for field in self.fields), *self.masks]
-        self.outputs = ["action", "quantiles"] if policy.architecture.head else ["action"]
+        self.outputs = ["action", "quantiles", "value"] if policy.architecture.head else ["action"]
+        self.columns = column_inputs(policy)
+        self.leading: tuple[str | int, ...] = ("B", policy.window) if policy.window > 1 else ("B",)
+
+    def read(self, rows: Rows) -> tuple[Tensor, ...]:
+        """The inputs for raw rows, by the code that reads them for ``decide``."""
+        leaves = (checked(rows[field.label], field, self.leading) for field in self.fields)
+        return (*leaves, *(torch.from_numpy(rows[name]) for name in self.masks))
 
     def policy_input(self, inputs: Sequence[Tensor]) -> PolicyInput:
         masks = dict(zip(self.masks, inputs[len(self.fields) :], strict=True))
@@ -63,9 +73,11 @@ class Served(nn.Module):
         # ONNX has no assertion, but an index out of range is an error. A runtime that lets that pass
         # still answers with a number that is no action.
         zeros = torch.zeros(1, dtype=torch.int64).index_select(0, faults.long())
-        action, _, quantiles = self.readout(given)
-        action = torch.where(faults, self.refusal, self.answers[action + zeros])
-        return (action,) if quantiles is None else (action, quantiles)
+        chosen, q_values, quantiles = self.readout(given)
+        action = torch.where(faults, self.refusal, self.answers[chosen + zeros])
+        if q_values is None or quantiles is None:
+            return (action,)
+        return action, quantiles, q_values.gather(1, chosen[:, None])[:, 0]
 
 
 def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -80,25 +92,15 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"The name {path.name} does not say which format to write. End it in .onnx or .pt2.")
     for module in ("onnx", "onnxscript", "onnxruntime") if build is _onnx else ():
         require(module, extra="onnx", purpose="Exporting to ONNX")
-    served, generator = Served(policy).eval(), torch.Generator().manual_seed(0)
-    example = _open_rows(policy, served, 3, generator)
-    facts: dict[str, Any] = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
-    names = {"action_names": policy.action_names, "feature_names": policy.feature_names}
-    actions, leaf = policy.schema.actions, policy.schema.leaves[0]
-    labels = (
-        [row[0] if len(row) == 1 else row for row in actions.labels] if actions.labels else actions.answers.tolist()
-    )
-    facts |= {"action_base": policy.action_base, "action_is_index": served.indexes}
-    tables = {"action_columns": actions.columns, "action_labels": labels}
-    categories = {feature.name: feature.levels for feature in leaf.features if feature.levels}
-    metadata = json.dumps(facts | names | tables | {"categories": categories, "forbid": policy.architecture.forbid})
+    served, rng = Served(policy).eval(), np.random.default_rng(0)
+    example = _open_rows(policy, served, 3, rng)
     try:
         with _quietly():
-            shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
-            program = torch.export.export(served, example, dynamic_shapes=shapes)
-            content, run = build(program, served, metadata)
-            samples = (_open_rows(policy, served, rows, generator) for rows in CHECKED_BATCHES)
-            error = max(_check(policy, served, run, sample) for sample in samples)
+            inputs = served.read(example)
+            shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
+            program = torch.export.export(served, inputs, dynamic_shapes=shapes)
+            content, run = build(program, served, _metadata(policy, served))
+            error = max(_check(policy, served, run, _open_rows(policy, served, x, rng)) for x in CHECKED_BATCHES)
     except OffrlError:
         raise
     except Exception as failure:  # A custom encoder may hold anything, and each exporter has errors of its own.
@@ -110,17 +112,37 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
         scratch.write_bytes(content)
     return {
         "out": str(path),
-        "inputs": _signature(_feed(served, example, columns=build is _onnx)),
-        "outputs": _signature(dict(zip(served.outputs, map(Tensor.numpy, served(*example)), strict=True))),
+        "inputs": _signature(_feed(example) if build is _onnx else dict(zip(served.inputs, inputs, strict=True))),
+        "outputs": _signature(dict(zip(served.outputs, served(*inputs), strict=True))),
         "rows_checked": sum(CHECKED_BATCHES),
         "largest_error": error,
     }
 
 
+def _metadata(policy: Policy, served: Served) -> str:
+    actions = policy.schema.actions
+    labels = (
+        [row[0] if len(row) == 1 else row for row in actions.labels] if actions.labels else actions.answers.tolist()
+    )
+    categories = {
+        x.feature.name: [level if place in x.places else None for place, level in enumerate(x.feature.levels)]
+        for x in served.columns
+        if x.feature.levels
+    }
+    facts: dict[str, Any] = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
+    facts |= {"action_base": policy.action_base, "action_is_index": served.indexes}
+    facts |= {"action_names": policy.action_names, "feature_names": policy.feature_names}
+    facts |= {"action_columns": actions.columns, "action_labels": labels, "categories": categories}
+    facts["date_formats"] = {x.feature.name: x.feature.format for x in served.columns if x.feature.kind == "time"}
+    return json.dumps(facts | {"forbid": policy.architecture.forbid})
+
+
 def _onnx(program: torch.export.ExportedProgram, served: Served, metadata: str) -> tuple[bytes, Runner]:
     import onnxruntime
 
-    exported = torch.onnx.export(program, input_names=served.inputs, output_names=served.outputs, verbose=False)
+    exported = torch.onnx.export(
+        program, input_names=served.inputs, output_names=served.outputs, opset_version=OPSET, verbose=False
+    )
     assert exported is not None
     model = exported.model_proto
     graph = model.graph
@@ -135,21 +157,21 @@ def _onnx(program: torch.export.ExportedProgram, served: Served, metadata: str) 
         if node.op_type == "Gather" and node.input[0] in constants:
             node.name = REFUSAL  # The runtime's error quotes the node's name.
     if served.fields[0].is_mixed:
-        model = with_column_inputs(model, served.fields[0])
+        model = with_column_inputs(model, served.columns)
     model.metadata_props.add(key="offrl", value=metadata)
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
-    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [torch.from_numpy(output) for output in session.run(None, _feed(served, inputs, columns=True))]
-
-    return content, run
+    return content, lambda rows: [torch.from_numpy(output) for output in session.run(None, _feed(rows))]
 
 
-def _feed(served: Served, inputs: Sequence[Tensor], *, columns: bool) -> dict[str, Array]:
-    """The inputs by name. With ``columns``, a table with categories or gaps is given as its raw columns."""
-    feed, leaf = {name: tensor.numpy() for name, tensor in zip(served.inputs, inputs, strict=True)}, served.fields[0]
-    return raw_columns(leaf.features, feed.pop(leaf.label)) | feed if columns and leaf.is_mixed else feed
+def _feed(rows: Rows) -> dict[str, Array]:
+    """ONNX's inputs, in which each of a table's raw columns is one."""
+    return {
+        name: x
+        for key, value in rows.items()
+        for name, x in (value if isinstance(value, dict) else {key: value}).items()
+    }
 
 
 def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -> tuple[bytes, Runner]:
@@ -158,66 +180,28 @@ def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -
     buffer = io.BytesIO()
     torch.export.save(program, buffer, extra_files={"offrl.json": metadata})
     module = torch.export.load(io.BytesIO(buffer.getvalue())).module()
-    return buffer.getvalue(), lambda inputs: module(*inputs)
+    return buffer.getvalue(), lambda rows: module(*served.read(rows))
 
 
-def _open_rows(policy: Policy, served: Served, rows: int, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Random inputs in which the rules allow an action."""
+def _open_rows(policy: Policy, served: Served, count: int, rng: np.random.Generator) -> Rows:
+    """Random rows in which the rules allow an action."""
     if not policy.readout.bans:
-        return _sample(policy, rows, generator)
-    inputs = _sample(policy, 10 * max(CHECKED_BATCHES), generator)
-    mask = policy.readout.bans.within(served.policy_input(inputs))
+        return trial_rows(policy, count, rng)
+    rows = trial_rows(policy, 4 * max(CHECKED_BATCHES), rng)
+    mask = policy.readout.bans.within(served.policy_input(served.read(rows)))
     assert mask is not None
-    if not len(found := mask.any(1).nonzero()[:, 0]):
+    if not len(found := np.flatnonzero(mask.any(1))):
         raise OffrlError("The rules allow no action in any of the random rows that check an export. Loosen them.")
-    return tuple(tensor[found[torch.arange(rows) % len(found)]] for tensor in inputs)
+    kept = np.resize(found, count)
+    return {
+        key: {name: x[kept] for name, x in y.items()} if isinstance(y, dict) else y[kept] for key, y in rows.items()
+    }
 
 
-def _sample(policy: Policy, rows: int, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Inputs with the mean and spread of the log's."""
-    leading, inputs = (rows, policy.window) if policy.window > 1 else (rows,), []
-    scalers: Any = policy.readout.network.encoder.scalers
-    for field, scaler in zip(policy.architecture.fields, scalers, strict=True):
-        shape, dtype = (*leading, *field.shape), getattr(torch, field.dtype)
-        if field.states is not None:
-            inputs.append(torch.randint(field.states, shape, generator=generator))
-        elif isinstance(scaler, TableScaler):
-            inputs.append(_sample_table(field, leading, generator).to(dtype))
-        elif dtype == torch.bool:
-            inputs.append(torch.rand(shape, generator=generator) < scaler.mean.clamp(0.1, 0.9))
-        else:
-            spread = torch.where(scaler.gain > 0, 1 / scaler.gain, 0)
-            values = (scaler.mean + spread * torch.randn(shape, generator=generator)).double()
-            limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
-            inputs.append(values.clamp(float(limits.min), float(limits.max)).to(dtype))
-    if policy.window > 1:
-        inputs.append(torch.arange(policy.window) < torch.randint(policy.window, (rows, 1), generator=generator))
-    if policy.uses_masks:
-        draws = torch.rand(rows, policy.num_actions, generator=generator)
-        inputs.append(draws >= draws.median(1, keepdim=True).values)
-    return tuple(inputs)
-
-
-def _sample_table(field: Leaf, leading: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Every kind of value: unknown categories and missing numbers too. Numbers are those that float32 holds."""
-    columns = []
-    for place, encoding in enumerate(field.encodings):
-        draws = torch.rand(leading, generator=generator)
-        if field.features and (levels := len(field.features[place].levels)):
-            columns.append((draws * (levels + 1)).floor())
-        else:
-            usual = torch.tensor(encoding.knots or [encoding.center + encoding.spread * x / 8 for x in range(-16, 17)])
-            column = usual[(draws * len(usual)).long()].clamp(encoding.low, encoding.high)
-            columns.append(
-                column.masked_fill(torch.rand(leading, generator=generator) < 0.2 * field.is_mixed, torch.nan)
-            )
-    return torch.stack(columns, -1).reshape(*leading, *field.shape)
-
-
-def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]) -> float:
+def _check(policy: Policy, served: Served, run: Runner, rows: Rows) -> float:
     """The largest error of the quantiles. Rounding may choose the other of two actions that tie."""
-    readout, plan, given = policy.readout, policy.architecture, served.policy_input(inputs)
-    expected, (action, *quantiles) = readout(given), run(inputs)
+    readout, plan, given = policy.readout, policy.architecture, served.policy_input(served.read(rows))
+    expected, (action, *quantiles) = readout(given), run(rows)
     mask = readout.allowed(given)
     scores = readout.rule.scores(readout.network, readout.features(given), mask)
     matches = action[:, None] == served.answers
@@ -230,19 +214,22 @@ def _check(policy: Policy, served: Served, run: Runner, inputs: Sequence[Tensor]
     if mask is not None:
         right &= mask.gather(1, chosen)
     errors, close = torch.zeros(1), True
-    if quantiles:
+    if quantiles and expected.q_values is not None:
+        value = expected.q_values.gather(1, chosen)[:, 0]
+        right &= ((quantiles[1] - value).abs() <= TOLERANCE * plan.scale + 1e-5 * value.abs())[:, None]
         errors = (quantiles[0] - expected.quantiles).abs()
         excess = errors - TOLERANCE * plan.scale - 1e-5 * expected.quantiles.abs()
         close = bool((excess <= atom * plan.scale).all() and (excess > 0).sum() <= 1 + excess.numel() // 100)
     if not (right.all() and close):
         raise OffrlError(
-            f"The exported graph differs from the checkpoint: in {int((~right).sum())} of {len(action)} actions, and "
+            f"The exported graph differs from the policy: in {int((~right).sum())} of {len(action)} actions, and "
             f"by up to {errors.max():.3g} in its quantiles. Nothing was written. Try the other format."
         )
     return float(errors.max())
 
 
-def _signature(arrays: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+def _signature(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    arrays = {name: np.asarray(value) for name, value in values.items()}
     return {
         name: {"dtype": "string" if array.dtype == object else array.dtype.name, "shape": ["batch", *array.shape[1:]]}
         for name, array in arrays.items()

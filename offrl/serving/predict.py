@@ -4,6 +4,7 @@ import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,13 +15,13 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from offrl.cells import NUMBERS, spell
+from offrl.cells import FORMULA, NUMBERS, spell
 from offrl.data.dataset import Dataset
 from offrl.data.loading import HDF5_SUFFIXES, Paths, read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.writing import write_batches
-from offrl.errors import ConfigError
-from offrl.evaluation.logs import align, batches, read_log, run_of
+from offrl.errors import ConfigError, Question
+from offrl.evaluation.logs import align, all_actions, batches, read_log, run_of
 from offrl.files import atomic_path
 from offrl.names import MissingFieldError
 from offrl.policy.advice import REASONS, advise
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 Columns = dict[str, NDArray[Any]]
 Indices = NDArray[np.int64]
 LARGE_BYTES = 10**8
+_BARE = ("field", "max_episode_steps", "one_step", "sheet", "encoding", "date_format")  # Reading options.
 
 
 def check_format(path: Path) -> None:
@@ -45,14 +47,17 @@ def read_rows(
     policy: Policy, paths: Paths, reading: Mapping[str, Any], keep: Sequence[str] = ()
 ) -> tuple[Dataset, bool]:
     """The rows to score, aligned with the policy, and whether they are a whole log with actions of its own."""
-    run = run_of(policy)
-    try:
-        return align(read_log(run, paths, reading, keep), policy), True
-    except MissingFieldError:
-        given = run.data.reading_with(reading)
-        options = ReadOptions(**{name: given.get(name) for name in ("field", "max_episode_steps", "one_step")})
-        data = read_dataset(paths, options, like=policy.schema, keep=keep, bare=True)
-    logger.info("This is not a whole log with actions, rewards and end flags, so only its observations are scored.")
+    run, like = run_of(policy), replace(policy.schema, leaves=policy.readout.fields)
+    with suppress(MissingFieldError, Question):  # What only matters to a verdict need not be settled.
+        data = read_log(run, paths, {**reading, "duplicates": "keep"}, keep, like)
+        if all_actions(policy, data) == policy.schema.actions:
+            return align(data, policy), True
+    given = run.data.reading_with(reading)
+    options = ReadOptions(**{name: given.get(name) for name in _BARE})
+    data = read_dataset(paths, options, like=like, keep=keep, bare=True)
+    logger.info(
+        "This is not a whole log with the run's actions, rewards and ends, so only its observations are scored."
+    )
     if policy.window > 1 and data.num_episodes == len(data.sources):
         logger.warning(
             "The policy looks back over %d rows, and each file is read as one episode. If it holds several, name "
@@ -186,5 +191,5 @@ def _cells(column: NDArray[Any]) -> Iterable[Any]:
 
 def _as_text(cell: str | None) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    formula = cell and cell.lstrip().startswith(("=", "+", "-", "@")) and not NUMBERS["."].fullmatch(cell)
+    formula = cell and cell.lstrip().startswith(FORMULA) and not NUMBERS["."].fullmatch(cell)
     return f"'{cell}" if formula else cell or ""

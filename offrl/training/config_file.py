@@ -14,7 +14,7 @@ from offrl.training.plan import OPTIONS
 
 logger = logging.getLogger(__name__)
 
-_UNQUOTED = {"resume", "num_actions", "max_episode_steps", "action_base", "one_step"}
+_UNQUOTED = {"resume", "unfinished", "num_actions", "max_episode_steps", "action_base", "one_step"}
 _UNQUOTED |= {name for name, entry in OPTIONS.items() if entry.metadata["kind"] in (int, float, bool)}
 
 

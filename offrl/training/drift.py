@@ -89,7 +89,7 @@ def _new_steps(old: Run, data: Dataset) -> Array:
     """The transitions that the old run lacked, with those at which its record of an episode stopped."""
     if (before := seen_by(old)) is None:
         return np.arange(len(data))
-    now = Seen.of(data)
+    now = Seen.of(data, old.architecture.schema)
     found = before.find(now, related=not set(old.data.sources).isdisjoint(data.sources))
     new = np.repeat(found < 0, now.lengths) | ~np.isin(now.decisions, before.decisions)
     ends = now.lengths.cumsum()

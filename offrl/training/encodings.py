@@ -7,11 +7,10 @@ import numpy as np
 
 from offrl.data.store import Store
 from offrl.models.table import KNOTS, MOST_LEVELS
-from offrl.schema import Array, Encoding, Leaf
+from offrl.schema import Array, Encoding, Leaf, fewest_rows
 
 MOST_COLUMNS = 2_048  # An unnamed vector that is wider than this is only standardised.
 SAMPLED_VALUES = 2**25
-COMMON_ROWS, COMMON_SHARE = 10, 0.05  # A level has an input of its own if it has this many rows, or this share.
 # A column is wild if it follows its own normal scores less closely than this. A normal one has a correlation of 1,
 # an exponential one 0.9, and one whose spread is half due to a single outlier 0.7.
 TAME = 0.7
@@ -31,9 +30,9 @@ def fit_encodings(leaf: Leaf, store: Store) -> tuple[Encoding, ...]:
 
 
 def _category(codes: Array, levels: int) -> Encoding:
-    counts = np.bincount(codes.astype(np.int64), minlength=levels)
+    counts = np.bincount(codes.astype(np.int64), minlength=levels)[:levels]
     common = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
-    common = np.sort(common[counts[common] >= min(COMMON_ROWS, COMMON_SHARE * len(codes))])
+    common = np.sort(common[counts[common] >= fewest_rows(len(codes))])
     shares = np.append(counts[common], len(codes) - counts[common].sum()) / len(codes)
     return Encoding(common=tuple(common.tolist()), shares=tuple(shares.round(7).tolist()))
 

@@ -27,11 +27,16 @@ def permitted(data: Dataset, rules: Sequence[str]) -> NDArray[np.bool_] | None:
     return np.concatenate([np.asarray(bans.within(given)) for _, given in _chunks(data, rows)])
 
 
-def check_choices(data: Dataset, rules: Sequence[str]) -> None:
-    """Refuse a log with a row in which nothing is allowed."""
+def check_rules(data: Dataset, rules: Sequence[str]) -> None:
+    """Refuse a rule with a mistake, or one that leaves open what holds where the log has gaps."""
     pins = dict(data.schema.pins)  # A later table may spell the features and actions in another way.
     known = {name for role in ("observation", "action") for name in split_names(pins.get(role, ""))}
-    if not (bans := Bans(data.schema, rules, [name for name in data.uses if name not in known])):
+    Bans(data.schema, rules, [name for name in data.uses if name not in known]).ask_about_gaps()
+
+
+def check_choices(data: Dataset, rules: Sequence[str]) -> None:
+    """Refuse a log with a row in which nothing is allowed."""
+    if not (bans := Bans(data.schema, rules)):
         return
     order = data.file_rows.argsort(kind="stable")
     source = Path(data.sources[0]).name if len(data.sources) == 1 else "its file" if data.sources else "the log"

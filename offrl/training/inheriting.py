@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from offrl.actions import Actions, title_key
 from offrl.cells import Cells
 from offrl.data.dataset import Dataset, aligned
 from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
@@ -26,6 +25,7 @@ from offrl.training.defaults import split
 from offrl.training.plan import OPERATIONAL, UNUSED, Plan
 from offrl.training.runs.data_record import DataRecord
 from offrl.training.runs.folds import fold_of, trained_folds
+from offrl.training.runs.opening import open_trained
 from offrl.training.runs.run import SEEN, Run
 from offrl.training.runs.seen import Indices, Seen
 
@@ -37,7 +37,9 @@ SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "laye
 NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune")
 
 
-def origin_of(path: str | os.PathLike[str] | None, out: Path | None, previous: Run | None) -> Run | None:
+def origin_of(
+    path: str | os.PathLike[str] | None, out: Path | None, previous: Run | None, unfinished: bool
+) -> Run | None:
     """The run to start from, unless the new one has already begun."""
     if path is None:
         return None
@@ -47,7 +49,7 @@ def origin_of(path: str | os.PathLike[str] | None, out: Path | None, previous: R
         if str(Path(path).expanduser().resolve()) != previous.origin:
             raise RunError(f"{out} did not start from {path}. Choose another --out, or leave --from out to resume it.")
         return None
-    origin = Run.open(path)
+    origin = open_trained(path, unfinished=unfinished)
     if out and out.resolve().is_relative_to(origin.path.resolve()):
         raise RunError(f"{out} lies inside {origin.path}, which --from leaves untouched. Choose another --out.")
     return origin
@@ -101,7 +103,7 @@ def widened(old: Run, data: Dataset) -> Dataset:
         taken, places = np.unique(data.logged.actions, return_inverse=True)
         actions = replace(actions, count=len(taken), labels=tuple((actions.base + x,) for x in taken.tolist()))
         data = replace(data, logged=replace(data.logged, actions=places))
-    schema = replace(schema, leaves=leaves, actions=_wider_actions(schema.actions, actions))
+    schema = replace(schema, leaves=leaves, actions=schema.actions.with_those_of(actions))
     return aligned(replace(data, schema=replace(data.schema, actions=actions)), schema, renamed=renamed)
 
 
@@ -123,25 +125,12 @@ def _wider_feature(feature: Feature, found: Feature) -> Feature:
         kinds = ["categories" if x.levels else "numbers" for x in (feature, found)]
         raise DatasetError(f"{feature.name} held {kinds[0]}, and now holds {kinds[1]}. Read both logs alike.")
     if not feature.levels:
-        return replace(feature, missing=feature.missing or found.missing)
+        return replace(feature, missing=feature.missing or found.missing, format=found.format or feature.format)
     codes = feature.encode(Cells("", np.arange(len(found.levels)), found.levels))
     new = (level for level, code in zip(found.levels, codes, strict=True) if code == len(feature.levels))
-    return replace(feature, levels=(*feature.levels, *new))
-
-
-def _wider_actions(actions: Actions, found: Actions) -> Actions:
-    if not (actions.labels or found.labels):
-        return replace(actions, count=max(actions.count, found.count))
-    if actions.one_hot or found.one_hot or len(actions.columns) != len(found.columns):
-        return actions  # Aligning says what differs.
-    if actions.names and not found.labels:
-        return actions  # The log gives their places.
-    before, now = (x.labels or tuple((x.base + index,) for index in range(x.count)) for x in (actions, found))
-    known = set(map(title_key, actions.titles))
-    new = tuple(row for row, title in zip(now, found.titles, strict=True) if title_key(title) not in known)
-    if not new or (found.names and not actions.labels):
-        return actions
-    return replace(actions, count=actions.count + len(new), labels=before + new)
+    levels = (*feature.levels, *new)
+    spellings = {*feature.spellings, *found.spellings, *found.levels} - {*levels}
+    return replace(feature, levels=levels, spellings=tuple(sorted(spellings)))
 
 
 class Kinship(NamedTuple):
@@ -158,10 +147,10 @@ def kinship(old: Run, plan: Plan, data: Dataset) -> Kinship | None:
         return None
     # Where the old split goes on, taking a look-alike for an old episode does no harm, and missing one would.
     related = bool(_matching_folds(old, plan) or (plan.holdout and old.data.held_out))
-    now = Seen.of(data)
-    found = before.find(now, related=related or not set(old.data.sources).isdisjoint(data.sources))
+    now, then = Seen.of(data), Seen.of(data, old.architecture.schema)
+    found = before.find(then, related=related or not set(old.data.sources).isdisjoint(data.sources))
     owners = np.repeat(np.arange(len(before.lengths)), before.lengths)
-    gone = ~np.isin(owners, found) | ~np.isin(before.decisions, now.decisions)
+    gone = ~np.isin(owners, found) | ~np.isin(before.decisions, then.decisions)
     earlier, lengths = np.unique(owners[gone], return_counts=True)
     decisions, steps = np.append(now.decisions, before.decisions[gone]), np.append(now.steps, before.steps[gone])
     return Kinship(found, earlier, Seen(decisions, steps, np.append(now.lengths, lengths)))

@@ -23,7 +23,7 @@ from offrl.training.runs.run import RECORD, Run
 Location = str | os.PathLike[str]
 
 READING = tuple(entry.name for entry in fields(ReadOptions))
-KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume", "from_run")
+KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume", "from_run", "unfinished")
 
 
 def gathered(given: dict[str, Any], config_file: Location | None) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Job:
         """Check all that can be checked without the data."""
         options = dict(options)
         source, out, resume = (options.pop(name, None) for name in ("dataset", "out", "resume"))
-        start = options.pop("from_run", None)
+        start, unfinished = options.pop("from_run", None), bool(options.pop("unfinished", False))
         reading = {name: options.pop(name) for name in READING if name in options}
         encoder = options["encoder"] if isinstance(options.get("encoder"), nn.Module) else None
         if encoder is not None:
@@ -60,7 +60,7 @@ class Job:
         elif resume:
             raise ConfigError("--resume needs --out, the folder of the run to continue.")
         previous = resumed(Run.open(path), options) if path is not None and (path / RECORD).exists() else None
-        origin = origin_of(start, path, previous)
+        origin = origin_of(start, path, previous, unfinished)
         config = previous.config if previous else Config.of(inherited(origin, options) if origin else options)
         if config["encoder"] == "custom" and encoder is None:
             raise ConfigError("A custom encoder is Python code: pass it as offrl.train(..., encoder=YourEncoder()).")
@@ -90,4 +90,4 @@ class Job:
             reading = earlier.data.reading_with(reading)
         if not is_frame(source) and not source:
             raise ConfigError("There is nothing to train on. Give --dataset PATH.")
-        return read_dataset(source, ReadOptions(**reading), like=like)
+        return read_dataset(source, ReadOptions(**reading), like=like, same=bool(self.previous))

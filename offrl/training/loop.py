@@ -32,7 +32,7 @@ class Loop:
     def __init__(self, data: Dataset, world: World, *, quiet: bool = False) -> None:
         self.data, self.world, self.quiet = data, world, quiet or not world.leads
         self.seconds, self.signal, self.captured = 0.0, 0, False
-        self._transitions = feeder(data)
+        self._transitions = feeder(data.learnable)
 
     def advance(self, members: Sequence[Member], until: int | None = None, *, title: str = "") -> None:
         """Take each member to update ``until`` or to its last, unless it diverges, and save it there."""

@@ -76,8 +76,9 @@ class Member:
         """Build the learner, and only then take the folder, so that a mistake leaves nothing behind."""
         run, fresh = self.run, self._learner is None
         if fresh:
-            episodes = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
-            learning = run.plan, run.architecture, data.store, episodes
+            held_out = data.episode_numbers[run.data.held_out]
+            episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, held_out))
+            learning = run.plan, run.architecture, data.learnable.store, episodes
             if run.plan.algo == "table":  # It is solved afresh, and on the CPU.
                 self._learner = TableLearner(*learning)
             else:
@@ -151,7 +152,7 @@ class Member:
         if self.encoder is not None:  # Only a custom encoder draws from torch's generator, as dropout does.
             random = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
             tensors[f"random.{device.type}"] = random
-        facts = {"step": self.done, "logged": self._logged, "seconds": self._seconds}
+        facts = {"step": self.done, "logged": self._logged, "seconds": self._seconds, **self.run.stamp()}
         write_checkpoint(self.run.path / LAST, tensors, facts)
         self._saved, self._saved_at = self.done, time.monotonic()
 
@@ -172,7 +173,7 @@ class Member:
             raise RunError(f"The score at update {self.done:,} is {score}; it must be a finite number.")
         if score >= self._best:  # A tie goes to the weights that were trained for longer.
             self._best = score
-            facts = {"step": self.done, "score": score}
+            facts = {"step": self.done, "score": score, **self.run.stamp()}
             write_checkpoint(self.run.path / BEST, network.state_dict(prefix="online."), facts)
         return {"score": score}
 

@@ -9,7 +9,6 @@ import numpy as np
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
 from offrl.models.network import Architecture
-from offrl.policy.bans import with_empty_levels
 from offrl.policy.rule import Rule
 from offrl.replay.augment import Augment
 from offrl.schema import Leaf
@@ -21,9 +20,10 @@ from offrl.training.situations import MOST_SITUATIONS, situation_counts
 
 
 def plan_network(plan: Plan, data: Dataset) -> Architecture:
-    data = replace(data, schema=with_empty_levels(data.schema, plan.forbid))
     schema = replace(data.schema, leaves=plan_fields(data, plan.channels))
-    measured = Architecture(schema=schema, hidden=(), head=None, **return_scale(data.store, plan.gamma)._asdict())
+    measured = Architecture(
+        schema=schema, hidden=(), head=None, **return_scale(data.learnable.store, plan.gamma)._asdict()
+    )
     return reshaped(measured, plan, data)
 
 
@@ -47,7 +47,7 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
 
 
 def _table_rows(data: Dataset) -> int:
-    if (counts := situation_counts(data.store)) is None:
+    if (counts := situation_counts(data.learnable.store)) is None:
         raise ConfigError(
             f"--algo table needs a log with at most {MOST_SITUATIONS:,} distinct, small observations. Leave --algo out."
         )

@@ -1,7 +1,7 @@
 """Pins what a release writes and answers, for ``tests/test_compatibility.py`` to hold later releases to.
 
-With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. What the folder
-holds already is left as it is. The runs, by default all, must include those that the commands use.
+With that release installed: ``python tests/compatibility/pin.py tests/compatibility/format_N [RUN...]``. What the
+folder holds already is left as it is. The runs, by default all, must include those that the commands use.
 
 Each of RUNS is stopped partway, so that one folder pins both its answers and what it goes on to learn. Those of
 FINISHED hold what only a whole run stores. The functions that ask the questions use only the public interface, and

@@ -236,7 +236,7 @@ def test_cycles_end(tmp_path):
         (flat(observations=None) | {f"obs/{i}": np.ones(6) for i in range(1001)}, {}, "more than 1,000 arrays"),
         (flat(), {"num_actions": 10**12}, "limit is 65,536"),
         (flat(), {"num_actions": "many"}, "num_actions must be a whole number"),
-        (flat(), {"offrl_format": 3}, "version 3.*Upgrade offrl"),
+        (flat(), {"offrl_format": 4}, "version 4.*Upgrade offrl"),
     ],
 )
 def test_a_file_past_a_limit_is_refused(tree, attributes, words, read):

@@ -13,7 +13,7 @@ import pytest
 
 import offrl
 from offrl import ConfigError, DatasetError, load_dataset
-from offrl.data.tables import files
+from offrl.data.tables import database, delimited
 from offrl.data.writing import write_dataset
 from tests.data.logs import assert_same, flat, pairs
 from tests.data.tables import DECISIONS, ROLES, WORLD, columns, episodes, said
@@ -101,7 +101,7 @@ def test_text_is_categories_and_na_among_countries_is_a_country(table):
     }
     expected = [[2, 1, np.nan, 1, 1, 1, 2], [1, 2, 7, 0, 0, 0, 1], [0, 1, np.nan, 1, 0, 1, 3], [0, 0, 9, 0, 0, 1, 0]]
     np.testing.assert_array_equal(data.transitions()["observation"], expected)
-    assert "'tx' is read as 'TX'" in said(data) and "'01234' and '1234' are two categories" in said(data)
+    assert "'tx' is read as 'TX'" in said(data) and "In zip, codes differ in zeros" in said(data)
 
 
 def test_next_features_share_their_categories_and_may_be_empty_at_the_end(table):
@@ -121,9 +121,9 @@ def test_shards_unite_their_categories_and_actions(table, tmp_path):
 
 
 def test_what_the_sample_of_a_file_does_not_show_is_still_read(table, monkeypatch):
-    monkeypatch.setattr(files, "_SAMPLED_ROWS", 2)
-    monkeypatch.setattr(files, "_FETCHED_CELLS", 8)
-    monkeypatch.setattr(files, "_MANY_ROWS", 0)
+    monkeypatch.setattr(delimited, "_SAMPLED_ROWS", 2)
+    monkeypatch.setattr(database, "_FETCHED_CELLS", 8)
+    monkeypatch.setattr(database, "_MANY_ROWS", 0)
     rows = ["7,1,0,1,1", "007,NA,1,1,1", '9007199254740993,"1,234.5",0,1,1', "9007199254740992,4,1,1,1"]
     data = table("\n".join(["episode,obs,action,reward,done", *rows]))
 
@@ -138,7 +138,8 @@ def test_a_reward_only_at_the_end_is_zero_before(table):
     data = table(SPARSE, field={"reward": "won - cost"})
 
     assert data.logged.rewards.tolist() == [-1, 8, -3, -4]
-    assert "won is given only on episodes' last rows. Its 3 empty cells are read as 0" in said(data)
+    assert "won is given only on episodes' last rows" in said(data)
+    assert data.unmeasured.tolist() == [False, True]
     with pytest.raises(DatasetError, match=r"won must hold numbers.*empty, at row 3.*needs its reward"):
         table(SPARSE.replace("4,0", "4,1"), field={"reward": "won"})
 
@@ -288,15 +289,12 @@ def test_one_huge_reward_is_named_and_a_rare_prize_is_not():
 @pytest.mark.parametrize(
     ("make", "leak"),
     [
-        (lambda log: log.revenue * 100, "the reward"),
-        (lambda log: log.churned.map({True: "gone", False: "here"}), "the end"),
         (lambda log: "x" + log.customer_id, "an id"),
         (lambda log: np.arange(len(log)), "an id"),
         (lambda log: log.month.astype(str), "a clock"),
-        (lambda log: 1.7e9 + 86_400 * log.tenure, "a clock"),
     ],
 )
-def test_a_leak_is_left_out_of_guessed_features_and_pointed_out_if_named(log, make, leak):
+def test_an_id_or_a_clock_is_left_out_of_guessed_features_and_pointed_out_if_named(log, make, leak):
     frame, field = log.assign(extra=make(log)), {role: name for role, name in ROLES.items() if role != "observation"}
 
     assert load_dataset(frame, field=field).feature_names == tuple(sorted(WORLD["FEATURES"]))

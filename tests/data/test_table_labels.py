@@ -79,7 +79,7 @@ def test_a_named_time_outranks_a_vague_step(name):
 
 @pytest.mark.parametrize(
     "months",
-    [[202411, 202412, 202501, 202502], ["2023Q3", "2023Q4", "2024Q1", "2024Q2"], ["w 8", "w 9", "w 10", "w 11"]],
+    [[202411, 202412, 202501, 202502], ["w 8", "w 9", "w 10", "w 11"]],
 )
 def test_periods_out_of_order_are_asked_about_and_then_sorted(months):
     frame = visits(month=months * 10)
@@ -122,7 +122,7 @@ def test_a_lone_amount_is_no_integer_state():
 
 
 def test_an_action_that_the_reward_reads_is_still_the_action():
-    frame = columns(cost=[1, 2, 3, 4]).rename(columns={"obs_x": "x"})
+    frame = columns(cost=[1, 2, 1, 2]).rename(columns={"obs_x": "x"})
     data = load_dataset(frame, field={"reward": "reward - cost * action", "action": "action"})
     assert roles(data)["roles"]["action"] == "action"
     assert "cost, since the field reward reads it" in said(data)

@@ -108,10 +108,23 @@ def test_a_run_without_its_record_of_episodes_makes_one_from_its_log(runs, tmp_p
     assert facts("eval", copy, "--dataset", tmp_path / "next.csv")["episodes"] == 90
 
 
-def test_a_run_that_has_lost_a_fold_counts_as_trained_on(runs, tmp_path):
-    shutil.rmtree(shutil.copytree(runs / "folds", tmp_path / "run") / "folds/2")
+def _copy_weights(run):
+    shutil.copy(run / "folds/1/checkpoint.safetensors", run / "folds/2")
 
-    assert facts("eval", tmp_path / "run")["trained_on"]
+
+def _copy_fold(run):
+    shutil.copytree(run / "folds/1", run / "folds/2", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("spoil", [lambda run: shutil.rmtree(run / "folds/2"), _copy_weights, _copy_fold])
+def test_a_lost_or_swapped_fold_is_named_and_can_be_trained_again(runs, tmp_path, spoil):
+    spoil(run := shutil.copytree(runs / "folds", tmp_path / "run"))
+    with pytest.raises(offrl.RunError, match=r"folds/2.*--resume"):
+        offrl.evaluate(run)
+
+    shutil.rmtree(run / "folds/2", ignore_errors=True)
+    offrl.train(out=run, resume=True)
+    assert offrl.evaluate(run)["value"] == pytest.approx(offrl.evaluate(runs / "folds")["value"], rel=1e-3)
 
 
 def test_every_count_of_episodes_is_explained(runs):

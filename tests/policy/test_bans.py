@@ -1,4 +1,5 @@
 import pickle
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from offrl.data.dataset import aligned
 from offrl.policy.bans import Bans, with_empty_levels
 from offrl.replay.transitions import PolicyInput, Transitions
 from offrl.schema import align
-from offrl.training.forbidding import breaches, check_choices, permitted
+from offrl.training.forbidding import breaches, check_choices, check_rules, permitted
 from tests.logs import random_log
 
 # The actions are high/25, low/10 and none/0, in that order.
@@ -63,11 +64,38 @@ def test_a_rule_forbids_where_it_is_true(rule, expected):
     assert forbidden(rule) == expected
 
 
-def test_an_unseen_label_equals_nothing_and_an_empty_cell_is_missing_even_if_training_had_none():
-    frame = LOG.assign(ward=["east", None, "NORTH", "south"])
-    assert forbidden("ward != 'north' and mg == 25", frame) == "x.. ... ... x.."
-    assert forbidden("ward == 'north' and mg == 25", frame) == "... ... x.. ..."
-    assert forbidden("missing(ward) and mg == 25", frame) == "... x.. ... ..."
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("ward != 'north' and mg == 25", "x.. x.. ... x.."),
+        ("ward == 'north' and mg == 25", "x.. x.. x.. ..."),
+        ("not (ward in ('north', 'south') or mg < 25)", "x.. x.. ... ..."),
+        ("ward == 'north' and not missing(ward) and mg == 25", "x.. ... x.. ..."),
+        ("missing(ward) and mg == 25", "... x.. ... ..."),
+        ("not smoker and mg == 25", "x.. x.. x.. ..."),
+        ("zip == 99 and mg == 25", "... x.. ... ..."),  # A code has no other spellings.
+    ],
+)
+def test_an_unseen_label_or_a_gap_that_training_never_had_escapes_no_rule(rule, expected):
+    frame = LOG.assign(ward=["nrth", None, "NORTH", "south"], smoker=[None, "no", "no", "yes"], zip=[7, 99, 1234, 1234])
+    assert forbidden(rule, frame) == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "forbidding", "allowing"),
+    [
+        ("dose == 'high' and creatinine > 1.1", "... x.. x.. ...", "... x.. ... ..."),
+        ("not (mg < 25 or creatinine <= 1.1)", "... x.. x.. ...", "... x.. ... ..."),
+        ("mg == 25 and `last dose` == 'low'", "x.. ... x.. ...", "x.. ... ... ..."),
+    ],
+)
+def test_a_rule_on_a_feature_with_gaps_is_a_question_whose_answers_work(rule, forbidding, allowing):
+    with pytest.raises(offrl.DatasetError, match=r"hold where .* is missing\?") as question:
+        check_rules(DATA, [rule])
+    answers = [shlex.split(line.partition("--forbid")[2])[0] for line in str(question.value).splitlines()[1:]]
+
+    assert list(map(forbidden, answers)) == [forbidding, allowing]
+    check_rules(DATA, answers)
 
 
 def test_times_keep_their_seconds_beside_decimals():
@@ -104,7 +132,7 @@ def test_times_keep_their_seconds_beside_decimals():
 )
 def test_a_mistake_is_shown_with_its_place(rule, message):
     with pytest.raises(offrl.OffrlError, match=message):
-        check_choices(DATA, [rule])
+        check_rules(DATA, [rule])
 
 
 def test_a_row_that_allows_nothing_is_named_with_its_values_and_the_rules_that_apply():

@@ -77,24 +77,29 @@ def test_an_export_gives_the_policys_answers_at_any_batch_size_and_refuses_bad_i
                 if log is not None
                 else {"clock": leaves["clock",], "inner": {key[1]: leaf for key, leaf in leaves.items() if key[1:]}}
             )
-            action, *quantiles = exported(inputs)
+            action, *values = exported(inputs)
 
             assert list(signature["inputs"]) == list(inputs)
             np.testing.assert_array_equal(action, policy.predict(given, **masks, **allowed))
-            assert len(quantiles) == (options.get("algo") != "bc")
-            for found in quantiles:
-                np.testing.assert_allclose(found, policy.quantiles(given, **masks), atol=1e-4)
+            assert len(values) == 2 * (options.get("algo") != "bc")
+            if values:
+                chosen = policy.q_values(given, **masks)[np.arange(size), action - policy.action_base]
+                np.testing.assert_allclose(values[0], policy.quantiles(given, **masks), atol=1e-4)
+                np.testing.assert_allclose(values[1], chosen, atol=1e-4)
         assert_bad_input_is_an_error(exported, inputs)
     assert_the_graph_says_what_it_serves(tmp_path / "policy.onnx", options)
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda action, quantiles: (1 - action, quantiles), lambda action, quantiles: (action, quantiles + 0.01)]
+    "spoil", [lambda a, q, v: (1 - a, q, v), lambda a, q, v: (a, q + 0.01, v), lambda a, q, v: (a, q, v + 0.01)]
 )
 def test_a_graph_with_other_answers_is_not_kept(tmp_path, monkeypatch, spoil):
-    monkeypatch.setattr(exporting, "_pt2", lambda _, served, __: (b"new", lambda inputs: spoil(*served(*inputs))))
+    def build(program, served, metadata):
+        return b"new", lambda rows: spoil(*served(*served.read(rows)))
+
+    monkeypatch.setattr(exporting, "_pt2", build)
     (tmp_path / "policy.pt2").write_text("old")
 
-    with pytest.raises(offrl.OffrlError, match="differs from the checkpoint"):
+    with pytest.raises(offrl.OffrlError, match="differs from the policy"):
         offrl.export(constant_policy([[0, 1], [2, 3]]), tmp_path / "policy.pt2")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

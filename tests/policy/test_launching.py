@@ -21,6 +21,7 @@ from tests.logs import TINY, learner, random_log
 # A dose earns its size, in each of two months. So the best total is 4, or 2 where the high one is forbidden.
 SIZES = {"high": 2.0, "low": 1.0, "none": 0.0}
 RULES = ["dose == 'high' and creatinine > 1.1", "ward == 'south' and creatinine > 5 and dose != 'high'"]
+RULES = [f"{rule} and not missing(creatinine)" for rule in RULES]
 ROLES = {"episode": "patient", "time": "month", "action": "dose", "reward": "relief", "observation": "ward,creatinine"}
 NEXT = pd.DataFrame({"patient": range(4), "ward": ["north", "south", "east", "south"], "month": 0})
 NEXT = NEXT.assign(creatinine=[1.1, 2.0, 2.0, np.nan])

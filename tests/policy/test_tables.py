@@ -122,7 +122,7 @@ def test_onnx_takes_the_raw_columns(shop, new, tmp_path):
     offrl.export(shop, tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     feed = {name: new[name].to_numpy(object if name == "add" else "f4") for name in shop.feature_names}
-    action, quantiles = session.run(None, feed)
+    action, quantiles, _ = session.run(None, feed)
     labels = json.loads(session.get_modelmeta().custom_metadata_map["offrl"])["action_labels"]
 
     assert [(x.name, x.shape) for x in session.get_inputs()] == [(name, ["batch"]) for name in feed]

@@ -15,6 +15,7 @@ from offrl.data.writing import write_dataset
 from offrl.errors import Interrupted
 from offrl.training.runs.checkpoint import read_checkpoint
 from offrl.training.runs.folder import claim, write_record
+from offrl.training.runs.opening import open_trained
 from offrl.training.runs.run import BEST, LAST, METRICS, RECORD, Run
 from offrl.training.step import Step
 from offrl_cli.main import main
@@ -83,7 +84,7 @@ def test_settings_do_not_drift_over_five_saves(tmp_path):
 def test_a_run_is_never_overwritten_and_the_newest_is_found(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train(None, seed=1), train(None, seed=2)
-    newest = Run.open()
+    newest = open_trained(None)
     assert newest.plan.seed == 2 and len(list(tmp_path.glob("runs/*"))) == 2
     with pytest.raises(offrl.RunError, match="--resume"):
         train(newest.path)
@@ -231,7 +232,7 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, options, name
         (RECORD, lambda data: data.replace(b'"head": "qr-dqn"', b'"head": "os.system"'), "damaged"),
         (RECORD, lambda data: data.replace(b'"count": 4', b'"count": 5'), "damaged"),
         (RECORD, lambda data: data.replace(b'"scale": ', b'"scale": 1'), "damaged"),
-        (RECORD, lambda data: data.replace(b'"format": 2', b'"format": 3'), "Upgrade offrl"),
+        (RECORD, lambda data: data.replace(b'"format": 3', b'"format": 4'), "Upgrade offrl"),
     ],
 )
 def test_a_damaged_or_newer_run_gets_a_clear_message(tmp_path, name, damage, named):

@@ -1,5 +1,6 @@
 import json
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_each_member_is_the_run_that_train_makes_whatever_its_shape_and_length(t
     for policy in policies[3:5]:
         alone = offrl.train(data, tmp_path / policy.run.path.name, **policy.run.config.given)
         assert saved(alone.run.path) == saved(policy.run.path)
-        assert Run.open(alone.run.path).to_json() == policy.run.to_json()
+        assert replace(Run.open(alone.run.path), started=policy.run.started).to_json() == policy.run.to_json()
 
 
 def test_two_threads_each_take_half_and_give_the_same_runs(tmp_path, whole, sizes):

@@ -189,11 +189,7 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
         flags(log.fields[role,], places, unused) if (role,) in log.fields else None
         for role in ("terminated", "truncated", "done", "first")
     )
-    if (
-        (column := log.fields.get(("not_done",))) is not None
-        and "discount" in column.name.lower()
-        and column.is_numeric
-    ):
+    if (column := log.fields.get(("not_done",))) is not None and column.is_numeric:
         _check_discounts(column, places)
     if terminated is None and column is not None:
         going = scalars(column)
@@ -212,7 +208,7 @@ def _read_flags(log: Log, last: Flags, unused: Flags | None) -> tuple[Flags, Fla
 
 def _check_discounts(column: Column, places: Places) -> None:
     going = scalars(column)
-    if len(rows := np.flatnonzero((going > 0) & (going < np.fmax.reduce(going)))):
+    if len(rows := np.flatnonzero((going > 0) & (going < min(np.fmax.reduce(going), 1)))):
         raise DatasetError(
             f"{column.name} varies from step to step: it is {going[rows[0]]:g} at {places.describe(int(rows[0]))}, and "
             f"{np.fmax.reduce(going):g} elsewhere. offrl has one discount, --gamma. To use that for every step, leave "

@@ -13,12 +13,16 @@ from offrl.errors import DatasetError
 from offrl.schema import Array
 
 SAME, DIFFERENT, MISSING = 0, 1, 2
+SHUFFLED = 0.9  # The share of the rows that do not lead to the next.
 
 
 def with_next_observations(
-    log: Log, bounds: Boundaries, leaves: Fields, cache: Cache | None
+    log: Log, bounds: Boundaries, leaves: Fields, cache: Cache | None, *, jumps_end: bool
 ) -> tuple[Boundaries, Indices]:
-    """The boundaries that next observations show, and the rows whose next observation must be inserted."""
+    """The boundaries that next observations show, and the rows whose next observation must be inserted.
+
+    A next observation that the next row does not hold marks a time limit or, if ``jumps_end``, a termination.
+    """
     following, warnings = log.leaves("next_observation"), bounds.warnings
     if any(feature.missing for feature in log.features):  # Two gaps are alike.
         leaves, following = ({key: without_gaps(x, log.features) for key, x in y.items()} for y in (leaves, following))
@@ -36,7 +40,15 @@ def with_next_observations(
     if (column_of_gaps := log.fields.get(("next_missing",))) is not None:
         missing = missing | flags(column_of_gaps, Places())
     jumps = inside & (outcome == DIFFERENT)
-    if count := np.count_nonzero(jumps):
+    if (count := np.count_nonzero(jumps)) and jumps_end:
+        if count > SHUFFLED * inside.sum():
+            raise DatasetError(
+                "Hardly any row's next observation is the next row's observation, so --episode-end terminated would "
+                "end an episode at every row. If the rows are shuffled, name an episode column with --field "
+                "episode=NAME, or an end flag with --field terminated=NAME. If each stands alone, give --one-step."
+            )
+        bounds = replace(bounds, terminated=bounds.terminated | jumps, marked=bounds.marked | jumps)
+    elif count:
         advice = (
             "The rows seem shuffled or interleaved: each is still a valid transition, but returns and windows "
             "need whole episodes. Name an episode column with --field episode=NAME."

@@ -10,9 +10,14 @@ from offrl.cells import Cells, doubts_about_ids, filled
 from offrl.data.cache import Cache
 from offrl.data.columns import Column, is_large
 from offrl.data.log import Flags, Indices, Log, Places, flags, scalars
-from offrl.errors import DatasetError
+from offrl.errors import DatasetError, Question
 from offrl.names import FLAG_ROLES
 from offrl.schema import Key
+
+
+def without_dropped(log: Log) -> Log:
+    assert log.dropped is not None
+    return replace(_rows_of(log, np.flatnonzero(~log.dropped), None), dropped=None)
 
 
 def in_order(log: Log, cache: Cache | None) -> Log:
@@ -52,12 +57,15 @@ def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
     order = np.argsort(times, kind="stable") if (np.diff(times) > 0).any() else np.arange(len(log))[::-1]
     if not named or ((np.diff(times) > 0).any() and (np.diff(times[order]) == 0).any()):
         doubt = (
-            f"{clock.name} falls at row {falls.argmax() + 1:,}, and no column names the episodes. Name one with "
-            "--field episode=NAME, or keep the file's order with --field time=."
+            f"{clock.name} falls at row {log.file_row(int(falls.argmax()) + 1):,}, and no column names the episodes. "
+            "Name one with --field episode=NAME, or keep the file's order with --field time=."
         )
         if named:
             raise DatasetError(f"Several rows share a time, so their order is in doubt: {doubt}")
-        return log.warned(f"{doubt} To sort the rows by it, give --field time={clock.name}.")
+        doubt += f" To sort the rows by it, give --field time={clock.name}."
+        if log.asks and "next_observation" not in log.roles and not _ends_in_order(_flagged(log)):
+            raise Question(f"In which order do the rows come? {doubt}")
+        return log.warned(doubt)
     return _reordered(log.warned(f"The rows were put in the order of {clock.name}."), order, cache)
 
 
@@ -65,7 +73,12 @@ def _reordered(log: Log, order: Indices, cache: Cache | None) -> Log:
     if (np.diff(order) == 1).all():
         return log
     cache = cache if is_large(log.fields.values()) else None
-    return replace(log, file_rows=order, fields={key: _take(key, x, order, cache) for key, x in log.fields.items()})
+    return _rows_of(log, order, cache)
+
+
+def _rows_of(log: Log, rows: Indices, cache: Cache | None) -> Log:
+    fields = {key: _take(key, column, rows, cache) for key, column in log.fields.items()}
+    return replace(log, file_rows=rows if log.file_rows is None else log.file_rows[rows], fields=fields)
 
 
 def _labels(log: Log, warnings: list[str]) -> Indices:
@@ -90,14 +103,14 @@ def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: F
     if ("step",) not in log.fields and len(ties := np.flatnonzero((np.diff(times[by_time]) == 0) & ~breaks)):
         warnings.append(
             f"{len(ties):,} rows repeat the {clock.name} of another row of their episode; the first is row "
-            f"{by_time[ties[0] + 1]:,}, after row {by_time[ties[0]]:,}. Both are kept, so remove any duplicate row."
+            f"{log.file_row(by_time[ties[0] + 1]):,}, after row {log.file_row(by_time[ties[0]]):,}. Both are kept."
         )
     if (by_time == order).all():
         return order
     if ("step",) in log.fields and (repeats := (np.diff(times[by_time]) == 0) & ~breaks).any():
         falls = (np.diff(times[order]) < 0) & ~breaks
         if (falls & ~flagged[order][:-1] & (times[order][1:] > 0)).any():
-            _refuse_repeat(clock, int(by_time[repeats.argmax() + 1]))
+            _refuse_repeat(clock, log.file_row(by_time[repeats.argmax() + 1]))
         return order  # Episodes share a number, and each counts its steps from the start.
     if (flagged[by_time][:-1] & ~breaks).any() and not (flagged[order][:-1] & ~breaks).any():
         return order  # The flags agree with the file's order, so the column means something else.
@@ -115,16 +128,18 @@ def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags, warning
     back = ~breaks & (change <= 0) & (change % 1 == 0) & (numbers[1:] > numbers.min())
     if not log.episodic and back.any():
         warnings.append(
-            f"{clock.name} repeats or falls without starting again, first after row {order[back.argmax()]:,}. If "
-            "episodes are interleaved, name their column with --field episode=NAME. If not, give --field step=."
+            f"{clock.name} repeats or falls without starting again, first after row "
+            f"{log.file_row(order[back.argmax()]):,}. "
+            "If episodes are interleaved, name their column with --field episode=NAME. If not, give --field step=."
         )
     if np.count_nonzero(change[inside] == 1) * 2 < np.count_nonzero(change[inside] != 0):
         return breaks, False  # It does not count steps.
     if log.episodic and (twice := ~breaks & (change == 0) & (inside | (numbers[1:] > numbers.min()))).any():
-        _refuse_repeat(clock, int(order[twice.argmax() + 1]))
+        _refuse_repeat(clock, log.file_row(order[twice.argmax() + 1]))
     if (gaps := inside & (change > 1)).any():
         warnings.append(
-            f"{clock.name} skips ahead in {gaps.sum():,} places, first after row {order[gaps.argmax()]:,}. "
+            f"{clock.name} skips ahead in {gaps.sum():,} places, first after row "
+            f"{log.file_row(order[gaps.argmax()]):,}. "
             "Steps seem to be missing, so episodes are cut there. If none is, give --field step=."
         )
     return breaks | gaps | (change < 0), bool((change < 0).any())
@@ -133,7 +148,8 @@ def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags, warning
 def _refuse_text(clock: Column) -> NoReturn:
     raise DatasetError(
         f"{clock.name} is text that does not rise along each episode, so the order of the steps is in doubt. "
-        "Use numbers, or dates as 2024-01-31, or keep the file's order with --field step= --field time=."
+        "If it holds dates, give their format, such as --date-format %d%b%Y. Or use numbers, or dates as 2024-01-31, "
+        "or keep the file's order with --field step= --field time=."
     )
 
 
@@ -152,6 +168,11 @@ def _flagged(log: Log) -> Flags:
     return flagged
 
 
+def _ends_in_order(flagged: Flags) -> bool:
+    """Whether the flags show that the file runs forwards, or that its order does not matter."""
+    return bool(flagged[-1] and (flagged.all() or not flagged[:-1].any()))
+
+
 def _each_stretch_ends(log: Log, label: Indices) -> bool:
     return bool(_flagged(log)[:-1][np.diff(label) != 0].all())
 
@@ -162,4 +183,6 @@ def _cells(column: Column) -> Cells:
 
 def _take(key: Key, column: Column, order: Indices, cache: Cache | None) -> Column:
     array = cache.mapped(("unordered", key), column) if cache and column.is_numeric else column.load()
-    return Column.by_rows(column.name, column.shape, column.dtype, lambda start, stop: array.take(order[start:stop], 0))
+    shape = (len(order), *column.shape[1:])
+    taken = Column.by_rows(column.name, shape, column.dtype, lambda start, stop: array.take(order[start:stop], 0))
+    return replace(taken, features=column.features)

@@ -13,10 +13,10 @@ from offrl.data.cache import Cache
 from offrl.data.columns import Column, without_gaps
 from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
 from offrl.data.episodes.following import insert_rows, with_next_observations
-from offrl.data.episodes.gaps import check_reward_gaps
+from offrl.data.episodes.gaps import unmeasured
 from offrl.data.episodes.labels import Taken, in_listed_order, read_labels
 from offrl.data.episodes.masks import mask_width, may_be_advice, read_masks, with_final_masks
-from offrl.data.episodes.ordering import in_order, in_time_order
+from offrl.data.episodes.ordering import in_order, in_time_order, without_dropped
 from offrl.data.limits import MAX_ACTIONS, MAX_MAGNITUDE
 from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Flags, Indices, Log, Places, Use, numbers, scalars, within
 from offrl.data.options import ReadOptions
@@ -38,9 +38,11 @@ class Episodes:
     terminated: Flags  # [S]
     file_rows: Indices  # [S]
     reward_rows: Indices  # [S], the file's rows that the rewards are in.
+    times: NDArray[np.float64] | None  # [S], if a column gives them as numbers or dates.
     lengths: Indices  # [E]
     first_rows: Indices  # [E]
     has_final: Flags  # [E], whether the observation after the last step is there.
+    unmeasured: Flags  # [E], whether the record stops without the last step's outcome.
     num_states: Mapping[Key, int]  # Where the file declares them.
     layout: str
     is_table: bool
@@ -53,7 +55,10 @@ class Episodes:
 
 def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episodes:
     """Without a ``cache``, everything stays in memory."""
-    uses, log = log.uses or _uses(log, options), checked_rows(log, options)
+    uses, log = (
+        log.uses or _uses(log, options),
+        checked_rows(log if log.dropped is None else without_dropped(log), options),
+    )
     if not log.trailing and ("episode" in log.roles or (log.runs is None and log.roles & {"env", "step"})):
         log = in_order(log, cache)
     elif log.runs is None and "time" in log.roles and not (log.trailing or log.episodic):
@@ -68,15 +73,17 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
     leaves = {key: _observations(leaf, log, observed_places) for key, leaf in log.leaves("observation").items()}
     inserted, following = np.empty(0, np.int64), log.leaves("next_observation")
     if following:
-        bounds, inserted = with_next_observations(log, bounds, leaves, cache)
+        # Inside a named episode, a jump is rows that are missing.
+        jumps_end = options.episode_end == "terminated" and not log.episodic
+        bounds, inserted = with_next_observations(log, bounds, leaves, cache, jumps_end=jumps_end)
     starts, lasts = _starts(bounds), np.flatnonzero(bounds.ends)
     places = Places(log.file_rows, starts)
     actions, masks = _actions_and_masks(log, options, steps, places)
     probabilities = _probabilities(log, actions.values, steps, places)
     rewards = scalars(log.fields["reward",])
     doubts = _doubts_about_rewards(log, options, flagged, rewards, starts)
-    if "reward_gap" in log.roles:
-        doubts += check_reward_gaps(log, bounds, places)
+    gaps = log.roles & {"reward_gap", "compared_gap", "unmeasured"}
+    unknown = unmeasured(log, bounds, places, doubts) if gaps else np.zeros(len(log), np.bool_)
     if not steps.all():
         rewards = np.where(np.roll(steps, 1) if bounds.arrival else steps, rewards, 0)
     remedy = "Correct or rescale those rewards, or remove their episodes."
@@ -100,6 +107,8 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
         lengths=lasts - starts + 1,
         first_rows=log.observation_rows(starts) + np.searchsorted(inserted, starts),
         has_final=bounds.followed[lasts],
+        unmeasured=unknown[lasts],
+        times=_times(log, keep),
         num_states=log.num_states,
         layout=log.layout,
         is_table=log.is_table,
@@ -118,6 +127,14 @@ def _uses(log: Log, options: ReadOptions) -> dict[str, Use]:
         names = [] if log.settled else [x.name for x in column.features]  # offrl's own files hold them as one array.
         uses |= dict.fromkeys(names or [column.name], Use(role, reason))
     return uses
+
+
+def _times(log: Log, keep: Flags | slice) -> NDArray[np.float64] | None:
+    column = log.fields.get(("step_times",), log.fields.get(("time",)))  # A converted file's do not order it.
+    if column is None or not column.is_numeric or column.shape[1:]:
+        return None
+    times = column.read()[keep].astype(np.float64)
+    return times if np.isfinite(times).all() else None
 
 
 def _starts(bounds: Boundaries) -> Indices:
@@ -256,7 +273,8 @@ def _needs_double(column: Column) -> bool:
 def _observations(column: Column, log: Log, places: Callable[[], Places]) -> Column:
     """The column in its stored type, checking each block as it is read."""
     filled = without_gaps(column, log.features)
-    dtype = _stored_dtype(filled)
+    settled = log.features and not log.asks and column.dtype == np.float64  # By a run, whose rules need the digits.
+    dtype = column.dtype if settled else _stored_dtype(filled)
     risky = column.dtype.kind == "f" or column.dtype.str[1:] == "u8"
 
     def convert(block: Array) -> Array:

@@ -13,7 +13,7 @@ from offrl.data.limits import MAX_STATES
 from offrl.data.log import Flags, Indices, Places, Use
 from offrl.data.store import Store
 from offrl.names import MissingFieldError, listing
-from offrl.schema import Array, Key, Leaf, Schema
+from offrl.schema import CONSTANT, Array, Key, Leaf, Schema
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -22,6 +22,8 @@ class Contents:
 
     logged: Store  # Every logged step, even a last one that lacks the next observation that it needs.
     has_final: Flags  # For each logged episode, whether the row after its last step is its final observation.
+    unmeasured: Flags  # For each, whether its record stops without the last step's outcome.
+    times: Array | None  # Of each logged step, if the log has them.
     file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
     schema: Schema
     layout: str
@@ -76,6 +78,8 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
     return Contents(
         logged=store,
         has_final=episodes.has_final,
+        unmeasured=episodes.unmeasured,
+        times=episodes.times,
         file_rows=episodes.file_rows,
         schema=schema,
         layout=episodes.layout,
@@ -118,7 +122,7 @@ def _doubts_about_actions(counts: Indices, actions: Actions, base_known: bool) -
 
 def _doubts_about_leaf(column: Column, leaf: Array) -> list[str]:
     """Constant features. In an image, a border that never changes is normal."""
-    if leaf.ndim > 2:
+    if leaf.ndim > 2 or column.features == (CONSTANT,):
         return []
     constant = np.ones(leaf[0].size, np.bool_)
     first, step = leaf[:1].reshape(1, -1), max(1, 2**16 // len(constant))

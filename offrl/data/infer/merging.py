@@ -31,7 +31,8 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         masks = np.concatenate(
             [x if p.action_masks is None else p.action_masks for p, x in zip(parts, free, strict=True)]
         )
-    plain = ("rewards", "terminated", "file_rows", "reward_rows", "lengths", "has_final")
+    plain = ("rewards", "terminated", "file_rows", "reward_rows", "lengths", "has_final", "unmeasured")
+    times = [part.times for part in parts if part.times is not None]
     shifts = np.cumsum([0, *sizes[:-1]])
     return Episodes(
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in plain},
@@ -39,6 +40,7 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         action_masks=masks,
         actions=actions,
         action_probs=np.concatenate(probabilities) if len(probabilities) == len(parts) else None,
+        times=np.concatenate(times) if len(times) == len(parts) else None,
         first_rows=np.concatenate([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
         num_states={key: max(part.num_states.get(key, 0) for part in parts) for key in parts[0].observations},
         layout="+".join(dict.fromkeys(part.layout for part in parts)),

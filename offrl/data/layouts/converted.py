@@ -11,7 +11,7 @@ from offrl.data.log import Log
 from offrl.errors import DatasetError
 from offrl.schema import Feature, frozen
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def read_converted(root: Group, field: Mapping[str, str]) -> Log:
@@ -31,8 +31,7 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
     named = tuple((x,) for x in root.column("action_names").read().tolist()) if "action_names" in root else None
     if (column := fields.get(("observation",))) is not None and math.prod(column.shape[1:]) == len(features):
         fields["observation",] = replace(column, features=features)
-    if "next_missing" in root:
-        fields["next_missing",] = root.column("next_missing")
+    fields |= {(name,): root.column(name) for name in ("next_missing", "unmeasured", "step_times") if name in root}
     log = Log(
         layout="flat",
         fields=fields,
@@ -43,6 +42,7 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
         action_labels=actions.get("labels", named),
         action_columns=actions.get("columns", ("action",)),
         pins=json.loads(root.text("pins") or "{}"),
+        formats=json.loads(root.text("formats") or "{}"),
         num_states={tuple(key): int(count) for key, count in json.loads(root.text("num_states") or "[]")},
     )
     return read_attributes(log, root)

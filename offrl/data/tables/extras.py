@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from offrl.cells import Cells
 from offrl.data.log import Indices
-from offrl.data.tables.marks import check_marks
+from offrl.data.tables.formats import check_marks
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.cells import Cells
-from offrl.data.tables.leaks import is_named_like_an_id
-from offrl.data.tables.marks import check_marks, with_decimal_mark
-from offrl.data.tables.roles import codes_of
+from offrl.data.tables.formats import check_marks, with_decimal_mark
+from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
 from offrl.data.tables.table import Table
 from offrl.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
 
@@ -18,7 +17,7 @@ def names_owners(episode: str) -> bool:
     return any(is_named_like_an_id(name) and not role_of(name) for name in episode.split(","))
 
 
-def joined(tables: Sequence[Table], field: Mapping[str, str]) -> Table | None:
+def joined(tables: Sequence[Table], field: Mapping[str, str], formats: Mapping[str, str]) -> Table | None:
     """The columns that they share. None unless some episode is in several of them, at different times."""
     tables = [_spelt_as(table, tables[0]) for table in tables]
     names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
@@ -27,8 +26,8 @@ def joined(tables: Sequence[Table], field: Mapping[str, str]) -> Table | None:
     if not ids:
         return None
     labels = [name for role in LABEL_ROLES for name in roles.get(role, ())]
-    tables = [with_decimal_mark(table, labels) for table in tables]
-    columns = {name: _end_to_end(tables, name, name in labels) for name in names}
+    tables = [with_decimal_mark(table, labels, formats) for table in tables]
+    columns = {name: _end_to_end(tables, name, name in labels or is_named_like_an_id(name)) for name in names}
     files = Cells("", np.repeat(np.arange(len(tables)), [len(table.columns[ids[0]]) for table in tables]))
 
     def recur(keys: list[str]) -> bool:

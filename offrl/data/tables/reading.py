@@ -1,7 +1,8 @@
 """A table as a ``Log``: each role's columns as numbers or labels, and the features as one matrix."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,54 +12,73 @@ from offrl.data.layouts.bare import bare_roles, has_field, with_stand_ins
 from offrl.data.layouts.flat import gather
 from offrl.data.log import MISSING_WORDS, Fields, Log, Use
 from offrl.data.options import ReadOptions
-from offrl.data.tables.choosing import choose_features
+from offrl.data.tables.choosing import choose_features, features_like
 from offrl.data.tables.extras import ExtraColumns
 from offrl.data.tables.features import describe, matrix
-from offrl.data.tables.leaks import Outcomes, is_named_like_an_id
-from offrl.data.tables.marks import check_marks, with_decimal_mark
-from offrl.data.tables.roles import Roles, clock_of, codes_of, named_roles, require_decisions, with_guesses
+from offrl.data.tables.formats import check_marks, format_of, with_date_formats, with_decimal_mark
+from offrl.data.tables.guesses import check_stops, with_guesses
+from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
+from offrl.data.tables.leaks import Sample
+from offrl.data.tables.roles import NO_FEATURES, Roles, clock_of, named_roles, require_decisions
+from offrl.data.tables.rows import check_copies, check_options, copies
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
-from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, join_names, listing, match_names, role_of
-from offrl.schema import Leaf
+from offrl.names import (
+    FLAG_ROLES,
+    LABEL_ROLES,
+    TERMINATION_ROLES,
+    MissingFieldError,
+    join_names,
+    listing,
+    match_names,
+    role_of,
+)
+from offrl.schema import CONSTANT, Leaf
+
+_ROUNDED = re.compile(r"\d(\.\d+)?[eE]\+?[1-9]\d")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precedent:
+    """What an earlier log settled. Nothing is guessed about a table that follows one."""
+
+    leaf: Leaf | None = None
+    pins: Mapping[str, str] = field(default_factory=dict)
+    formats: Mapping[str, str] = field(default_factory=dict)  # By the plain form of each column's name.
+    same: bool = False  # The table is that very log, whose fingerprint will show if it is read otherwise.
 
 
 def table_log(
-    table: Table,
-    options: ReadOptions,
-    *,
-    like: Leaf | None,
-    pinned: Mapping[str, str],
-    keep: Collection[str] | None,
-    bare: bool,
+    table: Table, options: ReadOptions, before: Precedent, *, keep: Collection[str] | None, bare: bool
 ) -> Log:
-    """See ``read_dataset`` for the arguments.
-
-    Nothing is guessed about a table that must be ``like`` another, whose roles are ``pinned`` where this has them too.
-    """
-    inherited = {x: text for x, text in pinned.items() if "observation" not in x and has_field(table.columns, x, text)}
-    field = inherited | dict(options.field or {})
-    if like and like.features and "observation" in field and not match_names(table.columns, field["observation"]):
-        del field["observation"]  # Its features say better which is missing.
-    field = bare_roles(table.columns, field) if bare else field
-    roles = named_roles(table, field)
-    table = with_decimal_mark(
-        table, (name for role in ("episode", "env", "time") for name in roles.columns.get(role, ()))
-    )
+    """See ``read_dataset`` for the arguments."""
+    like, named = before.leaf, _named(table, options, before, bare)
+    roles = named_roles(table, named)
+    table = _with_formats(table, roles, options, before)
+    dropped, warnings = None, list(table.warnings)
     if not bare:
         require_decisions(table, roles)
         roles = roles if like else with_guesses(table, roles, options)
+        dropped = _dropped(table, roles, options, before, warnings)
     fields: Fields = {}
-    warnings = [*table.warnings, *roles.warnings]
+    warnings += roles.warnings
     patchy = _patchy_chances(table, roles, warnings)
     unread = ("observation", "next_observation", *patchy, *(LABEL_ROLES if options.one_step else ()))
     for role in (role for role in roles.columns if role not in unread):
         fields |= _read_role(table, roles, role, warnings)
+    if not (bare or before.same):
+        fields |= _unanswered(table, roles)
+    marked = {*TERMINATION_ROLES, "truncated", "next_observation"} & {*named, *roles.columns}
+    if not (like or bare or marked or options.one_step or options.episode_end or options.max_episode_steps):
+        check_stops(table, roles, fields["reward",].read())
     kept = _kept(table, roles, keep)
-    # A column that is kept for another use is never guessed to be a feature.
-    offered = roles if "observation" in roles.columns else replace(roles, columns={**roles.columns, "kept": kept})
-    choice = choose_features(table, offered, options, like, None if like else _outcomes(table, roles, fields))
-    if twice := table.repeated & {*choice.kinds, *(name for names in roles.columns.values() for name in names)}:
+    if like and like.features:
+        choice = features_like(table, roles, options, like)
+    else:  # A column that is kept for another use is never guessed to be a feature.
+        offered = replace(roles, columns={**roles.columns, "kept": kept})
+        choice = choose_features(table, offered, options, None if like else _sample(table, roles, options, fields))
+    used = {*choice.kinds, *(name for names in roles.columns.values() for name in names)}
+    if twice := table.repeated & used:
         raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
     warnings += choice.warnings
     fields |= _read_features(table, choice.kinds, choice.following, like, "observation" in roles.columns, warnings)
@@ -67,25 +87,72 @@ def table_log(
         fields["kept", name] = Column.of(name, cells.text() if cells.words or cells.kind == "time" else cells.values)
     uses = dict(choice.uses)
     for role, names in sorted(roles.columns.items(), key=lambda item: item[0] not in roles.expressions):
-        reason = f"--field {role}" if role in field else roles.guessed.get(role, "its name")
+        reason = f"--field {role}" if role in named else roles.guessed.get(role, "its name")
         uses |= {} if role.endswith("observation") else dict.fromkeys(names, Use(role, reason))
     uses |= {name: Use("unused", "it is empty in some rows") for role in patchy for name in roles.columns[role]}
-    chosen = {**roles.columns, "observation": list(choice.kinds), "next_observation": choice.following}
+    chosen = {**roles.columns, "observation": list(choice.kinds) or [NO_FEATURES], "next_observation": choice.following}
     pins = {
         x: roles.expressions[x].text if x in roles.expressions else join_names(names) for x, names in chosen.items()
     }
     held = {feature.name for column in fields.values() for feature in column.features}
+    ids = {name for role in ("episode", "env") for name in roles.columns.get(role, ())}
+    formats = {name: format_of(table, table.columns[name]) for name in sorted(used - held - ids)}
     return Log(
         layout=table.layout,
         fields=with_stand_ins(fields) if bare else fields,
         episodic=bare,
+        dropped=dropped,
         action_columns=tuple(roles.columns.get("action", ["action"])),
         uses={name: uses.get(name, Use("unused", "")) for name in table.columns},
         pins={role: text for role, text in pins.items() if text and role not in patchy},
+        formats={name: form for name, form in formats.items() if form},
         guessed=tuple(roles.guessed),
+        asks=like is None,
+        reward=roles.expressions.get("reward"),
         extras=ExtraColumns(replace(table, columns={x: y for x, y in table.columns.items() if x not in held})),
         warnings=tuple(warnings),
     )
+
+
+def _named(table: Table, options: ReadOptions, before: Precedent, bare: bool) -> dict[str, str]:
+    """The user's roles, and those of the earlier log that this table has too."""
+    pins = {x: text for x, text in before.pins.items() if "observation" not in x and has_field(table.columns, x, text)}
+    named = pins | dict(options.field or {})
+    known = before.leaf and before.leaf.features
+    if known and "observation" in named and not match_names(table.columns, named["observation"]):
+        del named["observation"]  # Its features say better which is missing.
+    return bare_roles(table.columns, named) if bare else named
+
+
+def _with_formats(table: Table, roles: Roles, options: ReadOptions, before: Precedent) -> Table:
+    clocks, given = [*roles.columns.get("time", ()), *roles.columns.get("step", ())], options.date_format
+    table = with_date_formats(table, clocks, given, before.formats, day_first=before.same or None)
+    texts = [x for x in table.columns.values() if given and x.words and (x.name in clocks or x.readings)]
+    if texts and not before.leaf and not any(cells.date_format for cells in table.columns.values()):
+        raise DatasetError(f"--date-format {given} fits no column: {texts[0].name} holds {texts[0].text()[0]!r}.")
+    labels = (name for role in ("episode", "env", "time") for name in roles.columns.get(role, ()))
+    return with_decimal_mark(table, labels, before.formats)
+
+
+def _dropped(table: Table, roles: Roles, options: ReadOptions, before: Precedent, warnings: list[str]) -> Array | None:
+    """The rows that repeat an earlier one, if they are to be left out."""
+    if not before.same:
+        check_options(table, roles)
+    if options.duplicates == "drop":
+        if (dropped := copies(table) != np.arange(len(table))).any():
+            warnings.append(f"{dropped.sum():,} rows repeat another in every column, and are left out.")
+        return np.asarray(dropped)
+    if not (options.duplicates or before.same):
+        check_copies(table, roles, copies(table))
+    return None
+
+
+def _unanswered(table: Table, roles: Roles) -> Fields:
+    """Empty cells of a column that the reward compares. Beside one label they mean no, and beside several, unknown."""
+    names = roles.expressions["reward"].compared if "reward" in roles.expressions else ()
+    columns = [table.columns[name] for name in names if name not in roles.columns["action"]]
+    columns = [x for x in columns if x.empty_rows.any() and len(np.unique(x.groups[~x.empty_rows])) > 1]
+    return {("compared_gap", cells.name): Column.of(cells.name, cells.empty_rows) for cells in columns}
 
 
 def _patchy_chances(table: Table, roles: Roles, warnings: list[str]) -> list[str]:
@@ -110,13 +177,15 @@ def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fi
     if role in LABEL_ROLES:
         if role in ("step", "time"):
             return {(role,): Column.of(name, clock_of(list(map(filled, columns))))}
+        for cells in columns:
+            _check_digits(cells)
         warnings += [doubt for cells in columns for doubt in doubts_about_ids(filled(cells))]
         return {(role,): Column.of(name, codes_of(columns))}
     if role == "action":
         return _read_actions(columns)
     if role in roles.expressions:
-        rows, summed = len(next(iter(table.columns.values()))), roles.expressions[role].summed
-        values = np.broadcast_to(roles.expressions[role].evaluate(table.columns.__getitem__), rows)
+        summed = roles.expressions[role].summed
+        values = np.broadcast_to(roles.expressions[role].evaluate(table.columns.__getitem__), len(table))
         columns = [table.columns[name] for name in summed]
     elif len(columns) > 1 and role in ("reward", *FLAG_ROLES):
         raise DatasetError(f"{name} are several columns for the field {role}. Choose one, or join them with + or 'or'.")
@@ -132,6 +201,16 @@ def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fi
     return fields
 
 
+def _check_digits(cells: Cells) -> None:
+    """A spreadsheet or a float rounds a long id, after which several cases share one."""
+    floats = cells.values.dtype.kind == "f" and (np.abs(cells.values) * np.finfo(cells.values.dtype).eps > 2).any()
+    if floats or all(map(_ROUNDED.fullmatch, (cells.words or ("",))[:100])):
+        raise DatasetError(
+            f"{cells.name} holds ids that have lost their last digits, such as {cells.take(slice(1)).text()[0]}, so "
+            "different episodes would be taken for one. Export the column again, as text."
+        )
+
+
 def _read_actions(columns: Sequence[Cells]) -> Fields:
     parts = {}
     for cells in map(Cells.with_vectors, columns):
@@ -145,18 +224,22 @@ def _read_actions(columns: Sequence[Cells]) -> Fields:
     return {("action",): first} | {("action_part", name): column for name, column in parts.items() if len(parts) > 1}
 
 
-def _outcomes(table: Table, roles: Roles, fields: Fields) -> Outcomes | None:
+def _sample(table: Table, roles: Roles, options: ReadOptions, fields: Fields) -> Sample | None:
     if ("reward",) not in fields or fields["reward",].shape[1:] or fields["action",].shape[1:]:
         return None
-    ends = [fields[role,].read() == 1 for role in ("terminated", "done") if (role,) in fields]
-    actions, episodes = (
-        codes_of([table.columns[name] for name in roles.columns[role]]) if role in roles.columns else None
-        for role in ("action", "episode")
-    )
+    flags = {role: fields[role,].read() == 1 for role in FLAG_ROLES if (role,) in fields}
+    ended = np.reshape(flags.get("terminated", flags.get("done", np.zeros(len(table), np.bool_))), (len(table), -1))[
+        :, 0
+    ]
+    episodes, actions, clock = roles.codes(table, "episode"), roles.codes(table, "action"), None
     assert actions is not None
-    return Outcomes(
-        rewards=fields["reward",].read(), ended=ends[0] if ends else None, actions=actions, episodes=episodes
-    )
+    if options.one_step:
+        episodes, ended = np.arange(len(table)), np.ones(len(table), np.bool_)
+    elif episodes is None:
+        episodes = ended.cumsum() - ended
+    else:
+        clock = roles.clock(table)
+    return Sample.of(episodes, clock, actions, fields["reward",].read(), ended, len(table.columns))
 
 
 def _read_features(
@@ -167,6 +250,9 @@ def _read_features(
     named: bool,
     warnings: list[str],
 ) -> Fields:
+    if not kinds:
+        zeros = Column.of(CONSTANT.name, np.zeros((len(table), 1), np.float32))
+        return {("observation",): replace(zeros, features=(CONSTANT,))}
     now, after = ([table.columns[name] for name in names] for names in (kinds, following))
     for cells in after:
         check_marks(table, cells)
@@ -179,8 +265,12 @@ def _read_features(
         return gather(list(columns), columns.__getitem__, chosen)
     # An episode's last row may have no next observation at all.
     unknown = np.logical_and.reduce([cells.empty_rows for cells in after]) if after else None
-    both = now if unknown is None else [_joined(a, b, ~unknown) for a, b in zip(now, after, strict=True)]
+    both = now if unknown is None else [_joined(a, b, ~unknown, kinds[a.name]) for a, b in zip(now, after, strict=True)]
     features = tuple(describe(cells, kind, warnings) for cells, kind in zip(both, kinds.values(), strict=True))
+    features = tuple(
+        feature if feature.levels else replace(feature, format=format_of(table, cells))
+        for feature, cells in zip(features, now, strict=True)
+    )
     rows = matrix(features, both, like.dtype if like else None)
     if len(features) == 1 and not (features[0].levels or features[0].missing or (like and like.shape)):
         values = features[0].encode(both[0])
@@ -209,10 +299,12 @@ def _are_states(name: str, values: Array, like: Leaf | None, named: bool) -> boo
     return role_of(name) == "observation" or (named and float(values.min()) <= 1)
 
 
-def _joined(now: Cells, after: Cells, known: Array) -> Cells:
+def _joined(now: Cells, after: Cells, known: Array, kind: str) -> Cells:
     """A feature and its next value as one column, so that both get the same categories."""
     if now.words is None and after.words is None:
         return replace(now, values=np.concatenate([now.values, after.values[known]]))
+    if kind == "time" and now.times is not None and after.times is not None:
+        return Cells(now.name, np.concatenate([now.times, after.times[known]]), kind="time")
     if not now.text_rows.any():
         return Cells(now.name, np.concatenate([now.numbers(), after.numbers()[known]]), kind=now.kind)
     return Cells.of(now.name, np.concatenate([now.text(), after.text()[known]]))

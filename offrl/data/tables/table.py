@@ -22,6 +22,9 @@ class Table:
     point_example: tuple[str, str] | None = None  # A mark that the numbers were read with, and one that shows it.
     warnings: tuple[str, ...] = ()
 
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
     @classmethod
     def of(cls, layout: str, columns: list[Cells], **facts: Any) -> "Table":
         if len(columns) > MAX_COLUMNS:
@@ -30,7 +33,7 @@ class Table:
             raise DatasetError("There are no transitions: the table has 0 rows.")
         if word := _total(columns):
             facts["warnings"] = (f"The last row is left out, since it says {word!r} and so is not a decision.",)
-            columns = [cells.head(len(cells) - 1) for cells in columns]
+            columns = [cells.take(slice(-1)) for cells in columns]
         named: dict[str, Cells] = {}
         repeated = frozenset(cells.name for cells in columns if named.setdefault(cells.name, cells) is not cells)
         return cls(layout=layout, columns=named, repeated=repeated, **facts)

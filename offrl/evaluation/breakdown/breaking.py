@@ -13,6 +13,7 @@ from offrl.evaluation.breakdown.result import Breakdown
 from offrl.evaluation.breakdown.segments import segment_effects
 from offrl.evaluation.offline import Candidate, Estimate, Judge
 from offrl.names import plain
+from offrl.schema import fewest_rows
 from offrl.training.hardware import threads
 from offrl.training.limit import Limit
 from offrl.training.plan import Plan
@@ -25,6 +26,7 @@ class Questions:
     outcomes: tuple[str, ...] = ()
     by: str | None = None
     limit: str = ""  # A run's --limit, whose expression is among the outcomes.
+    discreet: bool = False  # Whether a rare label goes unnamed, as it must on a page that is passed on.
 
     @classmethod
     def of(cls, outcome: str | Sequence[str] | None, by: str | Sequence[str] | None) -> "Questions":
@@ -80,12 +82,13 @@ def break_down(judge: Judge, candidate: Candidate, estimate: Estimate, questions
     if questions.by is None:
         return Breakdown(outcomes=outcomes, limit=questions.limit)
     cells = data.at_starts(questions.by, judge.points.store)
-    segments = segments_of(cells, categorical=plain(cells.name) in map(plain, data.options.categorical or ()))
+    categorical = plain(cells.name) in map(plain, data.options.categorical or ())
+    segments = segments_of(cells, categorical=categorical, fewest=fewest_rows(len(cells)) * questions.discreet)
     effects, level = segment_effects(whole, segments)
     notes = {
         f"{cells.name} is not a feature. Its segments mean something only if it was known before the first "
         "decision.": cells.name not in data.lookup.features,
-        f"{cells.name} has many labels, so the rarer ones are together in {OTHER}.": OTHER in segments.labels,
+        f"{cells.name} has rare labels, which are together in {OTHER}.": OTHER in segments.labels,
         f"Every episode starts in the same segment of {cells.name}.": len(effects) == 1,
     }
     found = tuple(note for note, applies in notes.items() if applies)

@@ -23,14 +23,14 @@ class Segments(NamedTuple):
     places: Indices  # [E], into the labels. Each occurs.
 
 
-def segments_of(cells: Cells, *, categorical: bool = False) -> Segments:
-    """Labels in their order, or ranges from low to high. Empty cells come last."""
+def segments_of(cells: Cells, *, categorical: bool = False, fewest: float = 0) -> Segments:
+    """Labels in their order, or ranges from low to high. Empty cells come last. A label needs ``fewest`` rows."""
     empty, times = cells.empty_rows, cells.times
     present = replace(cells, values=cells.values[~empty])
     if empty.all():
         labels, index = list[str](), np.zeros(0, np.int64)
     elif categorical or cells.kind == "code" or (times is None and cells.text_rows.any()):
-        labels, index = _categories(present)
+        labels, index = _categories(present, fewest)
     elif len(np.unique(numbers := (cells.numbers() if times is None else times)[~empty])) > FEW_VALUES:
         labels, index = _ranges(numbers, "number" if times is None else "time")
     else:
@@ -44,15 +44,15 @@ def segments_of(cells: Cells, *, categorical: bool = False) -> Segments:
     return Segments(ordered, np.array([ordered.index(x) if x in ordered else -1 for x in names])[places])
 
 
-def _categories(cells: Cells) -> Segments:
+def _categories(cells: Cells, fewest: float) -> Segments:
     """Spellings count as they do for a feature. Among many labels, the rare ones share a segment."""
     feature = describe(Cells.of(cells.name, cells.text()), "text", [])
     index = feature.encode(cells).astype(np.int64)
     counts = np.bincount(index, minlength=len(feature.levels))
-    if len(counts) <= MOST_LABELS:
-        return Segments(list(feature.levels), index)
-    common = np.sort(np.argsort(-counts, kind="stable")[: MOST_LABELS - 1])
-    common = common[counts[common] >= FEWEST_EPISODES]
+    common = np.flatnonzero(counts >= fewest)
+    if len(counts) > MOST_LABELS:
+        common = np.sort(np.argsort(-counts, kind="stable")[: MOST_LABELS - 1])
+        common = common[counts[common] >= FEWEST_EPISODES]
     places = np.full(len(counts), len(common))
     places[common] = np.arange(len(common))
     return Segments([*(feature.levels[place] for place in common), OTHER], places[index])

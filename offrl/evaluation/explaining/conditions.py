@@ -48,9 +48,12 @@ class Span:
         given = {
             key: self._spelt(x) if self.feature.kind == "time" else x for key, x in bounds.items() if x is not None
         }
+        given |= {"label": self._spelt(self.only)} if self.feature.flags and self.only is not None else {}
         return {"feature": self.feature.name, **given, "or_missing": self.missing}
 
     def _spelt(self, bound: float) -> str:
+        if self.feature.flags and bound == self.only:
+            return self.feature.flags[int(bound)]
         if self.feature.kind == "time":
             return str(np.datetime64(int(bound), "s")).replace("T", " ").removesuffix(" 00:00:00")
         return f"{bound:,}".removesuffix(".0") if abs(bound) >= 10_000 else spell(bound)

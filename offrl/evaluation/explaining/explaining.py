@@ -32,7 +32,8 @@ from offrl.policy.policy import Policy
 from offrl.training.config import check_names
 from offrl.training.hardware import threads
 from offrl.training.limit import Limit
-from offrl.training.runs.run import Run, RunPolicy
+from offrl.training.runs.opening import load_policy
+from offrl.training.runs.run import RunPolicy
 
 RULES = 8
 GROUPED = 3  # The most important features, by which the rows are grouped.
@@ -43,6 +44,7 @@ def explanation(
     policy: Policy, logged: Logged, judge: Judge | None, *, rules: int = RULES, seed: int = 0, limit: str = ""
 ) -> Explanation:
     """``judge`` is that of ``logged.chosen``. Without one, the rules get no estimate, nor a check of ``limit``."""
+    policy = logged.policy or policy
     each, actions, rng = variables(policy.schema), policy.schema.actions, np.random.default_rng(seed)
     spoken = [variable for variable in each if variable.single]
     steps, values = FULL if spoken else QUICK
@@ -146,6 +148,7 @@ def explain(
     rules: int = RULES,
     seed: int = 0,
     gamma: float | None = None,
+    unfinished: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
     """Say what a policy or a run folder does, and to whom. Returns what ``offrl explain --json`` prints.
@@ -154,13 +157,14 @@ def explain(
         data: A log to explain it on: a dataset, a data frame, or its path or paths. By default, its own.
         rules: The most rules, with the last one, which takes all other rows.
         gamma: The discount of the estimates. By default, the run's.
+        unfinished: Use a run folder even if its training has not ended.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
     check_names(reading, (entry.name for entry in fields(ReadOptions)))
     if isinstance(rules, bool) or not isinstance(rules, int | np.integer) or rules < 1:
         raise ConfigError(f"rules must be a whole number, at least 1. Got {rules!r}.")
     if isinstance(policy, str | os.PathLike):
-        policy = Run.open(policy).policy()
+        policy = load_policy(policy, unfinished=unfinished)
     if not isinstance(policy, RunPolicy):
         raise ConfigError(f"explain takes a trained policy or a run folder, got {type(policy).__name__}.")
     return explained(policy, Request(data=data, reading=reading, schedule=Schedule(seed=seed), gamma=gamma), rules)[1]

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.data.censoring import has_deadline
 from offrl.data.dataset import Dataset
 from offrl.errors import DatasetError
 from offrl.evaluation.offline import chances, inputs
 from offrl.evaluation.offline.basis import Basis, Features, Table, learn_features
-from offrl.evaluation.offline.endings import cut_evenly, has_deadline, with_deadline
 from offrl.evaluation.offline.intervals import ROUNDING, Uncertain
 from offrl.evaluation.offline.misfit import Neighbours
 from offrl.evaluation.offline.points import Floats, Indices, Matrix, Points
@@ -130,8 +130,8 @@ class Judge:
         self.believed = chances.believable(points, self.logger, data.schema.actions.titles)
 
     def _situations(self, limited: bool) -> tuple[Points, Indices | None]:
-        timed = limited or has_deadline(self.sample)
-        store = cut_evenly(with_deadline(self.sample) if timed else self.sample).store
+        timed = limited or has_deadline(self.sample.logged)
+        store = self.sample.evenly_cut(deadline=timed).store
         points = Points.of(store, gamma=self.gamma, timed=timed)
         labels = inputs.label(points, self.window, max(TABLE_ENTRIES, inputs.width(self.data.schema)))
         if labels is None or labels.max() < TABLE_ENTRIES:
@@ -158,8 +158,12 @@ class Judge:
     @cached_property
     def on_policy(self) -> Weights | None:
         """The logger's own weights."""
-        ones = np.ones(self.points.acted)
-        return self._weights(chances.Ratios(ones, ones, 0 * ones), LOOSE)
+        ratios = np.ones(self.points.acted) if self._balance is None else self._balance
+        return self._weights(chances.Ratios(ratios, ratios, 0 * ratios), LOOSE)
+
+    @cached_property
+    def _balance(self) -> Floats | None:
+        return self.data.censoring.balance(self.points.store.rows) if self.data.censoring else None
 
     def _weights(self, ratios: chances.Ratios, penalty: float) -> Weights | None:
         points, solution = self.points, solve(self.points, self.basis, ratios.used, penalty)
@@ -172,6 +176,8 @@ class Judge:
     def baseline(self, rewards: Floats, among: Among = None) -> Uncertain:
         """The mean logged return, with episodes that were cut off continued at the logger's values."""
         points, shares = self.points, _shares(self.points, among)
+        if self._balance is not None and self.on_policy:  # The episodes that are left no longer show its usual mix.
+            return replace(self.on_policy.value(rewards, among), below=0.0, above=0.0)
         if not len(points.cut):
             return Uncertain(_mean_terms(points.returns(rewards), shares))
         assert self.on_policy is not None

@@ -1,7 +1,6 @@
 """Which steps are judged: a log cut to a size that can be afforded."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,10 +17,5 @@ def sample(data: Dataset, *, steps: int, values: int, seed: int) -> Dataset:
     # Episodes too long for twenty to fit are cut short, since an interval needs many of them.
     longest = budget // min(20, len(lengths))
     count = np.searchsorted(np.minimum(lengths[order], longest).cumsum(), budget, side="right")
-    chosen = data.select(np.sort(order[:count]))
-    kept = np.minimum(chosen.logged.lengths, longest)
-    return replace(
-        chosen,
-        logged=chosen.logged.take(np.arange(len(kept)), kept),
-        has_final=chosen.has_final | (kept < chosen.logged.lengths),
-    )
+    chosen = data.episode_numbers[np.sort(order[:count])]
+    return data.take(chosen, np.minimum(data.logged.lengths[chosen], longest))

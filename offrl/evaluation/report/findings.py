@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,8 @@ def gather(policy: Policy, request: Request) -> Findings:
 
 def _from_log(policy: Policy, request: Request) -> Findings:
     (logged,), seed, gamma = request.episodes_for([policy]), request.schedule.seed, request.discount([policy])
-    questions = request.questions.about(run_of(policy).plan, logged.data, gamma)
+    policy = logged.policy or policy
+    questions = replace(request.questions.about(run_of(policy).plan, logged.data, gamma), discreet=True)
     judge, result, breakdown = examine(logged, questions, gamma, seed)
     details = {
         name.replace("_", " ").capitalize().replace(" q", " Q"): value for name, value in result.estimators.items()

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,29 @@ def write_checkpoint(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[s
 
 def read_checkpoint(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors whose names begin with ``prefix``, without it, and the facts saved beside them."""
-    try:
-        with safe_open(path, "pt") as file:
-            facts = json.loads(file.metadata()["offrl"])
-            checksums = dict(facts.pop("checksums"))
-            tensors = {name: file.get_tensor(name) for name in checksums}
+    with _opened(path) as file:
+        facts = json.loads(file.metadata()["offrl"])
+        checksums = dict(facts.pop("checksums"))
+        tensors = {name: file.get_tensor(name) for name in checksums}
         for name, tensor in tensors.items():
             if _checksum(tensor) != checksums[name]:
                 raise ValueError(f"{name} fails its checksum")
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}, facts
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    """Without reading the tensors."""
+    with _opened(path) as file:
+        return dict(json.loads(file.metadata()["offrl"]))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
     except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
         raise RunError(f"{path} is damaged ({error}). Copy the run again, or train a new one.") from error
-    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}, facts
 
 
 def _checksum(tensor: Tensor) -> int:

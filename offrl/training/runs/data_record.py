@@ -29,6 +29,7 @@ class DataRecord:
     folds: list[int] = field(default_factory=list)  # The fold of every episode, unless the seed decides it.
     fold_origins: list[str] = field(default_factory=list)  # The run that each fold started from, if any did.
     breaches: dict[str, dict[str, int]] = field(default_factory=dict)  # What each rule of `forbid` found in the log.
+    evenly_cut: bool = True  # Whether it learns from ``Dataset.learnable``.
     action_counts: list[int] = field(default_factory=list)
     reward: list[float] = field(default_factory=list)  # The mean and the standard deviation, of one step's.
 
@@ -46,6 +47,7 @@ class DataRecord:
             env_id=data.env_id,
             env_setup=data.env_setup,
             held_out=held_out.tolist(),
+            evenly_cut=data.censoring is not None,
             action_counts=np.bincount(data.store.actions, minlength=data.num_actions).tolist(),
             reward=[float(measure(data.store.rewards, dtype=np.float64)) for measure in (np.mean, np.std)],
         )

@@ -4,11 +4,18 @@ Each is an ordinary run in a folder inside the first. So every episode can judge
 """
 
 from dataclasses import replace
+from filecmp import cmp
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.errors import RunError
+from offrl.names import listing
+from offrl.training.runs.resuming import how_to_resume
 from offrl.training.runs.run import FOLDS, LAST, Run
+
+_REMEDY = "Restore it, or delete it and train it again with --resume."
 
 
 def fold_of(episodes: int, folds: int, seed: int) -> NDArray[np.int64]:
@@ -33,9 +40,20 @@ def planned_fold(run: Run, fold: int, episodes: int) -> Run:
 
 
 def trained_folds(run: Run) -> list[Run]:
-    """All of them, or none if any is missing or they are not twins of the weights that were opened."""
-    paths = [run.path / FOLDS / str(fold + 1) for fold in range(run.plan.folds)]
-    if run.checkpoint != LAST or not all((path / LAST).is_file() for path in paths):
+    """All of them, or none if they are not twins of the weights that were opened. One that is amiss is named."""
+    if run.checkpoint != LAST:
         return []
+    paths = [run.path / FOLDS / str(fold + 1) for fold in range(run.plan.folds)]
+    if missing := [path for path in paths if not (path / LAST).is_file()]:
+        if run.saved_steps() < run.plan.steps:
+            return []
+        raise RunError(f"The fold {listing(missing)} is missing. Restore it, or train it again: {how_to_resume(run)}")
     folds = list(map(Run.open, paths))
+    for fold, other in combinations(folds, 2):
+        # The checkpoints of earlier formats do not say whose they are, but no two networks come out alike.
+        alike = not run.started and run.plan.algo != "table" and cmp(fold.path / LAST, other.path / LAST, shallow=False)
+        if alike or fold.data.held_out == other.data.held_out:
+            raise RunError(f"One of the folds {fold.path} and {other.path} is a copy of the other. {_REMEDY}")
+    if strange := [fold.path for fold in folds if fold.started != run.started]:
+        raise RunError(f"The fold {listing(strange)} is another run's. {_REMEDY}")
     return folds if len({each.saved_steps() for each in (run, *folds)}) == 1 else []

@@ -5,12 +5,18 @@ from typing import Any
 from offrl.training.plan import UNUSED
 from offrl.training.presets import PRESETS
 
-FORMAT = 2
+FORMAT = 3
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
     record = _from_format_1(record) if record["format"] == 1 else record
-    return record | {"config": {"tune": False, "mean_head": False} | record["config"]}  # If it predates them.
+    return _from_format_2(record) if record["format"] <= 2 else record
+
+
+def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
+    """It learnt from cut episodes as they were, and goes on so if it is resumed."""
+    config = {"tune": False, "mean_head": False} | record["config"]  # If it predates them.
+    return record | {"config": config, "data": record["data"] | {"evenly_cut": False}, "started": 0.0}
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:

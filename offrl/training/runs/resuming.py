@@ -55,7 +55,7 @@ def continued(run: Run, data: Dataset) -> tuple[Run, Dataset]:
             "Give the log and reading options that it began with, or train under a new --out."
         )
     record = replace(old, sources=list(data.sources), options=reading_of(data)) if data.sources else old
-    return replace(run, data=record), data
+    return replace(run, data=record), data if old.evenly_cut else replace(data, censoring=None)
 
 
 def how_to_resume(run: Run) -> str:

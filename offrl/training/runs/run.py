@@ -5,8 +5,9 @@ import json
 import logging
 import math
 import os
+import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from offrl.training.config import Config
 from offrl.training.forbidding import check_choices
 from offrl.training.plan import Plan
 from offrl.training.planning import plan_rule
-from offrl.training.runs.checkpoint import read_checkpoint
+from offrl.training.runs.checkpoint import read_checkpoint, read_facts
 from offrl.training.runs.data_record import DataRecord
 from offrl.training.runs.migrations import FORMAT, migrated
 
@@ -60,12 +61,13 @@ class Run:
     drift: dict[str, Any] = field(default_factory=dict)  # How its log differs from that run's.
     tuning: dict[str, Any] = field(default_factory=dict)  # What the search tried and chose, once it has ended.
     budget: dict[str, Any] = field(default_factory=dict)  # Likewise for the price that keeps its limit.
+    started: float = 0.0  # When it was begun, in seconds. Earlier formats did not say.
     checkpoint: str = LAST
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str] | None = None) -> "Run":
-        """Open a run's folder or one of its weight files, or else the newest run under ``runs/``."""
-        path, checkpoint = _newest() if path is None else Path(path).expanduser(), LAST
+    def open(cls, path: str | os.PathLike[str]) -> "Run":
+        """Open a run's folder, or one of its weight files."""
+        path, checkpoint = Path(path).expanduser(), LAST
         if path.name in (LAST, BEST):
             path, checkpoint = path.parent, path.name
         if not (path / RECORD).is_file():
@@ -93,6 +95,7 @@ class Run:
                 drift=record.get("drift", {}),
                 tuning=record.get("tuning", {}),
                 budget=record.get("budget", {}),
+                started=record["started"],
                 checkpoint=checkpoint,
             )
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -114,11 +117,25 @@ class Run:
         record = {"format": FORMAT, "versions": self.versions, **settings, **parts}
         record |= {"score_flags": self.score_flags, "compile_failed": self.compile_failed}
         record |= {"origin": self.origin, "drift": self.drift, "tuning": self.tuning, "budget": self.budget}
+        record["started"] = self.started
         return {**record, "checksum": _checksum(record)}
 
     def saved_steps(self) -> int:
         """The updates that the last checkpoint holds."""
-        return int(read_checkpoint(self.path / LAST)[1]["step"]) if (self.path / LAST).exists() else 0
+        return int(self._own(LAST)["step"]) if (self.path / LAST).exists() else 0
+
+    def stamp(self) -> dict[str, Any]:
+        """What a checkpoint stores to say whose it is, and when it was trained."""
+        owner = _checksum({"started": self.started, "held_out": self.data.held_out}) if self.started else None
+        return {"owner": owner, "saved": time.time(), "folder": self.path.name}
+
+    def _own(self, name: str) -> dict[str, Any]:
+        if (facts := read_facts(self.path / name)).get("owner") != self.stamp()["owner"]:
+            raise RunError(
+                f"{self.path / name} holds the weights of another run or fold. Restore it, or delete it and train "
+                "again with --resume."
+            )
+        return facts
 
     def policy(self, *, risk: str | None = None, encoder: nn.Module | None = None) -> Policy:
         if not (self.path / self.checkpoint).is_file():
@@ -131,6 +148,7 @@ class Run:
             )
         if self.plan.encoder != "custom" and encoder is not None:
             raise ConfigError(f"{self.path} was trained without a custom encoder. Leave encoder out.")
+        self._own(self.checkpoint)
         weights, _ = read_checkpoint(self.path / self.checkpoint, "online.")
         try:
             with torch.random.fork_rng([]):
@@ -179,7 +197,9 @@ class Run:
             raise RunError(f"{self.path} was trained on data in memory and not on a file. Give --dataset.")
         try:
             data = self.aligned(
-                read_dataset(self.data.sources, ReadOptions(**self.data.options), like=self.architecture.schema)
+                read_dataset(
+                    self.data.sources, ReadOptions(**self.data.options), like=self.architecture.schema, same=True
+                )
             )
         except DatasetError as error:
             raise DatasetError(
@@ -201,34 +221,6 @@ class RunPolicy(Policy):
         self.run = run
 
 
-def load_policy(run: str | os.PathLike[str], risk: str | None = None, *, encoder: nn.Module | None = None) -> Policy:
-    """The policy of a run folder, or of its ``best.safetensors``, on the CPU.
-
-    Args:
-        risk: ``"mean"`` or ``"cvar:LEVEL"``, in place of the one that it was trained with.
-        encoder: A new instance of the custom encoder, if it was trained with one.
-    """
-    return Run.open(run).policy(risk=risk, encoder=encoder)
-
-
-def open_runs(paths: Iterable[str]) -> list[Run]:
-    """Each path is a run, or a folder of runs. Beside two runs that have weights, one that has none is left out."""
-    runs: list[Run] = []
-    for path in (Path(path).expanduser() for path in paths):
-        inside = [] if (path / RECORD).exists() else sorted(record.parent for record in path.glob(f"*/{RECORD}"))
-        runs += map(Run.open, inside or [path])
-    trained = [run for run in runs if run.checkpoint == BEST or (run.path / LAST).exists()]
-    if len(trained) < 2:
-        return runs
-    for run in runs:
-        if run not in trained:
-            logger.warning("%s is left out, since it has no weights: it diverged, or has not been trained.", run.path)
-        elif run.checkpoint == LAST and (done := run.saved_steps()) < run.plan.steps:
-            reason = "it diverged, was dropped or was interrupted"
-            logger.warning("%s has made only %d of its %d updates: %s.", run.path, done, run.plan.steps, reason)
-    return trained
-
-
 def _metrics_row(line: bytes) -> dict[str, float]:
     """Empty if the line is damaged."""
     try:
@@ -245,10 +237,3 @@ def _checksum(record: dict[str, Any]) -> int:
 
 def _damaged(path: Path, error: Exception) -> RunError:
     return RunError(f"{path} is damaged ({type(error).__name__}: {error}). Copy the run again, or train a new one.")
-
-
-def _newest() -> Path:
-    saved = list(RUNS.glob(f"*/{LAST}"))
-    if not saved:
-        raise RunError(f"There is no run under {RUNS}/. Name one, or make one with `offrl train --dataset PATH`.")
-    return max(saved, key=lambda path: path.stat().st_mtime_ns).parent

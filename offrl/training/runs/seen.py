@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save
 from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.files import atomic_path
+from offrl.schema import Schema
 from offrl.training.runs.run import SEEN
 
 Digests = NDArray[np.uint64]
@@ -36,17 +37,24 @@ class Seen:
     lengths: Indices  # [E]
 
     @classmethod
-    def of(cls, data: Dataset) -> "Seen":
+    def of(cls, data: Dataset, schema: Schema | None = None) -> "Seen":
+        """Labels that the ``schema`` lacks count as one. So a run knows its episodes after more labels have come."""
+        levels = {
+            x.key: [len(y.levels) or np.inf for y in x.features] for x in (schema or data.schema).leaves if x.is_mixed
+        }
         numbers = data.episode_numbers
         logged = data.logged.take(numbers, data.logged.lengths[numbers])
         digests, rows = _mixed(logged.actions.astype(np.uint64)), logged.rows
-        for _, leaf in sorted(logged.observations.items()):
+        for key, leaf in sorted(logged.observations.items()):
             flat = leaf.reshape(len(leaf), -1)
-            some = flat[:, :: math.ceil(flat.shape[1] / DIGESTED)]
+            every = slice(None, None, math.ceil(flat.shape[1] / DIGESTED))
+            some = flat[:, every]
             places = _mixed(np.arange(some.shape[1], dtype=np.uint64))
             for start in range(0, len(rows), CHUNK_ROWS):
                 part = slice(start, start + CHUNK_ROWS)
-                digests[part] = _mixed(digests[part] + _mixed(_bits(some[rows[part]]) + places).sum(1))
+                values = some[rows[part]]
+                values = np.where(values >= levels[key][every], -1, values) if key in levels else values
+                digests[part] = _mixed(digests[part] + _mixed(_bits(values) + places).sum(1))
         return cls(digests, _mixed(digests + _bits(logged.rewards)), logged.lengths)
 
     @classmethod

@@ -1,0 +1,78 @@
+"""Ids and clocks: columns whose values will not recur, so that a policy could only learn them by heart."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from offrl.cells import Array, Cells
+from offrl.names import role_of
+
+OWNERS = "user customer client account member patient subject student pupil person player visitor game run trial"
+_ID = re.compile(rf"(?i:(^|[\W_])(id|uuid|guid|key)$|^({'|'.join(OWNERS.split())})(_?(id|no|number))?$)|[a-z]I[dD]$")
+_INDEX = re.compile(r"(?i)unnamed: \d+|_*index(_level_\d+)?_*|row(_?(number|names|no))?")
+_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}\b.*")
+_PERIOD = re.compile(r"(?i)(^|[\W_])(year|quarter|month|week|day|date|period|visit|wave|round)(_?(no|number))?$")
+_MOMENT = re.compile(r"(?i)(^|[\W_])(ts|at|epoch|time|timestamp|date|created|updated)(_?ms)?$|[a-z](?-i:Date|Time)$")
+# From 2000 to 2060: in a spreadsheet's days, as 20240131, and in seconds or their thousandths, millionths, billionths.
+_CALENDARS = ((36_526, 58_440), (2e7, 2.06e7), *((9.4e8 * unit, 2.9e9 * unit) for unit in (1, 1e3, 1e6, 1e9)))
+FEWEST_ROWS = 20  # In fewer, any two columns may agree by chance.
+
+
+def is_named_like_an_id(name: str) -> bool:
+    return bool(_ID.search(name))
+
+
+def is_named_like_a_period(name: str) -> bool:
+    return bool(_PERIOD.search(name))
+
+
+def is_named_like_a_time(name: str) -> bool:
+    return bool(_PERIOD.search(name) or _MOMENT.search(name) or role_of(name) == "time")
+
+
+def holds_dates(cells: Cells) -> bool:
+    """As text, or as numbers that count through the calendar. Those could be amounts, so the name must agree."""
+    if cells.readings or cells.values.ndim > 1 or not is_named_like_a_time(cells.name):
+        return bool(cells.readings)
+    if cells.kind or cells.text_rows.any():
+        return False
+    low, high = (float(end.reduce(cells.numbers())) for end in (np.fmin, np.fmax))
+    return any(start <= low and high <= end for start, end in _CALENDARS)
+
+
+def identifies(cells: Cells, kind: str, episodes: Array | None) -> str | None:
+    """Whether a feature of that kind would be "a clock" or "an id"."""
+    words = [word for word in (cells.words or ())[:20] if word]
+    if holds_dates(cells) or (
+        all(map(_DATE.fullmatch, words or [""])) if kind == "text" else role_of(cells.name) == "time"
+    ):
+        return "a clock"
+    return "an id" if len(cells) >= FEWEST_ROWS and _names_rows(cells, kind, episodes) else None
+
+
+def codes_of(columns: Sequence[Cells], *, ordered: bool = False) -> Array:
+    """One number for each combination of values, from 0, and if asked in their order."""
+    codes = np.zeros(len(columns[0]), np.int64)
+    for cells in columns:
+        ranks = cells.ranks if ordered else cells.groups
+        codes = ranks if len(columns) == 1 else np.unique(codes * len(codes) + ranks, return_inverse=True)[1]
+    return codes
+
+
+def _names_rows(cells: Cells, kind: str, episodes: Array | None) -> bool:
+    """Whether nearly every row, or every episode, has a value of its own."""
+    named = is_named_like_an_id(cells.name) or _INDEX.fullmatch(cells.name)
+    if kind == "number" and not named:  # Only a running number: other quantities are often distinct too.
+        values = cells.numbers()
+        return bool(
+            float(values.max()) - float(values.min()) == len(values) - 1 and (np.diff(np.sort(values)) == 1).all()
+        )
+    distinct = len(np.unique(cells.values) if cells.words is None else cells.words)
+    if episodes is None or distinct >= 0.9 * len(cells):
+        return distinct >= 0.9 * len(cells)
+    if distinct < max(0.9 * (count := int(episodes.max()) + 1), FEWEST_ROWS):
+        return False
+    each = np.zeros(count, cells.values.dtype)
+    each[episodes] = cells.values
+    return bool((each[episodes] == cells.values).all())

@@ -1,0 +1,87 @@
+"""Raw rows like the log's, on which an export is checked: odd spellings, gaps and the edges of the rules too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offrl.cells import Array
+from offrl.data.lookup import column_features
+from offrl.policy.policy import Policy
+from offrl.schema import Encoding, Leaf
+from offrl.serving.columns import Input, column_inputs
+
+_UNKNOWN = "a label that no log holds"
+
+
+def trial_rows(policy: Policy, rows: int, rng: np.random.Generator) -> dict[str, Any]:
+    """By the name of each leaf, its array or a table's raw columns; and then any masks."""
+    leading, scalers = (rows, policy.window) if policy.window > 1 else (rows,), policy.readout.network.encoder.scalers
+    edges, given = policy.readout.bans.edges, dict[str, Any]()
+    for leaf, scaler in zip(policy.readout.fields, scalers, strict=True):
+        if leaf.is_mixed:
+            pairs = zip(column_inputs(policy), leaf.encodings, strict=True)
+            given[leaf.label] = {
+                x.feature.name: _labels(x, leading, rng)
+                if x.feature.levels
+                else _numbers(encoding, edges.get(x.feature.name, ()), x.dtype, leading, rng, gaps=True)
+                for x, encoding in pairs
+            }
+        elif leaf.states is None and leaf.encodings and leaf.dtype.startswith("float"):
+            names = [feature.name for feature in column_features(leaf)] or [""] * len(leaf.encodings)
+            columns = [
+                _numbers(encoding, edges.get(name, ()), leaf.dtype, leading, rng, gaps=False)
+                for name, encoding in zip(names, leaf.encodings, strict=True)
+            ]
+            given[leaf.label] = np.stack(columns, -1).reshape(*leading, *leaf.shape)
+        else:
+            given[leaf.label] = _array(leaf, scaler, (*leading, *leaf.shape), rng)
+    if policy.window > 1:
+        given["padding_mask"] = np.arange(policy.window) < rng.integers(policy.window, size=(rows, 1))
+    if policy.uses_masks:
+        draws = rng.random((rows, policy.num_actions))
+        given["action_mask"] = draws >= np.median(draws, axis=1, keepdims=True)
+    return given
+
+
+def _labels(column: Input, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    feature = column.feature
+    if column.dtype != "string":
+        return rng.choice([*(float(level or "nan") for level in feature.levels), -1234.5], shape).astype(column.dtype)
+    words = [*feature.levels, *feature.spellings]
+    odd = [form for x in words if x.isascii() for form in (x.upper(), f" {x.title()}\t")]
+    usual, others = (rng.choice(np.array(x, object), shape) for x in (words, [*odd, "", _UNKNOWN]))
+    return np.where(rng.random(shape) < 0.6, usual, others)
+
+
+def _numbers(
+    encoding: Encoding,
+    edges: Sequence[float],
+    dtype: str,
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
+    *,
+    gaps: bool,
+) -> Array:
+    usual = encoding.knots or [encoding.center + encoding.spread * x / 8 for x in range(-16, 17)]
+    values = rng.choice(usual, shape).clip(encoding.low, encoding.high).astype(dtype)
+    if edges:
+        at = np.array(edges, dtype)
+        near = [at, np.nextafter(at, np.inf), np.nextafter(at, -np.inf), *(at + x for x in (-1, -0.01, 0.01, 1))]
+        values = np.where(rng.random(shape) < 0.5, rng.choice(np.concatenate(near), shape), values)
+    return np.where(rng.random(shape) < 0.15 * gaps, np.nan, values).astype(dtype)
+
+
+def _array(leaf: Leaf, scaler: Any, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """With the mean and spread of the log's."""
+    if leaf.states is not None:
+        return rng.integers(leaf.states, size=shape)
+    if leaf.encodings:
+        mean, spread = (np.reshape([getattr(x, y) for x in leaf.encodings], leaf.shape) for y in ("center", "spread"))
+    else:
+        mean, gain = scaler.mean.numpy(), scaler.gain.numpy()
+        spread = np.divide(1, gain, out=np.zeros_like(gain), where=gain > 0)
+    if leaf.dtype == "bool":
+        return np.asarray(rng.random(shape) < mean.clip(0.1, 0.9))
+    limits: Any = np.finfo(leaf.dtype) if leaf.dtype.startswith("float") else np.iinfo(leaf.dtype)
+    return np.asarray((mean + spread * rng.normal(size=shape)).clip(limits.min, limits.max).astype(leaf.dtype))
