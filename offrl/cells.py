@@ -178,7 +178,7 @@ class Cells:
     def ranks(self) -> NDArray[np.int64]:
         """Each row's place among the distinct values, in their order. "day 2" comes before "day 10"."""
         if self.words is None:
-            return np.unique(self.values, return_inverse=True)[1]
+            return _ranks(self.values)
         places = {word: place for place, word in enumerate(sorted(dict.fromkeys(self.words), key=natural))}
         return np.asarray(np.array(list(map(places.get, self.words)))[self.values])
 
@@ -360,3 +360,11 @@ def _spell_time(seconds: float) -> str:
     if math.isnan(seconds):
         return ""
     return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
+
+
+def _ranks(values: Array) -> NDArray[np.int64]:
+    """Codes and steps are small whole numbers, which counting ranks far sooner than sorting does."""
+    if values.dtype.kind == "i" and values.size and 0 <= values.min() <= values.max() < values.size:
+        return np.asarray(np.cumsum(np.bincount(values.ravel()) > 0)[values] - 1)
+    distinct = np.unique(values)
+    return distinct.searchsorted(values) if len(distinct) < 2**12 else np.unique(values, return_inverse=True)[1]

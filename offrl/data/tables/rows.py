@@ -16,12 +16,15 @@ def copies(table: Table) -> Array:
     firsts = np.arange(len(table))
     columns = [x for cells in table.columns.values() for x in cells.values.reshape(len(table), -1).T]
     # Hashing is far quicker than comparing, and leaves few rows to compare.
-    hashes = np.zeros(len(table), np.uint64)
-    for values in columns:
-        hashes = (hashes ^ values.astype(np.float64).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        hashes ^= hashes >> np.uint64(32)
-    ordered = np.sort(hashes)
-    if len(rows := np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))):
+    rows, hashes = firsts.copy(), np.zeros(len(table), np.uint64)
+    for start in range(0, len(columns), 4):
+        for values in columns[start : start + 4]:
+            hashes = (hashes ^ values[rows].astype(np.float64).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+            hashes ^= hashes >> np.uint64(32)
+        ordered = np.sort(hashes)
+        if 2 * len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]) < len(rows):
+            rows, hashes = rows[alike := np.isin(hashes, repeats)], hashes[alike]
+    if len(rows):
         groups = codes_of([Cells("", values[rows]) for values in columns])
         firsts[rows] = rows[np.unique(groups, return_index=True)[1]][groups]
     return firsts
