@@ -168,7 +168,7 @@ def copied(run, tmp_path, monkeypatch):
 
 
 def assert_answers(run, log, expected, tolerance):
-    found = pin.answers(offrl.load_policy(run), log, values="q_values" in expected)
+    found = pin.answers(offrl.load_policy(run, unfinished=True), log, values="q_values" in expected)
     for name, answer in expected.items():
         np.testing.assert_allclose(found[name], answer, rtol=0, atol=tolerance, err_msg=name)
 
@@ -198,7 +198,7 @@ def test_an_ensemble_that_shared_an_embedding_resumes(copied):
 @pytest.mark.parametrize("run", TABLE_RUNS, ids=label)
 def test_a_run_from_a_table_knows_its_log_and_its_held_out_episodes(copied):
     run, log, pinned = copied
-    found, then = pin.command(f"eval {run} --dataset {log} --held-out"), pinned["held_out"]
+    found, then = pin.command(f"eval {run} --dataset {log} --held-out --unfinished"), pinned["held_out"]
     # The count and the logged return identify the episodes. The value was the guess of an estimator that is gone.
     del then["value"]
     assert found["reason"].startswith(f"There are too few episodes ({then['episodes']},")
@@ -244,3 +244,11 @@ def test_a_pinned_dataset_holds_the_same_transitions(path):
 def test_a_command_still_prints_every_key(home, line, keys, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "pins"))
     assert set(keys) - pin.keys_of(pin.command(line)) == set()
+
+
+def test_a_pinned_dataset_keeps_its_formats_times_and_unmeasured_outcomes():
+    data = offrl.load_dataset(HOME / "format_3/converted/trial.h5")
+
+    assert dict(data.schema.formats) == {"day": "%d/%m/%Y", "action": ",", "score": ",", "done": ","}
+    assert data.times[1] - data.times[0] == 86_400
+    assert np.flatnonzero(data.unmeasured).tolist() == [2, 7, 12, 17, 22, 27]

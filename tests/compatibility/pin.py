@@ -69,7 +69,10 @@ RUNS = {
 # For each: the options beside LOANS. A run starts from an earlier one only after that is pinned.
 LOANS = {"episode": "who", "time": "day", "action": "offer", "reward": "paid - cost", "terminated": "closed"}
 LOANS["observation"] = "plan,balance,opened,member,score,note"
-FORBID = ["offer == 'raise' and plan == 'basic'", "offer == 'raise' and score < 0.5 and opened > '2023-06-01'"]
+FORBID = [
+    "offer == 'raise' and plan == 'basic'",
+    "offer == 'raise' and (score < 0.5 and not missing(score)) and opened > '2023-06-01'",
+]
 FINISHED = {
     "tuned": {"tune": True, "folds": 2, "holdout": None},
     "limited": {"limit": "cost <= 3", "forbid": FORBID, "lapse": 0.2, "emphasis": True},
@@ -78,17 +81,18 @@ FINISHED = {
 }
 CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")
 CONVERTED["mixed.csv"] = "--categorical store --field action=channel,cut"
+CONVERTED["trial.csv"] = "--field episode=who --field time=day --field reward=score --field terminated=done"
 PLAYED = "--env CartPole-v1 --episodes 2"
 COMMANDS = (
     "inspect logs/vector.h5",
     "train --dataset logs/vector.h5 --out new --steps 2 --hidden 4 --eval-every 2 --eval-env CartPole-v1",
-    f"eval runs/qr_dqn {PLAYED}",
-    "eval runs/qr_dqn --held-out",
-    f"compare runs/qr_dqn runs/c51 {PLAYED}",
-    "compare runs/qr_dqn runs/c51 --held-out",
-    f"report runs/qr_dqn --out report.html {PLAYED}",
-    "predict runs/qr_dqn --dataset logs/vector.h5 --out answers.h5",
-    "export runs/masked --out masked.pt2",
+    f"eval runs/qr_dqn {PLAYED} --unfinished",
+    "eval runs/qr_dqn --held-out --unfinished",
+    f"compare runs/qr_dqn runs/c51 {PLAYED} --unfinished",
+    "compare runs/qr_dqn runs/c51 --held-out --unfinished",
+    f"report runs/qr_dqn --out report.html {PLAYED} --unfinished",
+    "predict runs/qr_dqn --dataset logs/vector.h5 --out answers.h5 --unfinished",
+    "export runs/masked --out masked.pt2 --unfinished",
     "convert logs/vector.h5 converted.h5",
     f"collect --out collected.h5 {PLAYED}",
 )
@@ -147,13 +151,13 @@ def answers(policy, log, *, values):
 
 
 def predicted_columns(run, log):
-    command(f"predict {run} --dataset {log} --out predicted.csv")
+    command(f"predict {run} --dataset {log} --out predicted.csv --unfinished")
     rows = list(csv.DictReader(Path("predicted.csv").read_text().splitlines()))[:ASKED]
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def held_out_estimate(run, log):
-    found = command(f"eval {run} --dataset {log} --held-out")
+    found = command(f"eval {run} --dataset {log} --held-out --unfinished")
     return {name: found[name] for name in ("value", "logged_value", "episodes", "trained_on")}
 
 
@@ -208,6 +212,14 @@ def write_logs(folder):
     mixed = {"plan": np.array(["free", "plus", "NA"])[states % 3], "store": np.where(rows % 3, rows, 7) % 110}
     mixed |= {"age": np.where(rows % 3 == 1, "", age), "spend": np.exp(4 * dose).round(3), "reward": rewards}
     mixed |= {"channel": np.array(["call", "mail", "mail"])[actions], "cut": actions * 5, "done": ends.astype(int)}
+    tables["trial"] = {
+        "who": rows // LENGTH,
+        "day": [f"{13 + row % LENGTH}/01/2024" for row in rows],
+        "dose": [str(x).replace(".", ",") for x in dose],
+        "action": actions,
+        "score": np.where(ends & ~cut, (100 * rewards).astype(int).astype(str), ""),
+        "done": (ends & ~cut).astype(int),
+    }
     for name, columns in (tables | {"mixed": mixed}).items():
         with (folder / f"{name}.csv").open("w") as file:
             csv.writer(file, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
@@ -274,7 +286,7 @@ def pin_run(name, home):
     train_until_stopped(data, run, options)
     shutil.copytree(run, home / run, ignore=shutil.ignore_patterns(".*", "*.lock"))
     values = options.get("algo") != "bc"
-    pinned = {"log": str(log), "stopped": answers(offrl.load_policy(run), log, values=values)}
+    pinned = {"log": str(log), "stopped": answers(offrl.load_policy(run, unfinished=True), log, values=values)}
     pinned["finished"] = answers(offrl.train(data, Path("whole", name), **options), log, values=values)
     if log.suffix == ".csv":
         pinned["predicted"] = predicted_columns(run, log)
