@@ -286,8 +286,9 @@ class Cells:
         (day, first), (month, second), *_ = self.readings.items()
         word = self.text().flat[int((np.nan_to_num(first) != np.nan_to_num(second)).argmax())]
         return Question(
-            f"Does the day or the month come first in {self.name or 'the expression'}, as in {word}? No date there "
-            f"settles it. Give --date-format {day} or --date-format {month}, or write the year first, as in 2024-01-31."
+            f"Does the day or the {'year' if month[:2] == '%y' else 'month'} come first in "
+            f"{self.name or 'the expression'}, as in {word}? No date there settles it. Give --date-format {day} or "
+            f"--date-format {month}, or write the year first, as in 2024-01-31."
         )
 
 

@@ -1,5 +1,6 @@
 """The ways in which people write dates, as formats for ``strptime``. A time with no zone is taken as UTC."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -8,10 +9,11 @@ from datetime import UTC, date, datetime, time
 ISO, QUARTER, MONTH_DOT_YEAR = "ISO 8601", "quarter", "%m.%Y"
 
 _LOCAL = (
-    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y"),
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%y", "%m-%d-%y"),
     *("%Y/%m/%d", "%Y-%m-%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y"),
     *("%b %d, %Y", "%B %d, %Y", "%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y", QUARTER),
 )
+_YEAR_FIRST = ("%y/%m/%d", "%y-%m-%d", "%y.%m.%d")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _DATE_LIKE = re.compile(r"(?i)\d[-/.: q]\w|[a-z][- ]\d")
 _QUARTER = re.compile(r"(?i)Q([1-4])[-/ ]?(\d{4})|(\d{4})[-/ ]?Q([1-4])")
@@ -42,7 +44,10 @@ def readings(words: Sequence[str], forms: Iterable[str] | None = None) -> dict[s
         if not words or not all(map(_DATE_LIKE.search, words[:5])):
             return {}
         yearless = any(re.fullmatch(r"\D+-0\d", word) for word in words)  # Sep-03 is likelier a day than 2003.
-        return readings(words, [ISO]) or readings(words, (x for x in _LOCAL if not (yearless and x == "%b-%y")))
+        usual = readings(words, [ISO]) or readings(words, (x for x in _LOCAL if not (yearless and x == "%b-%y")))
+        # Most dates with a short year could have it first. That is likely only if it makes them far closer together.
+        span = min((max(x) - min(x) for x in usual.values()), default=math.inf)
+        return usual | {form: x for form, x in readings(words, _YEAR_FIRST).items() if 4 * (max(x) - min(x)) < span}
     found = {}
     for form in forms:
         with suppress(ValueError):
@@ -57,7 +62,8 @@ def parse_as_before(word: str, form: str) -> float:
     found = {
         values[0]
         for other, values in readings([word]).items()
-        if not _TWO_PARTS.match(word) or day_comes_first(form) in (None, day_comes_first(other))
+        if not (_TWO_PARTS.match(word) or re.match(r"(0?\d|1[012])\.\d\d?\.", word))
+        or day_comes_first(form) in (None, day_comes_first(other))
     }
     if len(found) != 1:
         raise ValueError(word)

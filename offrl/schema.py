@@ -47,7 +47,7 @@ class Feature:
         """Whatever comes after training is read here, so it means what it meant then."""
         if self.kind == "time":
             cells = cells.with_dates(self.format) if self.format and not cells.date_format else cells
-            return cells.numbers() if cells.times is None else cells.times
+            return _as_seconds(cells) if cells.times is None else cells.times
         if not self.levels:
             return cells.with_mark(self.format).numbers()
         cells = cells.as_words()
@@ -308,3 +308,14 @@ def frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: frozen(item) for name, item in value.items()}
     return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+
+def _as_seconds(cells: Cells) -> Array:
+    values = cells.numbers()
+    known = values[~np.isnan(values)]
+    if len(known) and any(((low < known) & (known < high)).all() for low, high in ((1e4, 6e4), (1.9e7, 2.1e7))):
+        raise DatasetError(
+            f"{cells.name} held dates in training, and now holds numbers such as {known[0]:.0f}, which are no seconds "
+            "since 1970. Write them as dates, as in 2024-01-31."
+        )
+    return values

@@ -29,7 +29,7 @@ from offrl.data.lookup import Lookup, Part
 from offrl.data.options import ReadOptions
 from offrl.data.tables.columnar import parts_of, refuse_versioned
 from offrl.data.tables.files import TABLE_SUFFIXES, read_table
-from offrl.data.tables.joining import joined, names_owners
+from offrl.data.tables.joining import joined
 from offrl.data.tables.reading import Precedent, table_log
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
@@ -162,10 +162,13 @@ class _Reader:
 
     def inputs(self, sources: list[Path]) -> list[tuple[list[Path], Any]]:
         """Each file, or one table for all if they continue each other's episodes."""
-        if len(sources) > 1 and all(map(is_table, sources)) and names_owners(self.field.get("episode", "")):
+        if len(sources) > 1 and all(map(is_table, sources)):
             tables = [_blaming([path])(self.table)(path) for path in sources]
-            if table := joined(tables, self.field, self.before.formats):
+            if table := joined(tables, self.field, self.before.formats, one_step=bool(self.options.one_step)):
                 return [(sources, table)]
+            # Where only some files have text in a column, the others must be read again, to keep its spelling.
+            if len({frozenset(name for name, x in table.columns.items() if x.words) for table in tables}) == 1:
+                return [([path], table) for path, table in zip(sources, tables, strict=True)]
         return [([path], path) for path in sources]
 
     def table(self, path: Path) -> Table:

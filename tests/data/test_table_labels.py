@@ -150,8 +150,9 @@ def test_monthly_files_continue_each_others_episodes(tmp_path, field):
 
 
 def test_files_whose_ids_and_steps_start_again_keep_their_episodes(tmp_path):
-    for name in "ab":
-        visits(step=np.arange(40) % 4).rename(columns={"who": "game"}).to_csv(tmp_path / f"{name}.csv", index=False)
+    for name, bonus in ("a", 0), ("b", 0.5):
+        games = visits(step=np.arange(40) % 4).rename(columns={"who": "game"})
+        games.assign(reward=games.reward + bonus).to_csv(tmp_path / f"{name}.csv", index=False)
     assert load_dataset(tmp_path, field={"episode": "game"}).num_episodes == 20
 
 

@@ -139,7 +139,7 @@ def _explain(path: Path, error: OSError) -> str:
     if "signature" not in str(error):
         return f"The file is damaged: {error}. Copy or write it again."
     kind = next((kind for start, kind in _SIGNATURES.items() if head.lstrip().startswith(start)), None)
-    return f"The file is {kind}" if kind else "The file is not HDF5. A table must end in .csv, .tsv or .parquet."
+    return f"The file is {kind}" if kind else "The file is not HDF5. A table's name must end in .csv, .xlsx or such."
 
 
 def inside_folder(name: str, origin: Path, folder: Path, label: str, *, moved: bool = True) -> Path:

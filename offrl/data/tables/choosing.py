@@ -11,7 +11,7 @@ from offrl.data.log import Use
 from offrl.data.options import ReadOptions
 from offrl.data.tables.features import kind_of
 from offrl.data.tables.formats import check_marks
-from offrl.data.tables.identifiers import identifies, is_named_like_an_id
+from offrl.data.tables.identifiers import identifies, is_named_like_a_time, is_named_like_an_id
 from offrl.data.tables.leaks import Sample
 from offrl.data.tables.roles import NO_FEATURES, Roles
 from offrl.data.tables.table import Table
@@ -131,7 +131,7 @@ def _guess(table: Table, roles: Roles, declared: list[str], sample: Sample | Non
             else:
                 kinds[name] = kind
     if sample:
-        _check_guesses(table, roles, list(kinds), [x for x, why in left.items() if why.endswith("an id")], sample)
+        _check_guesses(table, roles, list(kinds), left, sample)
     uses = {name: Use("observation", f"it has no other role; {_KINDS[kind]}") for name, kind in kinds.items()}
     uses |= {name: Use("unused", reason) for name, reason in left.items()}
     read = {name: f"the field {role} reads it" for role in roles.expressions for name in roles.columns[role]}
@@ -148,7 +148,7 @@ def _guess(table: Table, roles: Roles, declared: list[str], sample: Sample | Non
     return Choice(kinds, following, uses | dict.fromkeys(following, Use("next_observation", "its name")), [warning])
 
 
-def _check_guesses(table: Table, roles: Roles, used: list[str], ids: list[str], sample: Sample) -> None:
+def _check_guesses(table: Table, roles: Roles, used: list[str], left: Mapping[str, str], sample: Sample) -> None:
     """Ask about each column whose being a feature, or not being one, could change the verdict."""
     doubts = _between_stages(table, roles, used) | sample.signs([table.columns[name] for name in used])
     for role in (role for role in ("reward", "terminated", "done") if role in roles.expressions):
@@ -157,11 +157,20 @@ def _check_guesses(table: Table, roles: Roles, used: list[str], ids: list[str], 
         # One alone is the outcome itself. Of several, one may be a baseline, as in after - before.
         if len(read := [x for x in read if not table.columns[x].readings]) > 1:
             doubts |= dict.fromkeys(read, f"the field {role} is computed from it")
+    ids, clocks = ([x for x, why in left.items() if why.endswith(what)] for what in ("an id", "a clock"))
+    dates = [Cells(x, next(iter(table.columns[x].readings.values()))) for x in clocks if _is_other_date(table, x)]
+    sign = "it is a date, but goes with the action and with the reward"
+    doubts |= {cells.name: sign for cells in dates if sample.confounds(cells, labels=False)}
     groups = [x for x in ids if _ROWS_A_GROUP * len(np.unique(table.columns[x].values)) <= len(table)]
     groups = [x for x in groups if sample.confounds(table.columns[x], labels=True)]
     doubts |= dict.fromkeys(groups, "it looks like an id, but goes with the action and with the reward")
     if doubts:
         _ask(doubts, [name for name in used if name not in doubts], groups)
+
+
+def _is_other_date(table: Table, name: str) -> bool:
+    """Such as a date of birth, which describes the case and is not the decision's own."""
+    return bool(table.columns[name].readings) and not is_named_like_a_time(name)
 
 
 def _between_stages(table: Table, roles: Roles, names: Sequence[str]) -> dict[str, str]:

@@ -109,6 +109,8 @@ def _typed(sql: str, kind: Any) -> tuple[str, str]:
     """SQL that gives a Parquet column as numbers, lists or text, and the ``kind`` of its cells."""
     if kind.id.startswith("timestamp") or kind.id == "date":
         return f"epoch({sql})", "time"
+    if kind.id == "interval":
+        return f"epoch({sql})", ""
     if kind.id == "decimal" and dict(kind.children)["scale"] == 0 and dict(kind.children)["precision"] > 15:
         return f"{sql}::VARCHAR", ""  # A warehouse's ids, which a double would round.
     if kind.id in ("list", "array") or _NUMERIC.fullmatch(kind.id):

@@ -14,7 +14,7 @@ from offrl.schema import Feature, blurs, fewest_rows
 
 _SIGN = r"[A-Z]{0,3}[$\xa2-\xa5\u20a0-\u20c0]"  # Every currency sign, and the letters of such as R$ and US$.
 _PRICE = re.compile(rf"[-+(]*(?:({_SIGN})\s?-?[\d.,\s]+|[\d.,\s]+({_SIGN}|%))\)?")
-_AMOUNT = re.compile(r"-?([^\W\d_]{1,3}\.?)\s-?[\d.,]+[.,]\d\d")  # Such as CHF 3.20.
+_AMOUNT = re.compile(r"-?([^\W\d_]{1,3}\.?)\s-?[\d.,]+[.,]\d\d\d?")  # Such as CHF 3.20 or USD 45,300.
 _MEASURE = re.compile(r"[-+]?[\d.,]+ ?([^\W\d]{1,3})")
 _BLOCK_VALUES = 2**17  # Turned from columns into rows at a time, which keeps them in the cache.
 _FEW_MEASURES = 20  # Up to this many values such as 4G or 5 mg may well be labels.

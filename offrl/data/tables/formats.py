@@ -28,7 +28,10 @@ def with_decimal_mark(table: Table, labels: Iterable[str], known: Mapping[str, s
                 examples.setdefault(marks[0], f"{word} in {cells.name}")
     point, columns = next(iter(examples), ""), dict(table.columns)
     for name, cells in table.columns.items():
-        if cells.words and (mark := point or known.get(plain(name))) in _MARKS:
+        before = known.get(plain(name))
+        if point and before in _MARKS and before != point and all(len(marks) > 1 for _, marks in cells.marked):
+            cells.check_marks(".,")  # Training and the other columns disagree, and it settles nothing itself.
+        if cells.words and (mark := point or before) in _MARKS:
             columns[name] = replace(cells, point=mark)
     return replace(table, columns=columns, point_example=(point, examples[point]) if examples else None)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -16,6 +17,7 @@ from offrl.data.tables.identifiers import (
     is_named_like_a_period,
     is_named_like_an_id,
 )
+from offrl.data.tables.leaks import last_labels
 from offrl.data.tables.roles import Roles, as_flags
 from offrl.data.tables.table import Table
 from offrl.errors import Question
@@ -26,7 +28,10 @@ _VAGUE_EPISODES = ("session", "sessions", "sessionid")
 _VAGUE_ENDS = ("term", "terms", "ended", "finished")
 _OTHER_ENDS = ("timeout", "timeouts", "timedout", "terminal")  # Usual in RL, but in a business they may be events.
 _CENSORED = re.compile(r"^(is|was)?(right)?censor|^ltfu$|losstofollow|losttofollow")
-_PERHAPS_CUT = re.compile(r"cens|lost|drop|withdr|moved|transfer|(?<!in)active|current|latest|last|open|ongoing|alive")
+_ENDED = re.compile(
+    r"^(episode_)?end$|(?<!not)(?<!non)(?<!no)(^|_)(churn|die|dea[dt]|done|closed|cancel|left|quit|exit|conver|won|resolved|finish|complete|paid|settled|"
+    r"recover|discharg|terminat|ended|sold|bought|purchas|default|fail|success|(game_?)?over$)"
+)
 _LUCK = 1e-3  # The chance at which a flag is no longer thought to fall on last rows alone by accident.
 _MOSTLY = 0.8  # Of the rows in a file that has an order of its own. In a shuffled one, a half follow any order.
 
@@ -35,8 +40,10 @@ def with_guesses(table: Table, roles: Roles, options: ReadOptions) -> Roles:
     """Check the vague names against the content, and fill in the time and the end from it."""
     field = options.field or {}
     _check_reward(table, roles, field)
-    if options.one_step:
-        return roles
+    if options.one_step:  # Then a term, a time or a step that only its name suggests is a feature like any other.
+        vague = [x for x in (*FLAG_ROLES, "env", "step", "time") if x in roles.columns and x not in field]
+        unused = [x for x in vague if x not in FLAG_ROLES or plain(roles.columns[x][0]) in _VAGUE_ENDS]
+        return replace(roles, columns={role: x for role, x in roles.columns.items() if role not in unused})
     if "episode" not in field:
         _check_episode(table, roles)
     if (episodes := roles.codes(table, "episode")) is None:
@@ -157,7 +164,7 @@ def _check_flags(table: Table, roles: Roles, field: Mapping[str, str], last: Arr
 
 
 def _with_ends(table: Table, roles: Roles, options: ReadOptions, last: Array) -> Roles:
-    """A flag that is set on last rows alone ends its episodes, unless it says that their record was cut off."""
+    """A flag that is set on last rows alone marks either the end of a case, or where its record was cut off."""
     settled, paid = {*(options.field or {}), *roles.columns}, roles.columns["reward"]
     flags = {name: as_flags(table.columns[name]) for name in (*roles.free(table), *paid)}
     ends = {name: x for name, x in flags.items() if x is not None and last[x].all() and x.any()}
@@ -174,15 +181,43 @@ def _with_ends(table: Table, roles: Roles, options: ReadOptions, last: Array) ->
     if len(names) > 1:
         either = f" If any of them does, give {field_option('terminated', ' or '.join(map(ticked, names)))}."
         _ask("Which column says that an episode has ended, and was not just cut off?", "terminated", names, either)
-    if names and _PERHAPS_CUT.search(plain(names[0])):
+    if not names:
+        _check_unmarked(table, roles, options, last)
+        return roles
+    name, clock = names[0], roles.clock(table)
+    others = last & ~ends[name] & ~_flagged(table, roles)
+    # If all other records stop where the log does, it is they that were cut off.
+    late = clock is not None and others.any() and (clock[others] == np.fmax.reduce(clock)).all()
+    if (
+        late
+        or name in paid
+        or "truncated" in roles.columns
+        or _ENDED.search(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    ):
+        return roles.guess("terminated", name, "it is set on last rows alone")
+    raise _end_or_cut(name)
+
+
+def _check_unmarked(table: Table, roles: Roles, options: ReadOptions, last: Array) -> None:
+    """No flag marks an end. A status may, and so may the lack of a flag that marks the cuts."""
+    if "next_observation" in roles.columns or options.max_episode_steps or "truncated" in roles.expressions:
+        return
+    for name in roles.free(table):
+        if labels := last_labels(table.columns[name], last, roles.clock(table)):
+            raise _end_or_cut(f"{ticked(name)} in ({', '.join(labels)})")
+    if (cuts := roles.columns.get("truncated")) and (last & ~_flagged(table, roles)).sum() >= FEWEST_ROWS:
         raise Question(
-            f"Does {names[0]} mark the end of a case, or only of its record? It is set on last rows alone. Give "
-            f"{field_option('terminated', names[0])} if nothing more can be earned after it. Otherwise give "
-            f"{field_option('truncated', names[0])}, with --episode-end terminated if all other cases have ended."
+            f"Has a case ended where its rows stop and {cuts[0]} is not set? Give --episode-end terminated if it has, "
+            "or --episode-end truncated if all go on."
         )
-    if names:
-        return roles.guess("terminated", names[0], "it is set on last rows alone")
-    return roles
+
+
+def _end_or_cut(flag: str) -> Question:
+    return Question(
+        f"Does {flag} mark the end of a case, or only of its record? It holds on last rows alone. Give "
+        f"{field_option('terminated', flag)} if nothing more can be earned after it. Otherwise give "
+        f"{field_option('truncated', flag)}, with --episode-end terminated if all other cases have ended."
+    )
 
 
 def check_stops(table: Table, roles: Roles, rewards: Array) -> None:

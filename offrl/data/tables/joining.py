@@ -7,44 +7,46 @@ import numpy as np
 
 from offrl.cells import Cells
 from offrl.data.tables.formats import check_marks, with_decimal_mark
-from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
+from offrl.data.tables.identifiers import is_named_like_an_id
+from offrl.data.tables.rows import copies
 from offrl.data.tables.table import Table
 from offrl.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
 
 
-def names_owners(episode: str) -> bool:
-    """Whether the ids mean the same in every file, as a customer's does. An episode's number may start again."""
-    return any(is_named_like_an_id(name) and not role_of(name) for name in episode.split(","))
-
-
-def joined(tables: Sequence[Table], field: Mapping[str, str], formats: Mapping[str, str]) -> Table | None:
-    """The columns that they share. None unless some episode is in several of them, at different times."""
+def joined(
+    tables: Sequence[Table], field: Mapping[str, str], formats: Mapping[str, str], *, one_step: bool
+) -> Table | None:
+    """The columns that they share. None unless an episode goes on from one to another, or they overlap."""
     tables = [_spelt_as(table, tables[0]) for table in tables]
     names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
     roles = assign_roles(names, {role: x if match_names(names, x) else "" for role, x in field.items()})
-    ids, clocks = roles.get("episode"), roles.get("step", roles.get("time", []))
-    if not ids:
+    ids, clocks = roles.get("episode", []), roles.get("step", roles.get("time", []))
+    if not (names and (ids or one_step)) or any(
+        len({x.columns[name].values.shape[1:] for x in tables}) > 1 for name in names
+    ):
         return None
     labels = [name for role in LABEL_ROLES for name in roles.get(role, ())]
     tables = [with_decimal_mark(table, labels, formats) for table in tables]
     columns = {name: _end_to_end(tables, name, name in labels or is_named_like_an_id(name)) for name in names}
-    files = Cells("", np.repeat(np.arange(len(tables)), [len(table.columns[ids[0]]) for table in tables]))
+    whole, files = replace(tables[0], columns=columns), np.repeat(np.arange(len(tables)), list(map(len, tables)))
 
-    def recur(keys: list[str]) -> bool:
-        cells = [columns[name] for name in keys]
-        return bool(codes_of([*cells, files]).max() > codes_of(cells).max())
+    def recurring(keys: list[str]) -> int:
+        return int(np.count_nonzero(files[copies(whole, keys)] != files))
 
-    if not recur(ids) or (clocks and recur(ids + clocks)):
+    # A customer's id means the same in every file. An episode's number may start again, and its steps then do too.
+    lasting = "step" in roles or any(is_named_like_an_id(name) and not role_of(name) for name in ids)
+    continued = ids and lasting and recurring(ids) and not (clocks and recurring(ids + clocks))
+    if not continued and recurring(names) <= (0 if one_step else 0.9 * recurring(ids + clocks)):
         return None
+    shared = f"values of {','.join(ids)}" if continued else "rows"
     warning = (
-        f"Some values of {','.join(ids)} are in several files, so the files are read as one table, with its rows "
-        "counted on from one file to the next."
+        f"Some {shared} are in several files, so the files are read as one table, with its rows counted on from one "
+        "file to the next."
     )
     if others := dict.fromkeys(name for table in tables for name in table.columns if name not in names):
         warning += f" Only some of the files have {listing(others)}, which is not used."
     return replace(
-        tables[0],
-        columns=columns,
+        whole,
         repeated=frozenset().union(*(table.repeated for table in tables)),
         point_example=next(filter(None, (table.point_example for table in tables)), None),
         warnings=(*(text for table in tables for text in table.warnings), warning),

@@ -4,7 +4,7 @@ Values cannot prove when they were written, so a sign leads to a question. The s
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from offrl.data.tables.identifiers import FEWEST_ROWS
 SAMPLED_ROWS, SAMPLED_CELLS, RARE_EPISODES = 20_000, 4_000_000, 1_000
 LEFT_OVER = 0.1  # A column gives an outcome away if it leaves less than this share of its variance.
 ROUNDING = 1e-3  # The share that an exact sum of rounded columns may leave.
+PAIRED_ROWS, PAIRED_COLUMNS, PAIR_LEFT_OVER = 600, 20, 0.03
 FEWEST_EVENTS, MOST_SUMMED, LAST_STEP = 10, 200, 50
 
 
@@ -62,8 +63,14 @@ class Sample:
         values = {cells.name: self.values(cells) for cells in columns}
         labels = {cells.name for cells in columns if cells.text_rows.any()}
         found = {name: next(self._signs(x, binned(x, labels=name in labels)), "") for name, x in values.items()}
-        summed = self._summands({name: x for name, x in values.items() if name not in labels})
-        found |= {name: "with other columns, it adds up to the reward" for name in summed if not found[name]}
+        numbers = {name: x for name, x in values.items() if name not in labels}
+        found |= {x: "with other columns, it adds up to the reward" for x in self._summands(numbers) if not found[x]}
+        if not any(found.values()) and (pair := self._pair(numbers)):
+            found |= {x: f"with {other}, it all but gives away the reward" for x, other in (pair, pair[::-1])}
+        last = np.roll(self.first, -1)
+        for cells in (cells for cells in columns if not found[cells.name]):
+            if last_labels(replace(cells, values=cells.values[self.rows]), last, self._steps):
+                found[cells.name] = "one of its values occurs on last rows alone"
         return {name: sign for name, sign in found.items() if sign}
 
     def is_booked(self, cells: Cells) -> bool:
@@ -173,14 +180,34 @@ class Sample:
         return bool(never.any()) and associated(centred(ranks(self.rewards), self.actions)[others], 1 * filled[others])
 
     def _fixes_reward(self, side: Array) -> bool:
-        """Whether each action and step has one reward on that side, though the other side suggests many exceptions."""
+        """Whether each action and step has nearly one reward on that side, though the other has many exceptions."""
         cells = np.unique(self.actions * (LAST_STEP + 1) + np.minimum(self._steps, LAST_STEP), return_inverse=True)[1]
-        fixed = np.full(cells.max() + 1, np.nan)
-        fixed[cells[side]] = self.rewards[side]
-        if (differs := self.rewards != fixed[cells])[side].any():
+        with np.errstate(invalid="ignore"):
+            fixed = np.bincount(cells, self.rewards * side) / np.bincount(cells, side)
+        gaps = np.abs(self.rewards - fixed[cells])
+        if (differs := ~(gaps <= LEFT_OVER * np.sqrt(np.square(np.nan_to_num(gaps[~side])).mean())))[side].any():
             return False
         rates = np.bincount(cells, differs & ~side) / np.maximum(np.bincount(cells, ~side), 1)
         return bool(min(rates[cells[side]].sum(), (differs & np.isfinite(fixed[cells])).sum()) >= FEWEST_ROWS)
+
+    def _pair(self, numbers: Mapping[str, Array]) -> tuple[str, str] | None:
+        """Two columns whose difference, ratio or product all but fixes the reward of the commonest action."""
+        rows = np.flatnonzero(self.actions == np.bincount(self.actions).argmax())
+        rewards = ranks(self.rewards[rows := np.random.default_rng(0).permutation(rows)[:PAIRED_ROWS]])
+        names = [name for name, x in numbers.items() if len(np.unique(x[rows])) > FEWEST_EVENTS][:MOST_SUMMED]
+        if len(names) < 2 or len(rows) - np.unique(rewards, return_counts=True)[1].max() < 2 * FEWEST_ROWS:
+            return None
+        matrix = np.stack([numbers[name][rows] for name in names])
+        closeness = np.abs([np.cov(ranks(column), rewards)[0, 1] for column in matrix])
+        for place in np.argsort(-closeness)[:PAIRED_COLUMNS]:
+            with np.errstate(all="ignore"):
+                joint = np.stack([matrix - matrix[place], matrix / matrix[place], matrix * matrix[place]])
+            # In the order of what fixes them, neighbouring rewards are alike.
+            left = np.square(np.diff(rewards[joint.argsort(2)])).mean(2).min(0) / 2
+            left[place] = np.inf
+            if left.min() < PAIR_LEFT_OVER * rewards.var():
+                return names[place], names[left.argmin()]
+        return None
 
     def _summands(self, numbers: Mapping[str, Array]) -> list[str]:
         """The columns without which the reward is no longer an exact sum, as a balance before and after it are."""
@@ -235,3 +262,16 @@ def _needed(matrix: Array, rewards: Array, actions: Array) -> Array:
     if not np.square(y - x @ weights).sum() < ROUNDING * total or total < 1e-12 * (rewards @ rewards):
         return np.empty(0, np.int64)
     return np.flatnonzero(np.square(weights) > 10 * ROUNDING * total)
+
+
+def last_labels(cells: Cells, last: Array, clock: Array | None) -> list[str]:
+    """Of a status with a few values, those that occur on ``last`` rows alone, and not just at one time."""
+    if cells.values.ndim > 1 or cells.kind == "time" or len(np.unique(cells.values[:1_000])) > FEWEST_EVENTS:
+        return []
+    if not 0 < len(going := np.unique(cells.values[~last])) <= (2 if cells.words is None else FEWEST_EVENTS):
+        return []
+    rows = np.flatnonzero(last)[~np.isin(cells.values[last], going) & ~cells.empty_rows[last]]
+    if len(rows) < FEWEST_ROWS or last.mean() ** len(rows) > 1e-6 or (clock is not None and not np.ptp(clock[rows])):
+        return []
+    words = [x for x in np.unique(cells.take(rows).text()) if x]
+    return [x if cells.words is None else repr(x) for x in words] if len(words) <= FEWEST_EVENTS else []

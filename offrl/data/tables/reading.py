@@ -20,7 +20,7 @@ from offrl.data.tables.guesses import check_stops, with_guesses
 from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
 from offrl.data.tables.leaks import Sample
 from offrl.data.tables.roles import NO_FEATURES, Roles, clock_of, named_roles, require_decisions
-from offrl.data.tables.rows import check_copies, check_options, copies
+from offrl.data.tables.rows import check_copies, check_options, repeated_decisions
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 from offrl.names import (
@@ -138,12 +138,14 @@ def _dropped(table: Table, roles: Roles, options: ReadOptions, before: Precedent
     """The rows that repeat an earlier one, if they are to be left out."""
     if not before.same:
         check_options(table, roles)
+    if options.duplicates == "keep" or (before.same and not options.duplicates):
+        return None
+    firsts = repeated_decisions(table, roles, one_step=bool(options.one_step))
     if options.duplicates == "drop":
-        if (dropped := copies(table) != np.arange(len(table))).any():
-            warnings.append(f"{dropped.sum():,} rows repeat another in every column, and are left out.")
+        if (dropped := firsts != np.arange(len(table))).any():
+            warnings.append(f"{dropped.sum():,} rows repeat another, and are left out.")
         return np.asarray(dropped)
-    if not (options.duplicates or before.same):
-        check_copies(table, roles, copies(table))
+    check_copies(table, roles, firsts)
     return None
 
 

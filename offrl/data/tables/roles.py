@@ -67,6 +67,8 @@ def named_roles(table: Table, field: Mapping[str, str]) -> Roles:
     vague = ("t", "steps") if field.get("time") else ("steps",) * ("observation" not in columns)
     if "step" not in field and plain(columns.get("step", [""])[0]) in vague:
         del columns["step"]  # Such as a temperature, or the steps that were walked.
+    if "env" not in field and "env" in columns and _is_text(table.columns[columns["env"][0]]) and not usual:
+        del columns["env"]  # Such as web or android.
     if "observation" not in columns and "next_observation" not in field:
         columns.pop("next_observation", None)
     columns |= {"observation": []} if blank else {}

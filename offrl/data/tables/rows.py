@@ -1,5 +1,7 @@
 """Rows that are not decisions of their own: copies of another, and options that were not chosen."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from offrl.cells import Array, Cells
@@ -11,10 +13,10 @@ from offrl.errors import DatasetError, Question
 _DISTINCT_ROWS = 100  # With fewer and no id, a small world may well repeat every one.
 
 
-def copies(table: Table) -> Array:
-    """For each row, the first that is the same in every column."""
+def copies(table: Table, names: Iterable[str] | None = None) -> Array:
+    """For each row, the first that is the same in those columns, or in all."""
     firsts = np.arange(len(table))
-    columns = [x for cells in table.columns.values() for x in cells.values.reshape(len(table), -1).T]
+    columns = [x for name in names or table.columns for x in table.columns[name].values.reshape(len(table), -1).T]
     # Hashing is far quicker than comparing, and leaves few rows to compare.
     rows, hashes = firsts.copy(), np.zeros(len(table), np.uint64)
     for start in range(0, len(columns), 4):
@@ -30,6 +32,24 @@ def copies(table: Table) -> Array:
     return firsts
 
 
+def repeated_decisions(table: Table, roles: Roles, *, one_step: bool) -> Array:
+    """As ``copies``. But if rows that share an id always share their action and reward, they are copies too.
+
+    A join leaves such rows, with a tag or a time of loading that differs.
+    """
+    own, decision = np.arange(len(table)), [*roles.columns["action"], *roles.columns["reward"]]
+    distinct = False
+    for key in (key for key in _keys(table, roles) if one_step or len(key) > len(roles.columns.get("episode", key))):
+        if ((named := copies(table, key)) == own).all():
+            distinct = True
+            continue
+        paid, firsts = codes_of([table.columns[x] for x in roles.columns["reward"]]), copies(table, key + decision)
+        telling = (named != own) & (paid != np.bincount(paid.ravel()).argmax()).reshape(len(table), -1).any(1)
+        if telling.sum() >= FEWEST_ROWS and (firsts == named)[telling].mean() > 0.98:
+            return firsts
+    return own if distinct else copies(table)
+
+
 def check_copies(table: Table, roles: Roles, firsts: Array) -> None:
     """Ask about copies where something, such as an id, tells all the other rows apart. Else they may be chance."""
     own = firsts == np.arange(len(firsts))
@@ -42,7 +62,7 @@ def check_copies(table: Table, roles: Roles, firsts: Array) -> None:
         if 10 * (own.sum() - len(np.unique(codes[own]))) < copied:
             row = int((~own).argmax())
             raise Question(
-                f"Are repeated rows decisions of their own? {(~own).sum():,} rows repeat another in every column, even "
+                f"Are repeated rows decisions of their own? {(~own).sum():,} rows repeat the decision of another, even "
                 f"in {','.join(key)}, as after a join; the first is row {row:,}, a copy of row {firsts[row]:,}. Copies "
                 "would make the evidence seem stronger than it is. Give --duplicates drop to count each once, or "
                 "--duplicates keep."
