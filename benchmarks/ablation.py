@@ -14,9 +14,9 @@ from harness import RESULTS, record
 from problems import HALVES
 from verdicts import candidates_for, case, kept, row, summary, text
 
-from offrl.evaluation.offline import Judge, assess
+from offrl.ope import Estimator, assess
 
-HOME = "offrl.evaluation.offline"
+HOME = "offrl.ope"
 # These change only what is made of the solve, so they share it.
 HEARING = {
     "as it is": {},
@@ -75,10 +75,10 @@ def remembered(function, key):
 
 def varied(problem, number):
     data, rows = problem.log(f"judged {number}", **case(number)[0]), []
-    both, shared = candidates_for(problem, number, data), Judge(data, gamma=problem.world.gamma)
+    both, shared = candidates_for(problem, number, data), Estimator(data, gamma=problem.world.gamma)
     both = {role: replace(x, choose=remembered(x.choose, lambda points: points)) for role, x in both.items()}
-    if witness := shared.witness:
-        vars(witness)["testify"] = remembered(witness.testify, lambda chances, *_: chances.tobytes())
+    if model_based := shared.model_based:
+        vars(model_based)["testify"] = remembered(model_based.simulate, lambda chances, *_: chances.tobytes())
     shared.weigh = remembered(shared.weigh, lambda x, correcting: (x.tobytes(), correcting, name in SOLVING and name))
     for name, changes in VARIANTS.items():
         with ExitStack() as stack:
@@ -87,9 +87,9 @@ def varied(problem, number):
                     patch(f"{HOME}.{target}", property(lambda _, x=value: x) if "Judge." in target else value)
                 )
             vars(shared).pop("on_policy", None)
-            judge = Judge(data, gamma=problem.world.gamma) if name in LEARNING else shared
+            estimator = Estimator(data, gamma=problem.world.gamma) if name in LEARNING else shared
             for role, candidate in both.items():
-                found = assess(judge, candidate, tails=name.startswith(("as it is", "tails"))).to_json()
+                found = assess(estimator, candidate, tails=name.startswith(("as it is", "tails"))).to_json()
                 rows.append(row(problem, number, role, found, 0) | {"variant": name})
     return rows
 

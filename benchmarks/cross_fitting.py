@@ -20,8 +20,8 @@ from harness import RESULTS, record, table
 from problems import CACHE, LANDERS, Problem
 
 import offrl
-from offrl.evaluation.offline import Judge, assess
-from offrl.evaluation.offline.candidates import trained
+from offrl.ope import Estimator, assess
+from offrl.ope.candidates import trained
 
 FIELDS = {
     "episode": "customer_id",
@@ -71,11 +71,11 @@ def lunarlander(_, logs):
     policies, logger = {role: problem.run(role) for role in LANDERS}, problem.logger_truth(thin=False)["value"]
     truths = {role: problem.measure(problem.acting(policy))["value"] - logger for role, policy in policies.items()}
     for seed in range(logs):
-        judge = Judge(problem.log(f"unseen {seed}"), gamma=problem.world.gamma)
+        estimator = Estimator(problem.log(f"unseen {seed}"), gamma=problem.world.gamma)
         for role, policy in policies.items():
-            found = assess(judge, trained(policy), tails=False).to_json() | {"overlap": 0}
-            alone = judge.weigh(trained(policy).choose(judge.points).chances).value(judge.rewards)
-            low, high = (alone - judge.baseline(judge.rewards)).interval()
+            found = assess(estimator, trained(policy), tails=False).to_json() | {"overlap": 0}
+            alone = estimator.weigh(trained(policy).choose(estimator.log).chances).value(estimator.rewards)
+            low, high = (alone - estimator.baseline(estimator.rewards)).interval()
             solve = {"solve_low": round(low, 1), "solve_holds": bool(low <= truths[role] <= high)}
             yield row(f"{role} {seed}", found, truths[role]) | solve
 

@@ -18,8 +18,8 @@ from harness import RESULTS, record, table
 from problems import CACHE, Problem
 
 import offrl
-from offrl.evaluation.breakdown import Questions, break_down
 from offrl.evaluation.evidence import Request, examine
+from offrl.ope.breakdown import Questions, break_down
 
 CUSTOMERS = 200_000  # Simulated for the truth.
 FIRST_SEED = 1_000  # Exports with lower seeds were looked at while the method was chosen.
@@ -29,8 +29,8 @@ OUTCOMES = ("churned", "discount_cost")
 def judged(policy, log, truths):
     """A row for each interval. ``truths`` are the policy's simulated customers, and the logger's."""
     (logged,) = Request(data=log).episodes_for([policy])
-    judge, estimate, by_plan = examine(logged, Questions(OUTCOMES, "plan"), policy.gamma, 0)
-    by_country = break_down(judge, logged.candidate, estimate, Questions(by="country"))
+    estimator, estimate, by_plan = examine(logged, Questions(OUTCOMES, "plan"), policy.gamma, 0)
+    by_country = break_down(estimator, logged.candidate, estimate, Questions(by="country"))
     cases = [("whole", "revenue", estimate, [x.revenue for x in truths])]
     cases += [(f"--outcome {name}", name, x, [each[name] for each in truths]) for name, x in by_plan.outcomes.items()]
     for parts in (by_plan, by_country):

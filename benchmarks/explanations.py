@@ -98,7 +98,7 @@ def subscriptions(folder, logs):
     return map(row, range(logs))
 
 
-def flattery(folder, logs):
+def selection_bias(folder, logs):
     def row(problem, seed):
         data, gamma = problem.log(f"explained {seed}", size=0.3), problem.world.gamma
         options = {"gamma": gamma, "steps": 400, "hidden": (64,), "lr": 0.01, "folds": 4, "behavior_weight": 0}
@@ -123,7 +123,7 @@ def flattery(folder, logs):
 
 
 def main():
-    parts = {part.__name__: part for part in (subscriptions, flattery)}
+    parts = {part.__name__: part for part in (subscriptions, selection_bias)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=list(parts))
     parser.add_argument("--logs", type=int, default=1)

@@ -16,7 +16,7 @@ from harness import RESULTS, bars, interleave, record, table
 from torch import Tensor
 
 from offrl import losses
-from offrl.kernels import reference
+from offrl.runtime.kernels import reference
 
 ACTIONS, KAPPA = 18, 0.5
 GRID = {"cpu": ((32, 256), (32, 64, 200)), "cuda": ((32, 256, 4096), (32, 200))}

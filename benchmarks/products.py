@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offrl.kernels import library
+from offrl.runtime.kernels import library
 
 
 class Products(TorchDispatchMode):

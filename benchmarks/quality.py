@@ -27,9 +27,9 @@ from tasks import HALVES, task
 import offrl
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
+from offrl.training.architecture import plan_rule
 from offrl.training.defaults import is_dear
-from offrl.training.planning import plan_rule
-from offrl.tuning.candidates import cautions, cloning, ways_to_learn
+from offrl.training.search.candidates import behavior_weights, cloning, ways_to_learn
 
 PATH = RESULTS / "quality.json"
 
@@ -80,7 +80,7 @@ def candidates(data, gamma, seed):
     planned = replace(planned, config=replace(planned.config, given={}))
     for settings in filter(None, [*ways_to_learn(planned, data), cloning(planned, data)]):
         policy = trained(data, gamma=gamma, seed=seed, **settings)
-        for weight in cautions(planned, settings):
+        for weight in behavior_weights(planned, settings):
             yield acting(Readout(policy.readout.network, plan_rule(replace(policy.run.plan, behavior_weight=weight))))
 
 

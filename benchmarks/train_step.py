@@ -21,15 +21,15 @@ from products import Products
 from workloads import WORKLOADS, clock
 
 import offrl
+from offrl.config.config import Config
 from offrl.replay.transitions import Transitions
-from offrl.training import hardware
-from offrl.training.config import Config
-from offrl.training.crew import assembled
+from offrl.runtime import hardware
+from offrl.runtime.pool import assembled
+from offrl.runtime.processes import ProcessGroup
+from offrl.runtime.step import Step
+from offrl.training.architecture import plan_network
 from offrl.training.defaults import decide
 from offrl.training.learner import Learner
-from offrl.training.planning import plan_network
-from offrl.training.step import Step
-from offrl.training.world import World
 
 HERE = Path(__file__).parent
 MEMBERS = 16
@@ -54,7 +54,7 @@ class Bench:
 
     def __init__(self, name: str, device: torch.device, clock: str = "wall") -> None:
         self.clock = clock
-        self.name, self.workload, self.world = name, WORKLOADS[name], World(device)
+        self.name, self.workload, self.world = name, WORKLOADS[name], ProcessGroup(device)
         self.data = offrl.Dataset.from_arrays(**self.workload.log())
         self.transitions = Transitions(self.data.store, gamma=0.99, window=self.workload.window)
 

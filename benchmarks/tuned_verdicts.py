@@ -26,8 +26,8 @@ from verdicts import case, row, summary, text
 from worlds import Placebo
 
 import offrl
-from offrl.evaluation.offline import Judge, assess
-from offrl.evaluation.offline.candidates import trained
+from offrl.ope import Estimator, assess
+from offrl.ope.candidates import trained
 
 REPORTING, PLACEBOS, IMAGES = list(HALVES["reporting"]), ["deadline", "clicks", "sepsis", "forage"], ["catch", "forage"]
 OTHERS = ["swing", "acrobot", "subscriptions", "stock", "ridge"]
@@ -62,7 +62,7 @@ def own(problem, number):
 def fresh(problem, number):
     (policy, truth), data = learnt(problem, 0), problem.log(f"unseen {number}", **case(number)[0])
     began = time.process_time()
-    found = assess(Judge(data, gamma=problem.world.gamma), trained(policy)).to_json()
+    found = assess(Estimator(data, gamma=problem.world.gamma), trained(policy)).to_json()
     return row(problem, number, "tuned", found, time.process_time() - began, truth)
 
 

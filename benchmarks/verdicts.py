@@ -45,7 +45,7 @@ def row(problem, number, role, found, seconds, truth=None):
 
 
 def candidates_for(problem, number, data):
-    from offrl.evaluation.offline import candidates
+    from offrl.ope import candidates
 
     _, learnt, rule = case(number)
     chances = problem.policy(rule)(data.store.observations[()]).astype(np.float32)
@@ -56,17 +56,17 @@ def candidates_for(problem, number, data):
 
 
 def judged(problem, number):
-    from offrl.evaluation.offline import Judge, assess
+    from offrl.ope import Estimator, assess
 
     data, began = problem.log(f"unseen {number}", **case(number)[0]), time.process_time()
-    judge = Judge(data, gamma=problem.world.gamma)
-    found = {role: assess(judge, each).to_json() for role, each in candidates_for(problem, number, data).items()}
+    estimator = Estimator(data, gamma=problem.world.gamma)
+    found = {role: assess(estimator, each).to_json() for role, each in candidates_for(problem, number, data).items()}
     return [row(problem, number, role, each, (time.process_time() - began) / 2) for role, each in found.items()]
 
 
 def judged_by_the_release(problem, number, *, share=1.0):
     """Its bare `offrl eval` had a tenth of the log to go on."""
-    from offrl.evaluation.offline import estimate
+    from offrl.ope import estimate
 
     kind, learnt, _ = case(number)
     data, began = problem.log(f"unseen {number}", **kind), time.process_time()

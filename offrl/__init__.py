@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from offrl.data.dataset import Dataset
     from offrl.data.loading import load_dataset
     from offrl.evaluation.evidence import evaluate
-    from offrl.evaluation.explaining import explain
-    from offrl.fitting.sweep import sweep
-    from offrl.fitting.train import train
+    from offrl.explanations import explain
     from offrl.policy.actor import Actor
     from offrl.policy.policy import Policy
+    from offrl.runs.opening import load_policy
     from offrl.serving.export import export
-    from offrl.training.runs.opening import load_policy
+    from offrl.training.sweep import sweep
+    from offrl.training.train import train
 
 __version__ = "0.1.0"
 
@@ -42,12 +42,12 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Policy": "policy.policy",
     "evaluate": "evaluation.evidence",
-    "explain": "evaluation.explaining",
+    "explain": "explanations",
     "export": "serving.export",
     "load_dataset": "data.loading",
-    "load_policy": "training.runs.opening",
-    "sweep": "fitting.sweep",
-    "train": "fitting.train",
+    "load_policy": "runs.opening",
+    "sweep": "training.sweep",
+    "train": "training.train",
 }
 
 

@@ -17,10 +17,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def hasty_judge(monkeypatch):
+def hasty_estimator(monkeypatch):
     """For tests that check that an estimate is made, and not how good it is."""
-    from offrl.evaluation.offline.networks import Perceptron  # Here, so that other tests start sooner.
+    from offrl.ope.networks import Perceptron  # Here, so that other tests start sooner.
 
     fit = Perceptron.fit
     monkeypatch.setattr(Perceptron, "fit", lambda self, x, loss, groups, _, rng: fit(self, x, loss, groups, 50, rng))
-    monkeypatch.setattr("offrl.evaluation.offline.witness.WALKS", 16)
+    monkeypatch.setattr("offrl.ope.model_based.WALKS", 16)

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 import offrl
+from offrl.config.config import Config
 from offrl.replay.transitions import Transitions
-from offrl.training.config import Config
+from offrl.runtime.processes import ProcessGroup
+from offrl.runtime.step import Step
+from offrl.training.architecture import plan_network
 from offrl.training.defaults import decide
 from offrl.training.learner import Learner
-from offrl.training.planning import plan_network
-from offrl.training.step import Step
-from offrl.training.world import World
 
 TINY = {"hidden": (16,), "batch_size": 16, "device": "cpu", "folds": 0}
 
@@ -39,7 +39,7 @@ def bandit(actions, rewards):
 
 
 def learner(data, device="cpu", encoder=None, episodes=None, **options):
-    world = World(torch.device(device))
+    world = ProcessGroup(torch.device(device))
     if encoder is not None:
         options["encoder"] = encoder if isinstance(encoder, str) else "custom"
     plan = decide(Config.of({**TINY, "steps": 100, "compile": False, **options}), data, world)
@@ -51,7 +51,7 @@ def learner(data, device="cpu", encoder=None, episodes=None, **options):
 def step_of(data, *learners, capture=True):
     plan = learners[0].plan
     transitions = Transitions(data.store, gamma=plan.gamma, n_step=plan.n_step, window=plan.window)
-    return Step(learners, transitions, World(learners[0].totals.device), capture=capture)
+    return Step(learners, transitions, ProcessGroup(learners[0].totals.device), capture=capture)
 
 
 def single_step(data, device="cpu", **options):
@@ -78,7 +78,7 @@ def unlike_learners(data, device="cpu", **options):
 # Between them, every head, encoder and option that changes what the step computes.
 VARIANTS = {
     "default": ({}, {}),
-    "guided, with a lasso and masks": ({"masks": True}, {"lapse": 0.2, "lasso": 0.01}),
+    "a planning head, with a lasso and masks": ({"masks": True}, {"lapse": 0.2, "lasso": 0.01}),
     "dqn with cql and masks": ({"masks": True}, {"algo": "dqn", "cql_weight": 1.0}),
     "iqn with risk": ({}, {"algo": "iqn", "risk": "cvar:0.3", "n_step": 3}),
     "c51 with risk and a gru": ({}, {"algo": "c51", "risk": "cvar:0.5", "window": 3, "encoder": "gru"}),

@@ -9,7 +9,7 @@ from offrl_cli.main import main
 
 # Forked from a server that has only done the imports. The test process has threads, which a fork would not survive.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["offrl.fitting.train", "offrl.evaluation.scoring"])
+CONTEXT.set_forkserver_preload(["offrl.training.train", "offrl.training.scorers"])
 
 
 def _run(arguments, folder, environment, output):

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 import offrl
-from offrl.fitting import enrolling
-from offrl.training import defaults
-from offrl.training.config import Config, flag
-from offrl.training.plan import OPTIONS
+from offrl.config.config import Config, flag
+from offrl.config.options import OPTIONS
+from offrl.training import defaults, preparation
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -17,10 +16,10 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"
 
 # The guides have tests of their own.
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks and not name.startswith("guide")])
-def test_the_python_examples_run(page, tmp_path, monkeypatch, hasty_judge):
+def test_the_python_examples_run(page, tmp_path, monkeypatch, hasty_estimator):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        enrolling, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)
+        preparation, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)
     )
     shutil.copytree(ROOT / "datasets", "datasets")
     offrl.train("datasets/cartpole.h5", "runs/cartpole")

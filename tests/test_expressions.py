@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from offrl import ConfigError, DatasetError
-from offrl.cells import Cells
-from offrl.expressions import Expression, expressions_in
+from offrl.data.cells import Cells
+from offrl.data.expressions import Expression, expressions_in
 
 FRAME = pd.DataFrame(
     {

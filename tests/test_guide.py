@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
-def follow(tmp_path, monkeypatch, hasty_judge):
+def follow(tmp_path, monkeypatch, hasty_estimator):
     """Run a guide's blocks at a small size, and give the names that its Python leaves and what its commands said."""
     shutil.copytree(ROOT / "datasets", tmp_path / "datasets")
     monkeypatch.chdir(tmp_path)

@@ -8,8 +8,8 @@ from offrl_cli.options import playing_options, unfinished_option
 from offrl_cli.output import emit, json_option, warn
 
 if TYPE_CHECKING:
-    from offrl.evaluation.online.environments import Environment
-    from offrl.evaluation.online.rollouts import Schedule
+    from offrl.online.environments import Environment
+    from offrl.online.rollouts import Schedule
 
 
 @click.command("collect")
@@ -34,9 +34,9 @@ def command(
     if policy is None and epsilon not in (None, 1):
         raise click.UsageError("--epsilon needs --policy. Without one, every action is random.")
     from offrl.data.writing import write_dataset
-    from offrl.evaluation.online.collecting import collect
     from offrl.files import check_output
-    from offrl.training.runs.opening import open_trained
+    from offrl.online.collection import collect
+    from offrl.runs.opening import open_trained
 
     run = None if policy is None else open_trained(policy, unfinished=unfinished)
     path = check_output(out, run.files if run else ())

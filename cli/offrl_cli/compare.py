@@ -26,7 +26,7 @@ def command(paths: tuple[str, ...], request: "Request", risk: str | None, unfini
     --policy-column is ranked beside them.
     """
     from offrl.evaluation.comparison import compare
-    from offrl.training.runs.opening import open_runs
+    from offrl.runs.opening import open_runs
 
     if len(runs := open_runs(paths, unfinished=unfinished)) + len(request.columns) < 2:
         raise click.UsageError("Name two runs or more. Each --policy-column counts as one.")

@@ -40,10 +40,10 @@ def command(
     """
     if request.columns and (path or risk or len(request.columns) > 1):
         raise click.UsageError("Give one run or one --policy-column. `offrl compare` takes several.")
-    from offrl.evaluation.evidence import Examined, judge
-    from offrl.training.runs.opening import open_trained
+    from offrl.evaluation.evidence import Examined, evaluation_of
+    from offrl.runs.opening import open_trained
 
-    result, facts = judge(
+    result, facts = evaluation_of(
         None if request.columns else open_trained(path, unfinished=unfinished).policy(risk=risk), request
     )
     title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"

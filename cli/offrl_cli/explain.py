@@ -40,9 +40,9 @@ def command(
     short rules that come near the policy, with their own estimated gain. RUN is as for `offrl eval`.
     """
     from offrl.evaluation.evidence import Request
-    from offrl.evaluation.explaining.explaining import RULES, explained
-    from offrl.evaluation.online.rollouts import Schedule
-    from offrl.training.runs.opening import open_trained
+    from offrl.explanations.explanation import RULES, explained
+    from offrl.online.rollouts import Schedule
+    from offrl.runs.opening import open_trained
 
     request = Request(data=dataset or None, reading=reading, schedule=Schedule(seed=seed), gamma=gamma)
     text, facts = explained(open_trained(path, unfinished=unfinished).policy(risk=risk), request, rules or RULES)

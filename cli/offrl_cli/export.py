@@ -18,8 +18,8 @@ def command(path: str | None, out: str, risk: str | None, unfinished: bool, as_j
     RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last.
     """
     from offrl.files import check_output
+    from offrl.runs.opening import open_trained
     from offrl.serving.export import export
-    from offrl.training.runs.opening import open_trained
 
     run = open_trained(path, unfinished=unfinished)
     result = export(run.policy(risk=risk), check_output(out, run.files))

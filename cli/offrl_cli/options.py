@@ -52,8 +52,8 @@ def playing_options(function: Command) -> Command:
         given = {name: value for name in _PLAYING if (value := kwargs.pop(name)) is not None}
         if {"env", "env_factory"} <= given.keys():
             raise click.UsageError("Give either --env or --env-factory, not both.")
-        from offrl.evaluation.online.environments import given_environment
-        from offrl.evaluation.online.rollouts import Schedule
+        from offrl.online.environments import given_environment
+        from offrl.online.rollouts import Schedule
 
         environment = given_environment(given.pop("env", None), given.pop("env_factory", None))
         function(*args, environment=environment, schedule=Schedule(**given), **kwargs)
@@ -75,8 +75,8 @@ def evidence_options(function: Command) -> Command:
     @reading_options
     @wraps(function)
     def command(*args: Any, dataset: tuple[str, ...], **kwargs: Any) -> None:
-        from offrl.evaluation.breakdown import Questions
         from offrl.evaluation.evidence import Request
+        from offrl.ope.breakdown import Questions
 
         given = {name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading", "gamma")}
         given["columns"] = kwargs.pop("policy_column", ())

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from offrl.evaluation.printing import printable
+from offrl.printing import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 

@@ -47,8 +47,8 @@ def command(
         raise click.UsageError("--seed changes nothing without --explore. Give both, or neither.")
     from offrl.data.loading import find_files
     from offrl.files import check_output
+    from offrl.runs.opening import open_trained
     from offrl.serving.predict import check_format, read_rows, write_predictions
-    from offrl.training.runs.opening import open_trained
 
     run = open_trained(path, unfinished=unfinished)
     target = check_output(out, [*run.files, *find_files(dataset)])

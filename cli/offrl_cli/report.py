@@ -27,12 +27,12 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, un
     """
     from offrl.data.loading import find_files
     from offrl.errors import require
-    from offrl.evaluation.report.findings import gather
     from offrl.files import check_output
-    from offrl.training.runs.opening import open_trained
+    from offrl.reports.findings import gather
+    from offrl.runs.opening import open_trained
 
     require("matplotlib", extra="report", purpose="A report")
-    from offrl.evaluation.report.page import write_report
+    from offrl.reports.page import write_report
 
     run = open_trained(path, unfinished=unfinished)
     target = check_output(out, [*run.files, *(find_files(request.data) if isinstance(request.data, tuple) else ())])

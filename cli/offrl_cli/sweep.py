@@ -37,8 +37,8 @@ def command(
     varied = dict(text.partition("=")[::2] for text in vary)
     if len(varied) < len(vary) or not all(varied.values()):
         raise click.UsageError("Give each --vary as NAME=A,B, and each name once, such as --vary lr=0.001,0.003.")
-    from offrl.evaluation.scoring import scorer
-    from offrl.fitting.sweep import fit_all
+    from offrl.training.scorers import scorer
+    from offrl.training.sweep import fit_all
 
     done = fit_all(
         given, config, scorer(*environment), seeds=",".join(seeds) if seeds else None, vary=varied, keep=keep

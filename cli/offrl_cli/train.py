@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from offrl.training.config import flag, shown
-from offrl.training.plan import OPTIONS, Text
+from offrl.config.config import flag, shown
+from offrl.config.options import OPTIONS, Text
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -68,8 +68,8 @@ def command(
     given: dict[str, Any], config: str | None, environment: tuple[str | None, str | None], as_json: bool
 ) -> None:
     """Validate a log, train a policy on it, and write a run folder."""
-    from offrl.evaluation.scoring import scorer
-    from offrl.fitting.train import fit
+    from offrl.training.scorers import scorer
+    from offrl.training.train import fit
 
     outcome = fit(given, config, scorer(*environment))
     if not outcome.leads:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from offrl.data.cells import Array
 from offrl.data.columns import MEMORY_BYTES, Column
 from offrl.errors import DatasetError, OffrlError
 from offrl.files import atomic_path
-from offrl.schema import Array
 
 _VERSION = 1
 

@@ -10,11 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
+from offrl.data.cells import Array
 from offrl.data.infer.assembly import Contents
-from offrl.data.log import Flags, Indices
-from offrl.data.store import Store
+from offrl.data.store import Flags, Indices, Store
 from offrl.data.tables.association import associated, centred
-from offrl.schema import Array
 
 SLIGHT = 0.01  # A share of the episodes.
 CHI_SQUARE = 20  # By which two groups of steps must differ in how often they are lost, to be told apart.

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from offrl.data.cells import Array
+from offrl.data.names import listing, plain
+from offrl.data.schema import Feature, Leaf, Stored, align, feature_order
 from offrl.errors import DatasetError
-from offrl.names import listing, plain
-from offrl.schema import Array, Feature, Leaf, Stored, align, feature_order
 
 BLOCK_BYTES = 2**25
 MEMORY_BYTES = 2**29  # Observations above this in all are mapped, however much memory is free.

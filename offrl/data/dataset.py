@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from offrl.cells import Cells
+from offrl.data.cells import Array, Cells
 from offrl.data.censoring import Censoring, has_deadline
 from offrl.data.episodes.steps import cut_episodes
 from offrl.data.infer.assembly import Contents, assemble
 from offrl.data.layouts.arrays import read_arrays
-from offrl.data.log import Indices
 from offrl.data.lookup import Lookup
+from offrl.data.names import listing
 from offrl.data.options import ReadOptions
-from offrl.data.store import Store, spread
+from offrl.data.schema import Key, Schema, Stored, align
+from offrl.data.store import Indices, Store, spread
 from offrl.errors import DatasetError
-from offrl.names import listing
-from offrl.schema import Array, Key, Schema, Stored, align
 
 if TYPE_CHECKING:  # torch takes longer to import than most files take to read.
     from tensordict import TensorDict

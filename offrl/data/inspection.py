@@ -8,7 +8,7 @@ from typing import Any
 from offrl.data.dataset import Dataset
 from offrl.data.layouts.extras import array_names, starred
 from offrl.data.log import Use
-from offrl.names import join_names
+from offrl.data.names import join_names
 
 
 def roles(data: Dataset) -> dict[str, Any]:

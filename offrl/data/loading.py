@@ -26,15 +26,15 @@ from offrl.data.layouts.frames import lone_table
 from offrl.data.layouts.recognition import read_log
 from offrl.data.log import Log
 from offrl.data.lookup import Lookup, Part
+from offrl.data.names import join_names, natural, plain
 from offrl.data.options import ReadOptions
+from offrl.data.schema import Leaf, Schema
 from offrl.data.tables.columnar import parts_of, refuse_versioned
 from offrl.data.tables.files import TABLE_SUFFIXES, read_table
 from offrl.data.tables.joining import joined
 from offrl.data.tables.reading import Precedent, table_log
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
-from offrl.names import join_names, natural, plain
-from offrl.schema import Leaf, Schema
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Source = Paths | Any  # Or a data frame, whose libraries are optional.

@@ -9,18 +9,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from offrl.actions import Labels
-from offrl.cells import Cells
+from offrl.data.actions import Labels
+from offrl.data.cells import Array, Cells
 from offrl.data.columns import Column, as_text
+from offrl.data.expressions import Expression
 from offrl.data.limits import MAX_MAGNITUDE
+from offrl.data.schema import Feature, Key
+from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError
-from offrl.expressions import Expression
-from offrl.schema import Array, Feature, Key
 
-Flags = NDArray[np.bool_]
-Indices = NDArray[np.int64]
 Fields = dict[Key, Column]
 """Each key is a role, followed for observations by the path to a leaf."""
 

@@ -16,15 +16,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.cells import Array, Cells, folded
+from offrl.data.cells import Array, Cells, folded
+from offrl.data.expressions import Expression, suggestion
 from offrl.data.infer.assembly import Contents
 from offrl.data.limits import MAX_MAGNITUDE
-from offrl.data.log import Extras, Indices
-from offrl.data.store import Store
+from offrl.data.log import Extras
+from offrl.data.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, listing, plain
+from offrl.data.schema import Feature, Leaf
+from offrl.data.store import Indices, Store
 from offrl.errors import ConfigError, DatasetError
-from offrl.expressions import Expression, suggestion
-from offrl.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, listing, plain
-from offrl.schema import Feature, Leaf
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from offrl.data.limits import MAX_ACTIONS, MAX_ROWS
+from offrl.data.names import ROLES, join_names, role_of, split_names
 from offrl.errors import ConfigError
-from offrl.names import ROLES, join_names, role_of, split_names
 
 _ONE_STEP = (None, 1, "terminated", "step", "same_step")  # The values that agree with it.
 

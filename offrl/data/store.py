@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.schema import Key
+from offrl.data.schema import Key
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Matrix = NDArray[np.float32]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -20,34 +25,34 @@ class Store:
 
     observations: dict[Key, NDArray[Any]]  # [R, ...], C order, native bytes; may be memory-mapped.
     action_masks: NDArray[np.bool_] | None  # [R, A], true where allowed; all true where not logged.
-    actions: NDArray[np.int64]  # [N], numbered from 0.
+    actions: Indices  # [N], numbered from 0.
     rewards: NDArray[np.float32]  # [N]
     terminated: NDArray[np.bool_]  # [N], true only on an episode's last transition.
     action_probs: NDArray[np.float32] | None  # [N]
-    offsets: NDArray[np.int64]  # [E + 1]
-    first_rows: NDArray[np.int64]  # [E]
+    offsets: Indices  # [E + 1]
+    first_rows: Indices  # [E]
 
     @property
-    def lengths(self) -> NDArray[np.int64]:
+    def lengths(self) -> Indices:
         """``[E]`` transitions in each episode."""
         return np.diff(self.offsets)
 
     @property
-    def episodes(self) -> NDArray[np.int64]:
+    def episodes(self) -> Indices:
         """``[N]`` each transition's episode."""
         return np.repeat(np.arange(len(self.first_rows)), self.lengths)
 
     @property
-    def steps(self) -> NDArray[np.int64]:
+    def steps(self) -> Indices:
         """``[N]`` each transition's place in its episode."""
         return np.arange(len(self.actions)) - np.repeat(self.offsets[:-1], self.lengths)
 
     @property
-    def rows(self) -> NDArray[np.int64]:
+    def rows(self) -> Indices:
         """``[N]`` the row of each transition's observation."""
         return spread(self.first_rows, self.lengths)
 
-    def take(self, episodes: NDArray[np.int64], lengths: NDArray[np.int64]) -> "Store":
+    def take(self, episodes: Indices, lengths: Indices) -> "Store":
         """The first ``lengths`` steps of those episodes, over the same observations and masks."""
         index = spread(self.offsets[episodes], lengths)
         return replace(
@@ -61,7 +66,7 @@ class Store:
         )
 
 
-def spread(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def spread(starts: Indices, lengths: Indices) -> Indices:
     """The ranges with those starts and lengths, end to end."""
-    shifts: NDArray[np.int64] = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    shifts: Indices = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     return np.arange(len(shifts)) + shifts

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from offrl.data.cells import Array
 from offrl.data.dataset import Dataset
-from offrl.schema import CONSTANT, Array, Feature
+from offrl.data.schema import CONSTANT, Feature
 
 _BINS = 10
 

@@ -12,13 +12,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from offrl.data.cells import Array
 from offrl.data.columns import BLOCK_BYTES
 from offrl.data.dataset import Dataset
 from offrl.data.layouts.converted import FORMAT_VERSION
 from offrl.data.loading import is_table
 from offrl.errors import OffrlError
 from offrl.files import atomic_path, check_output
-from offrl.schema import Array
 
 _CHUNK_BYTES = 2**19
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from offrl.evaluation.breakdown import Questions
 from offrl.evaluation.evidence import Request, described, examine_each
-from offrl.evaluation.offline import difference
-from offrl.evaluation.offline.verdict import withheld
-from offrl.evaluation.online.environments import Environment
-from offrl.evaluation.online.played import mean_interval, number, score, span
-from offrl.evaluation.printing import aligned
 from offrl.evaluation.seeds import Setting, over_seeds
+from offrl.online.environments import Environment
+from offrl.online.scores import mean_interval, number, score, span
+from offrl.ope import difference
+from offrl.ope.breakdown import Questions
+from offrl.ope.verdict import withheld
 from offrl.policy.policy import Policy
-from offrl.training.runs.run import Run
+from offrl.printing import aligned
+from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
 

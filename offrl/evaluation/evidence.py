@@ -7,24 +7,24 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from offrl.config.config import check_names, checked_option
+from offrl.config.options import Plan
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Source, find_files, is_table
+from offrl.data.names import join_names
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
-from offrl.evaluation.breakdown import Breakdown, Questions, break_down
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
-from offrl.evaluation.offline import Estimate, Judge, assess
-from offrl.evaluation.online.environments import Env, Environment, given_environment, logged_environment
-from offrl.evaluation.online.played import Played, score
-from offrl.evaluation.online.rollouts import Schedule
 from offrl.evaluation.rules import Rule, from_column, from_function
-from offrl.names import join_names
+from offrl.online.environments import Env, Environment, given_environment, logged_environment
+from offrl.online.rollouts import Schedule
+from offrl.online.scores import Played, score
+from offrl.ope import Estimate, Estimator, assess
+from offrl.ope.breakdown import Breakdown, Questions, break_down
 from offrl.policy.policy import Policy
-from offrl.training.config import check_names, checked_option
-from offrl.training.plan import Plan
-from offrl.training.runs.opening import load_policy
-from offrl.training.runs.run import Run
+from offrl.runs.opening import load_policy
+from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Request:
 class Examined(NamedTuple):
     """All that a log says about one policy."""
 
-    judge: Judge
+    estimator: Estimator
     estimate: Estimate
     breakdown: Breakdown
 
@@ -115,7 +115,7 @@ class Examined(NamedTuple):
         return "\n\n".join(filter(None, [head, *rest, self.breakdown.text(), notes]))
 
 
-def judge(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined, dict[str, Any]]:
+def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined, dict[str, Any]]:
     """The result, and its JSON form with what it rests on. With no policy, the request's column is judged."""
     policies = [policy] if isinstance(policy, Policy) else []
     runs = list(map(run_of, policies))
@@ -147,17 +147,17 @@ def examine(logged: Logged, questions: Questions, gamma: float, seed: int) -> Ex
 def examine_each(each: Sequence[Logged], questions: Sequence[Questions], gamma: float, seed: int) -> list[Examined]:
     """On the same episodes of one log. Those that read it alike share a judge."""
     logger.info("Estimating from %s.", each[0].describe())
-    judges, results = dict[object, Judge](), []
+    estimators, results = dict[object, Estimator](), []
     for logged, asked in zip(each, questions, strict=True):
         candidate = replace(logged.candidate, choose=cache(logged.candidate.choose))  # A function is asked only once.
         schema, window = logged.data.schema, candidate.window
         reading = schema.actions, window, *((leaf.key, leaf.features) for leaf in schema.leaves)
-        if reading not in judges:
-            judges[reading] = Judge(logged.chosen, gamma=gamma, window=window, seed=seed)
-        result = assess(judge := judges[reading], candidate)
-        breakdown = break_down(judge, candidate, result, asked)
+        if reading not in estimators:
+            estimators[reading] = Estimator(logged.chosen, gamma=gamma, window=window, seed=seed)
+        result = assess(estimator := estimators[reading], candidate)
+        breakdown = break_down(estimator, candidate, result, asked)
         notes = [*breakdown.notes, *logged.notes(), *result.notes]
-        results.append(Examined(judge, replace(result, notes=notes), breakdown))
+        results.append(Examined(estimator, replace(result, notes=notes), breakdown))
     return results
 
 
@@ -219,4 +219,4 @@ def evaluate(
         gamma=gamma,
         questions=Questions.of(outcome, by),
     )
-    return judge(policy, request)[1]
+    return evaluation_of(policy, request)[1]

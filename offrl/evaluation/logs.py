@@ -1,34 +1,32 @@
 """Reading a log for a policy that is already trained, and choosing the episodes that can judge it."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from offrl.actions import Actions
+from offrl.data.actions import Actions
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Source, read_dataset
+from offrl.data.names import listing
 from offrl.data.options import ReadOptions
+from offrl.data.schema import Schema
 from offrl.errors import ConfigError
-from offrl.evaluation.offline.candidates import Candidate, trained
 from offrl.evaluation.overlap import overlap
-from offrl.models.carrying import with_actions
-from offrl.names import listing
-from offrl.policy.oddities import warn_of_oddities
+from offrl.models.transfer import with_actions
+from offrl.ope.candidates import Candidate, trained
+from offrl.policy.input_warnings import warn_of_inputs
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
-from offrl.schema import Schema
-from offrl.training.runs.run import Run, RunPolicy
+from offrl.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
 
 FEWEST_SHARED = 20  # Held-out episodes that several runs must have in common.
-BATCH_VALUES = 2**22
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -105,7 +103,7 @@ def align(data: Dataset, policy: Policy) -> Dataset:
     """``data`` as the policy's run has it, with warnings about rows unlike any in training."""
     data = run_of(policy).aligned(data)
     for leaf, rows in zip(policy.schema.leaves, data.logged.observations.values(), strict=True):
-        warn_of_oddities(leaf, rows)
+        warn_of_inputs(leaf, rows)
         if leaf.grid_axis is not None and (rows.dtype == np.uint8) != (leaf.dtype == "uint8"):
             logger.warning("%s is %s, and was %s in training: check its scale.", leaf.label, rows.dtype, leaf.dtype)
     return data
@@ -120,7 +118,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
         raise ConfigError("--held-out needs the very log that was trained on. For another log, leave it out.")
     overlaps = [overlap(*each) for each in zip(runs, logs, owned, strict=True)]
     # A run that leaves no episode would leave none for the others, so it is judged on what it learnt from.
-    usable = [~found.flattering for found in overlaps if not found.flattering.all()]
+    usable = [~found.in_sample for found in overlaps if not found.in_sample.all()]
     shared, episodes = np.flatnonzero(np.all(usable, 0)), None
     if usable and len(shared) < len(usable[0]):
         if len(shared) and len(shared) >= min(FEWEST_SHARED, *(int(x.sum()) for x in usable)):
@@ -129,16 +127,16 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
             logger.warning("The runs share only %d held-out episodes; one --seed and --holdout share all.", len(shared))
     chosen, judged = [], slice(None) if episodes is None else episodes
     for policy, run, log, found in zip(policies, runs, logs, overlaps, strict=True):
-        if trained_on := bool(found.flattering[judged].any()):
+        if trained_on := bool(found.in_sample[judged].any()):
             logger.warning(
                 "%s was trained on these episodes, which can flatter it. Give a fresh log as --dataset.", run.name
             )
         folds = [(_twin(fold, policy), log.store.first_rows[unseen]) for fold, unseen in found.folds]
-        flattery = run.tuning.get("flattery", 0.0) * float(found.learnt[judged].mean())
+        selection_bias = run.tuning.get("selection_bias", 0.0) * float(found.learnt[judged].mean())
         logged = Logged(
             data=log,
             policy=policy,
-            candidate=replace(trained(policy, folds, trained_on=trained_on), flattery=flattery),
+            candidate=replace(trained(policy, folds, trained_on=trained_on), selection_bias=selection_bias),
             episodes=episodes,
             overlap=float(found.learnt[judged if held_out else slice(None)].mean()),
             models=folds,
@@ -170,11 +168,3 @@ def _twin(fold: Run, policy: Policy) -> Policy:
     network, readout = fold.policy().readout.network, policy.readout
     network = network if readout.known is None else with_actions(network, policy.schema.actions)
     return Policy(Readout(network, readout.rule, readout.known), gamma=policy.gamma)
-
-
-def batches(policy: Policy, order: NDArray[np.int64]) -> Iterator[torch.Tensor]:
-    """``order`` in pieces for which the policy's network needs little memory."""
-    plan = policy.architecture
-    inputs = plan.window * sum(int(np.prod(field.shape)) for field in plan.fields)
-    values = plan.members * (inputs + plan.window * sum(plan.hidden) + plan.actions * plan.outputs)
-    yield from torch.from_numpy(order).split(max(BATCH_VALUES // values, 1))

@@ -4,17 +4,15 @@ import logging
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from offrl.data.dataset import Dataset
-from offrl.training.inheriting import seen_by
-from offrl.training.runs.folds import trained_folds
-from offrl.training.runs.run import Run
-from offrl.training.runs.seen import Seen
+from offrl.data.store import Flags
+from offrl.runs.fingerprints import Fingerprints
+from offrl.runs.folds import trained_folds
+from offrl.runs.lineage import fingerprints_of
+from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
-
-Flags = NDArray[np.bool_]
 
 
 class Overlap(NamedTuple):
@@ -22,7 +20,7 @@ class Overlap(NamedTuple):
     folds: list[tuple[Run, Flags]]  # Each with those of them that it did not learn from.
 
     @property
-    def flattering(self) -> Flags:
+    def in_sample(self) -> Flags:
         """``[E]`` the episodes that no model is innocent of."""
         return np.zeros_like(self.learnt) if self.folds else self.learnt
 
@@ -32,8 +30,8 @@ def overlap(run: Run, log: Dataset, same: bool) -> Overlap:
     count, related = len(log.store.first_rows), not set(run.data.sources).isdisjoint(log.sources)
     if same:
         found = np.arange(count)
-    elif seen := seen_by(run):
-        found = seen.find(Seen.of(log), related=related)
+    elif seen := fingerprints_of(run):
+        found = seen.find(Fingerprints.of(log), related=related)
     else:
         logger.warning(
             "%s has no record of its episodes, and its log cannot be read as it was. %s",

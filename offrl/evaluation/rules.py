@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from offrl.actions import Actions, title_key
-from offrl.cells import Cells
+from offrl.data.actions import Actions, title_key
+from offrl.data.cells import Array, Cells
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import read_dataset
 from offrl.data.lookup import as_written
+from offrl.data.names import listing, match_names
+from offrl.data.schema import as_array
+from offrl.data.store import Indices, Matrix
 from offrl.errors import ConfigError, DatasetError
-from offrl.evaluation.offline.candidates import Candidate, given
-from offrl.evaluation.offline.points import Indices, Matrix, chunks
-from offrl.names import listing, match_names
-from offrl.schema import Array, as_array
+from offrl.ope.candidates import Candidate, given
+from offrl.ope.rows import chunks
 
 Rule = Callable[[Any], Any]
 

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from offrl.evaluation.online.played import mean_interval, number, span
-from offrl.training.config import flag, shown
-from offrl.training.plan import OPERATIONAL
-from offrl.training.runs.run import Run
+from offrl.config.config import flag, shown
+from offrl.config.options import OPERATIONAL
+from offrl.online.scores import mean_interval, number, span
+from offrl.runs.run import Run
 
 NO_SETTING = ("seed", "split_seed", "compile", *OPERATIONAL)
 

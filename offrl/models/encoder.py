@@ -6,10 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from offrl.data.schema import Leaf
+from offrl.models.features import FeatureEncoder
 from offrl.models.inputs import scaler, stem
 from offrl.models.layers import GRU, Dense
-from offrl.models.table import TableScaler
-from offrl.schema import Leaf
 
 
 class Encoder(nn.Module):
@@ -64,7 +64,7 @@ class Encoder(nn.Module):
             leaves = [leaf.flatten(0, 1).unsqueeze(1) for leaf in leaves]
         if self.custom is not None:  # It gets no rows of learnt vectors.
             pairs = zip(self.scalers, leaves, strict=True)
-            return [x[..., : scale.size] if isinstance(scale, TableScaler) else x for scale, x in pairs]
+            return [x[..., : scale.size] if isinstance(scale, FeatureEncoder) else x for scale, x in pairs]
         return [module.arrange(leaf) for module, leaf in zip(self.stems, leaves, strict=True)]
 
     def encode(self, leaves: list[Tensor], padding_mask: Tensor | None) -> Tensor:
@@ -96,7 +96,8 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def _custom_size(self, custom: nn.Module, window: int) -> int:
         shapes = [
-            (x.size,) if isinstance(x, TableScaler) else f.shape for x, f in zip(self.scalers, self.fields, strict=True)
+            (x.size,) if isinstance(x, FeatureEncoder) else f.shape
+            for x, f in zip(self.scalers, self.fields, strict=True)
         ]
         kinds = [torch.long if field.states else None for field in self.fields]
         leaves = [torch.zeros(2, window, *shape, dtype=kind) for shape, kind in zip(shapes, kinds, strict=True)]

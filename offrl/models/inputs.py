@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from offrl.models.table import TableScaler, needs_table_scaler, table_sizes
-from offrl.schema import Leaf
+from offrl.data.schema import Leaf
+from offrl.models.features import FeatureEncoder, encoded_sizes, needs_feature_encoder
 
 EMBEDDING = 64
 
@@ -83,12 +83,12 @@ class Embedding(nn.Module):
         return tables.index_select(1, x).reshape(tables.shape[0], -1, self.size)
 
 
-class Table(nn.Module):
-    """A ``TableScaler``'s ``[B, W, ...]`` to ``[E or 1, B, size]``, with a learnt vector for each large category."""
+class TableStem(nn.Module):
+    """A ``FeatureEncoder``'s ``[B, W, ...]`` to ``[E or 1, B, size]``, with a learnt vector for each large category."""
 
     def __init__(self, field: Leaf, frames: int, members: int) -> None:
         super().__init__()
-        self.inputs, categories, rows = table_sizes(field)
+        self.inputs, categories, rows = encoded_sizes(field)
         self.flat = Flat(replace(field, shape=(self.inputs,)), frames)
         self.embedding = Embedding(replace(field, states=rows), frames * categories, members)
         nn.init.zeros_(self.embedding.table)  # A level says nothing until its rows have taught it.
@@ -129,19 +129,19 @@ class Convolution(nn.Module):
         return torch.unflatten(x, 1, (self.members, -1)).permute(1, 0, 3, 4, 2).flatten(2)
 
 
-def scaler(field: Leaf) -> Scaler | TableScaler:
-    return TableScaler(field) if needs_table_scaler(field) else Scaler(field)
+def scaler(field: Leaf) -> Scaler | FeatureEncoder:
+    return FeatureEncoder(field) if needs_feature_encoder(field) else Scaler(field)
 
 
 def stem(
     field: Leaf, frames: int, members: int, shared_embedding: bool = False
-) -> Flat | Embedding | Table | Convolution:
+) -> Flat | Embedding | TableStem | Convolution:
     """The first layers for ``frames`` stacked steps of ``field``: ``arrange``, then the module itself."""
     if field.states is not None:
         return Embedding(field, frames, 1 if shared_embedding else members)
-    if needs_table_scaler(field):
-        inputs, categories, _ = table_sizes(field)
-        return Table(field, frames, members) if categories else Flat(replace(field, shape=(inputs,)), frames)
+    if needs_feature_encoder(field):
+        inputs, categories, _ = encoded_sizes(field)
+        return TableStem(field, frames, members) if categories else Flat(replace(field, shape=(inputs,)), frames)
     if field.grid_axis is not None and min(grid(field)[1:3]) >= 5:
         return Convolution(field, frames, members)
     return Flat(field, frames)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from offrl.kernels.ops import dense
+from offrl.runtime.kernels.ops import dense
 
 
 def uniform(*shape: int, bound: float) -> nn.Parameter:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from offrl.data.schema import Leaf
+from offrl.models.features import encoded_sizes, needs_feature_encoder
 from offrl.models.inputs import scaler
-from offrl.models.table import needs_table_scaler, table_sizes
-from offrl.schema import Leaf
 
 
-class Situations(nn.Module):
+class StateIndex(nn.Module):
     """An encoder whose one feature, ``[1, B, 1]``, is the number of the nearest logged situation.
 
     States and the codes of large categories are not near one another. One that differs gets the last row, the average.
@@ -26,7 +26,7 @@ class Situations(nn.Module):
         self.scalers = nn.ModuleList(scaler(field) for field in fields)
         codes: list[bool] = []
         for leaf in fields:
-            plain, large, _ = table_sizes(leaf) if needs_table_scaler(leaf) else (math.prod(leaf.shape), 0, 0)
+            plain, large, _ = encoded_sizes(leaf) if needs_feature_encoder(leaf) else (math.prod(leaf.shape), 0, 0)
             codes += [leaf.states is not None] * plain + [True] * large
         self.register_buffer("codes", torch.tensor(codes), persistent=False)
         self.register_buffer("known", torch.zeros(rows - 1, len(codes), dtype=torch.float64))
@@ -46,7 +46,7 @@ class Situations(nn.Module):
 
 
 class Rows(nn.Module):
-    """From the features of ``Situations`` to ``[1, B, ...]``."""
+    """From the features of ``StateIndex`` to ``[1, B, ...]``."""
 
     table: Tensor
 
@@ -61,6 +61,6 @@ class Rows(nn.Module):
 class TableHead(nn.Module):
     """It answers as a ``Head`` does. Its rows are solved for, so it has no loss."""
 
-    def __init__(self, situations: int, actions: int, outputs: int) -> None:
+    def __init__(self, states: int, actions: int, outputs: int) -> None:
         super().__init__()
-        self.means, self.quantiles = Rows(situations, actions), Rows(situations, actions, outputs)
+        self.means, self.quantiles = Rows(states, actions), Rows(states, actions, outputs)

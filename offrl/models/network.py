@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from offrl.data.schema import Leaf, Schema, frozen
 from offrl.models.encoder import Encoder
 from offrl.models.heads import HEADS, Head, HeadSize, MeanHead
 from offrl.models.layers import Linear
-from offrl.models.lookup import Rows, Situations, TableHead
-from offrl.schema import Leaf, Schema, frozen
+from offrl.models.lookup import Rows, StateIndex, TableHead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Architecture:
     outputs: int = 1  # Quantiles, atoms or mixture components.
     cloning: bool = False
     mean_head: bool = False  # Whether the mean is learnt apart from the distribution.
-    guided: bool = False  # Whether actions are chosen by other values than those that are forecast.
+    planning_head: bool = False  # Whether actions are chosen by other values than those that are forecast.
     window: int = 1
     members: int = 1
     layer_norm: bool = False
@@ -50,10 +50,10 @@ class Architecture:
 
 
 class Network(nn.Module):
-    encoder: Encoder | Situations
+    encoder: Encoder | StateIndex
     head: Head | TableHead | None
     mean: Head | None
-    guide: Head | TableHead | None
+    planning: Head | TableHead | None
     cloning: Linear | Rows | None
 
     def __init__(self, architecture: Architecture, custom: nn.Module | None = None) -> None:
@@ -62,11 +62,11 @@ class Network(nn.Module):
         if plan.head == "table":
             shape = plan.hidden[0], plan.actions
             self.encoder, self.head, self.mean = (
-                Situations(plan.fields, shape[0]),
+                StateIndex(plan.fields, shape[0]),
                 TableHead(*shape, plan.outputs),
                 None,
             )
-            self.guide = TableHead(*shape, 0) if plan.guided else None
+            self.planning = TableHead(*shape, 0) if plan.planning_head else None
             self.cloning = Rows(*shape) if plan.cloning else None
             return
         self.encoder = Encoder(
@@ -83,7 +83,7 @@ class Network(nn.Module):
         self.head = HEADS[plan.head](size) if plan.head else None
         self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
         self.mean = MeanHead(size._replace(outputs=1)) if plan.mean_head else None
-        self.guide = MeanHead(size._replace(outputs=1)) if plan.guided else None
+        self.planning = MeanHead(size._replace(outputs=1)) if plan.planning_head else None
 
     @property
     def layers(self) -> Encoder:
@@ -99,4 +99,4 @@ class Network(nn.Module):
 
     def preferences(self, features: Tensor) -> Tensor:
         """``[E, B, A]``: the values that actions are chosen by."""
-        return self.guide.means(features) if self.guide else self.means(features)
+        return self.planning.means(features) if self.planning else self.means(features)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offrl.policy.input_warnings import UNMASKED, input_warnings
 from offrl.policy.observations import checked, checked_mask, leaves_of
-from offrl.policy.oddities import UNMASKED, oddities
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 
@@ -39,7 +39,7 @@ class Actor:
         mask = None if action_mask is None else checked_mask(action_mask, (architecture.actions,))[None]
         odd = {"masks": UNMASKED} if mask is None and architecture.schema.masked else {}
         for leaf, field in zip(leaves, architecture.fields, strict=True):
-            odd |= oddities(field, leaf.numpy())
+            odd |= input_warnings(field, leaf.numpy())
         for subject in odd.keys() - self._said:
             logger.warning("%s", odd[subject])
             self._said.add(subject)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.actions import Actions
-from offrl.cells import Array
-from offrl.policy.exploring import Explorer
+from offrl.data.actions import Actions
+from offrl.data.cells import Array
+from offrl.policy.explorer import Explorer
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 
@@ -61,15 +61,15 @@ def _objection(
 ) -> Tensor:
     """The reason that did the most to put ``highest`` behind ``usual``."""
     network, rule = readout.network, readout.rule
-    cautious = guided = network.preferences(features).mean(0)
+    cautious = planned = network.preferences(features).mean(0)
     if rule.level < 1 or rule.pessimistic:
         without_rarity = copy.deepcopy(rule)
         without_rarity.numbers[2] = 0
         cautious = without_rarity.scores(network, features, mask)
     penalties = {
         "rarely logged": cautious - scores,
-        "too risky": guided - cautious,
-        "too costly" if rule.priced else "needs follow-up": network.means(features).mean(0) - guided,
+        "too risky": planned - cautious,
+        "too costly" if rule.priced else "needs follow-up": network.means(features).mean(0) - planned,
     }
     largest = torch.stack([_at(x, highest) - _at(x, usual) for x in penalties.values()]).argmax(0)
     return torch.tensor([REASONS.index(name) for name in penalties])[largest]

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.cells import Cells
+from offrl.data.cells import Cells
 from offrl.data.columns import index_levels
+from offrl.data.names import match_names
+from offrl.data.schema import Leaf, align, as_array
 from offrl.errors import DatasetError
-from offrl.names import match_names
-from offrl.schema import Leaf, align, as_array
 
 
 def leaves_of(observation: Any, leaves: Sequence[Leaf]) -> list[Any]:

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from offrl.data.columns import is_frame
+from offrl.data.store import Indices, Store
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
 from offrl.policy.advice import Advice, advise
-from offrl.policy.exploring import Explorer, digested
+from offrl.policy.explorer import Explorer, digested
+from offrl.policy.input_warnings import UNMASKED, warn_of_inputs
 from offrl.policy.observations import checked, checked_mask, leaves_of, mask_in, unpadded, with_index
-from offrl.policy.oddities import UNMASKED, warn_of_oddities
 from offrl.policy.readout import Readout
-from offrl.replay.transitions import PolicyInput
+from offrl.replay.transitions import PolicyInput, logged_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -120,6 +121,22 @@ class Policy:
         """An actor for one episode at a time."""
         return Actor(self.readout)
 
+    def batches(self, store: Store, at: Indices, among: Any = None) -> Iterator[tuple[Indices, PolicyInput]]:
+        """What it saw at those transitions, in pieces that need little memory, each with its part of ``at``.
+
+        ``among`` has other ``rows`` and ``steps`` for ``at`` to count in, such as the final observations too.
+        """
+        rows, steps = (among or store).rows, (among or store).steps
+        for start in range(0, len(at), self._batch_rows):
+            index = at[start : start + self._batch_rows]
+            yield index, logged_inputs(store, rows[index], steps[index], self.window)
+
+    @property
+    def _batch_rows(self) -> int:
+        plan = self.architecture
+        frame = sum(math.prod(field.shape) for field in plan.fields) + sum(plan.hidden)
+        return max(CHUNK_VALUES // (plan.members * (self.window * frame + plan.actions * plan.outputs)), 1)
+
     def _labelled(self, given: PolicyInput) -> Tensor:
         return torch.from_numpy(self.schema.actions.answers)[self.readout.action(given)]
 
@@ -157,18 +174,18 @@ class Policy:
         padding = self._padding(padding_mask, rows)
         mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions))
         if acts:
-            self.readout.bans.checked(PolicyInput(tuple(leaves), padding, mask), "row {:,} (counting from 0)".format)
+            self.readout.constraints.checked(
+                PolicyInput(tuple(leaves), padding, mask), "row {:,} (counting from 0)".format
+            )
         if acts and mask is None and self.uses_masks:
             logger.warning(UNMASKED)
         for leaf, values in zip(plan.fields, leaves, strict=True):
-            warn_of_oddities(leaf, (values if padding is None else values[~padding]).numpy())
+            warn_of_inputs(leaf, (values if padding is None else values[~padding]).numpy())
         return PolicyInput(tuple(leaves), padding, mask)
 
     def _chunks(self, given: PolicyInput) -> Iterator[PolicyInput]:
         """So that a whole log can be passed at once."""
-        plan, leaves, masks = self.architecture, given.observation, (given.padding_mask, given.action_mask)
-        inputs = self.window * sum(math.prod(field.shape) for field in plan.fields)
-        size = max(CHUNK_VALUES // (plan.members * (inputs + sum(plan.hidden) + plan.actions * plan.outputs)), 1)
+        leaves, masks, size = given.observation, (given.padding_mask, given.action_mask), self._batch_rows
         for start in range(0, max(len(leaves[0]), 1), size):
             parts = [None if x is None else x[start : start + size] for x in masks]
             yield PolicyInput(tuple(leaf[start : start + size] for leaf in leaves), *parts)

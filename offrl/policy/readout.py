@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.models.network import Network
-from offrl.policy.bans import Bans
+from offrl.policy.constraints import Constraints
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import PolicyInput
 
@@ -31,9 +31,9 @@ class Readout(nn.Module):
     def __init__(self, network: Network, rule: Rule, known: int | None = None) -> None:
         super().__init__()
         self.network, self.rule, self.known = network, rule, known
-        self.bans = Bans(network.architecture.schema, network.architecture.forbid)
+        self.constraints = Constraints(network.architecture.schema, network.architecture.forbid)
         self.fields = tuple(
-            replace(x, dtype="float64") if x.features and x.dtype == "float32" and self.bans.wide else x
+            replace(x, dtype="float64") if x.features and x.dtype == "float32" and self.constraints.wide else x
             for x in network.architecture.fields
         )
 
@@ -49,7 +49,7 @@ class Readout(nn.Module):
         if self.known is not None:
             own = (torch.arange(self.network.architecture.actions) < self.known).expand(len(given.observation[0]), -1)
             given = given._replace(action_mask=own if given.action_mask is None else own & given.action_mask)
-        return self.bans.within(given) if torch.compiler.is_exporting() else self.bans.checked(given)
+        return self.constraints.within(given) if torch.compiler.is_exporting() else self.constraints.checked(given)
 
     def features(self, given: PolicyInput) -> Tensor:
         """``[E, B, H]``."""

@@ -41,7 +41,7 @@ class Rule(nn.Module):
             values = network.preferences(features)
         else:
             values = cvar(head.quantiles(features).sort(3).values, level)
-            if network.guide is not None:  # Its prices and lapses hold whatever the risk.
+            if network.planning is not None:  # Its prices and lapses hold whatever the risk.
                 values = values + network.preferences(features) - network.means(features)
         scores = _average(values)
         if self.pessimistic:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from offrl.data.store import Store
+from offrl.data.store import Indices, Store
 from offrl.replay.views import WIDE_UNSIGNED, ViewRequirement, rolling_window
 
 
@@ -81,8 +81,7 @@ class Transitions(nn.Module):
         self.register_buffer("costs", summed)
         self.window = window
         for name, masks in {"masks": store.action_masks, "permitted": permitted}.items():
-            # A row that allows nothing tells us nothing, and the choice there must still be an action.
-            self.register_buffer(name, None if masks is None else _share(masks | ~masks.any(1, keepdims=True)))
+            self.register_buffer(name, None if masks is None else _usable(masks))
         self.leaves = [f"leaf{index}" for index in range(len(store.observations))]
         for name, leaf in zip(self.leaves, store.observations.values(), strict=True):
             self.register_buffer(name, _share(leaf))
@@ -94,7 +93,7 @@ class Transitions(nn.Module):
         """The ``[B]`` transitions at ``index``, with rewards whose returns are ``(return - center) / scale``."""
         row, step, next_row, next_step, action = self.links.index_select(0, index).T.contiguous()
         reward, discount, terminated = self.returns.index_select(0, index).T.contiguous()
-        before, after = self.policy_input(row, step), self.policy_input(next_row, next_step)
+        before, after = self._input(row, step), self._input(next_row, next_step)
         permitted = None
         if self.permitted is not None:
             permitted = self.permitted.index_select(0, row)
@@ -103,10 +102,22 @@ class Transitions(nn.Module):
         cost = None if self.costs is None else (self.costs.index_select(0, index) / scale).float()
         return Batch(before, action, reward.float(), discount.float(), terminated > 0, after, cost, permitted)
 
-    def policy_input(self, row: Tensor, step: Tensor) -> PolicyInput:
+    def _input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""
         mask = None if self.masks is None else self.masks.index_select(0, row)
         return PolicyInput.at((getattr(self, name) for name in self.leaves), row, step, self.window, mask)
+
+
+def logged_inputs(store: Store, rows: Indices, steps: Indices, window: int) -> PolicyInput:
+    """What a policy saw at ``[B]`` rows of the observations, each at that one of its episode's ``steps``."""
+    mask = None if store.action_masks is None else _usable(store.action_masks[rows])
+    leaves = map(_share, store.observations.values())
+    return PolicyInput.at(leaves, torch.from_numpy(rows), torch.from_numpy(steps), window, mask)
+
+
+def _usable(masks: NDArray[np.bool_]) -> Tensor:
+    """A row that allows nothing tells us nothing, and the choice there must still be an action."""
+    return _share(masks | ~masks.any(1, keepdims=True))
 
 
 def _sums(rewards: Tensor, span: Tensor, gamma: float, n_step: int) -> Tensor:

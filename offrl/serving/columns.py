@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offrl.cells import FORMULA, Cells, folded, level_key, spell
+from offrl.data.cells import FORMULA, Cells, folded, level_key, spell
+from offrl.data.schema import GAPS, Feature, blurs
 from offrl.errors import OffrlError
 from offrl.policy.policy import Policy
-from offrl.schema import GAPS, Feature, blurs
 
 OPSET = 20  # The first with RegexFullMatch.
 _ML = "ai.onnx.ml"
@@ -26,11 +26,11 @@ class Input(NamedTuple):
 
 def column_inputs(policy: Policy) -> list[Input]:
     """A level that was too rare to be learnt acts as an unknown one does, so the file need not hold it."""
-    leaf, bans = policy.schema.leaves[0], policy.readout.bans
+    leaf, constraints = policy.schema.leaves[0], policy.readout.constraints
     inputs = []
     for feature, encoding in zip(leaf.features, leaf.encodings, strict=False):
         every = tuple(range(len(feature.levels)))
-        places = every if feature.name in bans.columns else tuple(x for x in every if x in encoding.common)
+        places = every if feature.name in constraints.columns else tuple(x for x in every if x in encoding.common)
         codes = [feature.levels[place] for place in places if feature.levels[place]]
         if feature.kind == "text" or any(abs(float(x)) >= 2**24 or spell(np.float32(x)) != folded(x) for x in codes):
             dtype = "string"
@@ -38,7 +38,7 @@ def column_inputs(policy: Policy) -> list[Input]:
             dtype = "float32"
         else:
             blurred = leaf.dtype == "float64" and (feature.kind == "time" or blurs(encoding.low, encoding.high))
-            dtype = "float64" if blurred or feature.name in bans.wide else "float32"
+            dtype = "float64" if blurred or feature.name in constraints.wide else "float32"
         inputs.append(Input(feature, dtype, places))
     return inputs
 

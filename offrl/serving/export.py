@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.data.cells import Array
 from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
 from offrl.policy.observations import checked
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput
-from offrl.schema import Array
 from offrl.serving.columns import OPSET, column_inputs, with_column_inputs
 from offrl.serving.trial_rows import trial_rows
 
@@ -61,7 +61,7 @@ class Served(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = self.policy_input(inputs)
         faults = torch.zeros(inputs[0].shape[0], dtype=torch.bool)
-        if (mask := self.readout.bans.within(given)) is not None:
+        if (mask := self.readout.constraints.within(given)) is not None:
             faults = ~mask.any(1)
         for field, leaf in zip(self.fields, given.observation, strict=True):
             if field.states is not None:
@@ -185,10 +185,10 @@ def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -
 
 def _open_rows(policy: Policy, served: Served, count: int, rng: np.random.Generator) -> Rows:
     """Random rows in which the rules allow an action."""
-    if not policy.readout.bans:
+    if not policy.readout.constraints:
         return trial_rows(policy, count, rng)
     rows = trial_rows(policy, 4 * max(CHECKED_BATCHES), rng)
-    mask = policy.readout.bans.within(served.policy_input(served.read(rows)))
+    mask = policy.readout.constraints.within(served.policy_input(served.read(rows)))
     assert mask is not None
     if not len(found := np.flatnonzero(mask.any(1))):
         raise OffrlError("The rules allow no action in any of the random rows that check an export. Loosen them.")

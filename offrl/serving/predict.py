@@ -11,29 +11,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from offrl.cells import FORMULA, NUMBERS, spell
+from offrl.data.cells import FORMULA, NUMBERS, spell
 from offrl.data.dataset import Dataset
 from offrl.data.loading import HDF5_SUFFIXES, Paths, read_dataset
+from offrl.data.names import MissingFieldError
 from offrl.data.options import ReadOptions
+from offrl.data.store import Indices
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError, Question
-from offrl.evaluation.logs import align, all_actions, batches, read_log, run_of
+from offrl.evaluation.logs import align, all_actions, read_log, run_of
 from offrl.files import atomic_path
-from offrl.names import MissingFieldError
 from offrl.policy.advice import REASONS, advise
-from offrl.policy.exploring import Explorer, digested
-from offrl.policy.oddities import UNMASKED
+from offrl.policy.explorer import Explorer, digested
+from offrl.policy.input_warnings import UNMASKED
 from offrl.policy.policy import Policy
-from offrl.replay.transitions import Transitions
 
 logger = logging.getLogger(__name__)
 
 Columns = dict[str, NDArray[Any]]
-Indices = NDArray[np.int64]
 LARGE_BYTES = 10**8
 _BARE = ("field", "max_episode_steps", "one_step", "sheet", "encoding", "date_format")  # Reading options.
 
@@ -123,14 +121,12 @@ def _answers(
 ) -> Iterator[tuple[Indices, Indices, Columns]]:
     """Each batch's steps, their actions and their columns. It adds to ``totals`` as it goes."""
     store, actions, readout = data.logged, policy.schema.actions, policy.readout
-    transitions = Transitions(store, window=policy.window)
-    rows, steps, episodes = torch.from_numpy(store.rows), torch.from_numpy(store.steps), store.episodes
+    steps, episodes = store.steps, store.episodes
     with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
-        for batch in batches(policy, order):
-            given, index = transitions.policy_input(rows[batch], steps[batch]), batch.numpy()
+        for index, given in policy.batches(store, order):
             advice = advise(readout, given, features := readout.features(given), explorer)
             action = advice.action.numpy()
-            columns = {"row": data.file_rows[index], "episode": episodes[index], "step": steps[batch].numpy()}
+            columns = {"row": data.file_rows[index], "episode": episodes[index], "step": steps[index]}
             if logged_actions:
                 columns["logged_actions"] = actions.answers[store.actions[index]]
             columns["actions"] = actions.answers[action]

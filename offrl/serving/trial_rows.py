@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from offrl.cells import Array
+from offrl.data.cells import Array
 from offrl.data.lookup import column_features
+from offrl.data.schema import Encoding, Leaf
 from offrl.policy.policy import Policy
-from offrl.schema import Encoding, Leaf
 from offrl.serving.columns import Input, column_inputs
 
 _UNKNOWN = "a label that no log holds"
@@ -17,7 +17,7 @@ _UNKNOWN = "a label that no log holds"
 def trial_rows(policy: Policy, rows: int, rng: np.random.Generator) -> dict[str, Any]:
     """By the name of each leaf, its array or a table's raw columns; and then any masks."""
     leading, scalers = (rows, policy.window) if policy.window > 1 else (rows,), policy.readout.network.encoder.scalers
-    edges, given = policy.readout.bans.edges, dict[str, Any]()
+    edges, given = policy.readout.constraints.edges, dict[str, Any]()
     for leaf, scaler in zip(policy.readout.fields, scalers, strict=True):
         if leaf.is_mixed:
             pairs = zip(column_inputs(policy), leaf.encodings, strict=True)

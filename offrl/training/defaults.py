@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.config.config import Config
+from offrl.config.options import UNUSED, Plan
+from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
+from offrl.data.schema import Schema
 from offrl.errors import ConfigError
-from offrl.schema import Schema
-from offrl.training.config import Config
-from offrl.training.plan import UNUSED, Plan
-from offrl.training.planning import grid_axis
-from offrl.training.presets import PRESETS
-from offrl.training.world import World
+from offrl.runtime.processes import ProcessGroup
+from offrl.training.architecture import grid_axis
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
 HOLDOUT_EPISODES = 100
@@ -22,25 +22,25 @@ COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 
 
-def decide(config: Config, data: Dataset, world: World) -> Plan:
-    check_search(config, world)
+def decide(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
+    check_search(config, processes)
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
     images = has_images(data.schema, config["channels"])
     batch_size = 128 if images or len(data) < 50_000 else 256
-    if config["algo"] == "table" and world.size > 1:
+    if config["algo"] == "table" and processes.size > 1:
         raise ConfigError("A table cannot be shared among processes. Use one.")
-    folds = _folds(config, data, world)
+    folds = _folds(config, data, processes)
     chosen: dict[str, Any] = {
-        "tune": _can_search(config, world) and not config["steps"],
+        "tune": _can_search(config, processes) and not config["steps"],
         "steps": steps,
         # CQL acts through the values that it lowers, whatever the risk, so those must be the only ones.
         "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
-        "batch_size": -(-batch_size // world.size) * world.size,
+        "batch_size": -(-batch_size // processes.size) * processes.size,
         "split_seed": config["seed"],
         "hidden": (128, 128),
         "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
-        "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[world.device.type],
+        "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[processes.device.type],
         "folds": folds,
         "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES and not folds else 0.0,
         # With more actions, more of them are rare, and each already pays a higher price.
@@ -58,26 +58,26 @@ def is_dear(data: Dataset, channels: str | None) -> bool:
     return has_images(data.schema, channels) or len(data) > FOLD_TRANSITIONS
 
 
-def check_search(config: Config, world: World) -> None:
-    if (config["tune"] or (config["limit"] and "price" not in config.given)) and not _can_search(config, world):
+def check_search(config: Config, processes: ProcessGroup) -> None:
+    if (config["tune"] or (config["limit"] and "price" not in config.given)) and not _can_search(config, processes):
         raise ConfigError(
             "A search needs one process and offrl's own encoder. Leave --tune out, and give --price with any --limit."
         )
 
 
-def _can_search(config: Config, world: World) -> bool:
-    return world.size == 1 and config["encoder"] != "custom"
+def _can_search(config: Config, processes: ProcessGroup) -> bool:
+    return processes.size == 1 and config["encoder"] != "custom"
 
 
-def _folds(config: Config, data: Dataset, world: World) -> int:
+def _folds(config: Config, data: Dataset, processes: ProcessGroup) -> int:
     episodes, asked = len(data.store.first_rows), config["folds"]
     if asked and asked > episodes:
         raise ConfigError(f"--folds {asked} needs as many episodes, and the log has {episodes}. Lower it.")
-    if asked and world.size > 1:
+    if asked and processes.size > 1:
         raise ConfigError("--folds cannot be shared among processes. Use --holdout, or one process.")
     # Choosing a checkpoint needs episodes that the served model has not seen.
     split_once = config["holdout"] is not None or config["eval_every"] or config["encoder"] == "custom"
-    dear = is_dear(data, config["channels"]) or world.size > 1
+    dear = is_dear(data, config["channels"]) or processes.size > 1
     return int(asked) if asked is not None else 0 if split_once or dear or episodes < FOLD_EPISODES else FOLDS
 
 

@@ -5,9 +5,10 @@ from statistics import NormalDist
 
 import numpy as np
 
+from offrl.data.cells import Array
+from offrl.data.schema import Encoding, Leaf, fewest_rows
 from offrl.data.store import Store
-from offrl.models.table import KNOTS, MOST_LEVELS
-from offrl.schema import Array, Encoding, Leaf, fewest_rows
+from offrl.models.features import KNOTS, MOST_LEVELS
 
 MOST_COLUMNS = 2_048  # An unnamed vector that is wider than this is only standardised.
 SAMPLED_VALUES = 2**25

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 
+from offrl.config.limit import Limit
+from offrl.config.options import Plan
 from offrl.data.dataset import Dataset
+from offrl.policy.compliance import permitted
 from offrl.replay.transitions import Transitions
-from offrl.training.forbidding import permitted
-from offrl.training.limit import Limit
-from offrl.training.plan import Plan
 
 
 def feeder(data: Dataset) -> Callable[[Plan], Transitions]:

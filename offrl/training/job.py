@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from offrl.config.config import Config, check_names
+from offrl.config.file import read_config_file
+from offrl.config.options import OPTIONS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError, require
-from offrl.training.config import Config, check_names
-from offrl.training.config_file import read_config_file
-from offrl.training.inheriting import asked, inherited, origin_of
-from offrl.training.plan import OPTIONS
-from offrl.training.runs.folder import check_out
-from offrl.training.runs.resuming import resumed
-from offrl.training.runs.run import RECORD, Run
+from offrl.runs.folder import check_out
+from offrl.runs.lineage import asked, inherited, origin_of
+from offrl.runs.resuming import resumed
+from offrl.runs.run import RECORD, Run
 
 Location = str | os.PathLike[str]
 

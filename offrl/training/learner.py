@@ -7,18 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from offrl.config.options import Plan
 from offrl.data.store import Store, spread
 from offrl.errors import ConfigError
-from offrl.kernels.reference import Adam
-from offrl.models.carrying import carry
 from offrl.models.network import Architecture, Network
+from offrl.models.transfer import carry
 from offrl.replay.sampler import Source
+from offrl.runtime.kernels.reference import Adam
+from offrl.runtime.weights import FlatWeights
+from offrl.training.architecture import plan_augment, plan_rule
+from offrl.training.lookup import TableLearner
 from offrl.training.objective import Objective
-from offrl.training.plan import Plan
-from offrl.training.planning import plan_augment, plan_rule
 from offrl.training.scales import fit_scalers
-from offrl.training.tabulating import TableLearner
-from offrl.training.weights import Weights
 
 
 class Learner:
@@ -58,7 +58,7 @@ class Learner:
         self.augment = plan_augment(plan, architecture)
         self.adam = Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay)
         target = copy.deepcopy(online.to(device))
-        self.weights = Weights(online, target)
+        self.weights = FlatWeights(online, target)
         self.objective = Objective(
             online,
             target,

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from offrl.cells import level_key
+from offrl.data.cells import Array, level_key
 from offrl.data.dataset import Dataset, aligned
-from offrl.models.table import MOST_LEVELS
-from offrl.policy.bans import Bans, with_empty_levels
-from offrl.schema import Array, Feature, Schema, fewest_rows
+from offrl.data.schema import Feature, Schema, fewest_rows
+from offrl.models.features import MOST_LEVELS
+from offrl.policy.constraints import Constraints, with_empty_levels
 
 
 def with_kept_levels(data: Dataset, rules: Sequence[str], origin: Schema | None) -> Dataset:
     """``data`` with its rare labels as the one other level. Those of a rule stay, as do those of an ``origin``."""
-    leaf, named = data.schema.leaves[0], Bans(data.schema, rules).labels
+    leaf, named = data.schema.leaves[0], Constraints(data.schema, rules).labels
     if not any(feature.levels for feature in leaf.features):
         return data
     rows = data.logged.observations[leaf.key].reshape(-1, len(leaf.features))

@@ -14,14 +14,14 @@ from torch import nn
 from offrl.data.dataset import Dataset
 from offrl.errors import RunError
 from offrl.policy.policy import Policy
-from offrl.training.inheriting import remembered, starting_network
+from offrl.runs.checkpoint import read_checkpoint, write_checkpoint
+from offrl.runs.folder import MetricsFile, claim, write_record
+from offrl.runs.folds import planned_fold
+from offrl.runs.lineage import remembered, starting_network
+from offrl.runs.run import BEST, FINGERPRINTS, LAST, RECORD, Run
+from offrl.runtime.processes import ProcessGroup
 from offrl.training.learner import AnyLearner, Learner
-from offrl.training.runs.checkpoint import read_checkpoint, write_checkpoint
-from offrl.training.runs.folder import MetricsFile, claim, write_record
-from offrl.training.runs.folds import planned_fold
-from offrl.training.runs.run import BEST, LAST, RECORD, SEEN, Run
-from offrl.training.tabulating import TableLearner
-from offrl.training.world import World
+from offrl.training.lookup import TableLearner
 
 LOG_EVERY = 200  # Updates. The host waits for the device only then.
 SAVE_SECONDS = 60
@@ -72,7 +72,7 @@ class Member:
         return self._learner
 
     @contextmanager
-    def opened(self, data: Dataset, world: World) -> Iterator[None]:
+    def opened(self, data: Dataset, processes: ProcessGroup) -> Iterator[None]:
         """Build the learner, and only then take the folder, so that a mistake leaves nothing behind."""
         run, fresh = self.run, self._learner is None
         if fresh:
@@ -83,15 +83,15 @@ class Member:
                 self._learner = TableLearner(*learning)
             else:
                 start = None if self.done else starting_network(run, self.encoder)
-                self._learner = Learner(*learning, world.device, self.encoder, start)
-        if self._scorer and run.plan.eval_every and world.leads and not self._score:
+                self._learner = Learner(*learning, processes.device, self.encoder, start)
+        if self._scorer and run.plan.eval_every and processes.leads and not self._score:
             self._score = self._scorer.make(run, data, self.policy())
         with ExitStack() as stack:
-            if world.leads:
+            if processes.leads:
                 self._out = stack.enter_context(claim(self._out, resume=self._begun))
                 self.run = replace(run, path=self._out)
             if fresh:
-                self._restore(world)
+                self._restore(processes)
             self._saved_at = time.monotonic()
             self._stack, self._metrics, self._data = stack, None, data
             yield
@@ -157,7 +157,7 @@ class Member:
         self._saved, self._saved_at = self.done, time.monotonic()
 
     def _remember(self) -> None:
-        if not (self.run.path / SEEN).exists():
+        if not (self.run.path / FINGERPRINTS).exists():
             remembered(self.run, self._data).write(self.run.path)
 
     def _due(self, period: int) -> bool:
@@ -177,21 +177,21 @@ class Member:
             write_checkpoint(self.run.path / BEST, network.state_dict(prefix="online."), facts)
         return {"score": score}
 
-    def _restore(self, world: World) -> None:
+    def _restore(self, processes: ProcessGroup) -> None:
         state, path = self.learner.state(), self.run.path
-        if world.leads and (path / LAST).exists():
+        if processes.leads and (path / LAST).exists():
             tensors, facts = read_checkpoint(path / LAST)
             if any(name not in tensors or tensors[name].shape != x.shape for name, x in state.items()):
                 raise RunError(f"The checkpoint of {path} does not fit its network. Train a new run.")
             for name, tensor in state.items():
                 tensor.copy_(tensors[name])
-            if (random := tensors.get(f"random.{world.device.type}")) is not None:
-                (torch.cuda.set_rng_state if world.device.type == "cuda" else torch.set_rng_state)(random)
+            if (random := tensors.get(f"random.{processes.device.type}")) is not None:
+                (torch.cuda.set_rng_state if processes.device.type == "cuda" else torch.set_rng_state)(random)
             self._logged, self._seconds = facts["logged"], facts["seconds"]
-        if world.leads and (path / BEST).exists():
+        if processes.leads and (path / BEST).exists():
             self._best = read_checkpoint(path / BEST, "online.")[1]["score"]
-        world.follow(*state.values())
-        self._logged, self.done = world.highest(self._logged), int(state["count"])
+        processes.follow(*state.values())
+        self._logged, self.done = processes.highest(self._logged), int(state["count"])
 
 
 class Fold(Member):
@@ -201,11 +201,11 @@ class Fold(Member):
         self._parent, self._number, run = parent, number, planned_fold(parent.run, number, episodes)
         super().__init__(run, None, begun=parent._begun and (run.path / RECORD).exists(), encoder=None, scorer=None)
 
-    def opened(self, data: Dataset, world: World) -> AbstractContextManager[None]:  # type: ignore[override]
+    def opened(self, data: Dataset, processes: ProcessGroup) -> AbstractContextManager[None]:  # type: ignore[override]
         if not self._parent._begun:  # A folder that holds a fold and no record could not be resumed.
             write_record(self._parent.run)
         self._out = planned_fold(self._parent.run, self._number, len(data.store.first_rows)).path
-        return super().opened(data, world)
+        return super().opened(data, processes)
 
     def _remember(self) -> None:
         """The parent does."""

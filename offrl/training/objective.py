@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.losses import compute_reduce, pick_value_by_action
-from offrl.models.heads import Head, Target
-from offrl.models.heads.base import tile
+from offrl.models.heads import Head, Target, tile
 from offrl.models.network import Network
 from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, PolicyInput
@@ -18,7 +17,7 @@ class Objective(nn.Module):
     """Double Q-learning in scaled units, held near the data by a cloning head, by CQL, or by both."""
 
     limits: Tensor
-    guiding: Tensor  # The lapse, the price, and the limits of the guide's values.
+    planning_terms: Tensor  # The lapse, the price, and the limits of the guide's values.
     weights: Tensor
 
     def __init__(
@@ -39,11 +38,11 @@ class Objective(nn.Module):
         super().__init__()
         self.online, self.target, self.rule = online, target, rule
         self.kappa, self.autocast = kappa, bfloat16
-        self.emphatic = emphasis and online.guide is not None  # Without a guide, the mean chooses the actions.
+        self.emphatic = emphasis and online.planning is not None  # Without a guide, the mean chooses the actions.
         weights = {
             "bellman": 1.0 if online.head else 0,
             "mean": 1.0 if online.mean else 0,
-            "guide": 1.0 if online.guide else 0,
+            "planning": 1.0 if online.planning else 0,
             "cql": cql_weight if online.head else 0,
             "cloning": 0 if online.cloning is None else cloning_weight if online.head else 1.0,
             "lasso": lasso,
@@ -54,7 +53,7 @@ class Objective(nn.Module):
         self.register_buffer("weights", new_tensor([weights[name] for name in self.names]))
         self.register_buffer("limits", new_tensor(online.architecture.limits))
         limits = (-UNLIMITED, UNLIMITED) if price else online.architecture.limits
-        self.register_buffer("guiding", new_tensor([lapse, price, *limits]))
+        self.register_buffer("planning_terms", new_tensor([lapse, price, *limits]))
 
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms before weighting, in the order of ``names``."""
@@ -89,18 +88,18 @@ class Objective(nn.Module):
     @torch.no_grad()
     def bellman(self, batch: Batch, noise: Tensor) -> list[Target]:
         """For each head. The online network chooses the next action, as the policy would, and the target values it."""
-        after, guide = batch.after, self.target.guide
+        after, planning = batch.after, self.target.planning
         online, target = self.encode(after, self.online, self.target)
         action = self.rule.choose(self.online, online, after.action_mask)
         reward, discount, terminated = (tile(x, len(target)) for x in (batch.reward, batch.discount, batch.terminated))
         targets = [
             Target(reward, discount, terminated, head.limited(head.picked(target, action, noise), *self.limits))
             for head in _heads(self.target)
-            if head is not guide
+            if head is not planning
         ]
-        if guide is not None:
-            lapse, price, low, high = self.guiding.unbind()
-            values = guide.means(target)
+        if planning is not None:
+            lapse, price, low, high = self.planning_terms.unbind()
+            values = planning.means(target)
             following = pick_value_by_action(values.flatten(0, 1), tile(action, len(target))).flatten()
             if self.online.cloning is not None:
                 logged = log_chances(allowed(self.online.cloning(online), after.action_mask)).exp()
@@ -119,7 +118,7 @@ class Objective(nn.Module):
 
 
 def _heads(network: Network) -> list[Head]:
-    return [head for head in (network.head, network.mean, network.guide) if isinstance(head, Head)]
+    return [head for head in (network.head, network.mean, network.planning) if isinstance(head, Head)]
 
 
 def group_lasso(weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from offrl.data.store import Store
 from offrl.models.encoder import Encoder
 from offrl.models.inputs import Scaler
-from offrl.models.lookup import Situations
+from offrl.models.lookup import StateIndex
 
 # Observation statistics are taken from about this many values of each leaf, evenly spread over the log.
 SAMPLED_VALUES = 2**25
@@ -65,7 +65,7 @@ def _highest(rewards: NDArray[np.float32], terminated: NDArray[np.bool_], gamma:
     return math.inf if step > 0 else max(last, 0.0)
 
 
-def fit_scalers(encoder: Encoder | Situations, store: Store) -> None:
+def fit_scalers(encoder: Encoder | StateIndex, store: Store) -> None:
     """Set each scaler to the mean and spread of the observations that were acted on."""
     rows = store.rows
     for scaler, field, leaf in zip(encoder.scalers, encoder.fields, store.observations.values(), strict=True):

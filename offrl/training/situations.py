@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.data.cells import Array
 from offrl.data.store import Store
-from offrl.schema import Array
 
-MOST_SITUATIONS = 4_096
+MOST_TABLE_STATES = 4_096
 MOST_VALUES = 2**27  # Observed numbers in the whole log, which are sorted.
 
 
@@ -19,12 +19,12 @@ def distinct(arrays: Iterable[Array], rows: NDArray[np.int64]) -> tuple[NDArray[
     return firsts, kinds
 
 
-def situation_counts(store: Store) -> NDArray[np.int64] | None:
+def state_counts(store: Store) -> NDArray[np.int64] | None:
     """How often each distinct observation was acted on. None if they are too many, or too large, for a table."""
     leaves, rows = store.observations.values(), store.rows
     if len(rows) * sum(leaf[:1].size for leaf in leaves) > MOST_VALUES:
         return None
-    for some in rows[: 2 * MOST_SITUATIONS], rows:  # The first rows are enough to rule most logs out.
-        if len(counts := np.bincount(distinct(leaves, some)[1])) > MOST_SITUATIONS:
+    for some in rows[: 2 * MOST_TABLE_STATES], rows:  # The first rows are enough to rule most logs out.
+        if len(counts := np.bincount(distinct(leaves, some)[1])) > MOST_TABLE_STATES:
             return None
     return counts

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import offrl
 from offrl.evaluation.evidence import Request
-from offrl.evaluation.report import decision, summary
-from offrl.evaluation.report.findings import gather
+from offrl.reports import decision, summary
+from offrl.reports.findings import gather
 from offrl_cli.main import main
 from tests.evaluation.toys import facts, refusal, run
 

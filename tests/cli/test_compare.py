@@ -3,7 +3,7 @@ import shutil
 import offrl
 from offrl.evaluation.comparison import compare
 from offrl.evaluation.evidence import Request
-from offrl.training.runs.run import Run
+from offrl.runs.run import Run
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY
 

@@ -14,7 +14,7 @@ SMALL = ("--steps", 4, "--hidden", 8, "--batch-size", 8)
 CARTPOLE = Path(__file__).parents[2] / "datasets/cartpole.h5"
 
 
-def test_bare_eval_plays_the_newest_run_in_the_environment_that_its_log_names(tmp_path, monkeypatch, hasty_judge):
+def test_bare_eval_plays_the_newest_run_in_the_environment_that_its_log_names(tmp_path, monkeypatch, hasty_estimator):
     monkeypatch.chdir(tmp_path)
     assert "no run under runs/" in refusal("eval")
     for name in ("b", "a"):

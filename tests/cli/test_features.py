@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import offrl
-from offrl.schema import feature_order
+from offrl.data.schema import feature_order
 from tests.cli.test_predict import read
 from tests.evaluation.toys import facts, refusal
 from tests.logs import TINY

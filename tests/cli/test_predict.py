@@ -17,7 +17,7 @@ def read(path):
 
 
 def test_every_row_gets_the_actors_answer_even_one_that_training_leaves_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("offrl.evaluation.logs.BATCH_VALUES", 10_000)
+    monkeypatch.setattr("offrl.policy.policy.CHUNK_VALUES", 10_000)
     data = random_log(masks=True)
     write_dataset(data, tmp_path / "log.h5")
     actor = offrl.train(data, tmp_path / "run", steps=3, window=3, **TINY).actor()

@@ -9,12 +9,12 @@ import pytest
 import offrl
 from offrl.data.writing import write_dataset
 from offrl.evaluation.evidence import Request
-from offrl.evaluation.report.departures import departures_of, own_returns
-from offrl.evaluation.report.findings import gather
-from offrl.evaluation.report.page import write_report
-from tests.evaluation.test_breakdown import FIELD, clinic
+from offrl.reports.departures import departures_of, own_returns
+from offrl.reports.findings import gather
+from offrl.reports.page import write_report
 from tests.evaluation.toys import Walk, constant_policy, facts
 from tests.logs import TINY, bandit
+from tests.ope.test_breakdown import FIELD, clinic
 
 WALK = ("--env-factory", "tests.evaluation.toys:Walk")
 

@@ -7,7 +7,7 @@ import pytest
 
 import offrl
 from offrl import Dataset, load_dataset
-from offrl.names import find_roles
+from offrl.data.names import find_roles
 from tests.data.logs import flat, write
 from tests.logs import TINY
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from offrl.evaluation.online.calibration import Forecast, calibrate, calibrate_episodes, check_forecast
-from offrl.evaluation.online.rollouts import Episode
+from offrl.online.calibration import Forecast, calibrate, calibrate_episodes, check_forecast
+from offrl.online.rollouts import Episode
 
 
 def episode(rewards, quantiles, terminated=True, last_value=0.0):

@@ -2,8 +2,8 @@ import pytest
 
 import offrl
 from offrl.evaluation.comparison import rank
-from offrl.evaluation.offline.intervals import student
 from offrl.evaluation.seeds import over_seeds
+from offrl.intervals import student
 from tests.logs import TINY, random_log
 
 

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import offrl
 from offrl.data.writing import write_dataset
-from offrl.evaluation.online.environments import logged_environment
+from offrl.online.environments import logged_environment
 from tests.data.logs import write
 from tests.logs import TINY
 

@@ -8,12 +8,12 @@ import pytest
 
 import offrl
 from offrl.evaluation.evidence import Request
-from offrl.evaluation.offline import Judge, assess
-from offrl.training.runs.folds import fold_of, trained_folds
-from offrl.training.runs.seen import Seen
-from tests.evaluation.offline.logs import holds, log
+from offrl.ope import Estimator, assess
+from offrl.runs.fingerprints import Fingerprints
+from offrl.runs.folds import fold_of, trained_folds
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY, random_log
+from tests.ope.logs import holds, log
 
 DEFAULT = TINY | {"folds": None}
 READING = {"field": {"episode": "id", "time": "month", "observation": "shop,plan"}, "categorical": ["shop"]}
@@ -82,10 +82,10 @@ def test_episodes_are_known_by_their_content(runs, frame, share):
 def test_the_luck_of_tuning_widens_the_lower_end_by_the_share_of_episodes_that_it_saw(runs, episodes, room):
     frame = pd.concat([export(3), export(3, 1).assign(id=lambda x: x.id + 300)])
     policy, found = offrl.load_policy(runs / "folds"), []
-    for tuning in {}, {"flattery": 2.0}:
+    for tuning in {}, {"selection_bias": 2.0}:
         vars(policy.run)["tuning"] = tuning
         (logged,) = Request(data=frame[frame.id.isin(episodes)]).episodes_for([policy])
-        found.append(assess(Judge(logged.chosen, gamma=0), logged.candidate, tails=False).evidence)
+        found.append(assess(Estimator(logged.chosen, gamma=0), logged.candidate, tails=False).evidence)
     plain, tuned = found
 
     assert (tuned.mean, tuned.below, tuned.above) == pytest.approx((plain.mean, plain.below + room, plain.above))
@@ -142,13 +142,13 @@ def small_world(seed, length):
 @pytest.mark.parametrize("length", [1, 3, 12])
 def test_in_a_small_world_chance_repeats_are_not_overlap(length):
     data, order = small_world(0, length), np.random.default_rng(0).permutation(400)
-    seen = Seen.of(data)
-    shuffled = seen.find(Seen.of(data.select(order)))
+    seen = Fingerprints.of(data)
+    shuffled = seen.find(Fingerprints.of(data.select(order)))
 
-    assert (seen.find(Seen.of(small_world(1, length))) == -1).all()
+    assert (seen.find(Fingerprints.of(small_world(1, length))) == -1).all()
     assert sorted(shuffled) == list(range(400))
     assert data.returns()[shuffled].tolist() == data.returns()[order].tolist()
-    assert seen.find(Seen.of(data.select(range(100, 300)))).tolist() == list(range(100, 300))
+    assert seen.find(Fingerprints.of(data.select(range(100, 300)))).tolist() == list(range(100, 300))
 
 
 def test_folds_are_even_and_resume_with_their_run(tmp_path):

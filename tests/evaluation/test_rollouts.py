@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import offrl
-from offrl.evaluation.online.environments import given_environment, logged_environment
-from offrl.evaluation.online.played import mean_interval, score
-from offrl.evaluation.online.rollouts import Schedule, play
+from offrl.online.environments import given_environment, logged_environment
+from offrl.online.rollouts import Schedule, play
+from offrl.online.scores import mean_interval, score
 from tests.evaluation.toys import Walk, constant_policy, endless
 from tests.logs import TINY, random_log
 

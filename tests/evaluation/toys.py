@@ -9,12 +9,12 @@ import torch
 from click.testing import CliRunner
 from gymnasium import spaces
 
-from offrl.actions import Actions
+from offrl.data.actions import Actions
+from offrl.data.schema import Leaf, Schema
 from offrl.models.network import Architecture, Network
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.policy.rule import Rule
-from offrl.schema import Leaf, Schema
 from offrl_cli.main import main
 
 

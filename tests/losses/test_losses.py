@@ -3,7 +3,6 @@ import torch
 from torch import inf, tensor
 from torch.testing import assert_close
 
-from offrl.kernels import reference
 from offrl.losses import (
     compute_huber_loss,
     compute_quantile_huber_loss,
@@ -11,8 +10,9 @@ from offrl.losses import (
     compute_reduce,
     pick_quantile_value_by_action,
     pick_value_by_action,
+    project,
 )
-from offrl.losses.categorical import project
+from offrl.runtime.kernels import reference
 
 TAUS = tensor([[0.25, 0.75]])
 

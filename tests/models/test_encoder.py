@@ -3,10 +3,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from offrl.data.schema import Leaf
 from offrl.models.encoder import Encoder
 from offrl.models.inputs import stem
 from offrl.models.layers import GRU
-from offrl.schema import Leaf
 
 VECTOR = Leaf(key=("speed",), shape=(3,), dtype="float32")
 STATE = Leaf(key=("room", "number"), shape=(), dtype="int64", states=100)

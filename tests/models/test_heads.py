@@ -6,8 +6,8 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from offrl.kernels.ops import training_step
 from offrl.models.heads import HEADS, HeadSize, Target
+from offrl.runtime.kernels.ops import training_step
 
 
 def head(name, members=2, features=6, actions=3, outputs=8, support=(-2.0, 2.0), dueling=True):

@@ -128,7 +128,7 @@ def test_a_table_with_no_features_gives_the_best_single_action_and_its_value_cou
     assert "ticket" in offrl.explain(policy)["rules"][-1]
 
 
-def test_a_private_note_and_a_path_reach_nothing_that_is_passed_on(tmp_path, hasty_judge):
+def test_a_private_note_and_a_path_reach_nothing_that_is_passed_on(tmp_path, hasty_estimator):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"note": rng.choice(["none", "vip"], 300).astype(object), "action": rng.integers(2, size=300)})
     frame.loc[:2, "note"] = "Ann Secret is ill", "ANN SECRET is ill", "call 555 0100"

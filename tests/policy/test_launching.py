@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import offrl
 from offrl.models.network import Network
 from offrl.policy.advice import REASONS, advise
-from offrl.policy.exploring import Explorer
+from offrl.policy.explorer import Explorer
 from offrl.policy.readout import Readout
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import PolicyInput
@@ -171,9 +171,11 @@ def test_explored_months_load_as_the_next_log_with_their_chances(policy, tmp_pat
 def test_the_larger_price_is_the_reason(rule, mask, action, reason):
     """A guide takes that much from the first action's value."""
     rule, architecture = dict(rule), learner(random_log(actions=2), quantiles=2, dueling=False).architecture
-    network = Network(replace(architecture, mean_head=False, guided="guide" in rule)).requires_grad_(False)
-    if network.guide:
-        network.guide.linear.bias.copy_(torch.tensor([2.0 - rule.pop("guide"), 1]).view_as(network.guide.linear.bias))
+    network = Network(replace(architecture, mean_head=False, planning_head="guide" in rule)).requires_grad_(False)
+    if network.planning:
+        network.planning.linear.bias.copy_(
+            torch.tensor([2.0 - rule.pop("guide"), 1]).view_as(network.planning.linear.bias)
+        )
     network.head.linear.bias[0] = torch.tensor([[-2.0, 6.0], [1.0, 1.0]])
     network.cloning.bias[0, 0] = torch.tensor([0.1, 0.9]).log()
     given = PolicyInput((), None, mask and torch.tensor([mask]))

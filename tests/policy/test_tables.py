@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import offrl
-from offrl.models.table import TableScaler
-from offrl.schema import Encoding, Feature, Leaf
+from offrl.data.schema import Encoding, Feature, Leaf
+from offrl.models.features import FeatureEncoder
+from offrl.runtime.population import step_shape
 from offrl.training.encodings import fit_encodings
-from offrl.training.population import step_shape
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY, random_log
 
@@ -204,7 +204,7 @@ def test_the_table_scaler_worked_by_hand():
         Encoding(common=(0,), shares=(1, 0)),
     )
     features.append(Feature(name="d", levels=("x",)))
-    scaler = TableScaler(Leaf(key=(), shape=(4,), dtype="float32", features=tuple(features), encodings=encodings))
+    scaler = FeatureEncoder(Leaf(key=(), shape=(4,), dtype="float32", features=tuple(features), encodings=encodings))
     rows = torch.tensor([[[10, 0.5, 1, 0], [torch.nan, 51, 2, 1], [2, 1e9, 3, 0], [7, 7, 1, 0]]])
     # n, wild, n is missing, c is b, two idle inputs, c is pooled, and d, whose unknown label counts as the average.
     expected = [[2, -0.5, -0.5, 0.5, 0, 0, -0.5], [0, 1, 1.5, -1.5, 0, 0, 1.5], [0, 2, -0.5, -1.5, 0, 0, 1.5], [0] * 7]

@@ -1,9 +1,9 @@
 import pytest
 
 from offrl import ConfigError
-from offrl.training.config import Config
-from offrl.training.config_file import read_config_file
-from offrl.training.plan import OPTIONS
+from offrl.config.config import Config
+from offrl.config.file import read_config_file
+from offrl.config.options import OPTIONS
 
 
 @pytest.mark.parametrize(

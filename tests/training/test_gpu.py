@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 import offrl
-from offrl.fitting.train import fit
-from offrl.kernels import library, ops
 from offrl.losses import compute_quantile_huber_loss
 from offrl.replay.transitions import Transitions
-from offrl.training import step as step_module
-from offrl.training.world import World
-from tests.kernels.checks import SIZES, check_adam, check_loss
+from offrl.runtime import step as step_module
+from offrl.runtime.kernels import library, ops
+from offrl.runtime.processes import ProcessGroup
+from offrl.training.train import fit
 from tests.logs import VARIANTS, bandit, learner, random_log, single_step, step_of, unlike_learners
+from tests.runtime.kernels.checks import SIZES, check_adam, check_loss
 
 pytestmark = pytest.mark.gpu
 
@@ -112,7 +112,10 @@ def test_an_all_reduce_is_captured_with_the_step(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
     try:
-        data, world = random_log(), World(torch.device("cuda"), size=2)  # The first of two, whose partner adds nothing.
+        data, world = (
+            random_log(),
+            ProcessGroup(torch.device("cuda"), size=2),
+        )  # The first of two, whose partner adds nothing.
         step, plain = (
             step_module.Step([learner(data, "cuda")], Transitions(data.store, gamma=0.99), world, capture=capture)
             for capture in (True, False)

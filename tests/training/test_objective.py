@@ -5,12 +5,12 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from offrl.actions import Actions
-from offrl.losses.regression import bellman_target
+from offrl.data.actions import Actions
+from offrl.data.schema import Leaf, Schema
+from offrl.losses import bellman_target
 from offrl.models.network import Architecture, Network
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import Batch, PolicyInput
-from offrl.schema import Leaf, Schema
 from offrl.training.objective import Objective, group_lasso
 
 
@@ -117,39 +117,41 @@ def test_the_mean_head_chooses_and_is_fitted_by_squared_error_however_far_the_ta
     assert_close(objective(batch(), None)[1], tensor([0.5 * 9, 0.5 * 100**2]))
 
 
-def test_the_guide_chooses_and_alone_has_the_lapses_and_the_price():
-    network = with_means(constant([[[7], [5]]], logits=[math.log(3), 0.0], guided=True), guide=[0.0, 8.0])
+def test_the_planning_head_chooses_and_alone_has_the_lapses_and_the_price():
+    network = with_means(constant([[[7], [5]]], logits=[math.log(3), 0.0], planning_head=True), planning=[0.0, 8.0])
     objective = Objective(network, network, Rule(), kappa=0, cql_weight=0, lapse=0.5, price=2)
-    forecast, guide = objective.bellman(batch()._replace(cost=tensor([3.0])), None)
+    forecast, planning = objective.bellman(batch()._replace(cost=tensor([3.0])), None)
     assert (forecast.reward.item(), forecast.following.item()) == (0, 5)
-    assert (guide.reward.item(), guide.following.item()) == pytest.approx((-6, 0.5 * 8 + 0.5 * 8 / 4))
+    assert (planning.reward.item(), planning.following.item()) == pytest.approx((-6, 0.5 * 8 + 0.5 * 8 / 4))
 
 
-@pytest.mark.parametrize(("guided", "action", "weight"), [(True, 1, 1.6), (True, 0, 0.1), (False, 0, 1), (False, 1, 1)])
-def test_a_mean_that_only_forecasts_is_fitted_chiefly_where_the_policy_acts(guided, action, weight):
-    network = constant([[[0], [0]]], guided=guided, mean_head=True)
-    network = with_means(network, mean=[2.0, 2.0], **({"guide": [0.0, 8.0]} if guided else {}))
+@pytest.mark.parametrize(
+    ("planning_head", "action", "weight"), [(True, 1, 1.6), (True, 0, 0.1), (False, 0, 1), (False, 1, 1)]
+)
+def test_a_mean_that_only_forecasts_is_fitted_chiefly_where_the_policy_acts(planning_head, action, weight):
+    network = constant([[[0], [0]]], planning_head=planning_head, mean_head=True)
+    network = with_means(network, mean=[2.0, 2.0], **({"planning": [0.0, 8.0]} if planning_head else {}))
     objective = Objective(network, network, Rule(), kappa=0, cql_weight=0, emphasis=True)
     _, terms = objective(batch(action=action, terminated=True), None)
     assert terms[objective.names.index("mean")] == pytest.approx(weight * 2**2 / 2)
 
 
 def test_every_member_stresses_the_same_rows():
-    network = with_means(constant([[[0], [0]]] * 2, guided=True, mean_head=True), guide=[0.0, 8.0])
+    network = with_means(constant([[[0], [0]]] * 2, planning_head=True, mean_head=True), planning=[0.0, 8.0])
     objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
     weights = objective.emphasis(torch.zeros(2, 3, 2), batch()._replace(action=tensor([1, 0, 0])))
     assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1] * 2)
 
 
 def test_the_stress_follows_the_policy_to_its_second_choice_where_the_first_is_forbidden():
-    network = with_means(constant([[[0], [0]]], guided=True, mean_head=True), guide=[0.0, 8.0])
+    network = with_means(constant([[[0], [0]]], planning_head=True, mean_head=True), planning=[0.0, 8.0])
     rows = batch()._replace(action=tensor([0, 1, 0]), permitted=tensor([[True, False], [True, False], [True, True]]))
     weights = Objective(network, network, Rule(), kappa=0, cql_weight=0).emphasis(torch.zeros(1, 3, 2), rows)
     assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1])
 
 
-def test_risk_keeps_what_the_guide_adds_to_the_mean():
-    network = with_means(constant([[[0, 10], [4, 4]]], guided=True), guide=[5.0, 1.0])
+def test_risk_keeps_what_the_planning_head_adds_to_the_mean():
+    network = with_means(constant([[[0, 10], [4, 4]]], planning_head=True), planning=[5.0, 1.0])
     assert Rule(level=0.5).scores(network, torch.zeros(1, 1, 2), None).tolist() == [[0, 1]]
 
 

@@ -7,14 +7,14 @@ import pytest
 
 import offrl
 from offrl.data.writing import write_dataset
-from offrl.training.runs.opening import open_trained
+from offrl.runs.opening import open_trained
 from tests.compatibility.pin import train_until_stopped
 from tests.evaluation.toys import facts, refusal
 from tests.logs import TINY, random_log
 
 
 @pytest.fixture
-def stopped(tmp_path, monkeypatch, hasty_judge):
+def stopped(tmp_path, monkeypatch, hasty_estimator):
     monkeypatch.chdir(tmp_path)
     write_dataset(random_log(), "log.h5")
     offrl.train("log.h5", "runs/whole", steps=2, **TINY)

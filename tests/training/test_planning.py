@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import offrl
+from offrl.training.architecture import grid_axis
 from offrl.training.defaults import split
-from offrl.training.planning import grid_axis
 from offrl.training.scales import return_scale, returns_to_go
 from tests.logs import bandit, learner, random_log
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import offrl
-from offrl.training import hardware
-from offrl.training.population import step_shape
+from offrl.runtime import hardware
+from offrl.runtime.population import step_shape
 from tests.logs import VARIANTS, learner, random_log, step_of, unlike_learners
 
 

@@ -13,11 +13,11 @@ from torch import nn
 import offrl
 from offrl.data.writing import write_dataset
 from offrl.errors import Interrupted
-from offrl.training.runs.checkpoint import read_checkpoint
-from offrl.training.runs.folder import claim, write_record
-from offrl.training.runs.opening import open_trained
-from offrl.training.runs.run import BEST, LAST, METRICS, RECORD, Run
-from offrl.training.step import Step
+from offrl.runs.checkpoint import read_checkpoint
+from offrl.runs.folder import claim, write_record
+from offrl.runs.opening import open_trained
+from offrl.runs.run import BEST, LAST, METRICS, RECORD, Run
+from offrl.runtime.step import Step
 from offrl_cli.main import main
 from tests.logs import TINY, VARIANTS, random_log
 from tests.processes import Command
@@ -303,7 +303,7 @@ def test_a_scored_run_resumes_only_as_it_was_scored(tmp_path, at_update):
 
 
 def test_a_run_that_could_not_be_compiled_resumes_with_the_same_options(tmp_path, monkeypatch):
-    monkeypatch.setattr("offrl.training.step.compiled", None)
+    monkeypatch.setattr("offrl.runtime.step.compiled", None)
     for steps in 20, 21, 22:
         train(tmp_path, compile=True, resume=True, steps=steps)
     run = Run.open(tmp_path)

@@ -3,27 +3,27 @@ import logging
 import pytest
 import torch
 
-from offrl.kernels import ops
-from offrl.models.heads import base
+from offrl.models import heads
 from offrl.replay.sampler import tensors
 from offrl.replay.transitions import Transitions
-from offrl.training import step as step_module
-from offrl.training.compiling import trace
-from offrl.training.population import Population
-from offrl.training.tape import taped
-from offrl.training.world import World
+from offrl.runtime import step as step_module
+from offrl.runtime.compiler import trace
+from offrl.runtime.kernels import ops
+from offrl.runtime.population import Population
+from offrl.runtime.processes import ProcessGroup
+from offrl.runtime.tape import taped
 from tests.logs import VARIANTS, learner, random_log, single_step, step_of, unlike_learners
 
 
 @pytest.mark.parametrize(("variant", "members"), [*((name, 3) for name in VARIANTS), ("default", 1)])
 def test_a_gpus_step_has_no_host_read_and_no_shape_that_depends_on_data(variant, members, monkeypatch):
-    for module in ops, base:  # A GPU's layers are plain torch.
+    for module in ops, heads:  # A GPU's layers are plain torch.
         monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
     log, options = VARIANTS[variant]
     data = random_log(**log)
     learners = unlike_learners(data, **options)[:members]
     transitions = Transitions(data.store, n_step=learners[0].plan.n_step, window=learners[0].plan.window)
-    sampler = step_module._sampler(learners, transitions, World(torch.device("cpu")))
+    sampler = step_module._sampler(learners, transitions, ProcessGroup(torch.device("cpu")))
     module = Population(learners, sampler(torch.tensor(0)), sampler)
 
     graph, own = trace(module, (torch.tensor(0),))
@@ -57,7 +57,7 @@ def test_the_tape_and_the_kernels_make_plain_torchs_updates(variant, monkeypatch
     for _ in range(5):
         taped(), untaped()
     assert torch.equal(taped.population.state, untaped.population.state)
-    for module in ops, base:
+    for module in ops, heads:
         monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
     for _ in range(5):
         plain()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import offrl
-from offrl.training import hardware, spinning
+from offrl.runtime import hardware, openmp
 from tests.logs import TINY, random_log, single_step
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -68,8 +68,8 @@ def test_an_idle_team_stops_the_spinning_only_while_threads_stand_in_line(monkey
             enough.set()
         return 100.0 * len(looks) * crowded
 
-    monkeypatch.setattr(spinning, "_seconds_in_line", seconds_in_line)
-    monkeypatch.setattr(spinning, "HOLD_SECONDS", 0.01)
+    monkeypatch.setattr(openmp, "_seconds_in_line", seconds_in_line)
+    monkeypatch.setattr(openmp, "HOLD_SECONDS", 0.01)
     with hardware.threads(2):
         assert enough.wait(60) and torch.get_num_threads() == 2
     assert len(set(looks)) == 1 + crowded and not any(thread.is_alive() for thread in looks)

@@ -11,11 +11,11 @@ from torch import nn
 import offrl
 from offrl.data.writing import write_dataset
 from offrl.errors import Interrupted
-from offrl.training import loop
-from offrl.training.crew import Crew
-from offrl.training.runs.checkpoint import read_checkpoint
-from offrl.training.runs.run import LAST, Run
-from offrl.training.step import Step
+from offrl.runs.checkpoint import read_checkpoint
+from offrl.runs.run import LAST, Run
+from offrl.runtime.pool import Crew
+from offrl.runtime.step import Step
+from offrl.training import trainer
 from offrl_cli.main import main
 from tests.logs import TINY, bandit, random_log
 
@@ -74,7 +74,9 @@ def test_two_threads_each_take_half_and_give_the_same_runs(tmp_path, whole, size
 
 
 def test_a_population_too_large_for_memory_runs_in_parts(tmp_path, whole, sizes, monkeypatch):
-    monkeypatch.setattr(loop, "needed_bytes", lambda *_: 0.3 * loop.PART_SHARE * loop.free_bytes(torch.device("cpu")))
+    monkeypatch.setattr(
+        trainer, "needed_bytes", lambda *_: 0.3 * trainer.PART_SHARE * trainer.free_bytes(torch.device("cpu"))
+    )
     offrl.sweep(random_log(), tmp_path, **GRID, **OPTIONS)
     assert sizes == [3, 1] and all_saved(tmp_path) == whole
 

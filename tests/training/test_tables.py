@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import offrl
-from offrl.training.tabulating import PRIORS, Tally
+from offrl.training.lookup import PRIORS, Tally
 from tests.logs import random_log
 
 
-def cells_of(cell, situations, actions):
-    counts, zeros = np.bincount(cell, minlength=situations * actions).reshape(situations, actions), 0 * cell
-    return Tally(cell=cell, node=zeros, going=0.0 * zeros, counts=counts, situations=zeros[:1])
+def cells_of(cell, states, actions):
+    counts, zeros = np.bincount(cell, minlength=states * actions).reshape(states, actions), 0 * cell
+    return Tally(cell=cell, node=zeros, going=0.0 * zeros, counts=counts, states=zeros[:1])
 
 
 def one_step(seen, taken, paid, **others):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from offrl.data.cells import Array
 from offrl.data.columns import Column
 from offrl.data.limits import MAX_ROW_BYTES, MAX_ROWS
-from offrl.data.log import Flags, Indices, Log, Places, flags, numbers, scalars
+from offrl.data.log import Log, Places, flags, numbers, scalars
+from offrl.data.names import TERMINATION_ROLES, MissingFieldError, listing
 from offrl.data.options import ReadOptions
-from offrl.data.store import spread
+from offrl.data.store import Flags, Indices, spread
 from offrl.errors import DatasetError
-from offrl.names import TERMINATION_ROLES, MissingFieldError, listing
-from offrl.schema import Array
 
 _BOUNDARY_ROLES = {*TERMINATION_ROLES, "truncated", "first", "episode", "step", "next_observation"}
 

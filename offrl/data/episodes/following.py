@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.data.cache import Cache
+from offrl.data.cells import Array
 from offrl.data.columns import Column, is_large, without_gaps
 from offrl.data.episodes.boundaries import Boundaries
 from offrl.data.limits import MAX_MAGNITUDE
-from offrl.data.log import Fields, Indices, Log, Places, flags, within
+from offrl.data.log import Fields, Log, Places, flags, within
+from offrl.data.store import Indices
 from offrl.errors import DatasetError
-from offrl.schema import Array
 
 SAME, DIFFERENT, MISSING = 0, 1, 2
 SHUFFLED = 0.9  # The share of the rows that do not lead to the next.

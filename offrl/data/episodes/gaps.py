@@ -3,10 +3,11 @@
 import numpy as np
 
 from offrl.data.episodes.boundaries import Boundaries
-from offrl.data.log import Flags, Log, Places, flags
+from offrl.data.expressions import Expression, ticked
+from offrl.data.log import Log, Places, flags
+from offrl.data.names import MissingFieldError, field_option
+from offrl.data.store import Flags
 from offrl.errors import Question
-from offrl.expressions import Expression, ticked
-from offrl.names import MissingFieldError, field_option
 
 
 def unmeasured(log: Log, bounds: Boundaries, places: Places, notices: list[str]) -> Flags:

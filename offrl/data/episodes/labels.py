@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offrl.actions import Actions, Label, Labels, title_key
-from offrl.cells import Cells, folded, parse_number
+from offrl.data.actions import Actions, Label, Labels, title_key
+from offrl.data.cells import Array, Cells, folded, parse_number
 from offrl.data.columns import Column, stack
 from offrl.data.limits import MAX_ACTIONS
-from offrl.data.log import CONTINUOUS, MISSING_WORDS, SEVERAL_PARTS, Flags, Indices, Log, Places
+from offrl.data.log import CONTINUOUS, MISSING_WORDS, SEVERAL_PARTS, Log, Places
+from offrl.data.names import MissingFieldError, listing, natural
 from offrl.data.options import ReadOptions
+from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError
-from offrl.names import MissingFieldError, listing, natural
-from offrl.schema import Array
 
 _FEW_FRACTIONS, _ROWS_A_FRACTION = 16, 10  # More values than both allow are a continuous quantity.
 

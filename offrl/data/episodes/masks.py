@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from offrl.actions import Actions, Labels
+from offrl.data.actions import Actions, Labels
 from offrl.data.columns import Column
-from offrl.data.log import Flags, Indices, Log, Places, numbers
+from offrl.data.log import Log, Places, numbers
+from offrl.data.names import listing, role_of
 from offrl.data.options import ReadOptions
+from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError
-from offrl.names import listing, role_of
 
 
 def mask_width(column: Column) -> int:

@@ -6,13 +6,14 @@ from typing import NoReturn
 
 import numpy as np
 
-from offrl.cells import Cells, doubts_about_ids, filled
 from offrl.data.cache import Cache
+from offrl.data.cells import Cells, doubts_about_ids, filled
 from offrl.data.columns import Column, is_large
-from offrl.data.log import Flags, Indices, Log, Places, flags, scalars
+from offrl.data.log import Log, Places, flags, scalars
+from offrl.data.names import FLAG_ROLES
+from offrl.data.schema import Key
+from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError, Question
-from offrl.names import FLAG_ROLES
-from offrl.schema import Key
 
 
 def without_dropped(log: Log) -> Log:

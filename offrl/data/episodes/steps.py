@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.data.cache import Cache
+from offrl.data.cells import Array
 from offrl.data.columns import Column, without_gaps
 from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
 from offrl.data.episodes.following import insert_rows, with_next_observations
@@ -18,10 +19,11 @@ from offrl.data.episodes.labels import Taken, in_listed_order, read_labels
 from offrl.data.episodes.masks import mask_width, may_be_advice, read_masks, with_final_masks
 from offrl.data.episodes.ordering import in_order, in_time_order, without_dropped
 from offrl.data.limits import MAX_ACTIONS, MAX_MAGNITUDE
-from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Flags, Indices, Log, Places, Use, numbers, scalars, within
+from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Log, Places, Use, numbers, scalars, within
 from offrl.data.options import ReadOptions
+from offrl.data.schema import Key
+from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError
-from offrl.schema import Array, Key
 
 _SAMPLE_BYTES = 2**16
 

@@ -12,11 +12,11 @@ import h5py
 import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5s
 
+from offrl.data.cells import Array
 from offrl.data.columns import Column, as_text
 from offrl.data.hdf5.files import HDF5_ERRORS, Files, check_storage, inside_folder, is_raw, require_filters
 from offrl.data.limits import MAX_DEPTH
 from offrl.errors import DatasetError
-from offrl.schema import Array
 
 _MANY_NAMES = 100
 _SMALL_BYTES = 2**16  # Read at once, which costs less than opening the array a second time.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offrl.schema import Array
+from offrl.data.cells import Array
 
 _SPACE, _TYPE, _LAYOUT = 1, 3, 8
 _HARMLESS = (0, 4, 5, 12, 18)  # Padding, fill values, attributes and the time of writing.

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offrl.actions import Actions
+from offrl.data.actions import Actions
 from offrl.data.cache import Cache
+from offrl.data.cells import Array
 from offrl.data.columns import Column, is_large
 from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_STATES
-from offrl.data.log import Flags, Indices, Places, Use
-from offrl.data.store import Store
-from offrl.names import MissingFieldError, listing
-from offrl.schema import CONSTANT, Array, Key, Leaf, Schema
+from offrl.data.log import Places, Use
+from offrl.data.names import MissingFieldError, listing
+from offrl.data.schema import CONSTANT, Key, Leaf, Schema
+from offrl.data.store import Flags, Indices, Store
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offrl.actions import Actions, title_key
+from offrl.data.actions import Actions, title_key
 from offrl.data.columns import Column, concatenate
 from offrl.data.episodes.labels import Taken, sort_key
 from offrl.data.episodes.steps import Episodes

@@ -8,9 +8,9 @@ from offrl.data.columns import Column, matched, stack
 from offrl.data.layouts.recognition import arrays_log
 from offrl.data.limits import MAX_DEPTH
 from offrl.data.log import Fields, Log
+from offrl.data.names import natural
+from offrl.data.schema import Key, as_array, column_names
 from offrl.errors import DatasetError
-from offrl.names import natural
-from offrl.schema import Key, as_array, column_names
 
 
 def read_arrays(**named: tuple[str, Any]) -> Log:

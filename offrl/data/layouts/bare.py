@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from offrl.data.columns import Column
+from offrl.data.expressions import expressions_in
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, gather, require_fields, upright
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.layouts.recognition import search
 from offrl.data.log import Fields, Log, numbers
-from offrl.expressions import expressions_in
-from offrl.names import MissingFieldError, find_roles, match_names
+from offrl.data.names import MissingFieldError, find_roles, match_names
 
 _UNUSED = ("action", "reward", "action_prob", "action_log_prob", "next_observation", "next_action_mask", "length")
 

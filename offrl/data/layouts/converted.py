@@ -8,8 +8,8 @@ from dataclasses import replace
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, read_attributes, require_fields
 from offrl.data.log import Log
+from offrl.data.schema import Feature, frozen
 from offrl.errors import DatasetError
-from offrl.schema import Feature, frozen
 
 FORMAT_VERSION = 3
 

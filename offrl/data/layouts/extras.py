@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from offrl.cells import Array, Cells
+from offrl.data.cells import Array, Cells
 from offrl.data.hdf5.files import HDF5_ERRORS, Files
 from offrl.data.hdf5.groups import Group, open_root
 from offrl.data.layouts import frames
 from offrl.data.layouts.recognition import read_log
 from offrl.data.limits import MAX_COLUMNS
-from offrl.data.log import Indices, Log
+from offrl.data.log import Log
+from offrl.data.names import natural
+from offrl.data.store import Indices
 from offrl.errors import DatasetError
-from offrl.names import natural
 
 
 @dataclass(frozen=True, eq=False)

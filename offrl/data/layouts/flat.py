@@ -8,14 +8,13 @@ from typing import NoReturn
 import numpy as np
 from h5py import check_enum_dtype
 
-from offrl.cells import Cells
+from offrl.data.cells import Cells
 from offrl.data.columns import Column, stack
+from offrl.data.expressions import Expression, expressions_in
 from offrl.data.hdf5.groups import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import SEVERAL_PARTS, Fields, Log
-from offrl.errors import DatasetError
-from offrl.expressions import Expression, expressions_in
-from offrl.names import (
+from offrl.data.names import (
     ESSENTIAL_ROLES,
     FLAG_ROLES,
     LABEL_ROLES,
@@ -25,7 +24,8 @@ from offrl.names import (
     natural,
     split_names,
 )
-from offrl.schema import Key
+from offrl.data.schema import Key
+from offrl.errors import DatasetError
 
 _IN_INFOS = {"action_mask": "action_mask", "truncated": "TimeLimit.truncated"}
 

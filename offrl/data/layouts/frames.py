@@ -8,12 +8,11 @@ from operator import itemgetter
 
 import numpy as np
 
-from offrl.cells import Cells
+from offrl.data.cells import Array, Cells
 from offrl.data.columns import Column, as_text, is_large
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import decoded, pickled
 from offrl.errors import DatasetError
-from offrl.schema import Array
 
 LAYOUTS = {"frame": "pandas_fixed", "frame_table": "pandas_table"}
 

@@ -9,9 +9,10 @@ import numpy as np
 from offrl.data.columns import Column, concatenate
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import leaves, require_fields
-from offrl.data.log import Fields, Indices, Log
+from offrl.data.log import Fields, Log
+from offrl.data.names import FLAG_ROLES, LABEL_ROLES, assign_roles, find_roles, natural
+from offrl.data.store import Indices
 from offrl.errors import DatasetError
-from offrl.names import FLAG_ROLES, LABEL_ROLES, assign_roles, find_roles, natural
 
 _NUMBERED = re.compile(r"(.*?[^\W\d_])[_-]?([0-9]{1,18})(?:_([0-9]{1,18}))?")
 

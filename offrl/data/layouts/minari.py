@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from offrl.data.cells import Array
 from offrl.data.columns import Column
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.limits import MAX_ROW_BYTES
 from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Log
+from offrl.data.names import natural
+from offrl.data.schema import Key
 from offrl.errors import DatasetError, require
-from offrl.names import natural
-from offrl.schema import Array, Key
 
 Json = dict[str, Any]
 _SMALLEST_JPEG = 32  # Minari 0.5.4 encodes nothing narrower.

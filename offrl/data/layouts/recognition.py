@@ -24,8 +24,17 @@ from offrl.data.layouts.robomimic import read_robomimic
 from offrl.data.layouts.rollout import rollout_log
 from offrl.data.layouts.tianshou import read_tianshou
 from offrl.data.log import Fields, Log
+from offrl.data.names import (
+    ESSENTIAL_ROLES,
+    FLAG_ROLES,
+    assign_roles,
+    find_roles,
+    listing,
+    match_names,
+    natural,
+    role_of,
+)
 from offrl.errors import DatasetError
-from offrl.names import ESSENTIAL_ROLES, FLAG_ROLES, assign_roles, find_roles, listing, match_names, natural, role_of
 
 Holder = tuple[Group, dict[str, Column] | None]
 """A group that holds a log, and the log's columns if it is a table."""

@@ -10,7 +10,7 @@ from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import gather
 from offrl.data.layouts.grouped import episodic_log
 from offrl.data.log import Log, Places, flags
-from offrl.names import natural
+from offrl.data.names import natural
 
 
 def read_robomimic(data: Group, field: Mapping[str, str]) -> Log:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
-from offrl.data.log import Fields, Indices, Log, numbers
+from offrl.data.log import Fields, Log, numbers
+from offrl.data.names import FLAG_ROLES, LABEL_ROLES
+from offrl.data.store import Indices
 from offrl.errors import DatasetError
-from offrl.names import FLAG_ROLES, LABEL_ROLES
 
 
 def rollout_log(fields: Fields) -> Log:

@@ -9,9 +9,9 @@ from offrl.data.columns import Column, concatenate
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, pickled, require_fields
 from offrl.data.log import Log, Places, flags
+from offrl.data.names import FLAG_ROLES
 from offrl.data.store import spread
 from offrl.errors import DatasetError
-from offrl.names import FLAG_ROLES
 
 
 def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:

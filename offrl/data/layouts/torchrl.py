@@ -11,8 +11,8 @@ from offrl.data.layouts.flat import gather, require_fields
 from offrl.data.layouts.grouped import episodic_log, padded_episodes
 from offrl.data.layouts.rollout import flatten, swapped
 from offrl.data.log import Fields, Log
+from offrl.data.names import match_names, natural, role_of
 from offrl.errors import DatasetError
-from offrl.names import match_names, natural, role_of
 
 _BOOKKEEPING = ("collector", "episode_reward", "is_init", "index", "info", "infos", "reward_to_go")
 _COUNTERS = ("step_count", "traj_count", "traj_ids")

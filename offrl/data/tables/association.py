@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from offrl.cells import Array
+from offrl.data.cells import Array
 
 BINS = 64
 

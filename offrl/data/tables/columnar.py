@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from offrl.cells import Cells
+from offrl.data.cells import Cells
 from offrl.data.tables.database import database, fetch
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError

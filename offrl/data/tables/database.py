@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.cells import Cells, as_word
+from offrl.data.cells import Cells, as_word
 from offrl.errors import DatasetError
 
 _FETCHED_CELLS = 2**24

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from offrl.cells import BLANKS, NUMBERS, Cells
+from offrl.data.cells import BLANKS, NUMBERS, Cells
 from offrl.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from offrl.data.names import find_roles, match_names
 from offrl.data.tables.database import database, fetch
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
-from offrl.names import find_roles, match_names
 
 SEPARATORS = ",;\t|"
 _HEADER_ROWS = 100  # How far down the header may be.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from offrl.cells import Cells
-from offrl.data.log import Indices
+from offrl.data.cells import Cells
+from offrl.data.store import Indices
 from offrl.data.tables.formats import check_marks
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError

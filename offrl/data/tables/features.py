@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offrl.cells import BLANKS, FLAGS, Array, Cells, folded, level_key
+from offrl.data.cells import BLANKS, FLAGS, Array, Cells, folded, level_key
 from offrl.data.limits import MAX_MAGNITUDE
+from offrl.data.names import natural
+from offrl.data.schema import Feature, blurs, fewest_rows
 from offrl.errors import DatasetError
-from offrl.names import natural
-from offrl.schema import Feature, blurs, fewest_rows
 
 _SIGN = r"[A-Z]{0,3}[$\xa2-\xa5\u20a0-\u20c0]"  # Every currency sign, and the letters of such as R$ and US$.
 _PRICE = re.compile(rf"[-+(]*(?:({_SIGN})\s?-?[\d.,\s]+|[\d.,\s]+({_SIGN}|%))\)?")

@@ -14,14 +14,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from offrl.cells import Cells
+from offrl.data.cells import Cells
 from offrl.data.limits import FREE_BYTES, MAX_EXPANSION
+from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.tables.columnar import read_feather, read_parquet
 from offrl.data.tables.delimited import read_csv
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError, Question
-from offrl.names import listing
 
 _PARQUET, _FEATHER, _WORKBOOK = (".parquet", ".pq"), (".feather", ".arrow"), (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".jsonl.gz"), (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".zip")

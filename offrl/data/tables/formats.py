@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from offrl import dates
-from offrl.cells import BLANKS, Cells
+from offrl.data import dates
+from offrl.data.cells import BLANKS, Cells
+from offrl.data.names import plain
 from offrl.data.tables.identifiers import is_named_like_a_time
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
-from offrl.names import plain
 
 _MARKS = (".", ",")
 

@@ -7,7 +7,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from offrl.cells import Array, Cells
+from offrl.data.cells import Array, Cells
+from offrl.data.expressions import ticked
+from offrl.data.names import FLAG_ROLES, TERMINATION_ROLES, field_option, listing, plain
 from offrl.data.options import ReadOptions
 from offrl.data.tables.association import associated, ranks, unexplained
 from offrl.data.tables.identifiers import (
@@ -21,8 +23,6 @@ from offrl.data.tables.leaks import last_labels
 from offrl.data.tables.roles import Roles, as_flags
 from offrl.data.tables.table import Table
 from offrl.errors import Question
-from offrl.expressions import ticked
-from offrl.names import FLAG_ROLES, TERMINATION_ROLES, field_option, listing, plain
 
 _VAGUE_EPISODES = ("session", "sessions", "sessionid")
 _VAGUE_ENDS = ("term", "terms", "ended", "finished")

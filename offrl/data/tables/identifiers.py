@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offrl.cells import Array, Cells
-from offrl.names import role_of
+from offrl.data.cells import Array, Cells
+from offrl.data.names import role_of
 
 OWNERS = "user customer client account member patient subject student pupil person player visitor game run trial"
 _ID = re.compile(rf"(?i:(^|[\W_])(id|uuid|guid|key)$|^({'|'.join(OWNERS.split())})(_?(id|no|number))?$)|[a-z]I[dD]$")

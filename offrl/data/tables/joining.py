@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from offrl.cells import Cells
+from offrl.data.cells import Cells
+from offrl.data.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
 from offrl.data.tables.formats import check_marks, with_decimal_mark
 from offrl.data.tables.identifiers import is_named_like_an_id
 from offrl.data.tables.rows import copies
 from offrl.data.tables.table import Table
-from offrl.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
 
 
 def joined(

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from offrl.cells import Array, Cells
+from offrl.data.cells import Array, Cells
 from offrl.data.tables.association import associated, binned, centred, is_function_of, ranks, unexplained
 from offrl.data.tables.identifiers import FEWEST_ROWS
 

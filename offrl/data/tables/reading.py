@@ -6,24 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from offrl.cells import Array, Cells, doubts_about_ids, filled
+from offrl.data.cells import Array, Cells, doubts_about_ids, filled
 from offrl.data.columns import Column
 from offrl.data.layouts.bare import bare_roles, has_field, with_stand_ins
 from offrl.data.layouts.flat import gather
 from offrl.data.log import MISSING_WORDS, Fields, Log, Use
-from offrl.data.options import ReadOptions
-from offrl.data.tables.choosing import choose_features, features_like
-from offrl.data.tables.extras import ExtraColumns
-from offrl.data.tables.features import describe, matrix
-from offrl.data.tables.formats import check_marks, format_of, with_date_formats, with_decimal_mark
-from offrl.data.tables.guesses import check_stops, with_guesses
-from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
-from offrl.data.tables.leaks import Sample
-from offrl.data.tables.roles import NO_FEATURES, Roles, clock_of, named_roles, require_decisions
-from offrl.data.tables.rows import check_copies, check_options, repeated_decisions
-from offrl.data.tables.table import Table
-from offrl.errors import DatasetError
-from offrl.names import (
+from offrl.data.names import (
     FLAG_ROLES,
     LABEL_ROLES,
     TERMINATION_ROLES,
@@ -33,7 +21,19 @@ from offrl.names import (
     match_names,
     role_of,
 )
-from offrl.schema import CONSTANT, Leaf
+from offrl.data.options import ReadOptions
+from offrl.data.schema import CONSTANT, Leaf
+from offrl.data.tables.extras import ExtraColumns
+from offrl.data.tables.features import describe, matrix
+from offrl.data.tables.formats import check_marks, format_of, with_date_formats, with_decimal_mark
+from offrl.data.tables.guesses import check_stops, with_guesses
+from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
+from offrl.data.tables.leaks import Sample
+from offrl.data.tables.roles import NO_FEATURES, Roles, clock_of, named_roles, require_decisions
+from offrl.data.tables.rows import check_copies, check_options, repeated_decisions
+from offrl.data.tables.selection import choose_features, features_like
+from offrl.data.tables.table import Table
+from offrl.errors import DatasetError
 
 _ROUNDED = re.compile(r"\d(\.\d+)?[eE]\+?[1-9]\d")
 

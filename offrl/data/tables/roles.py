@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offrl.cells import Array, Cells, folded
+from offrl.data.cells import Array, Cells, folded
+from offrl.data.expressions import Expression, expressions_in
+from offrl.data.names import FLAG_ROLES, MissingFieldError, assign_roles, listing, match_names, plain, role_of
 from offrl.data.tables.identifiers import codes_of
 from offrl.data.tables.table import Table
-from offrl.expressions import Expression, expressions_in
-from offrl.names import FLAG_ROLES, MissingFieldError, assign_roles, listing, match_names, plain, role_of
 
 NO_FEATURES = "none"  # As the value of --field observation, unless a column has that name.
 _COUNTED = re.compile(r"\D*\d+\D*|\d{4}[- ]?[A-Za-z]\d\d?")  # Such as week 8, or 2023W05.

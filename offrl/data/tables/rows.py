@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from offrl.cells import Array, Cells
+from offrl.data.cells import Array, Cells
 from offrl.data.tables.identifiers import FEWEST_ROWS, codes_of, is_named_like_an_id
 from offrl.data.tables.roles import Roles, as_flags
 from offrl.data.tables.table import Table

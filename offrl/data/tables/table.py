@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from offrl.cells import Cells
+from offrl.data.cells import Cells
 from offrl.data.columns import index_levels
 from offrl.data.limits import MAX_COLUMNS
 from offrl.errors import DatasetError

@@ -1,6 +1,0 @@
-"""What an estimate from logs means for other outcomes, and for each segment of the episodes."""
-
-from offrl.evaluation.breakdown.breaking import Questions, break_down
-from offrl.evaluation.breakdown.result import Breakdown, Effect
-
-__all__ = ["Breakdown", "Effect", "Questions", "break_down"]

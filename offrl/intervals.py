@@ -1,0 +1,80 @@
+"""Estimates with intervals, from each episode's influence."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chndtrix, ndtri, stdtrit  # type: ignore[import-untyped, unused-ignore]
+
+from offrl.data.store import Floats
+
+Z = 1.959964
+ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertain:
+    """An estimate that is the mean of one term for each episode, so that two can be subtracted in pairs."""
+
+    terms: Floats  # [E]
+    variance: float = 0.0  # What the spread of the terms cannot show.
+    below: float = 0.0  # How far bias may have put the truth below the estimate,
+    above: float = 0.0  # and how far above.
+
+    def __sub__(self, other: "Uncertain") -> "Uncertain":
+        variance = self.variance + other.variance
+        return Uncertain(self.terms - other.terms, variance, self.below + other.above, self.above + other.below)
+
+    @property
+    def mean(self) -> float:
+        return float(self.terms.mean())
+
+    @property
+    def margin(self) -> float:
+        """Half the width that noise alone gives a 95% interval."""
+        return self.margin_at(0.95)
+
+    @property
+    def error(self) -> float:
+        """The standard error."""
+        return self.margin_at(0.6827)
+
+    def margin_at(self, level: float) -> float:
+        """Student's, at Satterthwaite's degrees of freedom: a few dominant episodes count as few."""
+        count = len(self.terms)
+        if count < 2:
+            return math.inf
+        parts = np.square(self.terms - self.mean) / (count * (count - 1))
+        variance = float(parts.sum()) + self.variance
+        if not variance:
+            return 0.0
+        unsteadiness = count * float((parts / variance).var())
+        return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5)), level) * math.sqrt(variance)
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """It holds the truth with that chance, even if the bias is as large as the room for it."""
+        margin = self.margin_at(level)
+        return self.mean - _reach(margin, self.below, level), self.mean + _reach(margin, self.above, level)
+
+
+def _reach(margin: float, bias: float, level: float) -> float:
+    """The size that noise and bias together stay within (Armstrong and Kolesar 2018).
+
+    It is less than their sum, since a bias cannot push the estimate out at both ends.
+    """
+    if not 0 < margin < math.inf:
+        return margin + bias
+    error = margin / float(ndtri((1 + level) / 2))
+    errors = min(bias / error, 5)  # From there on, only one end counts.
+    return bias + error * (math.sqrt(chndtrix(level, 1, errors**2)) - errors)
+
+
+def student(freedom: float, level: float = 0.95) -> float:
+    """The standard errors on each side that give an interval that chance, by Student's t."""
+    return float(stdtrit(freedom, (1 + level) / 2))
+
+
+def effective_size(weights: Floats) -> float:
+    """Kish's number of equally weighted items that would be as informative."""
+    largest = np.abs(weights).max()
+    return float((weights / largest).sum() ** 2 / np.square(weights / largest).sum()) if largest else 0.0

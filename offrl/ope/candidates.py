@@ -1,0 +1,68 @@
+"""What is judged: a trained policy, a function or a column. Each gives chances of actions at the logged steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from offrl.data.store import Floats, Indices, Matrix
+from offrl.ope.rows import LogRows
+from offrl.policy.policy import Policy
+
+
+class Choices(NamedTuple):
+    chances: Matrix  # [N, A], by a model that did not learn from the step, where there is one.
+    served: Matrix | None = None  # [N, A], by the served policy, where that differs.
+    forecasts: Floats | None = None  # [2, M], the served policy's own values of its action and of the logged one.
+    folds: int = 0
+    values: Floats | None = None  # [M], the own values of the models in ``chances``, if they cannot flatter.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    choose: Callable[[LogRows], Choices]
+    window: int = 1
+    uses_masks: bool = False
+    trained_on: bool = False  # Whether it chooses for episodes that it learnt from.
+    selection_bias: float = 0.0  # How far its value is raised by having been chosen among others on these episodes.
+
+
+def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, trained_on: bool = False) -> Candidate:
+    """Each of ``folds`` is a model, and the first rows of the episodes for which it chooses in the policy's place."""
+
+    def choose(log: LogRows) -> Choices:
+        served, forecasts = _ask(policy, log, np.arange(len(log.rows)))
+        # Values that were learnt from these episodes, or at another discount, could flatter the policy.
+        fair = not trained_on and log.gamma == policy.gamma
+        chosen, values = served.copy(), forecasts[0].copy() if forecasts is not None and fair else None
+        for model, first_rows in folds:
+            at = np.flatnonzero(np.isin(log.store.first_rows, first_rows)[log.episodes])
+            chosen[at], own = _ask(model, log, at)
+            if values is not None and own is not None:
+                values[at] = own[0]
+        chosen, served = chosen[: log.acted], served[: log.acted]
+        sure = np.eye(policy.num_actions, dtype=np.float32)
+        return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, forecasts, len(folds), values)
+
+    return Candidate(choose=choose, window=policy.window, uses_masks=policy.uses_masks, trained_on=trained_on)
+
+
+def given(chances: Callable[[Indices], Matrix]) -> Candidate:
+    """From a function of ``[N]`` rows of the observations."""
+    return Candidate(choose=lambda log: Choices(chances(log.rows[: log.acted])))
+
+
+@torch.no_grad()
+def _ask(policy: Policy, log: LogRows, at: Indices) -> tuple[Indices, Floats | None]:
+    """The policy's actions at those points, and its values of them and of the logged ones."""
+    readout, chosen, forecasts = policy.readout, [np.empty(0, np.int64)], [np.empty((0, 2))]
+    logged = np.pad(log.store.actions, (0, len(log.cut)))
+    for index, seen in policy.batches(log.store, at, log):
+        features = readout.features(seen)
+        chosen.append(readout.rule.choose(readout.network, features, readout.allowed(seen)).numpy())
+        if readout.network.head is not None:
+            actions = np.stack([chosen[-1], logged[index]], 1)
+            forecasts.append(np.take_along_axis(readout.q_values(features).numpy(), actions, 1))
+    return np.concatenate(chosen), None if readout.network.head is None else np.concatenate(forecasts).T

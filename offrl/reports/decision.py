@@ -1,0 +1,186 @@
+"""What a manager reads after the first screen: segments, outcomes, rules and the bad cases."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from offrl.config.limit import Limit
+from offrl.explanations.groups import RowGroup
+from offrl.online.scores import number
+from offrl.ope.breakdown import Effect
+from offrl.printing import rounding
+from offrl.reports import plots
+from offrl.reports.findings import Findings
+from offrl.reports.markup import (
+    Child,
+    bar,
+    bullets,
+    chip,
+    columns,
+    figure,
+    name,
+    section,
+    table,
+    tag,
+    whisker,
+)
+from offrl.reports.summary import relative
+
+WORDS = {"better": "Gains", "worse": "Harmed", "higher": "Rises", "lower": "Falls", "inconclusive": "Unclear"}
+FEATURES_SHOWN, COLOURS = 10, 8
+
+
+def segments(found: Findings) -> Element | None:
+    parts, episode = found.breakdown, found.terms.episode
+    if not parts.by:
+        return None
+    extent = [end for effect in parts.segments.values() if effect.judged for end in effect.gain_interval] or [0.0]
+    rows = [(name(label), f"{x.episodes:,}", *_effect(x, extent)) for label, x in parts.segments.items()]
+    heads = (name(parts.by), f"{episode.capitalize()}s", "Today", "New policy", "Gain", "Likely range", "", "")
+    note: list[Child] = [name(found.terms.reward), f" per {episode}, by ", name(parts.by), " at the start."]
+    note.append(" The ranges are widened to allow for the number of groups." * (parts.level > 0.95))
+    return section(
+        "Who gains, and who does not", note, table(heads, rows, "effects cards"), bullets(parts.notes, "note")
+    )
+
+
+def outcomes(found: Findings) -> Element | None:
+    if not (effects := found.breakdown.outcomes):
+        return None
+    rows = [(name(text), *_effect(x, None)) for text, x in effects.items()]
+    heads = (f"Per {found.terms.episode}", "Today", "New policy", "Change", "Likely range", "", "")
+    note = f"Each is {found.terms.total(found.gamma)}. " * found.sequential + "A likely range is a 95% interval."
+    return section("What else would change", note, table(heads, rows, "effects cards"))
+
+
+def _effect(effect: Effect, extent: Sequence[float] | None) -> tuple[Child, ...]:
+    """Without an ``extent``, its interval is drawn to a scale of its own."""
+    before, after, gain, interval = effect.figures()
+    if not effect.judged:
+        return before, "", "", "", None, chip("Too few", "inconclusive")
+    share = relative(effect.gain, effect.baseline)
+    drawn = whisker(effect.gain, effect.gain_interval, extent or _both_ways(effect.gain_interval), effect.verdict)
+    change = tag("span", tag("b", gain), share and tag("small", f" ({share})"))
+    return before, after, change, interval, drawn, chip(WORDS[effect.verdict], effect.verdict)
+
+
+def _both_ways(interval: Sequence[float]) -> tuple[float, float]:
+    return -max(map(abs, interval)), max(map(abs, interval))
+
+
+def forbidden(found: Findings) -> Element | None:
+    if not (counts := found.run.data.breaches):
+        return None
+    rows = [
+        (name(rule), f"{x['applies'] / x['rows']:.1%} of decisions", f"{x['broken']:,} times", "never")
+        for rule, x in counts.items()
+    ]
+    note = "These are built into the policy, wherever it is used. Every figure in this report allows for them."
+    heads = ("Forbidden where", "Bears on", "Broken in the log", "By the policy")
+    return section("What it will never do", note, table(heads, rows, "cards"))
+
+
+def budget(found: Findings) -> Element | None:
+    run, terms, spent = found.run, found.terms, found.breakdown.spending
+    if not run.plan.limit:
+        return None
+    limit = Limit.of(run.plan.limit)
+    note: list[Child] = ["The limit is ", name(run.plan.limit), f", on average per {terms.episode}."]
+    note.append(spent and f" It is {spent.verdict}: the new policy comes to {spent.amount()}.")
+    note.append(found.budgeted)
+    if "logged" in run.budget:
+        note.append(f" Today's practice came to {number(run.budget['logged'])} in the training log.")
+    if not (curve := run.budget.get("curve")):
+        return section("The budget", note)
+    unmet = not run.budget["met"] and not any(limit.holds(x["cost"]) for x in curve)
+    note.append(" No policy that the log supports meets the limit, and the nearest was taken." * unmet)
+    cost = rounding(max(x["cost_interval"][1] - x["cost_interval"][0] for x in curve), limit.bound)
+    chosen = [x["price"] == run.budget["price"] for x in curve]
+    rows = [
+        (cost(x["cost"]), found.shown(x["value"]), chip("Chosen", "higher") if taken else None)
+        for x, taken in zip(curve, chosen, strict=True)
+    ]
+    plot = figure(plots.trade_off(curve, chosen, limit, terms), "What other budgets would earn, as training estimated")
+    return section("The budget", note, columns(plot, table((name(limit.expression), name(terms.reward), ""), rows)))
+
+
+def behaviour(found: Findings) -> Element | None:
+    if (told := found.explanation) is None:
+        return None
+    mix = told.everyone
+    common = np.sort(np.argsort(-np.maximum(mix.policy, mix.logged), kind="stable")[:COLOURS])
+
+    def stack(shares: Sequence[float]) -> Element:
+        parts = [(f"c{place}", told.actions[x], shares[x]) for place, x in enumerate(common)]
+        cells = (
+            tag(
+                "i",
+                f"{share:.0%}" * (share >= 0.12),
+                kind=kind,
+                style=f"width:{share:.2%}",
+                title=f"{title}: {share:.1%}",
+            )
+            for kind, title, share in parts
+            if share >= 0.001
+        )
+        return tag("div", *cells, kind="stack")
+
+    def row(group: RowGroup, title: Child) -> tuple[Child, ...]:
+        return title, f"{group.share:.0%}", stack(group.logged), stack(group.policy)
+
+    rows = [
+        row(mix, tag("b", "All decisions")),
+        *(row(x, tag("span", x.title, kind="first" * (x is each[0]))) for each in told.groups.values() for x in each),
+    ]
+    keys = [tag("span", tag("i", kind=f"c{place}"), name(told.actions[x])) for place, x in enumerate(common)]
+    keys += [tag("span", tag("i"), f"{len(told.actions) - COLOURS:,} others")] * (len(told.actions) > COLOURS)
+    legend = tag("p", name(" / ".join(found.run.architecture.schema.actions.columns)), *keys, kind="legend")
+    note = "Each bar splits the logged decisions of one kind by the action that they got, or would get."
+    heads = ("Where", "Share", "Today", "New policy")
+    return section("Who gets which action", note, legend, table(heads, rows, "mix"))
+
+
+def reasons(found: Findings) -> Element | None:
+    if (told := found.explanation) is None:
+        return None
+    largest, shown = max(told.importance.values()), found.shown
+    ranked = [(name(x), bar(share / largest), f"{share:.0%}") for x, share in told.importance.items()]
+    weights = tag("div", tag("h3", "What it goes by"), table(("", "", "Weight"), ranked[:FEATURES_SHOWN], "weights"))
+    note = "A feature's weight is how much the decisions would suffer if it were unknown."
+    if not told.rules:
+        return section("How it decides", note, columns(weights), bullets(told.notes, "note"))
+    listed = (
+        tag("li", f"{rule.sentence} ", tag("small", f"({group.share:.0%} of decisions)"))
+        for rule, group in zip(told.rules, told.decided, strict=True)
+    )
+    worth = f"They agree with the policy in {told.agreement:.0%} of decisions."
+    if own := told.estimate:
+        low, high = (shown(end, "+") for end in own.gain_interval)
+        worth += f" Followed by themselves, they would gain {shown(own.gain, '+')} (likely {low} to {high})"
+        worth += ", which is not conclusive." if own.verdict == "inconclusive" else "."
+    if spent := told.spending:
+        worth += f" Under them, the budget's limit is {spent.verdict}: it comes to {spent.amount()}."
+    rules = tag("div", tag("h3", "A few rules that come near it"), tag("ol", *listed), tag("p", worth))
+    return section("How it decides", note, tag("div", weights, rules, kind="uneven"), bullets(told.notes, "note"))
+
+
+def bad_cases(found: Findings) -> Element:
+    title, spread, shown, terms = "The bad cases", found.distribution, found.shown, found.terms
+    if spread is None:
+        return section(title, "They need the log, which cannot be read now.")
+    tails, count = spread["cvar"], len(spread["levels"])
+    doubts = {level: " ({} to {})".format(*map(shown, x["interval"])) for level, x in (found.tails or {}).items()}
+    rows: list[tuple[Child, ...]] = [
+        (f"The worst {level:.0%} average", shown(log), tag("span", shown(own), tag("small", doubts.get(str(level)))))
+        for level, own, log in zip(tails["levels"], tails["policy"], tails["log"], strict=True)
+    ]
+    for level in (0.1, 0.25, 0.5, 0.75, 0.9):
+        rows.append(
+            (f"{level:.0%} are at or below", *(shown(spread[x][round(level * count)]) for x in ("log", "policy")))
+        )
+    curves = {"Today": spread["log"], "New policy": spread["policy"]}
+    plot = figure(plots.returns(curves, terms), f"How {terms.reward} is spread over {terms.episode}s")
+    note = f"An average can hide {terms.episode}s that do badly. A curve that lies further right is better."
+    heads = (f"{terms.episode.capitalize()}s", "Today", "New policy")
+    return section(title, note, columns(plot, table(heads, rows)))

@@ -1,0 +1,217 @@
+"""What a report says, whether the evidence is an environment or a log."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offrl.data.summary import summarise
+from offrl.errors import OffrlError
+from offrl.evaluation.evidence import Request, examine
+from offrl.evaluation.logs import Logged, file_names, run_of
+from offrl.explanations import Explanation, explanation
+from offrl.intervals import Uncertain
+from offrl.online.calibration import Calibration, Forecast
+from offrl.online.environments import Environment
+from offrl.online.scores import number, score, span
+from offrl.ope import Estimate, Estimator
+from offrl.ope.breakdown import Breakdown
+from offrl.ope.breakdown.result import Spending
+from offrl.ope.candidates import trained
+from offrl.ope.tails import summarise as summarise_returns
+from offrl.ope.verdict import FEWEST_EPISODES, withheld
+from offrl.policy.policy import Policy
+from offrl.printing import rounding
+from offrl.reports.departures import Departures, departures_of, own_returns
+from offrl.reports.terms import Terms
+from offrl.runs.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    run: Run
+    risk: str
+    played: bool  # In an environment, and not estimated from a log.
+    evidence: str
+    gamma: float  # That of the figures.
+    verdict: str
+    reason: str
+    advice: str | None = None
+    obstacle: str | None = None  # Why the interval cannot give a verdict, if it cannot.
+    value: float
+    interval: tuple[float, float] | None
+    baseline: float
+    gain_interval: tuple[float, float] | None
+    unsupported: float = 0.0  # The share of the policy's steps for which the log has little like them.
+    breakdown: Breakdown = field(default_factory=Breakdown)
+    details: dict[str, str]
+    notes: list[str]
+    distribution: dict[str, Any] | None  # Quantiles and CVaR, of the policy and of the log.
+    tails: dict[str, dict[str, Any]] | None = None  # With intervals, if they are estimates.
+    forecast: Forecast | str  # Or why it cannot be checked.
+    own_returns: list[float] | None = None  # The quantiles that the policy forecasts for an episode.
+    calibration: Calibration | None = None
+    # These are None if the log can no longer be read.
+    summary: dict[str, Any] | None
+    departures: Departures | None
+    explanation: Explanation | None
+
+    @property
+    def gain(self) -> float:
+        return self.value - self.baseline
+
+    @property
+    def over_limit(self) -> bool:
+        """By this evidence if it is clear, and otherwise by what training found."""
+        verdict = spending.verdict if (spending := self.breakdown.spending) else None
+        return verdict == "broken" or (verdict != "kept" and self.run.budget.get("met") is False)
+
+    @property
+    def budgeted(self) -> str:
+        """What training found the served policy to spend, if it could tell."""
+        if "cost" not in (budget := self.run.budget):
+            return ""
+        amount = Spending(self.run.plan.limit, "", budget["cost"], budget["cost_interval"]).amount()
+        return f" Training put it at {amount}, which {'keeps' if budget['met'] else 'breaks'} the limit."
+
+    @property
+    def terms(self) -> Terms:
+        return Terms.of(self.run.architecture.schema)
+
+    @property
+    def sequential(self) -> bool:
+        return self.run.data.transitions > self.run.data.episodes
+
+    @property
+    def shown(self) -> Callable[..., str]:
+        """Writes a number to the digits that the gain's interval can support."""
+        low, high = self.gain_interval or (0, 0)
+        return rounding(high - low, self.value)
+
+
+def gather(policy: Policy, request: Request) -> Findings:
+    environment = request.environment_for([run_of(policy)])
+    return _from_environment(policy, environment, request) if environment else _from_log(policy, request)
+
+
+def _from_log(policy: Policy, request: Request) -> Findings:
+    (logged,), seed, gamma = request.episodes_for([policy]), request.schedule.seed, request.discount([policy])
+    policy = logged.policy or policy
+    questions = replace(request.questions.about(run_of(policy).plan, logged.data, gamma), discreet=True)
+    estimator, result, breakdown = examine(logged, questions, gamma, seed)
+    details = {
+        name.replace("_", " ").capitalize().replace(" q", " Q"): value for name, value in result.estimators.items()
+    }
+    details["Effective episodes"] = result.support["effective_episodes"]
+    log = file_names(logged.data.sources) or "the log"
+    flattered = "The policy learnt from the very episodes that judge it." if logged.candidate.trained_on else None
+    return Findings(
+        run=run_of(policy),
+        risk=_risk(policy),
+        played=False,
+        evidence=f"Estimated from {result.episodes:,} {Terms.of(policy.schema).episode}s in {log}",
+        gamma=result.gamma,
+        verdict=result.verdict,
+        reason=result.reason,
+        advice=result.advice,
+        obstacle=(withheld(result.episodes, result.support) or flattered) if result.verdict == "inconclusive" else None,
+        value=result.value,
+        interval=result.interval,
+        baseline=result.baseline,
+        gain_interval=result.gain_interval,
+        unsupported=result.support["unsupported_share"] + (result.support["drift_share"] or 0),
+        breakdown=breakdown,
+        details={name: number(value) for name, value in details.items() if value is not None}
+        | {"Steps without support": f"{result.support['unsupported_share']:.1%}"},
+        notes=result.notes,
+        distribution=result.distribution,
+        tails=result.tails,
+        forecast=_forecast(policy, estimator, result),
+        own_returns=own_returns(policy, logged.chosen),
+        summary=summarise(logged.data),
+        departures=departures_of(policy, logged.chosen),
+        explanation=explanation(policy, logged, estimator, seed=seed, limit=questions.limit),
+    )
+
+
+def _forecast(policy: Policy, estimator: Estimator, result: Estimate) -> Forecast | str:
+    if (own := result.diagnostics["start_value"]) is None:
+        return "A bc policy makes no forecast"
+    if result.gamma != policy.gamma:
+        return f"The policy forecasts with a discount of {policy.gamma:g}, and the estimate's is {result.gamma:g}"
+    if estimator.limited or (result.horizon and not estimator.log.timed):
+        return f"The estimate stops at {result.horizon:,} steps, and the policy's forecast does not"
+    return Forecast(own, result.value, result.interval)
+
+
+def _from_environment(policy: Policy, environment: Environment, request: Request) -> Findings:
+    run = run_of(policy)
+    played = score(environment, policy, request.schedule_for(run), run.data.mean_return)
+    returns, notes = np.array(played.returns), list(played.warnings)
+    logged = summary = departures = distribution = told = None
+    try:
+        data = run.dataset()
+    except OffrlError as error:
+        logger.warning("The report lacks the parts that need the log. %s", error)
+        notes.append("The log cannot be read now, so its recorded mean return is taken as exact.")
+    else:
+        logged, summary = data.returns(), summarise(data)
+        departures = departures_of(policy, data.select(run.data.held_out) if run.data.held_out else data)
+        told = explanation(policy, Logged(data=data, candidate=trained(policy)), None, seed=request.schedule.seed)
+        distribution = summarise_returns(returns, np.full(len(returns), 1 / len(returns)), logged)
+        if summary["truncated"]:
+            notes.append(
+                f"{summary['truncated']:,} of the log's episodes were truncated. Its returns compare with the "
+                "policy's only if the environment has the same time limit."
+            )
+    gain = _gain(returns, logged, run.data.mean_return)
+    verdict, reason = _verdict(gain, len(returns))
+    unchecked = "Truncation hides the real returns" if policy.architecture.head else "A bc policy makes no forecast"
+    return Findings(
+        run=run,
+        risk=_risk(policy),
+        played=True,
+        evidence=f"Measured in {played.episodes:,} episodes of {environment.name}",
+        gamma=1.0,
+        verdict=verdict,
+        reason=reason,
+        obstacle=reason if len(returns) < FEWEST_EPISODES else None,
+        value=played.mean_return,
+        interval=played.interval,
+        baseline=run.data.mean_return,
+        gain_interval=gain,
+        details={"Mean episode length": number(played.mean_length), "Truncated episodes": f"{played.truncated:,}"},
+        notes=notes,
+        distribution=distribution,
+        forecast=played.forecast or unchecked,
+        calibration=played.calibration,
+        summary=summary,
+        departures=departures,
+        explanation=told,
+    )
+
+
+def _gain(played: NDArray[Any], logged: NDArray[Any] | None, baseline: float) -> tuple[float, float] | None:
+    """The two samples are independent, so their margins add in squares."""
+    margin = np.hypot(Uncertain(played).margin, 0 if logged is None else Uncertain(logged).margin)
+    gain = played.mean() - baseline
+    return (float(gain - margin), float(gain + margin)) if np.isfinite(margin) else None
+
+
+def _verdict(gain: tuple[float, float] | None, episodes: int) -> tuple[str, str]:
+    if gain is None or episodes < FEWEST_EPISODES:
+        return "inconclusive", f"Too few episodes to judge by: a verdict needs {FEWEST_EPISODES}."
+    interval = f"The 95% interval of the gain, {span(gain)},"
+    if gain[0] <= 0 <= gain[1]:
+        return "inconclusive", f"{interval} includes zero, so these episodes cannot tell the policy from the log."
+    return ("better", f"{interval} lies above zero.") if gain[0] > 0 else ("worse", f"{interval} lies below zero.")
+
+
+def _risk(policy: Policy) -> str:
+    level = policy.readout.rule.level
+    return "mean" if level == 1 else f"cvar:{level:g}"

@@ -1,0 +1,89 @@
+"""The runs that a user names, opened for use. One whose training has not ended is refused."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from torch import nn
+
+from offrl.errors import RunError
+from offrl.policy.policy import Policy
+from offrl.runs.checkpoint import read_facts
+from offrl.runs.resuming import how_to_resume
+from offrl.runs.run import BEST, LAST, RECORD, RUNS, Run
+
+logger = logging.getLogger(__name__)
+
+
+def load_policy(
+    run: str | os.PathLike[str], risk: str | None = None, *, encoder: nn.Module | None = None, unfinished: bool = False
+) -> Policy:
+    """The policy of a run folder, or of its ``best.safetensors``, on the CPU.
+
+    Args:
+        risk: ``"mean"`` or ``"cvar:LEVEL"``, in place of the one that it was trained with.
+        encoder: A new instance of the custom encoder, if it was trained with one.
+        unfinished: Take its last checkpoint even if its training has not ended.
+    """
+    return open_trained(run, unfinished=unfinished).policy(risk=risk, encoder=encoder)
+
+
+def open_trained(path: str | os.PathLike[str] | None, *, unfinished: bool = False) -> Run:
+    """A run's folder or one of its weight files, or else the run under ``runs/`` that was trained last."""
+    run = Run.open(_trained_last() if path is None else path)
+    if unfinished or not (run.path / run.checkpoint).is_file() or not (left := _left_to_do(run)):
+        return run
+    if not run.started:  # The release that stored it served it, and what a release stored goes on working.
+        logger.warning("%s is unfinished: %s. To go on: %s", run.path, left, how_to_resume(run))
+        return run
+    raise RunError(
+        f"{run.path} is unfinished: {left}. To go on: {how_to_resume(run)}\n"
+        "To use it as it is, give --unfinished, or unfinished=True in Python."
+    )
+
+
+def open_runs(paths: Iterable[str], *, unfinished: bool = False) -> list[Run]:
+    """Each path is a run, or a folder of runs. Beside two runs that can be used, a folder's others are left out."""
+    runs: list[Run] = []
+    for path in (Path(path).expanduser() for path in paths):
+        inside = [] if (path / RECORD).exists() else sorted(record.parent for record in path.glob(f"*/{RECORD}"))
+        runs += map(Run.open, inside) if inside else [open_trained(path, unfinished=unfinished)]
+    lacking = {run.name: "it has no weights" for run in runs if not (run.path / run.checkpoint).is_file()}
+    if not unfinished:
+        lacking |= {x.name: left for x in runs if x.name not in lacking and x.started and (left := _left_to_do(x))}
+    if len(runs) - len(lacking) < 2:
+        return [open_trained(run.name, unfinished=unfinished) if run.name in lacking else run for run in runs]
+    for name, reason in lacking.items():
+        logger.warning("%s is left out, since %s: it diverged, was dropped or was interrupted.", name, reason)
+    return [run for run in runs if run.name not in lacking]
+
+
+def _left_to_do(run: Run) -> str:
+    if run.checkpoint == BEST:
+        return ""
+    if (done := run.saved_steps()) < run.plan.steps:
+        return f"it has made only {done:,} of its {run.plan.steps:,} updates"
+    return "it has not been checked against its limit" if run.plan.limit and "cost" not in run.budget else ""
+
+
+def _trained_last() -> Path:
+    """By the time that each run stored, since a copy's files are newer than their contents."""
+    times: dict[Path, tuple[float, bool, int]] = {}
+    for folder in (record.parent for record in RUNS.glob(f"*/{RECORD}")):
+        if (folder / LAST).is_file():
+            facts = {}
+            with suppress(RunError):  # Opening it will say what is wrong.
+                facts = read_facts(folder / LAST)
+            times[folder] = (
+                facts.get("saved", 0),
+                facts.get("folder") == folder.name,
+                (folder / LAST).stat().st_mtime_ns,
+            )
+        else:
+            with suppress(RunError):
+                times[folder] = Run.open(folder).started, False, 0
+    if not times:
+        raise RunError(f"There is no run under {RUNS}/. Name one, or make one with `offrl train --dataset PATH`.")
+    return max(times, key=times.__getitem__)

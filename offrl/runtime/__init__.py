@@ -1,0 +1,1 @@
+"""How a step is run: kernels, the tape, the compiler, CUDA graphs, threads and processes. It knows no algorithm."""

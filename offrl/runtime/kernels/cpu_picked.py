@@ -1,0 +1,115 @@
+"""A linear layer that computes only each row's own action, on the CPU. See ``reference.picked_linear``.
+
+Rows are grouped by action, and each group is a small matrix product.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from offrl.data.store import Indices
+from offrl.runtime.kernels.cpu_products import multiply
+from offrl.runtime.kernels.cpu_tiles import fetch_row
+from offrl.runtime.kernels.jit import Floats, Kernel, jit, span, threaded
+
+
+@jit
+def _taking(actions: Indices, action: int, rows: Indices) -> Indices:
+    """The rows that take ``action``, as the start of ``rows``."""
+    count = 0
+    for row in range(len(actions)):
+        rows[count] = row
+        count += actions[row] == action
+    return rows[:count]
+
+
+@jit
+def _copy(source: Floats, rows: Indices, out: Floats, places: Indices) -> None:
+    """``out[places] = source[rows]``, for as many rows as the shorter lists."""
+    for i in range(min(len(rows), len(places))):
+        old, new = source[rows[i]], out[places[i]]
+        for n in range(len(new)):
+            new[n] = old[n]
+
+
+@jit
+def _fetch(matrices: Floats, matrix: int) -> None:
+    """In order, which is much faster than the order in which the groups will want the rows."""
+    for row in range(matrices.shape[1]):
+        fetch_row(matrices, matrix, row)
+
+
+@jit
+def _forward(
+    part: int, parts: int, features: Floats, weight: Floats, bias: Floats, actions: Indices, out: Floats
+) -> None:
+    members, size, _ = out.shape
+    order, room = np.arange(size), np.empty(size, np.int64)
+    inputs, outputs, start = np.empty_like(features[0]), np.empty_like(out[0]), np.empty_like(out[0, 0])
+    for member in range(members):
+        _fetch(features, member)
+        for action in range(*span(part, parts, members, member, weight.shape[1])):
+            rows = _taking(actions[member], action, room)
+            _copy(features[member], rows, inputs, order)
+            for n in range(len(start)):
+                start[n] = bias[member, action, n]
+            multiply(inputs[: len(rows), ::1], weight[member, action].T, start, outputs[: len(rows)])
+            _copy(outputs, order, out[member], rows)
+
+
+@jit
+def _backward(
+    part: int,
+    parts: int,
+    upstream: Floats,
+    features: Floats,
+    weight: Floats,
+    actions: Indices,
+    to_features: Floats,
+    to_weight: Floats,
+    to_bias: Floats,
+) -> None:
+    members, size, width = features.shape
+    order, room, zeros = np.arange(size), np.empty(size, np.int64), np.zeros(width, np.float32)
+    inputs, slopes = np.empty_like(features[0]), np.empty_like(upstream[0])
+    for member in range(members):
+        _fetch(features, member)
+        for action in range(*span(part, parts, members, member, weight.shape[1])):
+            rows = _taking(actions[member], action, room)
+            _copy(features[member], rows, inputs, order)
+            _copy(upstream[member], rows, slopes, order)
+            group, total = slopes[: len(rows), ::1], to_bias[member, action]
+            total[:] = 0
+            for row in range(len(rows)):
+                for n in range(len(total)):
+                    total[n] += slopes[row, n]
+            multiply(group.T, inputs[: len(rows), ::1], zeros, to_weight[member, action])
+            multiply(group, weight[member, action], zeros, inputs[: len(rows)])
+            _copy(inputs, order, to_features[member], rows)
+
+
+@threaded
+def _forward_shares(parts: int, arguments: Any) -> None:
+    for part in prange(parts):
+        _forward(part, parts, *arguments)
+
+
+@threaded
+def _backward_shares(parts: int, arguments: Any) -> None:
+    for part in prange(parts):
+        _backward(part, parts, *arguments)
+
+
+FORWARD = Kernel(
+    _forward,
+    _forward_shares,
+    "f4[:, :, ::1], f4[:, :, :, :], f4[:, :, :], i8[:, :], f4[:, :, ::1]",
+    lambda features, weight, *_: features.size * weight.shape[2] // 16,
+)
+BACKWARD = Kernel(
+    _backward,
+    _backward_shares,
+    "f4[:, :, ::1], f4[:, :, ::1], f4[:, :, :, :], i8[:, :], f4[:, :, ::1], f4[:, :, :, ::1], f4[:, :, ::1]",
+    lambda upstream, features, *_: upstream.size * features.shape[2] // 8,
+)

@@ -1,0 +1,214 @@
+"""Solving a lookup table exactly, where a log repeats few situations.
+
+A *cell* is a situation and an action. Its value is the mean of its own targets, drawn towards the mean of its
+situation's by as much as foresees left-out steps best. So noise is shrunk, and exact outcomes are kept.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from offrl.config.options import Plan
+from offrl.data.store import Floats, Indices, Store, spread
+from offrl.models.heads import midpoints
+from offrl.models.lookup import Rows, StateIndex, TableHead
+from offrl.models.network import Architecture, Network
+from offrl.replay.transitions import Transitions
+from offrl.training.architecture import plan_rule
+from offrl.training.scales import fit_scalers
+from offrl.training.situations import distinct
+
+ROUNDS, SWEEPS, SETTLED = 300, 10, 1e-5  # Each round chooses the actions anew, then backs the values up.
+PRIORS = np.array([1e-6, *2.0 ** np.arange(-3, 9)])
+UNLOGGED = 1e-4  # Taken off the value of an action that was never logged, so that it wins no tie.
+WALKS, DRAWS, LONGEST, FAINT = 2**16, 2**21, 1_000, 0.01  # For the quantiles, over all situations and all cells.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tally:
+    """``N`` transitions in the order of their cells. Each leads to a *node*: a situation with its allowed actions."""
+
+    cell: Indices  # [N]
+    node: Indices  # [N]
+    going: Floats  # [N], the discount, or 0 at a termination.
+    counts: Indices  # [S, A]
+    states: Indices  # [K], each node's.
+
+    @cached_property
+    def moves(self) -> csr_array:
+        """``[S * A, K]`` sums of discounts."""
+        return csr_array((self.going, (self.cell, self.node)), (self.counts.size, len(self.states)))
+
+    @cached_property
+    def chances(self) -> Floats:
+        """``[S, A]`` the log's."""
+        return np.asarray(self.counts / self.counts.sum(1, keepdims=True))
+
+    def totals(self, terms: Floats) -> Floats:
+        """``[N]`` to ``[S, A]`` sums."""
+        return np.bincount(self.cell, terms, self.counts.size).reshape(self.counts.shape).astype(np.float64)
+
+    def shrunk(self, totals: Floats, prior: float) -> Floats:
+        """``[S, A]`` means, as if each cell had ``prior`` more rows at its situation's mean."""
+        usual = totals.sum(1, keepdims=True) / self.counts.sum(1, keepdims=True)
+        return np.asarray((totals + prior * usual) / (self.counts + prior) - UNLOGGED * (self.counts == 0))
+
+    def prior(self, targets: Floats) -> float:
+        """That one of ``PRIORS`` with which each target is best foreseen from all the others."""
+        totals, squares, sizes = self.totals(targets), self.totals(np.square(targets)), self.counts.sum(1)
+        state, action = np.nonzero(self.counts * (sizes > 1)[:, None])
+        count, total, square = (x[state, action] for x in (self.counts, totals, squares))
+        # Without a row whose target is y, the forecast is `level - slope * y`.
+        share = PRIORS[:, None] / (sizes[state] - 1)
+        level, slope = (x / (count - 1 + PRIORS[:, None]) for x in (total + share * totals.sum(1)[state], 1 + share))
+        errors = (1 + slope) ** 2 * square - 2 * (1 + slope) * level * total + count * level**2
+        return float(PRIORS[errors.sum(1).argmin()])
+
+    def draw(self, cell: Indices, prior: float, rng: np.random.Generator) -> Indices:
+        """A transition for each cell: one of its own or, as often as ``shrunk`` has it, one of its situation's."""
+        counts, actions = self.counts.ravel(), self.counts.shape[1]
+        starts, own = counts.cumsum() - counts, rng.random(cell.shape) * (counts[cell] + prior) < counts[cell]
+        first = starts[np.where(own, cell, cell - cell % actions)]
+        sizes = np.where(own, counts[cell], self.counts.sum(1)[cell // actions])
+        return np.asarray(first + (rng.random(cell.shape) * sizes).astype(np.int64))
+
+
+class Values:
+    """One head's means, on their way to the solution."""
+
+    def __init__(self, cells: Tally, head: TableHead, rewards: Floats, lapse: float, limits: tuple[float, float]):
+        self.cells, self.head, self.rewards, self.lapse, self.limits = cells, head, rewards, lapse, limits
+        self.at_nodes, self.prior = np.zeros(len(cells.states)), 1.0
+
+    @property
+    def targets(self) -> Floats:
+        """``[N]``."""
+        return self.rewards + self.cells.going * self.at_nodes[self.cells.node]
+
+    def back_up(self, chosen: Indices) -> float:
+        """Under the ``[K]`` actions. Gives the largest change."""
+        cells, before = self.cells, self.at_nodes
+        self.prior, paid = cells.prior(self.targets), cells.totals(self.rewards)
+        for _ in range(SWEEPS):
+            worth = cells.shrunk(paid + (cells.moves @ self.at_nodes).reshape(paid.shape), self.prior)
+            own, lapsed = worth[cells.states, chosen], (cells.chances * worth).sum(1)[cells.states]
+            self.at_nodes = np.clip(own + self.lapse * (lapsed - own), *self.limits)
+        _fill(self.head.means, worth)
+        return float(np.abs(self.at_nodes - before).max())
+
+
+class TableLearner:
+    """What a ``Learner`` is to a network. Its first update solves the table, and later ones change nothing."""
+
+    names = ("bellman",)
+
+    def __init__(self, plan: Plan, architecture: Architecture, store: Store, episodes: Indices) -> None:
+        self.plan, self.architecture, self._store = plan, architecture, store
+        self._own = spread(store.offsets[episodes], store.lengths[episodes])
+        self.network, self.totals, self.count = Network(architecture), torch.zeros(1), torch.tensor(0)
+        fit_scalers(self.network.encoder, store.take(episodes, store.lengths[episodes]))
+
+    def snapshot(self) -> Network:
+        return self.network
+
+    def state(self) -> dict[str, Tensor]:
+        return {**self.network.state_dict(prefix="online."), "count": self.count, "totals": self.totals}
+
+    def is_finite(self) -> bool:
+        return bool(self.totals.isfinite().all())
+
+    def update(self, transitions: Transitions) -> None:
+        if not self.count:
+            self._solve(transitions)
+        self.count += 1
+
+    def _solve(self, transitions: Transitions) -> None:
+        network, shape = self.network, self.architecture
+        assert isinstance(network.head, TableHead)
+        cells, order, mask = self._cells(transitions)
+        paid, discount, ended = transitions.returns.cpu().numpy()[order].T
+        rewards = (paid - shape.center * (1 - discount * (1 - ended))) / shape.scale
+        if isinstance(network.cloning, Rows):
+            _fill(network.cloning, np.log(np.maximum(cells.chances, 1e-30)))
+        tables = [Values(cells, network.head, rewards, 0.0, shape.limits)]
+        if isinstance(network.planning, TableHead):
+            costs = 0 if transitions.costs is None else transitions.costs.cpu().numpy()[order] / shape.scale
+            limits = (-np.inf, np.inf) if self.plan.price else shape.limits
+            tables.append(Values(cells, network.planning, rewards - self.plan.price * costs, self.plan.lapse, limits))
+        rule, features = plan_rule(self.plan), torch.from_numpy(cells.states).float()[None, :, None]
+        chosen = rule.choose(network, features, mask).numpy()
+        for _ in range(ROUNDS):
+            moved, before = max([table.back_up(chosen) for table in tables]), chosen
+            chosen = rule.choose(network, features, mask).numpy()
+            if moved < SETTLED and np.array_equal(chosen, before):
+                break
+        own, rng = tables[0], np.random.default_rng(self.plan.seed)
+        self.totals += np.square(own.targets - network.head.means.table.numpy().ravel()[cells.cell]).mean() / 2
+        if shape.outputs == 1:
+            network.head.quantiles.table.copy_(network.head.means.table[..., None])
+            return
+        returns = _returns(cells, rewards, cells.states * shape.actions + chosen, own.at_nodes, own.prior, rng)
+        _fill(network.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng))
+
+    def _cells(self, transitions: Transitions) -> tuple[Tally, Indices, Tensor | None]:
+        """Learn the situations. Gives the cells, the transitions in their order, and the nodes' masks."""
+        encoder, actions, leaves = self.network.encoder, self.architecture.actions, self._store.observations.values()
+        assert isinstance(encoder, StateIndex)
+        row, _, next_row, _, action = transitions.links.cpu().numpy()[self._own].T
+        rows = np.concatenate([row, next_row])
+        firsts, kinds = distinct(leaves, rows)
+        examples = encoder.scaled([torch.from_numpy(leaf[rows[firsts]]) for leaf in leaves])
+        spare, encoder.known = len(encoder.known), examples[np.unique(kinds[: len(row)])].unique(dim=0)
+        here, there = np.split(torch.cat([encoder.nearest(x) for x in examples.split(4096)]).numpy()[kinds], 2)
+        known, encoder.known = encoder.known, _padded(encoder.known, spare)
+        masks = transitions.masks if transitions.permitted is None else transitions.permitted
+        allowed = None if masks is None else masks.cpu().numpy()[next_row]
+        nodes, node = distinct([there] if allowed is None else [there, allowed], np.arange(len(there)))
+        order = np.argsort(here * actions + action, kind="stable")
+        _, discount, ended = transitions.returns.cpu().numpy()[self._own[order]].T
+        cell = (here * actions + action)[order]
+        counts = np.bincount(cell, minlength=len(known) * actions).reshape(-1, actions)
+        cells = Tally(cell=cell, node=node[order], going=discount * (1 - ended), counts=counts, states=there[nodes])
+        return cells, self._own[order], None if allowed is None else torch.from_numpy(allowed[nodes])
+
+
+def _returns(
+    cells: Tally, rewards: Floats, taken: Indices, values: Floats, prior: float, rng: np.random.Generator
+) -> Floats:
+    """``[K, W]`` returns of walks from each node through the log's transitions, taking the ``[K]`` cells."""
+    node = np.repeat(np.arange(len(taken)), max(WALKS // len(taken), 16))
+    returns, decay, live = np.zeros(len(node)), np.ones(len(node)), np.arange(len(node))
+    for _ in range(LONGEST):
+        step = cells.draw(taken[node[live]], prior, rng)
+        returns[live] += decay[live] * rewards[step]
+        node[live], decay[live] = cells.node[step], decay[live] * cells.going[step]
+        if not len(live := live[decay[live] > FAINT]):
+            break
+    return np.asarray(returns + decay * values[node]).reshape(len(taken), -1)
+
+
+def _quantiles(
+    cells: Tally, rewards: Floats, returns: Floats, prior: float, count: int, rng: np.random.Generator
+) -> Floats:
+    """``[S, A, N]``, of one logged step and then one of the ``[K, W]`` returns."""
+    draws = int(np.clip(DRAWS // cells.counts.size, 2 * count, WALKS))
+    step = cells.draw(np.arange(cells.counts.size)[:, None].repeat(draws, 1), prior, rng)
+    later = returns[cells.node[step], rng.integers(returns.shape[1], size=step.shape)]
+    ranks = (midpoints(count).numpy() * draws).astype(np.int64)
+    return np.sort(rewards[step] + cells.going[step] * later, 1)[:, ranks].reshape(*cells.counts.shape, count)
+
+
+def _fill(rows: Rows, values: Floats) -> None:
+    rows.table[:-1], rows.table[-1] = (
+        _padded(torch.from_numpy(values), len(rows.table) - 1),
+        torch.tensor(values.mean(0)),
+    )
+
+
+def _padded(rows: Tensor, count: int) -> Tensor:
+    """With copies of the last, since a fold has fewer situations than the table has rows."""
+    return rows[torch.arange(count).clamp(max=len(rows) - 1)]

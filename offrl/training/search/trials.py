@@ -1,0 +1,136 @@
+"""Trying settings: a model for each fold of the episodes, which is then asked about those that it did not see."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from offrl.config.presets import PRESETS
+from offrl.data.dataset import Dataset
+from offrl.data.store import Indices, Matrix
+from offrl.errors import DatasetError, Interrupted
+from offrl.ope.estimator import Estimator
+from offrl.runs.folds import fold_of
+from offrl.runs.run import RECORD, SEARCH, Run
+from offrl.runtime.hardware import threads
+from offrl.runtime.processes import ProcessGroup
+from offrl.runtime.signals import StopRequest
+from offrl.training.architecture import plan_rule, reshaped
+from offrl.training.defaults import FOLDS, is_dear
+from offrl.training.member import Member
+from offrl.training.search.candidates import Settings, applied, behavior_weights
+from offrl.training.trainer import Loop
+
+JUDGED = (100_000, 2**28)  # The most steps, and the most observed numbers in them.
+
+
+class TrialAnswers(NamedTuple):
+    """At some of the judge's points."""
+
+    values: Matrix  # [M, A]
+    chosen: dict[float | None, Indices]  # [M], by the behaviour weight that it acts with. None is its own.
+
+
+class Trial(Member):
+    def _remember(self) -> None:
+        """Nobody looks for its episodes."""
+
+
+class Trials:
+    """Each model is a run inside the tuned run's folder, so a search that is begun again finds its work there.
+
+    Attributes:
+        folds: The folds that are tried. Where models are dear, that is only the first.
+        judge: Of the episodes in those. It has seen no candidate, and none of the run's own held-out episodes.
+        fold_at: ``[M]`` the fold of each of its points.
+    """
+
+    def __init__(self, run: Run, data: Dataset, processes: ProcessGroup, request: StopRequest, *, quiet: bool) -> None:
+        self.run, self.data, self._loop, self._request = run, data, Loop(data, processes, quiet=quiet), request
+        own = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
+        # Not the split that the verdict will use, whose folds' luck would otherwise be chosen too.
+        self._folds, seed = np.full(len(data.store.first_rows), -1), run.plan.split_seed + 1
+        self._folds[own] = fold_of(len(own), FOLDS, seed)
+        self.folds = range(1 if is_dear(data, run.plan.channels) else FOLDS)
+        self.estimator = estimator_for(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
+        log, order = self.estimator.log, data.store.first_rows.argsort()
+        judged = order[np.searchsorted(data.store.first_rows, log.store.first_rows, sorter=order)]
+        self._folds[judged] = fold_of(len(judged), len(self.folds), seed)  # The judge may have sampled few.
+        self.fold_at = self._folds[judged][log.episodes]
+        self._answers: dict[tuple[str, int], TrialAnswers | None] = {}
+
+    def answers(self, tried: Sequence[Settings], folds: Sequence[int], title: str) -> list[TrialAnswers | None]:
+        """For each of the settings, at the points in those folds, in order. None if a model diverged."""
+        keys = [[(repr(settings), fold) for fold in folds] for settings in tried]
+        wanted = {key: x for x, row in zip(tried, keys, strict=True) for key in row if key not in self._answers}
+        members = {key: self._member(settings, key[1]) for key, settings in wanted.items()}
+        if not self._request.signal:
+            self._loop.advance(list(members.values()), title=title)
+        if signal := self._loop.signal or self._request.signal:
+            raise Interrupted("", signal)
+        for key, member in members.items():
+            self._answers[key] = (
+                None if member.failure else self._ask(member, key[1], behavior_weights(self.run, wanted[key]))
+            )
+            member.release()
+        order = np.concatenate([np.flatnonzero(self.fold_at == fold) for fold in folds]).argsort()
+        return [_joined([self._answers[key] for key in row], order) for row in keys]
+
+    def _member(self, settings: Settings, fold: int) -> Member:
+        """It learns no quantiles, unless it acts on them, and is no ensemble, unless one was asked for."""
+        run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
+        if "ensemble" not in run.config.given:
+            plan = replace(plan, ensemble=1)
+        if plan.algo == "table":
+            plan = replace(plan, quantiles=1)
+        elif plan.risk == "mean":
+            plan = replace(applied(plan, {"algo": "dqn", **PRESETS["dqn"].defaults}, {}), mean_head=False)
+        plan = replace(plan, folds=0, eval_every=0, checkpoint_every=0, tensorboard=False, compile=False, tune=False)
+        name = zlib.crc32(repr(replace(plan, device="", threads=0)).encode())
+        trial = replace(
+            run,
+            path=run.path / SEARCH / f"{name:08x}-{fold + 1}",
+            plan=plan,
+            architecture=reshaped(run.architecture, plan, self.data),
+            data=replace(run.data, held_out=np.flatnonzero(np.isin(self._folds, (-1, fold))).tolist(), folds=[]),
+            origin="",
+        )
+        return Trial(trial, trial.path, begun=(trial.path / RECORD).exists(), encoder=None, scorer=None)
+
+    @torch.no_grad()
+    @threads(1)
+    def _ask(self, member: Member, fold: int, weights: Sequence[float]) -> TrialAnswers:
+        policy, plan, log = member.policy(), member.run.plan, self.estimator.log
+        readout = policy.readout
+        rules = {None: readout.rule} | {x: plan_rule(replace(plan, behavior_weight=x)) for x in weights}
+        values, chosen = [], []
+        for _, given in policy.batches(log.store, np.flatnonzero(self.fold_at == fold), log):
+            features, allowed = readout.features(given), readout.constraints.within(given)
+            values.append(readout.q_values(features))
+            chosen.append(torch.stack([rule.choose(readout.network, features, allowed) for rule in rules.values()]))
+        return TrialAnswers(torch.cat(values).numpy(), dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True)))
+
+
+def estimator_for(run: Run, data: Dataset) -> Estimator:
+    """Logged chances that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
+    judge_of = partial(Estimator, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=JUDGED)
+    try:
+        estimator = judge_of(data)
+    except DatasetError:
+        estimator = judge_of(replace(data, logged=replace(data.logged, action_probs=None)))
+    with suppress(DatasetError):
+        return estimator if estimator.on_policy else estimator.with_horizon
+    return estimator
+
+
+def _joined(parts: Sequence[TrialAnswers | None], order: Indices) -> TrialAnswers | None:
+    whole = [part for part in parts if part is not None]
+    if len(whole) < len(parts):
+        return None
+    chosen = {weight: np.concatenate([part.chosen[weight] for part in whole])[order] for weight in whole[0].chosen}
+    return TrialAnswers(np.concatenate([part.values for part in whole])[order], chosen)
