@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # Compiling only the modules that are imported, once, is much quicker than compiling all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long pytest lint gpu-check
+.PHONY: demo test quick pytest lint gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/offrl train --dataset datasets/cartpole.h5
@@ -16,10 +17,10 @@ test: $(VENV)/.dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not long"
+	$(PYTEST)
 
-test-long: $(VENV)/.dev
-	$(BIN)/pytest -m long
+quick: $(VENV)/.dev
+	$(PYTEST) --exitfirst --failed-first -m "not long"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ import offrl
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 from offrl.training.architecture import plan_rule
-from offrl.training.defaults import is_dear
+from offrl.training.defaults import folds_are_costly
 from offrl.training.search.candidates import behavior_weights, cloning, ways_to_learn
 
 PATH = RESULTS / "quality.json"
@@ -54,7 +54,7 @@ def bare(tree, problem, data, seed):
     Only the first seed is timed and judged. The others spare the verdict's folds, which leave the policy as it is.
     """
     whole = not seed or tree != ROOT
-    sparing = () if whole or is_dear(data, None) else ("--folds", "0", "--holdout", "0")
+    sparing = () if whole or folds_are_costly(data, None) else ("--folds", "0", "--holdout", "0")
     encode = peers.encoder(data) if tree != ROOT and data.schema.leaves[0].is_mixed else np.asarray
     with tempfile.TemporaryDirectory() as folder:
         seconds = timed_train(tree, data, folder, problem.gamma, seed, *sparing, encode=encode)

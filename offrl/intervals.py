@@ -1,7 +1,8 @@
 """Estimates with intervals, from each episode's influence."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import chndtrix, ndtri, stdtrit  # type: ignore[import-untyped, unused-ignore]
@@ -10,6 +11,8 @@ from offrl.data.store import Floats
 
 Z = 1.959964
 ROUNDING = 1e-6
+
+Interval = tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +54,22 @@ class Uncertain:
         unsteadiness = count * float((parts / variance).var())
         return student(min(count - 1, max(2 / max(unsteadiness, 1e-12), 5)), level) * math.sqrt(variance)
 
+    def clipped(self, low: float, high: float) -> "Uncertain":
+        """With its mean moved to within those limits."""
+        return replace(self, terms=self.terms + np.clip(self.mean, low, high) - self.mean)
+
+    def widened(self, below: float, above: float) -> "Uncertain":
+        """With at least those bounds on its bias."""
+        return replace(self, below=max(self.below, below), above=max(self.above, above))
+
+    def gain_interval(self, baseline: "Uncertain", limits: Interval, level: float = 0.95) -> Interval:
+        """Of its lead over ``baseline``, given that it lies within the ``limits``."""
+        reach = min(baseline.margin_at(level), limits[1] - limits[0])
+        ends = limits[0] - baseline.mean - reach, limits[1] - baseline.mean + reach
+        return within((self - baseline).interval(level), *ends)
+
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        """It holds the truth with that chance, even if the bias is as large as the room for it."""
+        """It holds the truth with that chance, even if the bias is as large as its bound."""
         margin = self.margin_at(level)
         return self.mean - _reach(margin, self.below, level), self.mean + _reach(margin, self.above, level)
 
@@ -78,3 +95,12 @@ def effective_size(weights: Floats) -> float:
     """Kish's number of equally weighted items that would be as informative."""
     largest = np.abs(weights).max()
     return float((weights / largest).sum() ** 2 / np.square(weights / largest).sum()) if largest else 0.0
+
+
+def side(interval: Sequence[float]) -> int:
+    """1 if it lies above zero, -1 if below, and 0 if it includes zero. Every verdict rests on this."""
+    return int(interval[0] > 0) - int(interval[1] < 0)
+
+
+def within(interval: Interval, low: float, high: float) -> Interval:
+    return float(np.clip(interval[0], low, high)), float(np.clip(interval[1], low, high))

@@ -5,11 +5,12 @@ import torch
 
 import offrl
 from offrl.config.config import Config
+from offrl.models.model import Network
 from offrl.replay.transitions import Transitions
 from offrl.runtime.processes import ProcessGroup
 from offrl.runtime.step import Step
 from offrl.training.architecture import plan_network
-from offrl.training.defaults import decide
+from offrl.training.defaults import resolve
 from offrl.training.learner import Learner
 
 TINY = {"hidden": (16,), "batch_size": 16, "device": "cpu", "folds": 0}
@@ -42,10 +43,11 @@ def learner(data, device="cpu", encoder=None, episodes=None, **options):
     world = ProcessGroup(torch.device(device))
     if encoder is not None:
         options["encoder"] = encoder if isinstance(encoder, str) else "custom"
-    plan = decide(Config.of({**TINY, "steps": 100, "compile": False, **options}), data, world)
+    plan = resolve(Config.of({**TINY, "steps": 100, "compile": False, **options}), data, world)
     episodes = np.arange(len(data.store.first_rows)) if episodes is None else np.array(episodes)
-    custom = None if isinstance(encoder, str) else encoder
-    return Learner(plan, plan_network(plan, data.select(episodes)), data.store, episodes, world.device, custom)
+    torch.manual_seed(plan.seed)
+    network = Network(plan_network(plan, data.select(episodes)), None if isinstance(encoder, str) else encoder)
+    return Learner(plan, network, data.store, episodes, world.device)
 
 
 def step_of(data, *learners, capture=True):

@@ -19,7 +19,7 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"
 def test_the_python_examples_run(page, tmp_path, monkeypatch, hasty_estimator):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        preparation, "decide", lambda config, *rest: defaults.decide(Config({**config.given, "steps": 30}), *rest)
+        preparation, "resolve", lambda config, *rest: defaults.resolve(Config({**config.given, "steps": 30}), *rest)
     )
     shutil.copytree(ROOT / "datasets", "datasets")
     offrl.train("datasets/cartpole.h5", "runs/cartpole")

@@ -45,7 +45,7 @@ def command(
     )
     if not done.leads:
         return
-    paths = {name: [str(run.path) for run in getattr(done, name)] for name in ("runs", "dropped", "diverged")}
+    paths = {name: list(map(str, getattr(done, name))) for name in ("runs", "dropped", "diverged")}
     lines = [
         f"Trained {len(done.runs):,} models for {done.updates:,} updates in all, in {done.seconds:.1f} s "
         f"({done.updates_per_second:,.0f} a second)."

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from offrl.config.config import flag, shown
-from offrl.config.options import OPTIONS, Text
+from offrl.config.options import OPTIONS, SEARCHED, TUNED, Text
+from offrl.config.presets import PRESETS
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -27,8 +28,11 @@ def training_options(function: Callable[..., None]) -> Callable[..., None]:
             settings = {"metavar": "SIZES"}
         elif isinstance(kind, tuple):
             settings = {"metavar": "|".join(choice for choice in kind if choice != "custom")}
-        if entry.default not in (MISSING, (), ""):
-            text += f"  [default: {str(entry.default).lower()}]"
+        default = "" if entry.default is MISSING else shown(entry.default)
+        if entry.name in SEARCHED:
+            start = f", from {shown(TUNED[entry.name])}" if entry.name in TUNED else ""
+            default = f"tuned{start}" + f"; {default} without tuning" * bool(default)
+        text += f"  [default: {default}]" * bool(default)
         function = click.option(name, entry.name, default=None, help=text, **settings)(function)
     return function
 
@@ -92,7 +96,7 @@ def command(
         if outcome.updates
         else f"All {run.plan.steps:,} updates were already made."
     )
-    if run.plan.algo == "table" and outcome.updates:
+    if PRESETS[run.plan.algo].solved and outcome.updates:
         summary = f"Solved a lookup table in {outcome.seconds:.1f} s."
     if run.plan.folds and outcome.updates:
         summary += f"\nBeside it, {run.plan.folds} models each left out a fold, so `offrl eval` can use every episode."

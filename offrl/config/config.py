@@ -1,11 +1,13 @@
 """What was asked: the options that were given, checked. This module must not import torch."""
 
 import math
-import numbers
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from difflib import get_close_matches
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
 
 from offrl.config.limit import Limit
 from offrl.config.options import OPTIONS, Text
@@ -51,7 +53,7 @@ class Config:
         yield self["folds"] and self["encoder"] == "custom", "A custom encoder cannot be cross-fitted. Use holdout."
         yield self["forbid"] and self["augment"], "A rule need not hold on a turned board. Leave --augment out."
         yield self["price"] and not self["limit"], "--price is that of the column in --limit, so give both."
-        yield algo == "table" and self["risk"] != "mean", "A table is solved for the mean. Give --risk when it is used."
+        yield preset.solved and self["risk"] != "mean", "A table is solved for the mean. Give --risk when it is used."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
         yield self["encoder"] == "gru" and self["window"] == 1, "--encoder gru needs a --window of 2 or more."
 
@@ -94,43 +96,51 @@ def risk_level(risk: str, algo: str) -> float:
 
 
 def checked_option(name: str, value: Any) -> Any:
+    """In its one spelling. It may be text, as a flag or a config file has it."""
+    from pydantic import ValidationError  # `--help` does not wait for it.
+
+    adapter, wanted = _adapter(name)
+    with suppress(ValidationError):
+        if not isinstance(value, bool) or OPTIONS[name].metadata["kind"] is bool:
+            return adapter.validate_python(value)
+    raise ConfigError(f"{flag(name)} must be {wanted}, got {value!r}.")
+
+
+@cache
+def _adapter(name: str) -> tuple[Any, str]:
+    """What validates an option, and the same in words."""
+    from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, constr
+
     kind, low, high = (OPTIONS[name].metadata[key] for key in ("kind", "low", "high"))
-
-    def refuse(wanted: str) -> ConfigError:
-        return ConfigError(f"{flag(name)} must be {wanted}, got {value!r}.")
-
     if isinstance(kind, tuple):
-        spellings = {choice.replace("-", ""): choice for choice in kind}
-        if choice := spellings.get(str(value).strip().lower().replace("-", "").replace("_", "")):
-            return choice
-        raise refuse(f"one of {', '.join(kind)}")
-    if kind is Text:
-        texts = value if isinstance(value, list | tuple) else [value]
-        if len(texts) != 1:
-            raise refuse("given once")
-        return str(texts[0]).strip()
-    if kind is str:
-        return str(value).strip().lower()
-    if kind is list:
-        texts = list(value) if isinstance(value, list | tuple) else [value]
-        if not all(isinstance(text, str) for text in texts):
-            raise refuse("an expression in quotes, or a list of them")
-        return tuple(dict.fromkeys(text.strip() for text in texts if text.strip()))
-    if kind is bool:
-        if not isinstance(value, bool):
-            raise refuse("true or false")
-        return value
-    if kind is tuple:
-        sizes = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
-        sizes = list(sizes) if isinstance(sizes, Iterable) else [sizes]
-        if not 0 < len(sizes) <= 64 or not all(str(size).isdecimal() and low <= int(size) <= high for size in sizes):
-            raise refuse(f"1 to 64 sizes from {low} to {high:,}, such as 256,256")
-        return tuple(map(int, sizes))
-    noun = "a whole number" if kind is int else "a number"
-    wanted = f"{noun} from {low} to {high:,}"
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= number <= high:
-        raise refuse(wanted)
-    if kind is int and number != int(number):
-        raise refuse(wanted)
-    return kind(number)
+        spelt = BeforeValidator(lambda value: {letters(choice): choice for choice in kind}.get(letters(str(value))))
+        return TypeAdapter(Annotated[str, spelt]), f"one of {', '.join(kind)}"
+    listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+    texts: Any = Annotated[tuple[constr(strip_whitespace=True), ...], listed]  # type: ignore[misc]
+    within, span = Field(ge=low, le=min(high, 2**63 - 1) if kind is int else high), f"from {low} to {high:,}"
+    sizes = Annotated[tuple[Annotated[int, within], ...], Field(min_length=1, max_length=64), BeforeValidator(_sizes)]
+    forms: dict[type, tuple[Any, str]] = {
+        bool: (bool, "true or false"),
+        int: (Annotated[int, within], f"a whole number {span}"),
+        float: (Annotated[float, within], f"a number {span}"),
+        tuple: (sizes, f"1 to 64 sizes {span}, such as 256,256"),
+        str: (Annotated[str, BeforeValidator(lambda value: str(value).strip().lower())], "text"),
+        Text: (Annotated[texts, Field(min_length=1, max_length=1), AfterValidator("".join)], "given once"),
+        list: (Annotated[texts, AfterValidator(_distinct)], "an expression in quotes, or a list of them"),
+    }
+    return TypeAdapter(forms[kind][0]), forms[kind][1]
+
+
+def _sizes(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.sub(r"(?<=\d)x(?=\d)|,", " ", value.lower().strip("[]() ")).split()
+    return value if isinstance(value, Iterable) else [value]
+
+
+def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def letters(name: str) -> str:
+    """What the spellings of a name have in common."""
+    return re.sub(r"[-_\s]", "", name.lower()).replace("behaviour", "behavior")

@@ -1,14 +1,13 @@
 """Training options from a TOML file."""
 
 import logging
-import re
 import tomllib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from offrl.config.config import check_names
+from offrl.config.config import check_names, letters
 from offrl.config.options import OPTIONS
 from offrl.errors import ConfigError
 
@@ -28,10 +27,10 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 text, as TOML must be. Save it again as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f'{path} is not valid TOML: {error}. Lines look like: lr = 0.001, or algo = "dqn"') from error
-    spellings = {_letters(name): name for name in known} | {"from": "from_run"}
+    spellings = {letters(name): name for name in known} | {"from": "from_run"}
     options: dict[str, Any] = {}
     for key, value in _entries(document):
-        name = spellings.get(_letters(key), key)
+        name = spellings.get(letters(key), key)
         if name in options:
             raise ConfigError(f"{path} sets {name} twice. Keep one.")
         options[name] = _unquoted(value) if name in _UNQUOTED else value
@@ -52,7 +51,7 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
 
 def _entries(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict) and _letters(key) != "field":
+        if isinstance(value, dict) and letters(key) != "field":
             yield from _entries(value)
         else:
             yield key, value
@@ -64,7 +63,3 @@ def _unquoted(value: Any) -> Any:
         with suppress(tomllib.TOMLDecodeError):
             return tomllib.loads(f"value = {value.lower()}")["value"]
     return value
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name.lower()).replace("behaviour", "behavior")

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from itertools import islice, product
 from typing import Any
 
@@ -48,23 +47,10 @@ def _values(name: str, values: Any) -> list[Any]:
         raise ConfigError(f"A sweep needs a list of values for {flag(name)}, got {values!r}.")
     if len(listed) > MOST_RUNS:
         raise ConfigError(f"{flag(name)} has more values than the {MOST_RUNS:,} runs that a sweep takes.")
-    found = [checked_option(name, _parsed(name, x) if isinstance(x, str) else x) for x in listed]
+    found = [checked_option(name, x) for x in listed]
     if len(set(map(_in_name, found))) < len(found):
         raise ConfigError(f"The values of {flag(name)} hold one twice: {', '.join(map(_in_name, found))}.")
     return found
-
-
-def _parsed(name: str, text: str) -> Any:
-    """Text that is not of the option's kind is left for the check to refuse."""
-    kind = OPTIONS[name].metadata["kind"]
-    if kind is tuple:
-        return text.lower().replace("x", ",")
-    if kind is bool:
-        return {"true": True, "false": False}.get(text.lower(), text)
-    if kind in (int, float):
-        with suppress(ValueError):
-            return int(text) if text.isdecimal() else float(text)
-    return text
 
 
 def _in_name(value: Any) -> str:

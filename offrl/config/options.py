@@ -1,4 +1,4 @@
-"""What was decided: every option with its value. Their limits and help are here too, without torch."""
+"""Every option, with its limits, its help, and any default that does not depend on the log."""
 
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
@@ -15,23 +15,21 @@ class Text(str):
 def option(default: Any, kind: Any, text: str, low: float = 0, high: float = LARGEST) -> Any:
     """``kind`` is a type, a tuple of choices, or ``list`` for expressions.
 
-    ``defaults.decide`` chooses where the default is missing.
+    ``training.defaults.resolve`` chooses where the default is missing.
     """
     return field(default=default, metadata={"kind": kind, "help": text, "low": low, "high": high})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Frozen, and made of JSON values."""
+    """What was decided for a run: a JSON value for every option."""
 
     algo: str = option("qr-dqn", tuple(PRESETS), "The head that is learnt; bc only clones the log.")
-    tune: bool = option(
-        MISSING, bool, "Choose the options that are left open from the log. By default, unless --steps."
-    )
+    tune: bool = option(MISSING, bool, "Choose the open options from the log. By default, unless --steps.")
     steps: int = option(MISSING, int, "Updates in all.", 1, 10**10)
     batch_size: int = option(MISSING, int, "Transitions an update, over all processes.", 1, 2**20)
     lr: float = option(1e-3, float, "Adam's first rate. It falls linearly to 0.", 1e-12)
-    hidden: tuple[int, ...] = option(MISSING, tuple, "Hidden layer sizes, such as 256,256.", 1, 2**16)
+    hidden: tuple[int, ...] = option((128, 128), tuple, "Hidden layer sizes, such as 256,256.", 1, 2**16)
     quantiles: int = option(MISSING, int, "Quantiles, C51 atoms or REM heads.", 1, 4096)
     kappa: float = option(MISSING, float, "Huber threshold, relative to the spread of returns.")
     gamma: float = option(0.99, float, "Discount.", 0, 1)
@@ -75,3 +73,6 @@ OPTIONS = {entry.name: entry for entry in fields(Plan)}
 OPERATIONAL = ("device", "threads", "checkpoint_every", "tensorboard")
 # What these options hold when they are not in use.
 UNUSED = {"channels": "", "threads": 0, "checkpoint_every": 0, "eval_every": 0}
+# Where the search starts, for a log without images, and all the options that it may set.
+TUNED = {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1, "lapse": 0.5, "emphasis": True, "compile": False}
+SEARCHED = (*TUNED, "algo", "steps", "batch_size", "lasso", "behavior_weight", "polyak", "n_step", "ensemble")

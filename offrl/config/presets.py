@@ -9,6 +9,7 @@ class Preset(NamedTuple):
     fixed: Mapping[str, object] = {}  # The options that it cannot use, each at the value that does nothing.
     reason: str = ""  # Why it cannot.
     distribution: bool = False  # Whether it learns the return's whole distribution.
+    solved: bool = False  # Whether it is solved in one go on a CPU, and has no weights to start another run with.
 
 
 # A quantile is true only with a small Huber threshold, and a mean only with a large one.
@@ -26,6 +27,7 @@ PRESETS = {
         | {"encoder": "stack", "mean_head": False, "compile": False, "tune": False},
         "a table is solved exactly, and has no network",
         distribution=True,
+        solved=True,
     ),
     "bc": Preset(
         {},

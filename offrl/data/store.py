@@ -1,5 +1,6 @@
 """The one form that every layout is read into: flat columns and episode offsets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +52,23 @@ class Store:
     def rows(self) -> Indices:
         """``[N]`` the row of each transition's observation."""
         return spread(self.first_rows, self.lengths)
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self.first_rows)
+
+    def returns_to_go(self, gamma: float, after_cut: Callable[[Floats, Floats], float]) -> Floats:
+        """``[N]`` discounted returns from each transition.
+
+        ``after_cut`` gives the value at which cut-off episodes go on, from the sums and from its weight in each.
+        """
+        total, carried = self.rewards.astype(np.float64), gamma * ~self.terminated * 1.0
+        left, span = np.repeat(self.lengths, self.lengths) - self.steps, 1
+        while len(index := np.flatnonzero(left > span)):  # Each pass doubles the rewards summed.
+            total[index] += carried[index] * total[index + span]
+            carried[index] *= carried[index + span]
+            span *= 2
+        return np.asarray(total + carried * after_cut(total, carried))
 
     def take(self, episodes: Indices, lengths: Indices) -> "Store":
         """The first ``lengths`` steps of those episodes, over the same observations and masks."""

@@ -145,7 +145,7 @@ def examine(logged: Logged, questions: Questions, gamma: float, seed: int) -> Ex
 
 
 def examine_each(each: Sequence[Logged], questions: Sequence[Questions], gamma: float, seed: int) -> list[Examined]:
-    """On the same episodes of one log. Those that read it alike share a judge."""
+    """On the same episodes of one log. Those that read it alike share an estimator."""
     logger.info("Estimating from %s.", each[0].describe())
     estimators, results = dict[object, Estimator](), []
     for logged, asked in zip(each, questions, strict=True):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +15,15 @@ from offrl.data.loading import Source, read_dataset
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.schema import Schema
+from offrl.data.store import Flags
 from offrl.errors import ConfigError
-from offrl.evaluation.overlap import overlap
 from offrl.models.transfer import with_actions
 from offrl.ope.candidates import Candidate, trained
 from offrl.policy.input_warnings import warn_of_inputs
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
+from offrl.runs.fingerprints import Fingerprints, fingerprints_of
+from offrl.runs.opening import trained_folds
 from offrl.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
@@ -47,13 +49,13 @@ class Logged:
         return self.data if self.episodes is None else self.data.select(self.episodes)
 
     def describe(self) -> str:
-        log, usable = file_names(self.data.sources) or "the log", len(self.data.store.first_rows)
+        log, usable = file_names(self.data.sources) or "the log", self.data.store.num_episodes
         if self.episodes is not None:
             return f"{len(self.episodes):,} held-out episodes of {log}"
         return f"all {usable:,} episodes of {log}" + " that have a whole step" * (usable < self.data.num_episodes)
 
     def notes(self) -> list[str]:
-        total, short = self.data.num_episodes, self.data.num_episodes - len(self.data.store.first_rows)
+        total, short = self.data.num_episodes, self.data.num_episodes - self.data.store.num_episodes
         notes = {
             f"The policy learnt from {self.overlap:.0%} of these episodes. Each of those judges the one of its "
             f"{len(self.models)} fold models that did not.": self.models and self.overlap,
@@ -168,3 +170,34 @@ def _twin(fold: Run, policy: Policy) -> Policy:
     network, readout = fold.policy().readout.network, policy.readout
     network = network if readout.known is None else with_actions(network, policy.schema.actions)
     return Policy(Readout(network, readout.rule, readout.known), gamma=policy.gamma)
+
+
+class Overlap(NamedTuple):
+    learnt: Flags  # [E], whole or in part.
+    folds: list[tuple[Run, Flags]]  # Each with those of them that it did not learn from.
+
+    @property
+    def in_sample(self) -> Flags:
+        """``[E]`` the episodes that no model is innocent of."""
+        return np.zeros_like(self.learnt) if self.folds else self.learnt
+
+
+def overlap(run: Run, log: Dataset, same: bool) -> Overlap:
+    """``log`` is aligned with the run, and ``same`` says that it is the very log that was trained on."""
+    count, related = log.store.num_episodes, not set(run.data.sources).isdisjoint(log.sources)
+    if same:
+        found = np.arange(count)
+    elif seen := fingerprints_of(run):
+        found = seen.find(Fingerprints.of(log), related=related)
+    else:
+        logger.warning(
+            "%s has no record of its episodes, and its log cannot be read as it was. %s",
+            run.name,
+            "It was trained on a file of this log, so all count as trained on."
+            if related
+            else "Any that recur here go unnoticed.",
+        )
+        return Overlap(np.full(count, related), [])
+    learnt = (found >= 0) & ~np.isin(found, run.data.unseen)
+    folds = trained_folds(run) if learnt.any() else []
+    return Overlap(learnt, [(fold, np.isin(found, fold.data.unseen)) for fold in folds])

@@ -29,7 +29,7 @@ from offrl.ope import Candidate, Estimate, Estimator, assess
 from offrl.ope.breakdown import Questions, break_down
 from offrl.ope.breakdown.result import Spending
 from offrl.ope.estimator import FULL, QUICK
-from offrl.ope.preparing import sample
+from offrl.ope.rows import sample
 from offrl.policy.policy import Policy
 from offrl.runs.opening import load_policy
 from offrl.runs.run import RunPolicy

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from offrl.data.schema import Leaf
 from offrl.models.features import FeatureEncoder
-from offrl.models.inputs import scaler, stem
-from offrl.models.layers import GRU, Dense
+from offrl.models.layers import GRU, Dense, scaler, stem
 
 
 class Encoder(nn.Module):

@@ -1,18 +1,25 @@
-"""A lookup table in a network's place: a row for each situation that the log repeats."""
+"""A lookup table in a network's place: a row for each state that the log repeats."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from offrl.data.cells import Array
 from offrl.data.schema import Leaf
+from offrl.data.store import Store
 from offrl.models.features import encoded_sizes, needs_feature_encoder
-from offrl.models.inputs import scaler
+from offrl.models.layers import scaler
+
+MOST_TABLE_STATES = 4_096
+MOST_VALUES = 2**27  # Observed numbers in the whole log, which are sorted.
 
 
 class StateIndex(nn.Module):
-    """An encoder whose one feature, ``[1, B, 1]``, is the number of the nearest logged situation.
+    """An encoder whose one feature, ``[1, B, 1]``, is the number of the nearest logged state.
 
     States and the codes of large categories are not near one another. One that differs gets the last row, the average.
     """
@@ -64,3 +71,21 @@ class TableHead(nn.Module):
     def __init__(self, states: int, actions: int, outputs: int) -> None:
         super().__init__()
         self.means, self.quantiles = Rows(states, actions), Rows(states, actions, outputs)
+
+
+def distinct(arrays: Iterable[Array], rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The place in ``rows`` of one example of each distinct row of the arrays, and which of those each row is."""
+    content = np.concatenate([array[rows].reshape(len(rows), -1).view(np.uint8) for array in arrays], 1)
+    _, firsts, kinds = np.unique(content.view(f"V{content.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    return firsts, kinds
+
+
+def state_counts(store: Store) -> NDArray[np.int64] | None:
+    """How often each distinct observation was acted on. None if they are too many, or too large, for a table."""
+    leaves, rows = store.observations.values(), store.rows
+    if len(rows) * sum(leaf[:1].size for leaf in leaves) > MOST_VALUES:
+        return None
+    for some in rows[: 2 * MOST_TABLE_STATES], rows:  # The first rows are enough to rule most logs out.
+        if len(counts := np.bincount(distinct(leaves, some)[1])) > MOST_TABLE_STATES:
+            return None
+    return counts

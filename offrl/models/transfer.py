@@ -11,8 +11,8 @@ from offrl.data.actions import Actions
 from offrl.data.schema import Leaf
 from offrl.models.encoder import Encoder
 from offrl.models.features import FeatureEncoder
-from offrl.models.inputs import EMBEDDING, Embedding, TableStem
-from offrl.models.network import Network
+from offrl.models.layers import EMBEDDING, Embedding, TableStem
+from offrl.models.model import Model, Network, build_model
 
 FIRST_LAYER = "encoder.layers.0.weight"
 
@@ -27,20 +27,20 @@ def carry(old: Network, new: Network) -> None:
     for name, tensor in new.state_dict().items():
         if (source := theirs.get(name)) is None or name.startswith("encoder.scalers."):
             continue
-        if name == FIRST_LAYER and new.layers.custom is None:
+        if name == FIRST_LAYER and new.encoder.custom is None:
             _copy_named(source, list(_inputs(old)), tensor, list(_inputs(new)))
         elif name.startswith("encoder.stems.") and name.endswith(".table"):
-            before, now = (_vectors(x.layers, int(name.split(".")[2])) for x in (old, new))
+            before, now = (_vectors(x.encoder, int(name.split(".")[2])) for x in (old, new))
             _copy_named(source.unflatten(0, (-1, len(before))), before, tensor.unflatten(0, (-1, len(now))), now)
         elif source.shape == tensor.shape or not name.startswith("encoder."):
             _copy_actions(source, tensor)
 
 
-def with_actions(old: Network, actions: Actions) -> Network:
-    """The same network, with more actions after its own."""
+def with_actions(old: Model, actions: Actions) -> Model:
+    """The same model, with more actions after its own."""
     architecture = replace(old.architecture, schema=replace(old.architecture.schema, actions=actions))
     with torch.random.fork_rng([]):
-        new = Network(architecture, None if architecture.head == "table" else old.layers.custom)
+        new = build_model(architecture, getattr(old.encoder, "custom", None))
     new.encoder = old.encoder
     own = {name: x for name, x in old.state_dict().items() if not name.startswith("encoder.")}
     for name, source in own.items():
@@ -64,7 +64,7 @@ def _copy_named(source: Tensor, before: Sequence[Hashable], tensor: Tensor, now:
 
 def _inputs(network: Network) -> Iterator[Hashable]:
     """A name for each input of the first layer, which stays the same when others join them."""
-    encoder = network.layers
+    encoder = network.encoder
     for index, (leaf, scaler, stem) in enumerate(zip(encoder.fields, encoder.scalers, encoder.stems, strict=True)):
         groups: list[Sequence[Hashable]]
         if isinstance(stem, Embedding):

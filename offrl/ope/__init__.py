@@ -1,8 +1,8 @@
-"""Whether a policy beats the log, judged from the log alone. The method is in ``docs/estimates.md``."""
+"""Off-policy evaluation: whether a policy beats the log, by the log alone. See ``docs/estimates.md``."""
 
-from offrl.ope.assessment import assess, difference, estimate, quick_estimator, quick_value
+from offrl.ope.assessment import assess, difference, quick_estimator, quick_value
 from offrl.ope.candidates import Candidate
 from offrl.ope.estimator import Estimator
 from offrl.ope.result import Estimate
 
-__all__ = ["Candidate", "Estimate", "Estimator", "assess", "difference", "estimate", "quick_estimator", "quick_value"]
+__all__ = ["Candidate", "Estimate", "Estimator", "assess", "difference", "quick_estimator", "quick_value"]

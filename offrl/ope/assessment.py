@@ -1,24 +1,21 @@
-"""The whole evaluation, from a judge and a candidate to a verdict."""
+"""The whole evaluation, from an estimator and a candidate to a verdict."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from offrl.data.dataset import Dataset, aligned
-from offrl.errors import DatasetError
-from offrl.intervals import ROUNDING, Uncertain, effective_size
+from offrl.data.dataset import Dataset
+from offrl.intervals import ROUNDING, effective_size, within
 from offrl.ope.basis import Tabular
 from offrl.ope.candidates import Candidate, Choices, trained
 from offrl.ope.corrections import Corrected, corrected
 from offrl.ope.estimator import QUICK, Estimator, Weights
 from offrl.ope.importance import importance_sampling
-from offrl.ope.notes import caveats
 from offrl.ope.result import Estimate
 from offrl.ope.rows import LogRows, possible
 from offrl.ope.tails import Chain, distribution
-from offrl.ope.verdict import FEWEST_EPISODES, decide, lacks_support
+from offrl.ope.verdict import FEWEST_EPISODES, decide, limits
 from offrl.policy.policy import Policy
 from offrl.runtime.hardware import threads
 
@@ -32,10 +29,9 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
     sampled = importance_sampling(log, weights.ratios.plain, rewards, result.values)
     support = {"effective_sample_size": sampled.effective_sample_size, **_support(estimator, choices, weights, result)}
 
-    chosen = replace(result.value, below=result.value.below + candidate.selection_bias)
-    value, (low, high) = _bounded(chosen, possible(log), support)
-    reach, gain = min(baseline.margin, high - low), value - baseline
-    gain_interval = _within(gain.interval(), low - baseline.mean - reach, high - baseline.mean + reach)
+    bounds = limits(log, rewards, support, few=episodes < FEWEST_EPISODES, slack=ROUNDING)
+    value = replace(result.value, below=result.value.below + candidate.selection_bias).clipped(*possible(log, rewards))
+    gain, gain_interval = value - baseline, value.gain_interval(baseline, bounds)
     explored = float(1 - estimator.propensities.max(1).mean())
     decision = decide(gain, gain_interval, support, explored=explored, trained_on=candidate.trained_on)
     spread = worst = None
@@ -51,7 +47,7 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
     return Estimate(
         **decision._asdict(),
         value=value.mean,
-        interval=_within(value.interval(), low, high),
+        interval=within(value.interval(), *bounds),
         logged_value=float(estimator.data.returns(estimator.gamma).mean()),
         baseline=baseline.mean,
         gain=gain.mean,
@@ -75,49 +71,23 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
     )
 
 
-def estimate(
-    policy: Policy,
-    data: Dataset,
-    *,
-    episodes: ArrayLike | None = None,
-    trained_on: bool = False,
-    seed: int = 0,
-    distribution: bool = True,
-) -> Estimate:
-    """``assess`` for one trained policy.
-
-    Args:
-        episodes: The episodes of ``data.store`` to judge on, such as the held-out ones. By default, all.
-        trained_on: Whether the policy was trained on the judged episodes.
-        distribution: Whether to estimate the return's distribution too.
-    """
-    estimator = Estimator(_judged(policy, data, episodes), gamma=policy.gamma, window=policy.window, seed=seed)
-    return assess(estimator, trained(policy, trained_on=trained_on), tails=distribution)
-
-
 def difference(a: Estimate, b: Estimate) -> tuple[float, float]:
     """A 95% interval of ``a.value - b.value``, paired by episode. Both must come from the same episodes."""
     if a.episodes != b.episodes or a.logged_value != b.logged_value:
         # Unlike windows get unlike samples of a large log, and unlike gammas unlike returns. Neither pairs.
         return a.interval[0] - b.interval[1], a.interval[1] - b.interval[0]
-    return _within((a.evidence - b.evidence).interval(), a.interval[0] - b.interval[1], a.interval[1] - b.interval[0])
+    return within((a.evidence - b.evidence).interval(), a.interval[0] - b.interval[1], a.interval[1] - b.interval[0])
 
 
-def quick_estimator(policy: Policy, data: Dataset, episodes: ArrayLike | None = None) -> Estimator:
-    """A judge of a fixed sample of the episodes, for ``quick_value``."""
-    return Estimator(_judged(policy, data, episodes), gamma=policy.gamma, window=policy.window, size=QUICK)
+def quick_estimator(policy: Policy, data: Dataset) -> Estimator:
+    """Of a fixed sample of the episodes, for ``quick_value``."""
+    return Estimator(data, gamma=policy.gamma, window=policy.window, size=QUICK)
 
 
 def quick_value(estimator: Estimator, policy: Policy) -> float:
     """The solve's value alone: cheap and steady enough to rank checkpoints."""
     estimator, _, weights = _weighed(estimator, trained(policy), simulating=False)
-    return float(np.clip(weights.mean(estimator.rewards), *possible(estimator.log)))
-
-
-def _judged(policy: Policy, data: Dataset, episodes: ArrayLike | None) -> Dataset:
-    if episodes is not None and not np.size(episodes):
-        raise DatasetError("There are no episodes to judge on. Give a log with --dataset, or train with --holdout.")
-    return aligned(data if episodes is None else data.select(episodes), policy.schema)
+    return float(np.clip(weights.mean(estimator.rewards), *possible(estimator.log, estimator.rewards)))
 
 
 def _weighed(estimator: Estimator, candidate: Candidate, *, simulating: bool) -> tuple[Estimator, Choices, Weights]:
@@ -148,18 +118,6 @@ def _support(estimator: Estimator, choices: Choices, weights: Weights, result: C
     }
 
 
-def _bounded(
-    value: Uncertain, limits: tuple[float, float], support: dict[str, Any]
-) -> tuple[Uncertain, tuple[float, float]]:
-    """The value within what the logged rewards allow, and the limits of its interval."""
-    low, high = limits
-    width = max(high - low, abs(low), abs(high)) or 1
-    # What the log lacks may pay what nothing in it did.
-    unsupported = lacks_support(support) or len(value.terms) < FEWEST_EPISODES
-    slack = width * (1 if unsupported else min(support["unsupported_steps"], 1) + ROUNDING)
-    return replace(value, terms=value.terms + np.clip(value.mean, low, high) - value.mean), (low - slack, high + slack)
-
-
 def _diagnostics(log: LogRows, choices: Choices) -> dict[str, float | None]:
     """The policy's view of itself, which is no evidence of its value. The loss is the mean squared error."""
     loss = start = None
@@ -173,5 +131,37 @@ def _diagnostics(log: LogRows, choices: Choices) -> dict[str, float | None]:
     return {"bellman_loss": loss, "agreement": agreement, "start_value": start}
 
 
-def _within(interval: tuple[float, float], low: float, high: float) -> tuple[float, float]:
-    return float(np.clip(interval[0], low, high)), float(np.clip(interval[1], low, high))
+def caveats(estimator: Estimator, candidate: Candidate, *, doubted: bool, baseline: float) -> list[str]:
+    log, data, store = estimator.log, estimator.data, estimator.log.store
+    truncated, longest = data.num_episodes - data.logged.terminated.sum(), store.lengths.max()
+    cut = (
+        f"{truncated:,} of {data.num_episodes:,} episodes were truncated" if truncated else "Long episodes were sampled"
+    )
+    notes = {
+        "The policy was trained on these episodes, which flatters it, so it cannot be called better on them.": (
+            candidate.trained_on
+        ),
+        "The log has no action_probs, so the estimates use a fitted logging policy.": store.action_probs is None,
+        "The log's action_probs are too high for how varied its actions are, so the estimates use a fitted logging "
+        "policy.": store.action_probs is not None and not estimator.believed,
+        "The policy was trained with action masks and this log has none, so every action counts as allowed.": (
+            candidate.uses_masks and store.action_masks is None
+        ),
+        f"{cut}, so the logged return is not comparable with the policy's value. The gain is measured from the "
+        f"log's value with those episodes continued, {baseline:.4g}.": len(log.cut) > 0,
+        "The return does not settle without a time limit, or the log cannot show that it does, so values are "
+        f"truncated at {longest:,} steps, the length of the longest episode.": estimator.limited,
+        f"Episodes terminate at {longest:,} steps and none is longer, so that is taken as the task's deadline.": (
+            log.timed and not estimator.limited
+        ),
+        "The estimators disagree, so the interval is widened to take in the other's answer.": doubted,
+        "No simulator can be learnt from images or so many features, so nothing has checked whether the policy "
+        "slowly drifts out of the log. The interval is wider where the fitted values foresee little.": (
+            estimator.high_dimensional
+        ),
+        f"The estimates use a random sample of {len(estimator.sample):,} of the {len(data):,} steps.": (
+            len(estimator.sample) < len(data)
+        ),
+        "The estimates assume that the log records all that its decisions were based on (no hidden confounding).": True,
+    }
+    return [note for note, applies in notes.items() if applies]

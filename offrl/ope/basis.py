@@ -1,4 +1,4 @@
-"""The functions of a situation that values are sums of: one for each entry of a table, or learnt features.
+"""The functions of a state that values are sums of: one for each entry of a table, or learnt features.
 
 Neither depends on the policy that is judged, so one basis serves every candidate.
 """
@@ -27,7 +27,7 @@ class Tabular:
 
     @classmethod
     def of(cls, labels: Indices, log: LogRows) -> "Tabular":
-        """A final point in a situation where nobody acted joins the step before it."""
+        """A final row in a state where nobody acted joins the step before it."""
         known = np.bincount(labels[: log.acted], minlength=labels.max() + 1) > 0
         return cls((known.cumsum() - 1)[np.where(known[labels], labels, labels[log.previous])])
 
@@ -40,7 +40,7 @@ class Tabular:
         return coefficients[self.index]
 
     def total(self, weights: Floats, rows: Indices) -> Floats:
-        """``[F]``: the weighted sum of the functions at those points."""
+        """``[F]``: the weighted sum of the functions at those rows."""
         return np.bincount(self.index[rows], weights, self.size).astype(np.float64)
 
     def products(self, weights: Floats, first: Indices, second: Indices) -> Floats:
@@ -50,7 +50,7 @@ class Tabular:
         return flat.reshape(size, size).astype(np.float64)
 
     def lengths(self, metric: Floats, rows: Indices) -> Floats:
-        """The quadratic form of the functions at each of those points."""
+        """The quadratic form of the functions at each of those rows."""
         return metric.diagonal()[self.index[rows]]
 
 
@@ -90,10 +90,10 @@ Basis = Tabular | Features
 def learn_features(
     log: LogRows, numbers: Matrix, actions: int, behavior: Perceptron, rng: np.random.Generator
 ) -> Features:
-    """The inputs, the hidden layer of a network that predicts what each action leads to, and the logger's leanings.
+    """The inputs, the hidden layer of a network that predicts what each action leads to, and the propensities.
 
-    The network learns the reward, the end, and the logger's return over a short and a long horizon. With the
-    leanings among the features, the solve balances whatever the logger acted on.
+    The network learns the reward, the end, and the behaviour policy's return over a short and a long horizon. With the
+    propensities among the features, the solve balances whatever the behaviour policy acted on.
     """
     store, inputs = log.store, torch.from_numpy(numbers)
     outcomes = [store.rewards, store.terminated, *(_ahead(log, log.gamma * fade) for fade in (0.8, 0.97))]
@@ -108,10 +108,10 @@ def learn_features(
 
     network.fit(inputs, loss, store.episodes, UPDATES, rng)
     some = inputs[rng.permutation(len(inputs))[:50_000]]
-    linear, leanings = _whitening(some, WIDTH), _whitening(behavior(some).softmax(1), WIDTH // 8)
+    linear, propensities = _whitening(some, WIDTH), _whitening(behavior(some).softmax(1), WIDTH // 8)
 
     def raw(rows: Tensor) -> Tensor:
-        return torch.cat([linear(rows), network.hidden(rows), leanings(behavior(rows).softmax(1))], 1)
+        return torch.cat([linear(rows), network.hidden(rows), propensities(behavior(rows).softmax(1))], 1)
 
     white = _whitening(raw(some), 3 * WIDTH)
 
@@ -123,23 +123,17 @@ def learn_features(
 
 def _ahead(log: LogRows, discount: float) -> Floats:
     """``[N]`` discounted sums of the rewards to come. An episode that was cut off goes on at the mean reward."""
-    store = log.store
-    going = np.where(store.terminated, 0, discount)
-    sums, last = store.rewards.astype(np.float64), store.offsets[1:] - 1
-    sums[last] += going[last] * sums.mean() / (1 - going.mean())
-    going[last], span = 0, 1
-    while going.any() and span < len(sums):  # Each pass doubles the steps that are summed.
-        sums[:-span] += going[:-span] * sums[span:]
-        going[:-span] *= going[span:].copy()
-        going[going < 1e-6], span = 0, 2 * span
-    return sums
+    usual = log.store.rewards.mean(dtype=np.float64) / (1 - discount * np.mean(~log.store.terminated))
+    return log.store.returns_to_go(discount, lambda *_: float(usual))
 
 
 def _whitening(columns: Tensor, count: int) -> Callable[[Tensor], Tensor]:
-    """The map to at most ``count`` principal components, each with a variance of 1."""
-    middle = columns.mean(0)
-    centred = (columns - middle).double()
-    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-    kept = (variances > max(FAINTEST * variances[-1], 1e-10)).nonzero()[-count:, 0]
-    scaled = (axes[:, kept] / variances[kept].sqrt()).float()
+    """The map to at most ``count`` principal components, each with a variance of 1, the largest last."""
+    from sklearn.decomposition import PCA  # An untuned run never waits for it.
+
+    with np.errstate(invalid="ignore"):  # Columns that never vary have no shares of the variance.
+        pca = PCA(svd_solver="covariance_eigh").fit((columns - (middle := columns.mean(0))).double().numpy())
+    variances = pca.explained_variance_ * (1 - 1 / len(columns))
+    kept = np.flatnonzero(variances > max(FAINTEST * variances[0], 1e-10))[:count][::-1]
+    scaled = torch.from_numpy(pca.components_[kept].T / np.sqrt(variances[kept])).float()
     return lambda rows: (rows - middle) @ scaled

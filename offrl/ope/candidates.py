@@ -56,7 +56,7 @@ def given(chances: Callable[[Indices], Matrix]) -> Candidate:
 
 @torch.no_grad()
 def _ask(policy: Policy, log: LogRows, at: Indices) -> tuple[Indices, Floats | None]:
-    """The policy's actions at those points, and its values of them and of the logged ones."""
+    """The policy's actions at those rows, and its values of them and of the logged ones."""
     readout, chosen, forecasts = policy.readout, [np.empty(0, np.int64)], [np.empty((0, 2))]
     logged = np.pad(log.store.actions, (0, len(log.cut)))
     for index, seen in policy.batches(log.store, at, log):

@@ -1,5 +1,10 @@
-"""The solve's estimate, with room for what the other witnesses say against it."""
+"""The solve's estimate, corrected for bias by the model-based estimate, by importance weights and by the folds.
 
+From images, the estimator's features miss much of what a policy acts on, and it cannot tell the errors of its values
+from noise. So all that the values fail to foresee may be bias, and a model's own values are used if they do better.
+"""
+
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,24 +12,24 @@ import numpy as np
 
 from offrl.data.store import Floats, Matrix
 from offrl.intervals import Uncertain
-from offrl.ope.blindness import better_forecast, unexplained_bias
 from offrl.ope.candidates import Choices
 from offrl.ope.estimator import Estimator, Weights, span
 from offrl.ope.importance import missed
 from offrl.ope.model_based import Simulation
 
 EXTRAPOLATING = 0.1  # The negative share of the weights from which the simulator is relied on in full.
+DOUBTED = 0.75  # The share of the unforeseen spread that bounds the bias, for a policy that leaves the log at once.
 
 
 class Corrected(NamedTuple):
-    """The policy's value, once every witness has spoken."""
+    """The policy's value, with every correction."""
 
     value: Uncertain
-    fitted: float  # Before they did.
+    fitted: float  # Before them.
     values: Floats  # [M]
     simulation: Simulation | None
     credit: float  # How far the simulator is believed, from 0 to 1.
-    doubted: bool  # Whether a witness lay outside the interval.
+    doubted: bool  # Whether another estimate lay outside the interval.
 
 
 def corrected(estimator: Estimator, choices: Choices, weights: Weights) -> Corrected:
@@ -44,7 +49,7 @@ def _corrected(estimator: Estimator, chances: Matrix, weights: Weights, own: Flo
     if estimator.high_dimensional:
         unknown = unexplained_bias(weights, errors)
     if simulation:
-        # The simulator moves the estimate only where the solve extrapolates. A faithful one is heard anywhere.
+        # The simulator moves the estimate only where the solve extrapolates. A faithful one counts anywhere.
         reliance = min(weights.extrapolation / EXTRAPOLATING, 1)
         credit, unknown = max(reliance, explained), simulation.drift * span(log, rewards)
         value = _calibrated(value, weights, simulation, reliance)
@@ -58,7 +63,7 @@ def _corrected(estimator: Estimator, chances: Matrix, weights: Weights, own: Flo
     value, doubts = replace(value, terms=value.terms + shift), [shift, -shift]
     if simulation:
         doubts.append(credit * float(simulation.returns.mean() - value.mean))
-    # A witness has noise of its own, so only what lies beyond one standard error counts.
+    # Each correction has noise of its own, so only what lies beyond one standard error counts.
     below, above = (max(sign * doubt - value.margin / 2 for doubt in doubts) for sign in (-1, 1))
     widened = replace(value, below=value.below + unknown + max(below, 0), above=value.above + unknown + max(above, 0))
     return Corrected(widened, fitted, values, simulation, credit, doubted=max(below, above) > value.margin / 2)
@@ -68,7 +73,7 @@ def _as_served(estimator: Estimator, choices: Choices, result: Corrected) -> Cor
     """From the value of the fold models to that of the served policy, which these episodes can only flatter.
 
     If it still looks worse than they do, it may be. If it looks better, a part of that is real: with K folds,
-    1 / (2K - 1), if the loss from too few episodes and the flattery both fall as one over their number.
+    1 / (2K - 1), if the loss from too few episodes and the overfitting both fall as one over their number.
     A network that memorises is flattered far more than that, so the part stops at the margin for noise.
     """
     if choices.served is None or (weights := estimator.weigh(choices.served, correcting=estimator.simulable)) is None:
@@ -92,3 +97,31 @@ def _calibrated(value: Uncertain, weights: Weights, simulation: Simulation, reli
     mistakes = simulation.forecast[starts].mean() + weights.value(simulation.errors).terms - returns.mean()
     noise = reliance**2 * returns.var() / len(returns)
     return replace(value, terms=value.terms - reliance * mistakes, variance=value.variance + noise)
+
+
+def unforeseen(weights: Weights, errors: Floats) -> float:
+    """About the standard deviation of the policy's return around the values that have these ``[N]`` errors."""
+    return math.sqrt(np.abs(weights.steps) @ np.square(errors))
+
+
+def departed(weights: Weights) -> float:
+    """The share of the policy's steps that follow one at which it acted unlike the behaviour policy.
+
+    Only those can have a wrong weight. It is as if each step had the same chance to depart, and to end the episode.
+    """
+    visits = np.abs(weights.visits)
+    departing = 1 - visits @ np.minimum(weights.ratios.used, 1) / visits.sum()
+    return float(1 - 1 / (1 + max(weights.visits.sum() - 1, 0) * departing))
+
+
+def unexplained_bias(weights: Weights, errors: Floats) -> float:
+    return DOUBTED * departed(weights) * unforeseen(weights, errors)
+
+
+def better_forecast(weights: Weights, rewards: Floats, own: Floats | None) -> Floats | None:
+    """The model's ``[M]`` values, if the solve foresees more from them than from nothing."""
+
+    def spread(forecast: Floats | None) -> float:
+        return unforeseen(weights, weights.solution.errors(rewards, weights.values(rewards, forecast)))
+
+    return own if own is not None and spread(own) < spread(None) else None

@@ -1,4 +1,4 @@
-"""The judge: all that is learnt from a log before any policy is looked at, and what it then makes of one."""
+"""The estimator: all that is learnt from a log before any policy is looked at, and what it then makes of one."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,15 +15,14 @@ from offrl.ope import inputs, propensities
 from offrl.ope.basis import Basis, Features, Tabular, learn_features
 from offrl.ope.misfit import Neighbours
 from offrl.ope.model_based import ModelBased
-from offrl.ope.preparing import sample
-from offrl.ope.rows import LogRows
+from offrl.ope.rows import LogRows, sample
 from offrl.ope.simulator import Simulator
 from offrl.ope.solver import Solution, solve
 from offrl.runtime.hardware import threads
 
 # The most steps that are judged, and the most observed numbers in them.
 FULL, QUICK = (300_000, 2**31), (20_000, 2**26)
-# A table holds so many situations, or as many as an observation has numbers if at most this share is seen only once.
+# A table holds so many states, or as many as an observation has numbers if at most this share is seen only once.
 TABLE_ENTRIES, SINGLETONS = 128, 0.05
 # The solve's penalty, when values are fitted from nothing and when a forecast of them is corrected.
 LOOSE, FIRM = 0.03, 1.0
@@ -39,7 +38,7 @@ class Weights:
 
     solution: Solution
     ratios: propensities.Ratios
-    visits: Floats  # [N], the policy's discounted visits in an episode that each point stands for.
+    visits: Floats  # [N], the policy's discounted visits in an episode that each row stands for.
     negative_visits: (
         float  # The negative visits that it takes to reach the policy from the log, with no forecast to lean on.
     )
@@ -69,7 +68,7 @@ class Weights:
         starts, errors = values[log.starts], solution.errors(rewards, values)
         weights = visits * solution.ratios
         terms = _mean_terms(starts, shares) + len(starts) * log.per_episode(weights * errors)
-        # Where the logger stood in, nothing is known of the policy's own action.
+        # Where the behaviour policy stood in, nothing is known of the policy's own action.
         bias = span(log, rewards) * (min(float(np.abs(visits) @ self.ratios.unsupported), 1) + ROUNDING)
         if self.negative_visits:
             bias += MISPLACED * self.negative_visits * self._neighbours.misfit(errors) * (1 - foreseen)
@@ -97,7 +96,7 @@ class Estimator:
     """Depends on no candidate, so that all are judged alike, and each costs only one solve.
 
     Args:
-        window: How many observations make a situation.
+        window: How many observations make a state.
         limited: Whether to sum returns only over the length of the longest episode.
         size: The most steps to judge, and the most observed numbers.
     """
@@ -142,7 +141,7 @@ class Estimator:
         return log, labels if np.mean(np.bincount(labels)[labels] == 1) <= SINGLETONS else None
 
     def weigh(self, policy: Matrix, *, correcting: bool = False) -> Weights | None:
-        """From the policy's ``[N, A]`` chances at the logged steps. None if its return, or the logger's, has no limit.
+        """From the policy's ``[N, A]`` chances at the logged steps. None if its return, or the log's, has no limit.
 
         Weights that are for ``correcting`` a forecast lean on it where the log says little.
         """
@@ -151,7 +150,9 @@ class Estimator:
         logged = self.log.store.action_probs if self.believed else None
         ratios = propensities.ratios(self.log, self.basis, policy, self.propensities, logged)
         found = self._weights(ratios, FIRM if correcting else LOOSE)
-        if found is None and self.limited:  # Too few steps show the deadline. The logger stands in throughout.
+        if (
+            found is None and self.limited
+        ):  # Too few steps show the deadline. The behaviour policy stands in throughout.
             ones = np.ones(self.log.acted)
             return self._weights(propensities.Ratios(ratios.plain, ones, ones), LOOSE)
         if found and correcting and (loose := self._weights(ratios, LOOSE)):
@@ -160,7 +161,7 @@ class Estimator:
 
     @cached_property
     def on_policy(self) -> Weights | None:
-        """The logger's own weights."""
+        """The behaviour policy's own weights."""
         ratios = np.ones(self.log.acted) if self._balance is None else self._balance
         return self._weights(propensities.Ratios(ratios, ratios, 0 * ratios), LOOSE)
 
@@ -177,7 +178,7 @@ class Estimator:
         return Weights(solution=solution, ratios=ratios, visits=visits, negative_visits=negative_visits)
 
     def baseline(self, rewards: Floats, among: Among = None) -> Uncertain:
-        """The mean logged return, with episodes that were cut off continued at the logger's values."""
+        """The mean logged return, with episodes that were cut off continued at the behaviour policy's values."""
         log, shares = self.log, _shares(self.log, among)
         if self._balance is not None and self.on_policy:  # The episodes that are left no longer show its usual mix.
             return replace(self.on_policy.value(rewards, among), below=0.0, above=0.0)
@@ -191,7 +192,7 @@ class Estimator:
 
     @cached_property
     def with_horizon(self) -> "Estimator":
-        """The judge of a policy whose return does not settle."""
+        """The estimator of a policy whose return does not settle."""
         if self.limited:
             raise DatasetError("The policy's return does not settle on this log. Use a --gamma below 1.")
         return Estimator(self.data, gamma=self.gamma, window=self.window, seed=self.seed, limited=True, size=self.size)
@@ -238,7 +239,7 @@ def _mean_terms(values: Floats, shares: Floats) -> Floats:
 def _unseen(solution: Solution, visits: Floats, errors: Floats) -> float:
     """The variance that the errors cannot show.
 
-    A fit absorbs part of its own noise, and all of it in a situation with one step, so the pooled noise
+    A fit absorbs part of its own noise, and all of it in a state with one step, so the pooled noise
     replaces that part. And rare outcomes may be missing, so one step in all gets the largest surprise seen
     where the policy goes.
     """

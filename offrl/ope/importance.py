@@ -1,4 +1,4 @@
-"""Importance sampling: the classical estimates, and a witness that relies on the fitted values less and less."""
+"""Importance sampling: the classical estimates, and a check that relies on the fitted values less and less."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the judge sees at each point: a label where few situations recur, and otherwise scaled numbers."""
+"""What the estimator sees at each row: a label where few states recur, and otherwise scaled numbers."""
 
 import math
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from offrl.data.cells import Array
 from offrl.data.schema import Leaf, Schema
 from offrl.data.store import Indices, Matrix
+from offrl.models.layers import grid_axis
 from offrl.ope.rows import LogRows, chunks
-from offrl.training.architecture import grid_axis
 
 # A leaf with more numbers than the first is projected at random to the second, which roughly keeps distances.
 WIDEST, PROJECTED = 1024, 256
@@ -27,7 +27,7 @@ class Inputs:
 
 
 def label(log: LogRows, window: int, most: int) -> Indices | None:
-    """``[M]`` numbers for the distinct situations, or None if there are more than ``most``."""
+    """``[M]`` numbers for the distinct states, or None if there are more than ``most``."""
     store, frames = log.store, np.zeros(len(log.rows), np.int64)
     for leaf in [*store.observations.values(), *([] if store.action_masks is None else [store.action_masks])]:
         numbers: dict[int, int] = {}

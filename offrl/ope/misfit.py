@@ -1,6 +1,6 @@
 """The part of a fit's errors that is not noise: the part that like steps of other episodes share.
 
-An estimate misses by the sum, over situations, of the expected error there times the weight that is misplaced
+An estimate misses by the sum, over states, of the expected error there times the weight that is misplaced
 there. Noise cancels under any weights, so only this part can turn wrong weights into a wrong value.
 """
 
@@ -26,7 +26,7 @@ class Neighbours:
 
     @classmethod
     def of(cls, features: Matrix, episodes: Indices, weights: Floats, ratios: Floats) -> "Neighbours":
-        """From the points' features and episodes, and the steps' ``[N]`` weights and ratios."""
+        """From the rows' features and episodes, and the steps' ``[N]`` weights and ratios."""
         sizes = np.abs(weights).cumsum()
         steps, counts = np.unique(sizes.searchsorted(np.arange(0.5, ASKED) / ASKED * sizes[-1]), return_counts=True)
         others = np.random.default_rng(0).permutation(np.flatnonzero(ratios))[:SEARCHED]

@@ -1,6 +1,6 @@
 """The policy, played in the learnt simulator.
 
-That gives values which extrapolate as the dynamics do, for the solve to correct. It is also a second witness:
+That gives values which extrapolate as the dynamics do, for the solve to correct. It is also a second estimate:
 it sees a policy drift out of the log one supported step at a time, which no sum over logged steps can.
 """
 
@@ -25,7 +25,7 @@ WALKS = 256  # From the starts, and as many from anywhere in the log. More, if e
 FAINT = 0.02  # The discount at which walks end.
 LONGEST, HELD_VALUES = 1_000, 2**27  # The most steps in a walk, and numbers in all of them.
 DRAWS = 4  # Simulated steps beside each logged one.
-FAMILIAR = 0.999  # The share of the logger's visits that count as inside the log.
+FAMILIAR = 0.999  # The share of the behaviour policy's visits that count as inside the log.
 
 Act = Callable[[Tensor], Tensor]
 
@@ -49,12 +49,12 @@ class Walks(NamedTuple):
 class ModelBased:
     simulator: Simulator
     features: Features
-    border: Tensor  # [2 * D + 1], the strangenesses beyond which a situation is outside the log.
+    border: Tensor  # [2 * D + 1], the distances beyond which a state is outside the log.
 
     @classmethod
     @torch.inference_mode()
     def of(cls, simulator: Simulator, features: Features, behavior: Matrix, rng: np.random.Generator) -> "ModelBased":
-        """The logger is simulated too, so that the simulator's own oddities do not count as drift."""
+        """The behaviour policy is simulated too, so that the simulator's own errors do not count as drift."""
         simulated = _visits(_walk(simulator, _copy(simulator, behavior, rng), rng), rng)
         logged = simulator.inputs[rng.permutation(len(simulator.inputs))[:50_000]]
         borders = [np.quantile(_distances(features, x).numpy(), FAMILIAR, 0) for x in (simulated, logged)]
@@ -83,7 +83,7 @@ class ModelBased:
 
 
 def _copy(simulator: Simulator, policy: Matrix, rng: np.random.Generator) -> Act:
-    """A network that acts as the ``[N, A]`` chances do, since a column cannot be asked about new situations."""
+    """A network that acts as the ``[N, A]`` chances do, since a column cannot be asked about new states."""
     inputs, chances = simulator.inputs, torch.from_numpy(policy)
     copy, sure = Perceptron(inputs.shape[1], WIDTH, policy.shape[1], rng), policy.max(1).mean() > 0.99
     copy.fit(inputs, lambda x, rows: cross_entropy(x, chances[rows]), simulator.log.store.episodes, UPDATES, rng)
@@ -135,7 +135,7 @@ def _values(walks: Walks, rng: np.random.Generator) -> Callable[[Tensor], Tensor
 
 
 def _visits(walks: Walks, rng: np.random.Generator) -> Tensor:
-    """``[B, D]`` situations, as often as an episode from the log's starts meets them."""
+    """``[B, D]`` states, as often as an episode from the log's starts meets them."""
     alive = walks.alive.chunk(2, 1)[0]
     time, walk = (torch.from_numpy(rng.random(alive.shape, np.float32)) < alive).nonzero().T
     return walks.states[time, walk]

@@ -1,4 +1,4 @@
-"""The judge's own small networks, each fitted until it stops improving on episodes that it does not learn from.
+"""The estimator's own small networks, each fitted until it stops improving on episodes that it does not learn from.
 
 Their gradients are written out. At this size autograd's bookkeeping would cost several times the arithmetic.
 """
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.data.splits import into_folds
 from offrl.data.store import Indices
 from offrl.ope.rows import chunks
 
@@ -72,7 +73,7 @@ class Perceptron:
         ``episodes`` is each row's. Rows of one episode are alike, so checking on its other rows would flatter.
         """
         groups = episodes if episodes.max() >= 10 else np.arange(len(episodes)) // max(len(episodes) // 50, 1)
-        spared = rng.permutation(groups.max() + 1)[groups] % 5 == 4
+        spared = into_folds(groups.max() + 1, 5, rng)[groups] == 4
         learnt, checked = np.flatnonzero(~spared), rng.permutation(np.flatnonzero(spared))[:CHECKED_ROWS]
         check, weights = torch.from_numpy(checked if len(checked) else learnt), self.weights
         mean, square, kept = torch.zeros_like(weights), torch.zeros_like(weights), weights.clone()

@@ -1,4 +1,4 @@
-"""How likely the logger was to take each action, and the weight that this gives each step."""
+"""How likely the behaviour policy was to take each action, and the weight that this gives each step."""
 
 import math
 from typing import NamedTuple
@@ -13,21 +13,21 @@ from offrl.ope.basis import UPDATES, WIDTH, Basis, Tabular
 from offrl.ope.networks import Perceptron, apply, cross_entropy
 from offrl.ope.rows import LogRows
 
-IMPOSSIBLE = 5.0  # Standard errors by which logged chances must miss, to be disbelieved.
+IMPOSSIBLE = 5.0  # Standard errors by which logged propensities must miss, to be disbelieved.
 TRUNCATION = 0.5  # Ratios stop at the number of steps to this power (Ionides 2008).
 CONCLUSIVE_STAYS = 50
 
 
 class Ratios(NamedTuple):
-    """Where the log lacks the policy's action, the logger's own actions stand in for it."""
+    """Where the log lacks the policy's action, the behaviour policy's own actions stand in for it."""
 
-    plain: Floats  # [N], the policy's chance of the logged action over the logger's.
+    plain: Floats  # [N], the policy's chance of the logged action over the behaviour policy's.
     used: Floats  # [N], the same for the policy with its stand-in.
-    unsupported: Floats  # [N], the chance that the logger stands in.
+    unsupported: Floats  # [N], the chance that the behaviour policy stands in.
 
 
 def counted_propensities(log: LogRows, table: Tabular, actions: int) -> Matrix:
-    """``[N, A]``: each action's share of the steps in the same situation."""
+    """``[N, A]``: each action's share of the steps in the same state."""
     pairs = table.index[: log.acted] * actions + log.store.actions
     counts = np.bincount(pairs, minlength=table.size * actions).reshape(-1, actions)
     shares: Matrix = (counts / counts.sum(1, keepdims=True)).astype(np.float32)[table.index[: log.acted]]
@@ -53,7 +53,7 @@ def learnt_propensities(
 
 
 def believable(log: LogRows, fitted: Matrix, titles: tuple[str, ...]) -> bool:
-    """Test the logged chances against the logged actions. False if they are too high, and an error if too low.
+    """Test the logged propensities against the logged actions. False if they are too high, and an error if too low.
 
     If they are true, the steps that took an action, each counted one over its chance times, add up to the
     steps at which that action was possible. That is at most all of them, and about all where it is common.
@@ -66,7 +66,7 @@ def believable(log: LogRows, fitted: Matrix, titles: tuple[str, ...]) -> bool:
         counted = np.where(store.actions == action, inverse, 0)
         if _errors(counted - 1) > IMPOSSIBLE and counted.mean() > 1.05:
             raise DatasetError(
-                f"The logged chances do not fit the logged actions: by them, action {titles[action]} would have been "
+                f"The logged propensities do not fit the actions: by them, action {titles[action]} would have been "
                 f"taken {counted.mean():.1f} times less often than it was. Each row needs the chance of the action "
                 "that was taken there, and a propensity score is the chance of one fixed action. Correct the column "
                 "(with two actions, 1 - score where the other was taken), name another with --field action_prob=, "
@@ -95,7 +95,7 @@ def ratios(log: LogRows, basis: Basis, policy: Matrix, fitted: Matrix, logged: M
     lacking = np.maximum(policy - cap * fitted, 0).sum(1, dtype=np.float64)
     if not isinstance(basis, Tabular):
         return Ratios(plain, np.minimum(plain, cap) + lacking, lacking)
-    # In a table the weights of a situation's steps can add up to just what they should.
+    # In a table the weights of a state's steps can add up to just what they should.
     index = basis.index[steps]
     counts, kept = np.bincount(index), np.minimum(plain, cap)
     if log.gamma == 1:  # Nothing else ends a stay, and a few steps without an exit do not show that there is none.
@@ -107,7 +107,7 @@ def ratios(log: LogRows, basis: Basis, policy: Matrix, fitted: Matrix, logged: M
 
 
 def _trapped(log: LogRows, table: Tabular, taken: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The situations from which the ``[N]`` steps that are ``taken`` never lead to a termination."""
+    """The states from which the ``[N]`` steps that are ``taken`` never lead to a termination."""
     here, there = table.index[: log.acted][taken], table.index[log.following][taken]
     free = np.bincount(here, log.store.terminated[taken], table.size) > 0
     here, there = np.divmod(np.unique(here * table.size + there), table.size)

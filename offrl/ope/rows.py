@@ -1,4 +1,4 @@
-"""The moments at which a log's episodes called for a decision, and what the judge can see of each."""
+"""The rows at which a log's episodes called for a decision, in a sample of a size that can be afforded."""
 
 import math
 from collections.abc import Iterator
@@ -7,14 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
+from offrl.data.dataset import Dataset
 from offrl.data.store import Floats, Indices, Store
+from offrl.intervals import Interval
 
 CHUNK_VALUES = 2**21
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LogRows:
-    """``M`` points: the store's ``N`` transitions, then the final observation of each episode that was cut off."""
+    """``M`` rows: the store's ``N`` transitions, then the final observation of each episode that was cut off."""
 
     store: Store
     gamma: float
@@ -22,8 +24,8 @@ class LogRows:
     rows: Indices  # [M], of the store's observations.
     steps: Indices  # [M]
     episodes: Indices  # [M]
-    previous: Indices  # [M], the point before; any, at an episode's start.
-    following: Indices  # [N], the point that each transition leads to; any, after a termination.
+    previous: Indices  # [M], the row before; any, at an episode's start.
+    following: Indices  # [N], the row that each transition leads to; any, after a termination.
 
     @classmethod
     def of(cls, store: Store, *, gamma: float, timed: bool = False) -> "LogRows":
@@ -50,12 +52,12 @@ class LogRows:
 
     @property
     def starts(self) -> Indices:
-        """``[E]`` each episode's first point."""
+        """``[E]`` each episode's first row."""
         return self.store.offsets[:-1]
 
     @property
     def cut(self) -> Indices:
-        """The episodes that were cut off, in the order of their final points."""
+        """The episodes that were cut off, in the order of their final rows."""
         return self.episodes[self.acted :]
 
     @cached_property
@@ -86,8 +88,8 @@ def chunks(count: int, width: int) -> Iterator[slice]:
     return (slice(part * size, min((part + 1) * size, count)) for part in range(math.ceil(count / size)))
 
 
-def possible(log: LogRows) -> tuple[float, float]:
-    """The least and the most that any sequence of the logged rewards can return."""
+def possible(log: LogRows, rewards: Floats) -> Interval:
+    """The least and the most that any sequence of the ``[N]`` rewards can return."""
     store, gamma = log.store, log.gamma
     longest = int(store.lengths.max()) * (1 if log.timed else 10)
     steps = 1 / (1 - gamma) if gamma < 1 else longest
@@ -96,5 +98,18 @@ def possible(log: LogRows) -> tuple[float, float]:
         last, step = (float(rewards[rows].max(initial=-math.inf)) for rows in (store.terminated, ~store.terminated))
         return max(last, step * steps + (max(last, 0) if gamma == 1 else 0))
 
-    rewards = store.rewards.astype(np.float64)
     return -most(-rewards), most(rewards)
+
+
+def sample(data: Dataset, *, steps: int, values: int, seed: int) -> Dataset:
+    """Random whole episodes, of about ``steps`` steps and ``values`` observed numbers at most."""
+    size = sum(math.prod(leaf.shape) for leaf in data.schema.leaves)
+    budget, lengths = max(min(steps, values // size), 100), data.store.lengths
+    if len(data) <= budget:
+        return data
+    order = np.random.default_rng(seed).permutation(len(lengths))
+    # Episodes too long for twenty to fit are cut short, since an interval needs many of them.
+    longest = budget // min(20, len(lengths))
+    count = np.searchsorted(np.minimum(lengths[order], longest).cumsum(), budget, side="right")
+    chosen = data.episode_numbers[np.sort(order[:count])]
+    return data.take(chosen, np.minimum(data.logged.lengths[chosen], longest))

@@ -16,7 +16,7 @@ WIDTH, UPDATES = 96, 2_500
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Simulator:
-    """From a situation and an action: the mean and the spread of each input's change, the reward and the end."""
+    """From a state and an action: the mean and the spread of each input's change, the reward and the end."""
 
     log: LogRows
     inputs: Tensor  # [M, D]

@@ -21,7 +21,7 @@ class Solution:
 
     log: LogRows
     basis: Basis
-    ratios: Floats  # [N], how much likelier the policy is than the logger to take each step.
+    ratios: Floats  # [N], how much likelier the policy is than the behaviour policy to take each step.
     inverse: Floats  # [F, F], of the temporal-difference matrix.
     leverages: Floats  # [N], the share of each step's fitted value that is its own target.
 
@@ -34,7 +34,7 @@ class Solution:
         return rewards + self.log.discounts * values[self.log.following] - values[: len(rewards)]
 
     def visits(self, shares: Floats, starts: Indices) -> Floats:
-        """``[N]`` the policy's discounted visits that each point stands for, if it begins at ``starts`` so often."""
+        """``[N]`` the policy's discounted visits that each row stands for, if it begins at ``starts`` so often."""
         return self.basis.at(self.basis.total(shares, starts) @ self.inverse)[: len(self.ratios)]
 
 

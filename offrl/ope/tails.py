@@ -1,6 +1,6 @@
 """The distribution of the return, and its worst cases with intervals.
 
-A walk strings logged steps together: at each move it repeats a step from a situation of like value, drawn by
+A walk strings logged steps together: at each move it repeats a step from a state of like value, drawn by
 the step's weight. That samples the distributional Bellman equation's fixed point, with no projection to blur it.
 """
 
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import softmax
 
 from offrl.data.store import Floats, Indices
 from offrl.intervals import ROUNDING, Uncertain, student
@@ -45,7 +47,7 @@ class Chain:
         return cls(log=log, cells=cells, weights=weights, rewards=rewards, values=values)
 
     def walk(self, starts: Indices, counts: Floats, rng: np.random.Generator) -> Floats:
-        """``[R, W]`` returns from ``[R, W]`` points. In resample ``r``, episode ``e`` counts ``counts[r, e]`` times."""
+        """``[R, W]`` returns from ``[R, W]`` rows. In resample ``r``, episode ``e`` counts ``counts[r, e]`` times."""
         log = self.log
         order = np.argsort(self.cells[: log.acted], kind="stable")
         cells, size = self.cells[order], self.cells.max() + 1
@@ -77,7 +79,7 @@ def distribution(
     """The quantiles of the policy's return and of the log's, and each tail with its intervals.
 
     Sampling error comes from a Bayesian bootstrap over episodes. The walks' own error is measured where the
-    answer is known: by how far the logger's walks miss the logged returns. The intervals also reach towards the
+    answer is known: by how far the log's own walks miss the logged returns. The intervals also reach towards the
     tails of any ``simulated`` returns, by the share of the way that is given with them.
     """
     log, episodes = policy.log, len(value.terms)
@@ -125,13 +127,13 @@ def distribution(
 
 def tilt(returns: Floats, mean: float) -> Floats:
     """The weights nearest to uniform, in relative entropy, that give ``returns`` that mean."""
-    scores, low, high = (returns - mean) / (returns.std() or 1), -20.0, 20.0
-    for _ in range(26):
-        logits = scores * (low + high) / 2
-        weights: Floats = np.exp(np.maximum(logits - logits.max(), -300))
-        weights /= weights.sum()
-        low, high = (low, (low + high) / 2) if weights @ scores > 0 else ((low + high) / 2, high)
-    return weights
+    scores, most = (returns - mean) / (returns.std() or 1), 20.0
+
+    def excess(slope: float) -> float:
+        return float(softmax(slope * scores) @ scores)
+
+    slope = -most if excess(-most) > 0 else most if excess(most) <= 0 else brentq(excess, -most, most, xtol=1e-7)
+    return np.asarray(softmax(slope * scores))
 
 
 def summarise(returns: Floats, weights: Floats, logged: Floats) -> dict[str, Any]:

@@ -3,13 +3,15 @@
 import math
 from typing import Any, NamedTuple
 
-from offrl.intervals import Uncertain
+from offrl.data.store import Floats
+from offrl.intervals import Interval, Uncertain, side
 from offrl.ope.result import Verdict
+from offrl.ope.rows import LogRows, possible
 
 FEWEST_EPISODES = 10
 MOST_UNSUPPORTED = 0.15  # The share of the policy's steps.
 MOST_NEVER_LOGGED = 0.05  # Steps in an episode.
-RARELY = 0.1  # A logger that leaves its usual action less often than this hardly explores.
+RARELY = 0.1  # A behaviour policy that leaves its usual action less often than this hardly explores.
 
 NEARER = "A policy that stays nearer to the log would help most. If it is trained, raise --behavior-weight."
 EXPLORE = "More exploration would help most: take other actions at random now and then, and log their chances."
@@ -55,23 +57,23 @@ def withheld(episodes: int, support: dict[str, Any]) -> str | None:
 def decide(
     gain: Uncertain, interval: tuple[float, float], support: dict[str, Any], *, explored: float, trained_on: bool
 ) -> Conclusion:
-    """``explored`` is how often the logger leaves its likeliest action."""
+    """``explored`` is how often the behaviour policy leaves its likeliest action."""
     episodes, span = len(gain.terms), f"The 95% interval of the gain, {interval[0]:.3g} to {interval[1]:.3g},"
     # Leaving the log tends to flatter a policy, so it does not excuse one that loses even so.
-    if interval[1] < 0 and not withheld(episodes, support | {"drift_share": None}):
+    if side(interval) < 0 and not withheld(episodes, support | {"drift_share": None}):
         return Conclusion("worse", f"{span} lies below zero.")
     if (reason := withheld(episodes, support)) is None:
-        if interval[0] > 0 and not trained_on:
+        if side(interval) > 0 and not trained_on:
             return Conclusion("better", f"{span} lies above zero.")
         reason = f"{span} includes zero, so these episodes cannot tell the policy from the log."
-    if trained_on and interval[0] > 0:
+    if trained_on and side(interval) > 0:
         return Conclusion(
             "inconclusive", "The policy learnt from these episodes, so its gain on them may be luck.", FRESH
         )
     unsupported = lacks_support(support)
     needed = None if trained_on or unsupported else episodes_needed(gain, support["effective_episodes"])
     if unsupported or (needed is None and max(gain.below, gain.above) > gain.margin):
-        if interval[0] <= 0 <= interval[1] and not withheld(episodes, support) and (cause := _widening(support)):
+        if not side(interval) and not withheld(episodes, support) and (cause := _widening(support)):
             reason = f"{span} includes zero, and {cause}."
         return Conclusion("inconclusive", reason, EXPLORE if explored < RARELY else NEARER)
     if explored < RARELY and support["effective_episodes"] < RARELY * episodes:
@@ -81,7 +83,7 @@ def decide(
 
 
 def episodes_needed(gain: Uncertain, effective: float) -> int | None:
-    """Noise falls as the root of the episodes, and the room for bias does not. To two figures, rounded up."""
+    """Noise falls as the root of the episodes, and the bias bound does not. To two figures, rounded up."""
     episodes, clear = len(gain.terms), gain.mean - gain.below if gain.mean > 0 else -gain.mean - gain.above
     if clear <= 0 or not math.isfinite(gain.margin):
         return None
@@ -91,19 +93,29 @@ def episodes_needed(gain: Uncertain, effective: float) -> int | None:
 
 
 def _widening(support: dict[str, Any]) -> str | None:
-    """The likeliest cause of the room for bias."""
+    """The likeliest cause of the bias bound."""
     thin, extrapolated = support["unsupported_share"] + (support["drift_share"] or 0), support["extrapolated_share"]
     if thin > max(extrapolated, 0.01):
         return f"thin support widens it: {_thin(support)}"
     if support.get("high_dimensional"):
         return "it is wide because images, or so many features, say too little of where the policy would go"
     if extrapolated > 0.01:
-        return "it is wide because the policy spends its time in situations that the log seldom reaches"
+        return "it is wide because the policy spends its time in states that the log seldom reaches"
     return None
 
 
 def _thin(support: dict[str, Any]) -> str:
     share, drift = support["unsupported_share"], support["drift_share"] or 0
     if drift > share:
-        return f"simulated, the policy drifts into situations unlike the log's, for {drift:.0%} of its steps"
-    return f"at {share:.0%} of the policy's steps, its action was rarely or never logged in such a situation"
+        return f"simulated, the policy drifts into states unlike the log's, for {drift:.0%} of its steps"
+    return f"at {share:.0%} of the policy's steps, its action was rarely or never logged in such a state"
+
+
+def limits(
+    log: LogRows, amounts: Floats, support: dict[str, Any], *, few: bool = False, slack: float = 0.0
+) -> Interval:
+    """The least and most that the amounts can add up to. What the log lacks may pay what nothing in it did."""
+    low, high = possible(log, amounts)
+    share = 1 if few or lacks_support(support) else min(support["unsupported_steps"], 1) + slack
+    width = (max(high - low, abs(low), abs(high)) or 1) * share
+    return low - width, high + width

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offrl.models.network import Network
+from offrl.models.model import Model
 from offrl.policy.constraints import Constraints
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import PolicyInput
@@ -28,7 +28,7 @@ class Readout(nn.Module):
         fields: What it takes. A table is float64 if a rule needs more digits than training did.
     """
 
-    def __init__(self, network: Network, rule: Rule, known: int | None = None) -> None:
+    def __init__(self, network: Model, rule: Rule, known: int | None = None) -> None:
         super().__init__()
         self.network, self.rule, self.known = network, rule, known
         self.constraints = Constraints(network.architecture.schema, network.architecture.forbid)

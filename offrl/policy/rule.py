@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from offrl.models.network import Network
+from offrl.config.config import risk_level
+from offrl.config.options import Plan
+from offrl.models.model import Model
 
 
 class Rule(nn.Module):
     """Take the allowed action with the highest ``value - pessimism * doubt - behavior_weight * rarity``.
 
-    The value is the return's mean or CVaR, as any guide shifts it, averaged over the ensemble. The doubt is its
+    The value is the return's mean or CVaR, as any planning head shifts it, averaged over the ensemble. The doubt is its
     standard deviation over the members. The rarity is ``sqrt(max(b) / b)``, where ``b`` is the cloned
     logging policy: it grows as the standard error of a mean does when the rows behind it get fewer.
     """
@@ -20,16 +22,16 @@ class Rule(nn.Module):
     def __init__(
         self, *, level: float = 1.0, pessimism: float = 0.0, behavior_weight: float = 0.0, priced: bool = False
     ) -> None:
-        """``level`` is the CVaR's, and 1 is the mean. ``priced`` says that the guide bears the price of a limit."""
+        """``level`` is the CVaR's, and 1 is the mean. ``priced`` says that the planning head bears a price."""
         super().__init__()
         self.level, self.pessimistic, self.priced = level, pessimism > 0, priced
         self.register_buffer("numbers", torch.tensor([level, pessimism, behavior_weight]).float(), persistent=False)
 
-    def choose(self, network: Network, features: Tensor, action_mask: Tensor | None) -> Tensor:
+    def choose(self, network: Model, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[E, B, H]`` features and a ``[B, A]`` mask give ``[B]`` actions, numbered from 0."""
         return self.scores(network, features, action_mask).argmax(1)
 
-    def scores(self, network: Network, features: Tensor, action_mask: Tensor | None) -> Tensor:
+    def scores(self, network: Model, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[B, A]``."""
         head, cloning = network.head, network.cloning
         logits = None if cloning is None else allowed(_average(cloning(features)), action_mask)
@@ -70,3 +72,8 @@ def cvar(quantiles: Tensor, level: float | Tensor) -> Tensor:
     share = level * count
     weights = (share - torch.arange(float(count), device=quantiles.device)).clamp(0, 1) / share
     return (quantiles * weights).sum(-1)
+
+
+def plan_rule(plan: Plan) -> Rule:
+    level = risk_level(plan.risk, plan.algo)
+    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight, priced=bool(plan.price))

@@ -1,5 +1,9 @@
-"""Batch ``k`` as a function of the seed, ``k`` and the rank, and of nothing else."""
+"""Batch ``k`` as a function of the seed, ``k`` and the rank, and of nothing else.
 
+There is no generator state to save or to keep in step, and a CPU and a GPU draw the same numbers.
+"""
+
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
@@ -11,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from offrl.replay import draws
 from offrl.replay.augment import Augment
 from offrl.replay.transitions import Batch, Transitions
 
@@ -59,7 +62,7 @@ class Sampler(nn.Module):
         super().__init__()
         self.transitions, self.augment, self.batch_size = transitions, augment, batch_size
         seeds, rows, centers, scales = zip(*sources, strict=True)
-        keys = [[draws.key(seed, use) for seed in seeds] for use in ("rows", "noise", "board")]
+        keys = [[stream_key(seed, use) for seed in seeds] for use in ("rows", "noise", "board")]
         sizes = torch.tensor(list(map(len, rows)))
         self.register_buffer("keys", torch.tensor(keys)[..., None])
         self.register_buffer("rows", torch.from_numpy(np.concatenate(rows)))
@@ -72,12 +75,12 @@ class Sampler(nn.Module):
         """The batch with this number, as tensors ``[M, B, ...]``, or those with ``[K]`` numbers, ``[K, M, B, ...]``."""
         numbers = numbers[..., None, None]
         slots = numbers * self.batch_size + self.slots
-        places = self.spans[0] + draws.bits(self.keys[0], slots) % self.spans[1]
+        places = self.spans[0] + bits(self.keys[0], slots) % self.spans[1]
         units = (unit.expand_as(places).flatten() for unit in self.units)
         batch = self.transitions.forward(self.rows.index_select(0, places.flatten()), *units)
         if self.augment is not None:
-            batch = self.augment(batch, draws.bits(self.keys[2], slots).flatten())
-        noise = draws.uniform(self.keys[1], numbers * len(self.noise_slots) + self.noise_slots)
+            batch = self.augment(batch, bits(self.keys[2], slots).flatten())
+        noise = uniform(self.keys[1], numbers * len(self.noise_slots) + self.noise_slots)
         return tree_map_only(Tensor, lambda x: x.unflatten(0, places.shape), batch), noise
 
     def stream(self, start: int, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
@@ -118,3 +121,26 @@ def refilled(draw: Draw, others: Iterable[Tensor]) -> Draw:
     remaining = iter(others)
     result: Draw = tree_map_only(Tensor, lambda _: next(remaining), draw)
     return result
+
+
+def stream_key(seed: int, purpose: str) -> int:
+    """An independent stream for each seed and purpose."""
+    return int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:7])
+
+
+def bits(key: int | Tensor, counter: Tensor) -> Tensor:
+    """63 random bits for each int64 in ``counter``: SplitMix64 (Steele et al. 2014) in wrapping arithmetic."""
+    x = (counter + key) * (0x9E3779B97F4A7C15 - 2**64)
+    x = (x ^ _shift(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ _shift(x, 27)) * (0x94D049BB133111EB - 2**64)
+    return _shift(x ^ _shift(x, 31), 1)
+
+
+def uniform(key: int | Tensor, counter: Tensor) -> Tensor:
+    """Float32 numbers strictly between 0 and 1."""
+    return ((bits(key, counter) >> 40) + 0.5) / 2**23
+
+
+def _shift(x: Tensor, places: int) -> Tensor:
+    """Shift right, filling with zeros where torch would repeat the sign."""
+    return (x >> places) & ((1 << (64 - places)) - 1)

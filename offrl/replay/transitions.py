@@ -37,7 +37,9 @@ class Batch(NamedTuple):
     terminated: Tensor  # [B]
     after: PolicyInput
     cost: Tensor | None = None  # [B], summed and scaled as the reward is.
-    permitted: Tensor | None = None  # [B, A], what the policy may choose before, if the logger could choose more.
+    permitted: Tensor | None = (
+        None  # [B, A], what the policy may choose before, if the behaviour policy could choose more.
+    )
 
 
 class Transitions(nn.Module):
@@ -59,7 +61,7 @@ class Transitions(nn.Module):
         permitted: NDArray[np.bool_] | None = None,
         costs: NDArray[np.float64] | None = None,
     ) -> None:
-        """``permitted`` is ``[R, A]``: what the policy may choose, if that is less than the logger could.
+        """``permitted`` is ``[R, A]``: what the policy may choose, if that is less than the behaviour policy could.
 
         It replaces only the next step's mask, so a logged action that it forbids is still valued and cloned.
         """

@@ -14,11 +14,9 @@ from offrl.data.names import listing
 from offrl.data.schema import Encoding, Feature
 from offrl.data.store import spread
 from offrl.errors import OffrlError
-from offrl.runs.data_record import DataRecord
-from offrl.runs.fingerprints import Fingerprints
-from offrl.runs.lineage import fingerprints_of
-from offrl.runs.run import Run
-from offrl.training.encodings import fit_encodings
+from offrl.models.features import fit_encodings
+from offrl.runs.fingerprints import Fingerprints, fingerprints_of
+from offrl.runs.run import DataRecord, Run
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +32,7 @@ def drift(old: Run, data: Dataset) -> dict[str, Any]:
     if not record.reward:  # An early run kept no summary of its log.
         with suppress(OffrlError):
             log = old.dataset()
-            record = DataRecord.of(log, np.empty(0, np.int64))
+            record = DataRecord.of(log)
             encodings = [fit_encodings(leaf, log.store) if leaf.states is None else () for leaf in leaves]
     store, new = data.store, _new_steps(old, data)
     titles, known = data.schema.actions.titles, old.architecture.actions

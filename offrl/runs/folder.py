@@ -1,21 +1,29 @@
-"""Writing a run folder: claiming it, and keeping its record and metrics."""
+"""The files of a run folder. A checkpoint is safetensors with checksums, so loading one runs no code."""
 
 import json
 import os
-import shutil
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
 
 from offrl.errors import RunError, require
 from offrl.files import atomic_path
-from offrl.runs.run import BEST, FOLDS, LAST, METRICS, RECORD, RUNS, Run
+from offrl.runs.migrations import current_name
 
 LOCK = ".lock"
+RUNS = Path("runs")
+RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
+FINGERPRINTS, FOLDS, SEARCH = "episodes.safetensors", "folds", "search"
 
 
 def check_out(path: Path, *, resume: bool) -> None:
@@ -43,7 +51,7 @@ def new_name() -> Path:
 
 
 @contextmanager
-def claim(path: Path | None, *, resume: bool) -> Iterator[Path]:
+def claim(path: Path | None) -> Iterator[Path]:
     """Make the folder, or a new one under ``runs/``, and keep other processes from writing it.
 
     The system lets go of the lock when the process ends, however it ends.
@@ -57,37 +65,22 @@ def claim(path: Path | None, *, resume: bool) -> Iterator[Path]:
             raise RunError(f"Another process is writing {path}. Wait for it, or choose another --out.") from None
         except OSError as error:
             raise RunError(f"Cannot write {path or RUNS}: {error.strerror}. Choose another --out.") from error
-        check_out(path, resume=resume)
         for leftover in path.glob(".partial-*"):
             leftover.unlink()
         yield path
 
 
-def write_record(run: Run) -> None:
-    with atomic_path(run.path / RECORD) as scratch:
-        scratch.write_text(json.dumps(run.to_json(), indent=1) + "\n", "utf-8")
-
-
-def start_again(run: Run) -> None:
-    """Leave only the record, and the memory of the episodes."""
-    shutil.rmtree(run.path / FOLDS, ignore_errors=True)
-    for name in LAST, BEST, METRICS:
-        (run.path / name).unlink(missing_ok=True)
-    write_record(run)
-
-
 class MetricsFile:
-    """Appends rows, having dropped those past ``step``, which a resumed run will write again."""
+    """Appends to the earlier ``rows``, without those past ``step``, which a resumed run will write again."""
 
-    def __init__(self, run: Run, step: int) -> None:
-        self.path = run.path / METRICS
-        kept = [row for row in run.metrics() if row["step"] <= step]
+    def __init__(self, folder: Path, rows: list[dict[str, float]], step: int, *, tensorboard: bool) -> None:
+        self.path, kept = folder / METRICS, [row for row in rows if row["step"] <= step]
         with atomic_path(self.path) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in kept), "utf-8")
         self.board = None
-        if run.plan.tensorboard:
+        if tensorboard:
             board = require("torch.utils.tensorboard", extra="tensorboard", purpose="--tensorboard")
-            self.board = board.SummaryWriter(run.path / "tensorboard", purge_step=step + 1)
+            self.board = board.SummaryWriter(folder / "tensorboard", purge_step=step + 1)
 
     def append(self, row: dict[str, float]) -> None:
         with self._open() as descriptor:
@@ -128,3 +121,42 @@ def _new_folder() -> Path:
         with suppress(FileExistsError):  # Another process took the name first.
             (path := new_name()).mkdir()
             return path
+
+
+def write_checkpoint(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    # Copies, since safetensors refuses tensors that share memory.
+    own = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    metadata = {**facts, "checksums": {name: _checksum(tensor) for name, tensor in own.items()}}
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(save(own, {"offrl": json.dumps(metadata)}))
+
+
+def read_checkpoint(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors whose names begin with ``prefix``, without it, and the facts saved beside them."""
+    with _opened(path) as file:
+        facts = json.loads(file.metadata()["offrl"])
+        checksums = dict(facts.pop("checksums"))
+        tensors = {name: file.get_tensor(name) for name in checksums}
+        for name, tensor in tensors.items():
+            if _checksum(tensor) != checksums[name]:
+                raise ValueError(f"{name} fails its checksum")
+    return {current_name(name).removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}, facts
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    """Without reading the tensors."""
+    with _opened(path) as file:
+        return dict(json.loads(file.metadata()["offrl"]))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise RunError(f"{path} is damaged ({error}). Copy the run again, or train a new one.") from error
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)

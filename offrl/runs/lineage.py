@@ -12,23 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
 
 from offrl.config.config import Config, checked_option, flag, shown
 from offrl.config.options import OPERATIONAL, UNUSED, Plan
+from offrl.config.presets import PRESETS
+from offrl.data import splits
 from offrl.data.cells import Cells
 from offrl.data.dataset import Dataset, aligned
 from offrl.data.names import listing, plain, split_names
 from offrl.data.schema import Feature, Leaf, feature_order
 from offrl.data.store import Indices
-from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
-from offrl.models.network import Network
-from offrl.runs.data_record import DataRecord
-from offrl.runs.fingerprints import Fingerprints
-from offrl.runs.folds import fold_of, trained_folds
-from offrl.runs.opening import open_trained
-from offrl.runs.run import FINGERPRINTS, Run
-from offrl.training.defaults import split
+from offrl.errors import ConfigError, DatasetError, RunError
+from offrl.runs.fingerprints import Fingerprints, fingerprints_of
+from offrl.runs.folder import FINGERPRINTS
+from offrl.runs.opening import open_trained, trained_folds
+from offrl.runs.run import DataRecord, Run
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +36,8 @@ SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "laye
 NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune")
 
 
-def origin_of(
-    path: str | os.PathLike[str] | None, out: Path | None, previous: Run | None, unfinished: bool
-) -> Run | None:
+def origin_of(path: str | os.PathLike[str], out: Path | None, previous: Run | None, unfinished: bool) -> Run | None:
     """The run to start from, unless the new one has already begun."""
-    if path is None:
-        return None
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"from_run must be the path of a run, got {type(path).__name__}.")
     if previous:
@@ -59,7 +53,7 @@ def origin_of(
 def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     """All that was decided for the old run, under the ``options`` that are given now."""
     decided = {name: value for name, value in asdict(old.plan).items() if value != UNUSED.get(name)}
-    if old.plan.algo == "table" and "algo" not in old.config.given:  # It has no weights to keep, so tune afresh.
+    if PRESETS[old.plan.algo].solved and "algo" not in old.config.given:  # It has no weights to keep, so tune afresh.
         decided = {name: value for name, value in decided.items() if name in (*old.config.given, "folds", "holdout")}
     for name in (name for name in SHAPING if name in options and name in decided):
         if checked_option(name, options[name]) != decided[name]:
@@ -157,18 +151,9 @@ def shared_episodes(old: Run, plan: Plan, data: Dataset) -> SharedEpisodes | Non
     return SharedEpisodes(found, earlier, Fingerprints(decisions, steps, np.append(now.lengths, lengths)))
 
 
-def fingerprints_of(run: Run) -> Fingerprints | None:
-    if (run.path / FINGERPRINTS).exists():
-        return Fingerprints.read(run.path)
-    try:
-        return Fingerprints.of(run.dataset())
-    except OffrlError:
-        return None
-
-
 def descended(old: Run, plan: Plan, data: Dataset, record: DataRecord) -> DataRecord:
     """``record`` with a split of the episodes that the old weights do not spoil."""
-    count, shared = len(data.store.first_rows), shared_episodes(old, plan, data)
+    count, shared = data.store.num_episodes, shared_episodes(old, plan, data)
     if shared is None and plan.holdout:
         raise ConfigError(
             f"{old.path} has no record of its episodes, and its log cannot be read as it was, so none can be held out "
@@ -179,7 +164,7 @@ def descended(old: Run, plan: Plan, data: Dataset, record: DataRecord) -> DataRe
         return record
     sources = np.concatenate([shared.found, shared.earlier])
     if plan.folds:
-        assigned, twins = fold_of(len(sources), plan.folds, plan.split_seed), _matching_folds(old, plan)
+        assigned, twins = splits.into_folds(len(sources), plan.folds, plan.split_seed), _matching_folds(old, plan)
         for fold, twin in enumerate(twins):
             assigned[np.isin(sources, twin.data.unseen)] = fold
         if not twins:
@@ -190,7 +175,7 @@ def descended(old: Run, plan: Plan, data: Dataset, record: DataRecord) -> DataRe
     unseen = np.flatnonzero(np.isin(sources, old.data.unseen)) if not plan.folds else np.empty(0, np.int64)
     held_out = unseen[unseen < count] if plan.holdout else unseen[:0]
     if plan.holdout and len(fresh := np.flatnonzero(shared.found < 0)) > 1:
-        held_out = np.union1d(held_out, fresh[split(len(fresh), plan.holdout, plan.split_seed)[1]])
+        held_out = np.union1d(held_out, fresh[splits.held_out(len(fresh), plan.holdout, plan.split_seed)])
     if plan.holdout and not 0 < len(held_out) < count:
         raise ConfigError(
             f"--holdout needs episodes that {old.path} did not learn from, and others to train on, and this log does "
@@ -203,12 +188,7 @@ def _matching_folds(old: Run, plan: Plan) -> list[Run]:
     return trained_folds(old) if old.plan.folds == plan.folds else []
 
 
-def starting_network(run: Run, encoder: nn.Module | None) -> Network | None:
-    origin = Run.open(run.origin) if run.origin else None
-    return origin.policy(encoder=encoder).readout.network if origin and origin.plan.algo != "table" else None
-
-
 def remembered(run: Run, data: Dataset) -> Fingerprints:
     """The episodes of the run's log, and then any others that the runs before it knew."""
-    shared = shared_episodes(Run.open(run.origin), run.plan, data) if run.origin else None
+    shared = shared_episodes(Run.open(run.origin), run.plan, data)
     return shared.seen if shared else Fingerprints.of(data)

@@ -4,17 +4,21 @@ import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from filecmp import cmp
+from itertools import combinations
 from pathlib import Path
 
 from torch import nn
 
+from offrl.config.presets import PRESETS
+from offrl.data.names import listing
 from offrl.errors import RunError
 from offrl.policy.policy import Policy
-from offrl.runs.checkpoint import read_facts
-from offrl.runs.resuming import how_to_resume
-from offrl.runs.run import BEST, LAST, RECORD, RUNS, Run
+from offrl.runs.folder import BEST, FOLDS, LAST, RECORD, RUNS, read_facts
+from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
+_REMEDY = "Restore it, or delete it and train it again with --resume."
 
 
 def load_policy(
@@ -36,10 +40,10 @@ def open_trained(path: str | os.PathLike[str] | None, *, unfinished: bool = Fals
     if unfinished or not (run.path / run.checkpoint).is_file() or not (left := _left_to_do(run)):
         return run
     if not run.started:  # The release that stored it served it, and what a release stored goes on working.
-        logger.warning("%s is unfinished: %s. To go on: %s", run.path, left, how_to_resume(run))
+        logger.warning("%s is unfinished: %s. To go on: %s", run.path, left, run.how_to_resume())
         return run
     raise RunError(
-        f"{run.path} is unfinished: {left}. To go on: {how_to_resume(run)}\n"
+        f"{run.path} is unfinished: {left}. To go on: {run.how_to_resume()}\n"
         "To use it as it is, give --unfinished, or unfinished=True in Python."
     )
 
@@ -58,6 +62,26 @@ def open_runs(paths: Iterable[str], *, unfinished: bool = False) -> list[Run]:
     for name, reason in lacking.items():
         logger.warning("%s is left out, since %s: it diverged, was dropped or was interrupted.", name, reason)
     return [run for run in runs if run.name not in lacking]
+
+
+def trained_folds(run: Run) -> list[Run]:
+    """All of them, or none if they are not twins of the weights that were opened. One that is amiss is named."""
+    if run.checkpoint != LAST:
+        return []
+    paths = [run.path / FOLDS / str(fold + 1) for fold in range(run.plan.folds)]
+    if missing := [path for path in paths if not (path / LAST).is_file()]:
+        if run.saved_steps() < run.plan.steps:
+            return []
+        raise RunError(f"The fold {listing(missing)} is missing. Restore it, or train it again: {run.how_to_resume()}")
+    folds = list(map(Run.open, paths))
+    for fold, other in combinations(folds, 2):
+        # Not every checkpoint says whose it is, but no two networks come out alike.
+        alike = not PRESETS[run.plan.algo].solved and cmp(fold.path / LAST, other.path / LAST, shallow=False)
+        if alike or fold.data.held_out == other.data.held_out:
+            raise RunError(f"One of the folds {fold.path} and {other.path} is a copy of the other. {_REMEDY}")
+    if strange := [fold.path for fold in folds if fold.started != run.started]:
+        raise RunError(f"The fold {listing(strange)} is another run's. {_REMEDY}")
+    return folds if len({each.saved_steps() for each in (run, *folds)}) == 1 else []
 
 
 def _left_to_do(run: Run) -> str:

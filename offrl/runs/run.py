@@ -1,10 +1,12 @@
-"""Reading a run folder."""
+"""A stored run: its record of the options, the model and the log, and the way to its weights and metrics."""
 
 import copy
 import json
 import logging
 import math
 import os
+import shlex
+import shutil
 import time
 import zlib
 from collections.abc import Mapping
@@ -12,6 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,23 +24,85 @@ from offrl.data.dataset import Dataset, aligned
 from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.schema import frozen
+from offrl.data.splits import into_folds
 from offrl.errors import ConfigError, DatasetError, RunError
-from offrl.models.network import Architecture, Network
+from offrl.files import atomic_path
+from offrl.models.model import Architecture, Model, build_model
 from offrl.policy.compliance import check_choices
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
-from offrl.runs.checkpoint import read_checkpoint, read_facts
-from offrl.runs.data_record import DataRecord
+from offrl.policy.rule import plan_rule
+from offrl.runs.folder import BEST, FINGERPRINTS, FOLDS, LAST, METRICS, RECORD, read_checkpoint, read_facts
 from offrl.runs.migrations import FORMAT, current_name, migrated
-from offrl.training.architecture import plan_rule
 
 logger = logging.getLogger(__name__)
 
-RUNS = Path("runs")
-RECORD, METRICS, LAST, BEST = "run.json", "metrics.jsonl", "checkpoint.safetensors", "best.safetensors"
-FINGERPRINTS, FOLDS, SEARCH = "episodes.safetensors", "folds", "search"
 _PLAIN = ("versions", "score_flags", "compile_failed", "origin", "drift", "tuning", "budget", "started")
 CLOSE_TO_LOG = 0.3  # The behaviour weight from which a policy seldom leaves the log's likeliest action.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRecord:
+    sources: list[str]  # Absolute paths; none if it was given arrays.
+    options: dict[str, Any]  # The reading options.
+    fingerprint: str
+    layout: str
+    warnings: list[str]
+    episodes: int
+    transitions: int
+    mean_return: float  # Undiscounted.
+    env_id: str | None
+    env_setup: str | None = None
+    held_out: list[int] = field(default_factory=list)  # Indices into the store's episodes.
+    # A run that started from another also remembers episodes of earlier logs, numbered on from the store's.
+    earlier_held_out: list[int] = field(default_factory=list)
+    folds: list[int] = field(default_factory=list)  # The fold of every episode, unless the seed decides it.
+    fold_origins: list[str] = field(default_factory=list)  # The run that each fold started from, if any did.
+    breaches: dict[str, dict[str, int]] = field(default_factory=dict)  # What each rule of `forbid` found in the log.
+    evenly_cut: bool = True  # Whether it learns from ``Dataset.learnable``.
+    action_counts: list[int] = field(default_factory=list)
+    reward: list[float] = field(default_factory=list)  # The mean and the standard deviation, of one step's.
+
+    @classmethod
+    def of(cls, data: Dataset) -> "DataRecord":
+        return cls(
+            sources=list(data.sources),
+            options=reading_of(data),
+            fingerprint=data.fingerprint(),
+            layout=data.layout,
+            warnings=list(data.warnings),
+            episodes=data.num_episodes,
+            transitions=len(data),
+            mean_return=float(data.returns().mean()),
+            env_id=data.env_id,
+            env_setup=data.env_setup,
+            evenly_cut=data.censoring is not None,
+            action_counts=np.bincount(data.store.actions, minlength=data.num_actions).tolist(),
+            reward=[float(measure(data.store.rewards, dtype=np.float64)) for measure in (np.mean, np.std)],
+        )
+
+    @property
+    def unseen(self) -> list[int]:
+        """The remembered episodes that it did not learn from, and nor did the weights that it started with."""
+        return self.held_out + self.earlier_held_out
+
+    def reading_with(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The remembered reading options, under those that are ``given``. Fields are replaced role by role."""
+        reading = {**self.options, **given}
+        if "field" in self.options and "field" in given:
+            reading["field"] = {**self.options["field"], **(ReadOptions(field=given["field"]).field or {})}
+        return reading
+
+    def renames(self, data: Dataset) -> bool:
+        """Whether the user listed other features for ``data`` than for this log."""
+        return (data.options.field or {}).get("observation") not in (
+            None,
+            self.options.get("field", {}).get("observation"),
+        )
+
+
+def reading_of(data: Dataset) -> dict[str, Any]:
+    return {name: value for name, value in asdict(data.options).items() if value not in (None, {})}
 
 
 def keeps_close(settings: Mapping[str, Any]) -> bool:
@@ -108,11 +173,37 @@ class Run:
             *map(Path, self.data.sources),
         ]
 
-    def to_json(self) -> dict[str, Any]:
+    def save(self) -> None:
+        """Write the record."""
         parts = {name: asdict(getattr(self, name)) for name in ("architecture", "data")}
-        settings = {"asked": self.config.given, "config": asdict(self.plan)}  # Format 1 had the plan under this key.
+        settings = {"asked": self.config.given, "config": asdict(self.plan)}
         record = {"format": FORMAT, **settings, **parts, **{name: getattr(self, name) for name in _PLAIN}}
-        return {**record, "checksum": _checksum(record)}
+        with atomic_path(self.path / RECORD) as scratch:
+            scratch.write_text(json.dumps({**record, "checksum": _checksum(record)}, indent=1) + "\n", "utf-8")
+
+    def clear(self) -> None:
+        """Leave only the record and the episodes' fingerprints, to train again."""
+        shutil.rmtree(self.path / FOLDS, ignore_errors=True)
+        for name in LAST, BEST, METRICS:
+            (self.path / name).unlink(missing_ok=True)
+        self.save()
+
+    def folds(self, episodes: int) -> list["Run"]:
+        """For cross-fitting: the runs in its folder that differ from it only in leaving out one fold."""
+        record, plan, folds = self.data, self.plan, []
+        for fold in range(plan.folds):
+            left_out = np.flatnonzero(np.equal(record.folds or into_folds(episodes, plan.folds, plan.split_seed), fold))
+            own, earlier = left_out[left_out < episodes].tolist(), left_out[left_out >= episodes].tolist()
+            data = replace(record, held_out=own, earlier_held_out=earlier, folds=[], fold_origins=[])
+            path, origin = self.path / FOLDS / str(fold + 1), record.fold_origins[fold] if record.fold_origins else ""
+            twin = replace(self, path=path, plan=replace(plan, folds=0), data=data, origin=origin)
+            folds.append(replace(twin, drift={}, tuning={}, budget={}))
+        return folds
+
+    def how_to_resume(self) -> str:
+        if self.score_flags is None or not self.data.sources or self.plan.encoder == "custom":
+            return f"call offrl.train again with out={str(self.path)!r} and resume=True"
+        return shlex.join(["offrl", "train", "--resume", "--out", str(self.path), *self.score_flags])
 
     def saved_steps(self) -> int:
         """The updates that the last checkpoint holds."""
@@ -146,7 +237,7 @@ class Run:
         weights, _ = read_checkpoint(self.path / self.checkpoint, "online.")
         try:
             with torch.random.fork_rng([]):
-                network = Network(self.architecture, copy.deepcopy(encoder))
+                network = build_model(self.architecture, copy.deepcopy(encoder))
             network.load_state_dict(weights)
         except (RuntimeError, ValueError, LookupError, TypeError) as error:
             if encoder is not None:
@@ -154,7 +245,7 @@ class Run:
             raise _damaged(self.path, error) from error
         return self.serve(network, risk=risk)
 
-    def serve(self, network: Network, *, risk: str | None = None) -> Policy:
+    def serve(self, network: Model, *, risk: str | None = None) -> Policy:
         """``network`` as this run's policy."""
         plan = self.plan if risk is None else replace(self.plan, risk=risk)
         if plan.risk != self.plan.risk and keeps_close(self.tuning.get("chosen", {})):

@@ -1,39 +1,70 @@
-"""Many models as one: which can share a step, and the gradient of them all."""
+"""Many models as one: their weights in one block of memory, and the gradient of them all."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import chain
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from offrl.config.options import Plan
-from offrl.models.network import Architecture
-from offrl.replay.sampler import Draw, Sampler, refilled, tensors
+from offrl.replay.augment import Augment
+from offrl.replay.sampler import Draw, Sampler, Source, refilled, tensors
 from offrl.runtime.kernels.ops import training_step
-from offrl.runtime.weights import ALIGNMENT, padding, trainable
-from offrl.training.learner import Learner
+from offrl.runtime.kernels.reference import Adam
 
-# The options that reach a step only as the values of tensors, or not at all.
-OWN_OPTIONS = (
-    *("seed", "split_seed", "holdout", "folds", "steps", "lr", "polyak", "weight_decay"),
-    *("cql_weight", "behavior_weight", "pessimism", "risk", "cloning_weight", "lapse", "lasso", "price", "tune"),
-)
+ALIGNMENT = 16  # Values. Matrix products are fastest on aligned weights.
 
 
-def step_shape(plan: Plan, architecture: Architecture) -> Hashable:
-    """Equal for models that can share a step: their layers, batches and terms are alike."""
-    shared = tuple(value for name, value in vars(plan).items() if name not in OWN_OPTIONS)
-    terms = plan.cql_weight > 0, plan.pessimism > 0, plan.lasso > 0, plan.risk == "mean"
-    # Of a column's encoding, only whether it has knots shows in the shapes.
-    leaves = [(replace(x, encodings=()), *(bool(each.knots) for each in x.encodings)) for x in architecture.fields]
-    schema = replace(architecture.schema, leaves=())
-    return (
-        shared,
-        terms,
-        *leaves,
-        replace(architecture, schema=schema, center=0, scale=1, support=(0, 0), limits=(0, 0)),
-    )
+class FlatWeights:
+    """Makes both networks' parameters views of ``state``, so that one kernel can update them all.
+
+    Attributes:
+        state: ``[4, P]``: the weights, the target's, and Adam's two moments.
+        count: The number of updates so far, as a scalar on the same device.
+    """
+
+    def __init__(self, online: nn.Module, target: nn.Module) -> None:
+        self._parameters = trainable(online), trainable(target)
+        parts = [nn.functional.pad(p.detach().flatten(), (0, padding(p.numel()))) for p in self._parameters[0]]
+        self._sizes = list(map(len, parts))
+        self.state = parts[0].new_zeros(4, sum(self._sizes))
+        self.state[:2] = torch.cat(parts)
+        self.move_to(self.state, torch.zeros((), dtype=torch.int64, device=self.state.device))
+        target.requires_grad_(False).eval()
+        # One set of statistics serves both, such as those of a custom encoder's batch norm.
+        for source, module in zip(online.modules(), target.modules(), strict=True):
+            for name, buffer in source.named_buffers(recurse=False):
+                setattr(module, name, buffer)
+
+    def move_to(self, state: Tensor, count: Tensor) -> None:
+        """Live in these tensors from now on, such as a row of a population's. They must hold the right values."""
+        self.state, self.count = state, count
+        for parameters, row in zip(self._parameters, state, strict=False):
+            for parameter, place in zip(parameters, row.split(self._sizes), strict=True):
+                parameter.data = place[: parameter.numel()].view(parameter.shape)
+
+
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def padding(size: int) -> int:
+    """The unused values that follow a parameter of this size in ``FlatWeights.state``."""
+    return -size % ALIGNMENT
+
+
+class Trainable(Protocol):
+    """What a step needs of one model. The objective gives a batch's loss and its terms, and has an ``online`` part."""
+
+    plan: Plan
+    objective: Any
+    weights: FlatWeights
+    totals: Tensor  # The sum of each of the objective's terms, since it was last zeroed.
+    adam: Adam
+    source: Source
+    augment: Augment | None
+    noise: int  # The uniform numbers that it needs for a batch.
 
 
 class Population(nn.Module):
@@ -49,7 +80,7 @@ class Population(nn.Module):
 
     zeros: Tensor
 
-    def __init__(self, learners: Sequence[Learner], example: Draw, sampler: Sampler | None) -> None:
+    def __init__(self, learners: Sequence[Trainable], example: Draw, sampler: Sampler | None) -> None:
         super().__init__()
         self.objective, self.example, self.sampler = learners[0].objective, example, sampler
         self.state = torch.stack([learner.weights.state for learner in learners])

@@ -1,16 +1,21 @@
-"""The processes that train together under torchrun, or the one that trains alone."""
+"""The processes that train together under torchrun, or the one that trains alone, and the signals that stop them."""
 
 import gc
 import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from types import FrameType
 
 import torch
 from torch import Tensor, distributed
 
 from offrl.errors import ConfigError
+
+STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -86,3 +91,27 @@ def join(device: torch.device, *, patient: bool = False) -> Iterator[ProcessGrou
     if starts:
         gc.collect()  # NCCL waits for every CUDA graph that captured it to be freed, and a step refers to itself.
         distributed.destroy_process_group()
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0
+
+
+@contextmanager
+def deferred_stops() -> Iterator[StopRequest]:
+    """Note a signal, to be acted on between updates. A second Ctrl-C stops at once."""
+    request = StopRequest()
+
+    def note(number: int, _: FrameType | None) -> None:
+        if request.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal = number
+
+    main = threading.current_thread() is threading.main_thread()  # No other thread may set a handler.
+    before = {number: signal.signal(number, note) for number in STOPS if main}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

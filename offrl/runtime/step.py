@@ -7,16 +7,14 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from offrl.models.heads import Head
 from offrl.replay.sampler import Sampler, tensors
 from offrl.replay.transitions import Transitions
 from offrl.runtime.compiler import compiled
 from offrl.runtime.hardware import free_bytes
 from offrl.runtime.kernels.ops import adam_for
-from offrl.runtime.population import Population
+from offrl.runtime.population import Population, Trainable
 from offrl.runtime.processes import ProcessGroup
 from offrl.runtime.tape import taped
-from offrl.training.learner import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ class Step:
     """
 
     def __init__(
-        self, learners: Sequence[Learner], transitions: Transitions, processes: ProcessGroup, *, capture: bool = True
+        self, learners: Sequence[Trainable], transitions: Transitions, processes: ProcessGroup, *, capture: bool = True
     ) -> None:
         device, plan = processes.device, learners[0].plan
         sampler = _sampler(learners, transitions, processes)
@@ -115,13 +113,13 @@ class Step:
         self._update, self.captured = replay, True
 
 
-def _sampler(learners: Sequence[Learner], transitions: Transitions, processes: ProcessGroup) -> Sampler:
-    first, head = learners[0], learners[0].objective.online.head
+def _sampler(learners: Sequence[Trainable], transitions: Transitions, processes: ProcessGroup) -> Sampler:
+    first = learners[0]
     sampler = Sampler(
         transitions,
         [learner.source for learner in learners],
         batch_size=first.plan.batch_size,
-        noise=head.draws if isinstance(head, Head) else 0,
+        noise=first.noise,
         augment=first.augment,
         rank=processes.rank,
         ranks=processes.size,

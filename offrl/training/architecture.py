@@ -1,22 +1,57 @@
-"""From a log and a plan to the network and the sampler that fit them."""
+"""The model that fits a plan and a log. Returns are scaled, so that one set of defaults fits any units."""
 
 import math
 from dataclasses import replace
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from offrl.config.config import risk_level
 from offrl.config.options import Plan
+from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
 from offrl.data.schema import Leaf
+from offrl.data.store import Floats, Store
 from offrl.errors import ConfigError
-from offrl.models.network import Architecture
-from offrl.policy.rule import Rule
-from offrl.replay.augment import Augment
-from offrl.training.encodings import fit_encodings
-from offrl.training.scales import return_scale
-from offrl.training.situations import MOST_TABLE_STATES, state_counts
+from offrl.models.features import fit_encodings
+from offrl.models.layers import grid_axis
+from offrl.models.lookup import MOST_TABLE_STATES, state_counts
+from offrl.models.model import UNLIMITED, Architecture
+
+
+class ReturnScale(NamedTuple):
+    center: float
+    scale: float
+    support: tuple[float, float]  # In scaled units, as are the limits.
+    limits: tuple[float, float]  # No sequence of the logged rewards returns less or more.
+
+
+def returns_to_go(store: Store, gamma: float) -> Floats:
+    """An episode that was cut off goes on at one value for all: the mean of the result itself."""
+    return store.returns_to_go(gamma, lambda sums, x: sums.mean() / (1 - x.mean()) if x.mean() < 1 - 1e-6 else 0)
+
+
+def return_scale(store: Store, gamma: float) -> ReturnScale:
+    returns = returns_to_go(store, gamma)
+    center = float(returns.mean())
+    # Where the returns are all but equal, their spread is rounding and says nothing of their size.
+    scale = max(float(returns.std()), 0.01 * abs(center)) or 1.0
+    # A policy may beat the log's best episode, but not what the rewards allow.
+    margin = max(float(np.ptp(returns)) / 4, scale)
+    least, most = -_highest(-store.rewards, store.terminated, gamma), _highest(store.rewards, store.terminated, gamma)
+    low, high = max(returns.min() - margin, least), min(returns.max() + margin, most)
+    if high - low < scale:
+        low, high = center - scale, center + scale
+    scaled = [float(np.clip((value - center) / scale, -UNLIMITED, UNLIMITED)) for value in (low, high, least, most)]
+    return ReturnScale(center, scale, (scaled[0], scaled[1]), (scaled[2], scaled[3]))
+
+
+def _highest(rewards: NDArray[np.float32], terminated: NDArray[np.bool_], gamma: float) -> float:
+    """The most that any sequence of these rewards can return."""
+    last, step = (float(rewards[rows].max(initial=-math.inf)) for rows in (terminated, ~terminated))
+    if gamma < 1:
+        return max(last, step / (1 - gamma))
+    return math.inf if step > 0 else max(last, 0.0)
 
 
 def plan_network(plan: Plan, data: Dataset) -> Architecture:
@@ -31,7 +66,7 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
     """With the layers and heads of ``plan``, and what was measured of the log as it is."""
     return replace(
         architecture,
-        hidden=(_table_rows(data),) if plan.algo == "table" else plan.hidden,
+        hidden=(_table_rows(data),) if PRESETS[plan.algo].solved else plan.hidden,
         head=None if plan.algo == "bc" else plan.algo,
         outputs=plan.quantiles,
         cloning=plan.algo == "bc" or bool(plan.behavior_weight or plan.lapse),
@@ -52,11 +87,6 @@ def _table_rows(data: Dataset) -> int:
     return len(counts) + 1  # The last is for what it has never seen.
 
 
-def plan_rule(plan: Plan) -> Rule:
-    level = risk_level(plan.risk, plan.algo)
-    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight, priced=bool(plan.price))
-
-
 def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:
     def fitted(leaf: Leaf) -> Leaf:
         if leaf.states is None:
@@ -66,59 +96,3 @@ def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:
         return replace(leaf, seen_states=tuple(seen.tolist()) if 2 * len(seen) < leaf.states else None)
 
     return tuple(map(fitted, data.schema.leaves))
-
-
-def grid_axis(shape: tuple[int, ...], floats: bool, channels: str | None) -> int | None:
-    """The axis of an image's height, or None where the leaf is a plain array of features."""
-    if len(shape) < 2:
-        return None
-    if len(shape) == 2:
-        # A narrow table of floats is rows of unlike features, each of which needs its own scale.
-        return None if floats and shape[0] != shape[1] and min(shape) < 20 else 0
-    if channels:
-        return len(shape) - (2 if channels == "first" else 3)
-    # A square pair of axes, else the pair with the longest short side. A tie goes to channels first.
-    pairs = [(a == b > 1, min(a, b), axis) for axis, (a, b) in enumerate(pairwise(shape))]
-    _, side, axis = max(pairs, key=lambda pair: (pair[0] and pair[1] >= 5, *pair[1:]))
-    return axis if side > 1 else None
-
-
-def plan_augment(plan: Plan, architecture: Architecture) -> Augment | None:
-    """Find the board: the pair of axes, or the one flat square, that has a cell for each action."""
-    if not plan.augment:
-        return None
-    found = [_board(field, architecture.actions, plan.channels) for field in architecture.fields]
-    sizes = {board[:2] for board in found if board}
-    if len(sizes) != 1:
-        shapes = ", ".join(str(list(field.shape)) for field in architecture.fields)
-        raise ConfigError(
-            f"--augment needs one board with a cell for each action (and at most one pass), but there are "
-            f"{architecture.actions} actions and the observation is {shapes}. If the log never plays the last "
-            "cells, give --num-actions; otherwise leave --augment out."
-        )
-    height, width = sizes.pop()
-    for field, board in zip(architecture.fields, found, strict=True):
-        if board is None and math.prod(field.shape) >= height * width:
-            raise ConfigError(
-                f"--augment cannot tell how {'/'.join(field.key)} {list(field.shape)} moves with the board. "
-                f"Store it as {height}x{width} planes, or leave --augment out."
-            )
-    return Augment(height, width, architecture.actions, tuple(board[2] if board else None for board in found))
-
-
-def _board(field: Leaf, actions: int, channels: str | None) -> tuple[int, int, int] | None:
-    """Height, width and the number of values that follow each cell."""
-    shape, counts = field.shape, (actions, actions - 1)
-    if len(shape) == 1:
-        side = math.isqrt(shape[0])
-        return (side, side, 1) if side > 1 and side * side == shape[0] in counts else None
-    axes = [axis for axis in range(len(shape) - 1) if shape[axis] * shape[axis + 1] in counts]
-    if len(axes) > 1 and not channels:
-        raise ConfigError(
-            f"--augment cannot tell which axes of the {list(shape)} observation are the board. "
-            "Give --channels first or --channels last."
-        )
-    if not axes:
-        return None
-    axis = axes[-1] if channels == "first" else axes[0]
-    return shape[axis], shape[axis + 1], math.prod(shape[axis + 2 :])

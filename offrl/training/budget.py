@@ -12,7 +12,7 @@ import numpy as np
 from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
 from offrl.data.store import Floats, Matrix
-from offrl.errors import RunError
+from offrl.errors import ConfigError, RunError
 from offrl.intervals import ROUNDING, Uncertain
 from offrl.ope.breakdown.outcomes import immediate
 from offrl.ope.candidates import trained
@@ -21,7 +21,7 @@ from offrl.policy.policy import Policy
 from offrl.runs.run import Run
 from offrl.training.search.candidates import Settings
 from offrl.training.search.choice import sure
-from offrl.training.search.trials import Trials, estimator_for
+from offrl.training.search.trials import FEWEST_TRIED, Trials, estimator_for
 
 logger = logging.getLogger(__name__)
 
@@ -84,14 +84,35 @@ def audited(run: Run, data: Dataset, policy: Policy) -> Run:
     return replace(run, budget={"curve": []} | run.budget | facts | _total(limit, point.cost))
 
 
-def dearer(run: Run) -> float | None:
-    """The next price that was tried, if its models kept the limit."""
-    kept = (x["price"] for x in run.budget["curve"] if Limit.of(run.plan.limit).holds(x["cost"]))
-    return next((price for price in kept if price > run.plan.price), None)
+def checked_against_limit(before: Run, data: Dataset, policy: Policy) -> tuple[Run, bool]:
+    """The run as it is now stored, and whether to train it again.
+
+    A new run that breaks its limit gets the next price whose trial models kept it. One that was extended is only told.
+    """
+    run = audited(before, data, policy)
+    if "cost" in run.budget and not run.budget["met"]:
+        kept = [x["price"] for x in run.budget["curve"] if Limit.of(run.plan.limit).holds(x["cost"])]
+        if "cost" not in before.budget and (price := next((x for x in kept if x > run.plan.price), None)):
+            logger.info("At a price of %g the model breaks the limit, so it is trained at %g.", run.plan.price, price)
+            tuning = before.tuning and before.tuning | {"chosen": before.tuning["chosen"] | {"price": price}}
+            (run := replace(before, plan=replace(before.plan, price=price), tuning=tuning)).clear()
+            return run, True
+        unmet = run.budget["curve"] and not kept
+        cause = "No policy that the log supports meets" if unmet else "At this --price, the policy does not meet"
+        logger.warning("%s the limit %s. It comes to about %.4g.", cause, run.plan.limit, run.budget["cost"])
+    run.save()
+    return run, False
 
 
-def check_column(limit: Limit, data: Dataset) -> None:
+def needs_price(run: Run) -> bool:
+    return bool(run.plan.limit) and "price" not in run.config.given and not run.budget
+
+
+def check_limit(run: Run, data: Dataset) -> None:
+    limit = Limit.of(run.plan.limit)
     data.amounts(limit.expression)
+    if needs_price(run) and data.store.num_episodes - len(run.data.held_out) < FEWEST_TRIED:
+        raise ConfigError(f"Finding a price for --limit needs {FEWEST_TRIED} episodes or more. Give --price.")
     if limit.expression.casefold() in map(str.casefold, data.feature_names):
         logger.warning(
             "%s is limited, and is also a feature. If it is known only after the action, it gives the action away: "

@@ -1,18 +1,17 @@
-"""The options that are left open, chosen from the data's shape and size. See docs/training.md."""
+"""The one resolver: the value of every option that was left open, with tuning and without. See docs/training.md."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from offrl.config.config import Config
-from offrl.config.options import UNUSED, Plan
+from offrl.config.options import TUNED, UNUSED, Plan
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
 from offrl.data.schema import Schema
 from offrl.errors import ConfigError
+from offrl.models.layers import grid_axis
 from offrl.runtime.processes import ProcessGroup
-from offrl.training.architecture import grid_axis
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
 HOLDOUT_EPISODES = 100
@@ -20,15 +19,18 @@ HOLDOUT_EPISODES = 100
 COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
 # With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
+TUNED_STEPS = (3_000, 25_000)  # The fewest and the most. Between them, each transition is seen about five times.
+IMAGE_HOPS = 20  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
+LONGEST_HOP = 5  # The steps in between are the log's, and not the policy's.
 
 
-def decide(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
+def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
     check_search(config, processes)
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
     images = has_images(data.schema, config["channels"])
     batch_size = 128 if images or len(data) < 50_000 else 256
-    if config["algo"] == "table" and processes.size > 1:
+    if preset.solved and processes.size > 1:
         raise ConfigError("A table cannot be shared among processes. Use one.")
     folds = _folds(config, data, processes)
     chosen: dict[str, Any] = {
@@ -38,22 +40,35 @@ def decide(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
         "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
         "batch_size": -(-batch_size // processes.size) * processes.size,
         "split_seed": config["seed"],
-        "hidden": (128, 128),
         "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
         "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[processes.device.type],
         "folds": folds,
-        "holdout": 0.1 if len(data.store.first_rows) >= HOLDOUT_EPISODES and not folds else 0.0,
+        "holdout": 0.1 if data.store.num_episodes >= HOLDOUT_EPISODES and not folds else 0.0,
         # With more actions, more of them are rare, and each already pays a higher price.
         "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
     }
     return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
 
 
+def tuned_defaults(config: Config, data: Dataset) -> dict[str, Any]:
+    """The settings from which the search starts."""
+    reach, images = horizon(config["gamma"], int(data.store.lengths.max())), has_images(data.schema, config["channels"])
+    steps = int(config["steps"] or np.clip(round(len(data) / (11 if images else 24), -3), *TUNED_STEPS))
+    settings: dict[str, Any] = {"steps": steps, "batch_size": 128 if len(data) < 200_000 else 256, **TUNED}
+    if images:
+        hop = np.clip(round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS), 1, LONGEST_HOP)
+        settings |= {"batch_size": 64, "n_step": config.given.get("n_step", int(hop)), "ensemble": 3}
+        settings |= {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3}
+    # Values must travel back over the horizon in far fewer updates than an untuned run makes.
+    rate = np.clip(5 * reach / (settings.get("n_step", config["n_step"]) * steps), 0.03, 0.1)
+    return settings | {"polyak": float(f"{rate:.2g}")}
+
+
 def has_images(schema: Schema, channels: str | None) -> bool:
     return any(grid_axis(x.shape, x.dtype.startswith("float"), channels) is not None for x in schema.leaves)
 
 
-def is_dear(data: Dataset, channels: str | None) -> bool:
+def folds_are_costly(data: Dataset, channels: str | None) -> bool:
     """Whether a model for each fold costs too much."""
     return has_images(data.schema, channels) or len(data) > FOLD_TRANSITIONS
 
@@ -70,15 +85,15 @@ def _can_search(config: Config, processes: ProcessGroup) -> bool:
 
 
 def _folds(config: Config, data: Dataset, processes: ProcessGroup) -> int:
-    episodes, asked = len(data.store.first_rows), config["folds"]
+    episodes, asked = data.store.num_episodes, config["folds"]
     if asked and asked > episodes:
         raise ConfigError(f"--folds {asked} needs as many episodes, and the log has {episodes}. Lower it.")
     if asked and processes.size > 1:
         raise ConfigError("--folds cannot be shared among processes. Use --holdout, or one process.")
     # Choosing a checkpoint needs episodes that the served model has not seen.
     split_once = config["holdout"] is not None or config["eval_every"] or config["encoder"] == "custom"
-    dear = is_dear(data, config["channels"]) or processes.size > 1
-    return int(asked) if asked is not None else 0 if split_once or dear or episodes < FOLD_EPISODES else FOLDS
+    costly = folds_are_costly(data, config["channels"]) or processes.size > 1
+    return int(asked) if asked is not None else 0 if split_once or costly or episodes < FOLD_EPISODES else FOLDS
 
 
 def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:
@@ -93,12 +108,3 @@ def polyak(steps: int, gamma: float, n_step: int, longest: int) -> float:
 def horizon(gamma: float, longest: int) -> float:
     """About how many steps ahead a reward still counts."""
     return longest if gamma == 1 else 1 / (1 - gamma)
-
-
-def split(episodes: int, holdout: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The episodes to train on and those held out, each ascending."""
-    held = max(round(episodes * holdout), 1) if holdout else 0
-    if held >= episodes:
-        raise ConfigError(f"--holdout {holdout} leaves none of the {episodes} episodes to train on. Lower it.")
-    order = np.random.default_rng(seed).permutation(episodes)
-    return np.sort(order[held:]), np.sort(order[:held])

@@ -1,84 +1,79 @@
-"""One model in training: its networks, its objective and its rows, with the state that resumes it."""
+"""One network in training: its objective, its optimiser and its rows, with the state that resumes it."""
 
 import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from offrl.config.options import Plan
-from offrl.data.store import Store, spread
-from offrl.errors import ConfigError
-from offrl.models.network import Architecture, Network
-from offrl.models.transfer import carry
+from offrl.data.store import Indices, Store, spread
+from offrl.models.layers import grid
+from offrl.models.model import Model, Network, fit_scalers
+from offrl.policy.rule import plan_rule
+from offrl.replay.augment import board_augment
 from offrl.replay.sampler import Source
+from offrl.replay.transitions import Transitions
 from offrl.runtime.kernels.reference import Adam
-from offrl.runtime.weights import FlatWeights
-from offrl.training.architecture import plan_augment, plan_rule
-from offrl.training.lookup import TableLearner
+from offrl.runtime.population import FlatWeights
+from offrl.runtime.processes import ProcessGroup
+from offrl.runtime.step import Step
 from offrl.training.objective import Objective
-from offrl.training.scales import fit_scalers
+
+# Weights times rows of a batch, below which one model gains too little from a second thread.
+THREADED_WORK = 2**26
+# The options that reach a step only as the values of tensors, or not at all.
+OWN_OPTIONS = (
+    *("seed", "split_seed", "holdout", "folds", "steps", "lr", "polyak", "weight_decay"),
+    *("cql_weight", "behavior_weight", "pessimism", "risk", "cloning_weight", "lapse", "lasso", "price", "tune"),
+)
 
 
 class Learner:
-    """Learns from those ``episodes`` of the store, and sees no other. It seeds torch's global generator.
+    """Trains ``online`` on those ``episodes`` of the store, and sees no other."""
 
-    Its weights are carried over from ``start``, if that is given.
-
-    Attributes:
-        totals: The sum of each of the objective's terms, since it was last zeroed.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        architecture: Architecture,
-        store: Store,
-        episodes: NDArray[np.int64],
-        device: torch.device,
-        encoder: nn.Module | None = None,
-        start: Network | None = None,
-    ) -> None:
-        self.plan, self.architecture = plan, architecture
-        torch.manual_seed(plan.seed)
-        try:
-            online = Network(architecture, copy.deepcopy(encoder)).train()
-        except (RuntimeError, TypeError, ValueError) as error:
-            if encoder is None:
-                raise
-            shapes = ", ".join(str(list(field.shape)) for field in architecture.fields)
-            raise ConfigError(f"The encoder fails on a batch of observations of shape {shapes}: {error}") from error
-        if start is not None:
-            carry(start, online)
-        lengths = store.lengths[episodes]
-        fit_scalers(online.encoder, store.take(episodes, lengths))
+    def __init__(self, plan: Plan, online: Network, store: Store, episodes: Indices, device: torch.device) -> None:
+        self.plan, self.architecture, lengths = plan, online.architecture, store.lengths[episodes]
+        fit_scalers(online.train().encoder, store.take(episodes, lengths))
         rows = spread(store.offsets[episodes], lengths).astype(np.int32)
-        self.source = Source(plan.seed, rows, architecture.center, architecture.scale)
-        self.augment = plan_augment(plan, architecture)
+        self.source = Source(plan.seed, rows, self.architecture.center, self.architecture.scale)
+        self.augment = board_augment(self.architecture.schema, plan.channels) if plan.augment else None
+        self.noise = online.head.draws if online.head else 0
         self.adam = Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay)
         target = copy.deepcopy(online.to(device))
         self.weights = FlatWeights(online, target)
-        self.objective = Objective(
-            online,
-            target,
-            plan_rule(plan).to(device),
-            kappa=plan.kappa,
-            cql_weight=plan.cql_weight,
-            cloning_weight=plan.cloning_weight,
-            lasso=plan.lasso,
-            lapse=plan.lapse,
-            emphasis=plan.emphasis,
-            price=plan.price,
-            bfloat16=plan.precision == "bfloat16",
-        )
+        self.objective = Objective(online, target, plan_rule(plan).to(device), plan)
         self.names = self.objective.names
         self.totals = torch.zeros(len(self.names), device=device)
+
+    @staticmethod
+    def step(learners: Sequence["Learner"], transitions: Transitions, processes: ProcessGroup) -> Step:
+        return Step(learners, transitions, processes)
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for learners that can share a step: their layers, batches and terms are alike."""
+        plan, sizes = self.plan, self.architecture
+        shared = tuple(value for name, value in vars(plan).items() if name not in OWN_OPTIONS)
+        terms = plan.cql_weight > 0, plan.pessimism > 0, plan.lasso > 0, plan.risk == "mean"
+        # Of a column's encoding, only whether it has knots shows in the shapes.
+        leaves = [(replace(x, encodings=()), *(bool(each.knots) for each in x.encodings)) for x in sizes.fields]
+        unscaled = replace(sizes, center=0, scale=1, support=(0, 0), limits=(0, 0))
+        return shared, terms, *leaves, replace(unscaled, schema=replace(sizes.schema, leaves=()))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it gains from several threads."""
+        images = any(x.grid_axis is not None and min(grid(x)[1:3]) >= 20 for x in self.architecture.fields)
+        large = images or self.plan.encoder == "custom"
+        return large or self.architecture.count_weights() * self.plan.batch_size >= THREADED_WORK
 
     def is_finite(self) -> bool:
         return bool(self.totals.isfinite().all() and self.weights.state.isfinite().all())
 
-    def snapshot(self) -> Network:
+    def snapshot(self) -> Model:
         """A copy of the online network on the CPU."""
         return copy.deepcopy(self.objective.online).cpu()
 
@@ -87,6 +82,3 @@ class Learner:
         _, target, first, second = self.weights.state
         adam = {"adam.first": first, "adam.second": second, "count": self.weights.count}
         return {**self.objective.online.state_dict(prefix="online."), "target": target, **adam, "totals": self.totals}
-
-
-AnyLearner = Learner | TableLearner

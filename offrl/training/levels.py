@@ -15,8 +15,6 @@ from offrl.policy.constraints import Constraints, with_empty_levels
 def with_kept_levels(data: Dataset, rules: Sequence[str], origin: Schema | None) -> Dataset:
     """``data`` with its rare labels as the one other level. Those of a rule stay, as do those of an ``origin``."""
     leaf, named = data.schema.leaves[0], Constraints(data.schema, rules).labels
-    if not any(feature.levels for feature in leaf.features):
-        return data
     rows = data.logged.observations[leaf.key].reshape(-1, len(leaf.features))
     earlier = [len(x.levels) for x in origin.leaves[0].features] if origin else []
     features = tuple(

@@ -1,11 +1,12 @@
-"""Solving a lookup table exactly, where a log repeats few situations.
+"""Solving a lookup table exactly, where a log repeats few states.
 
-A *cell* is a situation and an action. Its value is the mean of its own targets, drawn towards the mean of its
-situation's by as much as foresees left-out steps best. So noise is shrunk, and exact outcomes are kept.
+A *cell* is a state and an action. Its value is the mean of its own targets, drawn towards the mean of its
+state's by as much as foresees left-out steps best. So noise is shrunk, and exact outcomes are kept.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -15,22 +16,20 @@ from torch import Tensor
 from offrl.config.options import Plan
 from offrl.data.store import Floats, Indices, Store, spread
 from offrl.models.heads import midpoints
-from offrl.models.lookup import Rows, StateIndex, TableHead
-from offrl.models.network import Architecture, Network
+from offrl.models.lookup import Rows, TableHead, distinct
+from offrl.models.model import LookupTable, Model, fit_scalers
+from offrl.policy.rule import plan_rule
 from offrl.replay.transitions import Transitions
-from offrl.training.architecture import plan_rule
-from offrl.training.scales import fit_scalers
-from offrl.training.situations import distinct
 
 ROUNDS, SWEEPS, SETTLED = 300, 10, 1e-5  # Each round chooses the actions anew, then backs the values up.
 PRIORS = np.array([1e-6, *2.0 ** np.arange(-3, 9)])
 UNLOGGED = 1e-4  # Taken off the value of an action that was never logged, so that it wins no tie.
-WALKS, DRAWS, LONGEST, FAINT = 2**16, 2**21, 1_000, 0.01  # For the quantiles, over all situations and all cells.
+WALKS, DRAWS, LONGEST, FAINT = 2**16, 2**21, 1_000, 0.01  # For the quantiles, over all states and all cells.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tally:
-    """``N`` transitions in the order of their cells. Each leads to a *node*: a situation with its allowed actions."""
+    """``N`` transitions in the order of their cells. Each leads to a *node*: a state with its allowed actions."""
 
     cell: Indices  # [N]
     node: Indices  # [N]
@@ -53,7 +52,7 @@ class Tally:
         return np.bincount(self.cell, terms, self.counts.size).reshape(self.counts.shape).astype(np.float64)
 
     def shrunk(self, totals: Floats, prior: float) -> Floats:
-        """``[S, A]`` means, as if each cell had ``prior`` more rows at its situation's mean."""
+        """``[S, A]`` means, as if each cell had ``prior`` more rows at its state's mean."""
         usual = totals.sum(1, keepdims=True) / self.counts.sum(1, keepdims=True)
         return np.asarray((totals + prior * usual) / (self.counts + prior) - UNLOGGED * (self.counts == 0))
 
@@ -69,7 +68,7 @@ class Tally:
         return float(PRIORS[errors.sum(1).argmin()])
 
     def draw(self, cell: Indices, prior: float, rng: np.random.Generator) -> Indices:
-        """A transition for each cell: one of its own or, as often as ``shrunk`` has it, one of its situation's."""
+        """A transition for each cell: one of its own or, as often as ``shrunk`` has it, one of its state's."""
         counts, actions = self.counts.ravel(), self.counts.shape[1]
         starts, own = counts.cumsum() - counts, rng.random(cell.shape) * (counts[cell] + prior) < counts[cell]
         first = starts[np.where(own, cell, cell - cell % actions)]
@@ -104,60 +103,63 @@ class Values:
 class TableLearner:
     """What a ``Learner`` is to a network. Its first update solves the table, and later ones change nothing."""
 
-    names = ("bellman",)
+    names, is_large, compiled, captured = ("bellman",), False, False, False
 
-    def __init__(self, plan: Plan, architecture: Architecture, store: Store, episodes: Indices) -> None:
-        self.plan, self.architecture, self._store = plan, architecture, store
+    def __init__(self, plan: Plan, table: LookupTable, store: Store, episodes: Indices) -> None:
+        self.plan, self.architecture, self.shape, self._store = plan, table.architecture, id(self), store
         self._own = spread(store.offsets[episodes], store.lengths[episodes])
-        self.network, self.totals, self.count = Network(architecture), torch.zeros(1), torch.tensor(0)
-        fit_scalers(self.network.encoder, store.take(episodes, store.lengths[episodes]))
+        self.table, self.totals, self.count = table, torch.zeros(1), torch.tensor(0)
+        fit_scalers(table.encoder, store.take(episodes, store.lengths[episodes]))
 
-    def snapshot(self) -> Network:
-        return self.network
+    def step(self, _: object, transitions: Transitions, processes: object) -> Self:
+        """It shares its step with no other, and is that step itself."""
+        self._transitions = transitions
+        return self
+
+    def __call__(self) -> None:
+        if not self.count:
+            self._solve(self._transitions)
+        self.count += 1
+
+    def snapshot(self) -> Model:
+        return self.table
 
     def state(self) -> dict[str, Tensor]:
-        return {**self.network.state_dict(prefix="online."), "count": self.count, "totals": self.totals}
+        return {**self.table.state_dict(prefix="online."), "count": self.count, "totals": self.totals}
 
     def is_finite(self) -> bool:
         return bool(self.totals.isfinite().all())
 
-    def update(self, transitions: Transitions) -> None:
-        if not self.count:
-            self._solve(transitions)
-        self.count += 1
-
     def _solve(self, transitions: Transitions) -> None:
-        network, shape = self.network, self.architecture
-        assert isinstance(network.head, TableHead)
+        model, shape = self.table, self.architecture
         cells, order, mask = self._cells(transitions)
         paid, discount, ended = transitions.returns.cpu().numpy()[order].T
         rewards = (paid - shape.center * (1 - discount * (1 - ended))) / shape.scale
-        if isinstance(network.cloning, Rows):
-            _fill(network.cloning, np.log(np.maximum(cells.chances, 1e-30)))
-        tables = [Values(cells, network.head, rewards, 0.0, shape.limits)]
-        if isinstance(network.planning, TableHead):
+        if model.cloning:
+            _fill(model.cloning, np.log(np.maximum(cells.chances, 1e-30)))
+        tables = [Values(cells, model.head, rewards, 0.0, shape.limits)]
+        if model.planning:
             costs = 0 if transitions.costs is None else transitions.costs.cpu().numpy()[order] / shape.scale
             limits = (-np.inf, np.inf) if self.plan.price else shape.limits
-            tables.append(Values(cells, network.planning, rewards - self.plan.price * costs, self.plan.lapse, limits))
+            tables.append(Values(cells, model.planning, rewards - self.plan.price * costs, self.plan.lapse, limits))
         rule, features = plan_rule(self.plan), torch.from_numpy(cells.states).float()[None, :, None]
-        chosen = rule.choose(network, features, mask).numpy()
+        chosen = rule.choose(model, features, mask).numpy()
         for _ in range(ROUNDS):
             moved, before = max([table.back_up(chosen) for table in tables]), chosen
-            chosen = rule.choose(network, features, mask).numpy()
+            chosen = rule.choose(model, features, mask).numpy()
             if moved < SETTLED and np.array_equal(chosen, before):
                 break
         own, rng = tables[0], np.random.default_rng(self.plan.seed)
-        self.totals += np.square(own.targets - network.head.means.table.numpy().ravel()[cells.cell]).mean() / 2
+        self.totals += np.square(own.targets - model.head.means.table.numpy().ravel()[cells.cell]).mean() / 2
         if shape.outputs == 1:
-            network.head.quantiles.table.copy_(network.head.means.table[..., None])
+            model.head.quantiles.table.copy_(model.head.means.table[..., None])
             return
         returns = _returns(cells, rewards, cells.states * shape.actions + chosen, own.at_nodes, own.prior, rng)
-        _fill(network.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng))
+        _fill(model.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng))
 
     def _cells(self, transitions: Transitions) -> tuple[Tally, Indices, Tensor | None]:
-        """Learn the situations. Gives the cells, the transitions in their order, and the nodes' masks."""
-        encoder, actions, leaves = self.network.encoder, self.architecture.actions, self._store.observations.values()
-        assert isinstance(encoder, StateIndex)
+        """Learn the states. Gives the cells, the transitions in their order, and the nodes' masks."""
+        encoder, actions, leaves = self.table.encoder, self.architecture.actions, self._store.observations.values()
         row, _, next_row, _, action = transitions.links.cpu().numpy()[self._own].T
         rows = np.concatenate([row, next_row])
         firsts, kinds = distinct(leaves, rows)
@@ -210,5 +212,5 @@ def _fill(rows: Rows, values: Floats) -> None:
 
 
 def _padded(rows: Tensor, count: int) -> Tensor:
-    """With copies of the last, since a fold has fewer situations than the table has rows."""
+    """With copies of the last, since a fold has fewer states than the table has rows."""
     return rows[torch.arange(count).clamp(max=len(rows) - 1)]

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from offrl.config.options import Plan
 from offrl.losses import compute_reduce, pick_value_by_action
 from offrl.models.heads import Head, Target, tile
-from offrl.models.network import Network
+from offrl.models.model import UNLIMITED, Network
 from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, PolicyInput
-from offrl.training.scales import UNLIMITED
 
 OWN_STEPS, OTHER_STEPS = 1.6, 0.1
 
@@ -17,43 +17,29 @@ class Objective(nn.Module):
     """Double Q-learning in scaled units, held near the data by a cloning head, by CQL, or by both."""
 
     limits: Tensor
-    planning_terms: Tensor  # The lapse, the price, and the limits of the guide's values.
+    planning_terms: Tensor  # The lapse, the price, and the limits of the planning head's values.
     weights: Tensor
 
-    def __init__(
-        self,
-        online: Network,
-        target: Network,
-        rule: Rule,
-        *,
-        kappa: float,
-        cql_weight: float,
-        cloning_weight: float = 1.0,
-        lasso: float = 0.0,
-        lapse: float = 0.0,
-        emphasis: bool = False,
-        price: float = 0.0,
-        bfloat16: bool = False,
-    ) -> None:
+    def __init__(self, online: Network, target: Network, rule: Rule, plan: Plan) -> None:
         super().__init__()
         self.online, self.target, self.rule = online, target, rule
-        self.kappa, self.autocast = kappa, bfloat16
-        self.emphatic = emphasis and online.planning is not None  # Without a guide, the mean chooses the actions.
+        self.kappa, self.autocast = plan.kappa, plan.precision == "bfloat16"
+        self.emphatic = plan.emphasis and online.planning is not None  # Otherwise the mean chooses the actions.
         weights = {
             "bellman": 1.0 if online.head else 0,
             "mean": 1.0 if online.mean else 0,
             "planning": 1.0 if online.planning else 0,
-            "cql": cql_weight if online.head else 0,
-            "cloning": 0 if online.cloning is None else cloning_weight if online.head else 1.0,
-            "lasso": lasso,
+            "cql": plan.cql_weight if online.head else 0,
+            "cloning": 0 if online.cloning is None else plan.cloning_weight if online.head else 1.0,
+            "lasso": plan.lasso,
         }
         self.names = tuple(name for name, weight in weights.items() if weight)
         # Tensors and not constants, so that one compiled step serves other logs of the same shape.
         new_tensor = next(online.parameters()).new_tensor
         self.register_buffer("weights", new_tensor([weights[name] for name in self.names]))
         self.register_buffer("limits", new_tensor(online.architecture.limits))
-        limits = (-UNLIMITED, UNLIMITED) if price else online.architecture.limits
-        self.register_buffer("planning_terms", new_tensor([lapse, price, *limits]))
+        limits = (-UNLIMITED, UNLIMITED) if plan.price else online.architecture.limits
+        self.register_buffer("planning_terms", new_tensor([plan.lapse, plan.price, *limits]))
 
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms before weighting, in the order of ``names``."""
@@ -71,7 +57,7 @@ class Objective(nn.Module):
         if network.cloning is not None:
             terms.append(action_cross_entropy(network.cloning(features), batch))
         if "lasso" in self.names:
-            terms.append(group_lasso(network.layers.first_weights))
+            terms.append(group_lasso(network.encoder.first_weights))
         stacked = torch.stack(terms)
         return (stacked * self.weights).sum(), stacked.detach()
 
@@ -110,15 +96,15 @@ class Objective(nn.Module):
 
     def encode(self, given: PolicyInput, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
-        inputs = self.online.layers.prepare(given.observation, given.padding_mask)
+        inputs = self.online.encoder.prepare(given.observation, given.padding_mask)
         if not self.autocast:
-            return [network.layers.encode(inputs, given.padding_mask) for network in networks]
+            return [network.encoder.encode(inputs, given.padding_mask) for network in networks]
         with torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False):
-            return [network.layers.encode(inputs, given.padding_mask).float() for network in networks]
+            return [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
 
 
 def _heads(network: Network) -> list[Head]:
-    return [head for head in (network.head, network.mean, network.planning) if isinstance(head, Head)]
+    return [head for head in (network.head, network.mean, network.planning) if head is not None]
 
 
 def group_lasso(weight: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from offrl.online.rollouts import Schedule, play
 from offrl.ope import quick_estimator, quick_value
 from offrl.policy.policy import Policy
 from offrl.runs.run import Run
-from offrl.training.member import Scorer
+from offrl.training.fit import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -63,4 +63,4 @@ def _score(
             "Give --eval-env ID, --eval-env-factory MODULE:FUNCTION or --holdout FRACTION."
         )
     say("Scoring by the estimated value on %d held-out episodes.", len(run.data.held_out))
-    return partial(quick_value, quick_estimator(untrained, data, np.array(run.data.held_out)))
+    return partial(quick_value, quick_estimator(untrained, data.select(run.data.held_out)))

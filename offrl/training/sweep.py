@@ -14,15 +14,15 @@ from offrl.config.grid import combinations
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError, Interrupted, RunError
 from offrl.policy.policy import Policy
-from offrl.runs.folder import check_sweep_out, new_name
-from offrl.runs.run import RECORD, Run
+from offrl.runs.folder import RECORD, check_sweep_out, new_name
+from offrl.runs.run import Run
 from offrl.runtime.hardware import choose_device, occupied
 from offrl.runtime.processes import ProcessGroup, join
 from offrl.training.defaults import check_search
-from offrl.training.job import Job, Location, gathered
-from offrl.training.member import Member, Scorer
-from offrl.training.preparation import check_scorer, enrol
-from offrl.training.trainer import Loop
+from offrl.training.fit import Fit, Scorer
+from offrl.training.preparation import Job, Location, gathered, prepare, stored
+from offrl.training.search.rounds import searched
+from offrl.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
     out: Path
-    runs: list[Run]  # In the order of the combinations, without those that diverged.
-    dropped: list[Run]  # Those of `runs` that were stopped early for their scores.
-    diverged: list[Run]
+    runs: list[Path]  # In the order of the combinations, without those that diverged.
+    dropped: list[Path]  # Those of `runs` that were stopped early for their scores.
+    diverged: list[Path]
     encoder: nn.Module | None
     leads: bool  # False in all of torchrun's processes but the first.
     updates: int  # Made by this call, summed over the models.
@@ -65,7 +65,7 @@ def sweep(
     given = {"dataset": data, "out": out, "resume": resume or None, "encoder": encoder, **options}
     scorer = None if score is None else Scorer(lambda *_: score)
     result = fit_all(given, config, scorer, seeds=seeds, vary={} if vary is None else vary, keep=keep)
-    return [Run.open(run.path).policy(encoder=result.encoder) for run in result.runs]
+    return [Run.open(path).policy(encoder=result.encoder) for path in result.runs]
 
 
 def fit_all(
@@ -84,8 +84,6 @@ def fit_all(
     out = Path(options.get("out") or new_name()).expanduser()
     check_sweep_out(out, resume=bool(options.get("resume")))
     jobs = _jobs(options, combinations(seeds, vary, given), out)
-    for job in jobs:
-        check_scorer(job, scorer)
     period = _racing_period(jobs, keep)
     device = choose_device(jobs[0].config["device"])
     with join(device, patient=True) as processes, occupied(device, jobs[0].config["threads"]):
@@ -93,23 +91,25 @@ def fit_all(
             raise ConfigError("Under torchrun a sweep needs --out, so that every process writes to one folder.")
         for job in jobs:
             check_search(job.config, processes)
-        # Each process takes whole members, so to a member it is alone.
-        members, data = enrol(jobs, scorer, ProcessGroup(device), quiet=not processes.leads)
+        alone, quiet = ProcessGroup(device), not processes.leads  # Each process takes whole runs.
+        runs, data = prepare(jobs, scorer, alone, quiet=quiet)
         if period and scorer and scorer.on_log(data):
-            _check_comparable(members)
-        if processes.leads and len({tuple(member.run.data.held_out) for member in members}) > 1:
+            _check_comparable(runs)
+        if not quiet and len({tuple(run.data.held_out) for run in runs}) > 1:
             logger.info("The runs hold out different episodes. To compare them on the same ones, give --split-seed.")
-        loop = Loop(data, ProcessGroup(device), quiet=not processes.leads)
-        racing, diverged = _race(loop, members, processes, period, keep or 1.0)
-        updates = int(processes.summed([sum(x.updates for member in members for x in (member, *member.folds))])[0])
-        seconds = processes.highest(round(loop.seconds * 1e6)) / 1e6
-    if len(diverged) == len(members):
+        trainer = Trainer(data, alone, jobs[0].encoder, scorer, quiet=quiet)
+        for place in range(processes.rank, len(runs), processes.size):
+            runs[place] = searched(trainer, stored(jobs[place], runs[place], data))
+        finished, diverged = _race(trainer, runs, processes, period, keep or 1.0)
+        updates = int(processes.summed([trainer.updates])[0])
+        seconds = processes.highest(round(trainer.seconds * 1e6)) / 1e6
+    if len(diverged) == len(runs):
         raise RunError("Every model diverged. Try a lower --lr, and look for extreme values with `offrl inspect`.")
     return Sweep(
         out=out,
-        runs=[member.run for member in members if member not in diverged],
-        dropped=[member.run for member in members if member not in racing and member not in diverged],
-        diverged=[member.run for member in members if member in diverged],
+        runs=[run.path for place, run in enumerate(runs) if place not in diverged],
+        dropped=[run.path for place, run in enumerate(runs) if place not in finished | diverged],
+        diverged=[runs[place].path for place in sorted(diverged)],
         encoder=jobs[0].encoder,
         leads=processes.leads,
         updates=updates,
@@ -134,10 +134,10 @@ def _jobs(options: dict[str, Any], grid: Mapping[str, dict[str, Any]], out: Path
     ]
 
 
-def _check_comparable(members: Sequence[Member]) -> None:
-    if len({member.run.plan.gamma for member in members}) > 1:
+def _check_comparable(runs: Sequence[Run]) -> None:
+    if len({run.plan.gamma for run in runs}) > 1:
         raise ConfigError("--keep cannot rank values at different --gamma. Sweep each apart, or give --eval-env.")
-    if len({tuple(member.run.data.held_out) for member in members}) > 1:
+    if len({tuple(run.data.held_out) for run in runs}) > 1:
         raise ConfigError("--keep must score all models on the same episodes. Give one --split-seed and --holdout.")
 
 
@@ -154,39 +154,33 @@ def _racing_period(jobs: Sequence[Job], keep: float | None) -> int:
 
 
 def _race(
-    loop: Loop, members: list[Member], processes: ProcessGroup, period: int, keep: float
-) -> tuple[list[Member], list[Member]]:
-    """Train, and give the members that reached their end and those that diverged.
+    trainer: Trainer, runs: Sequence[Run], processes: ProcessGroup, period: int, keep: float
+) -> tuple[set[int], set[int]]:
+    """Successive halving. Gives the places of the runs that reached their end, and of those that diverged.
 
     The cuts depend only on the scores in the runs' metrics, so a resumed sweep makes the same ones.
     """
-    racing, finished, diverged = members, list[Member](), list[Member]()
-    until = period or max(member.run.plan.steps for member in members)
+    racing, finished, diverged = list(range(len(runs))), set[int](), set[int]()
+    until = period or max(run.plan.steps for run in runs)
     while racing:
-        own = [member for member in members[processes.rank :: processes.size] if member in racing]
-        loop.advance(own, until)
-        if signal := processes.highest(loop.signal):
+        own = [place for place in racing if place % processes.size == processes.rank]
+        fits = dict(zip(own, trainer.fit([runs[place] for place in own], until), strict=True))
+        if signal := processes.highest(trainer.signal):
             advice = "Stopped and saved. To go on, repeat the command with --resume, or the call with resume=True."
-            raise Interrupted(advice if processes.leads else "", signal)
-        for member in own:
-            if member.failure:
-                logger.warning("%s diverged. %s", member.run.path, member.failure)
-        scores = processes.summed([_score_at(member, until) if member in own else 0.0 for member in racing])
-        scored = dict(zip(racing, scores, strict=True))
-        diverged += [member for member in racing if math.isnan(scored[member])]
-        finished += [member for member in racing if member not in diverged and member.run.plan.steps <= until]
-        going = [member for member in racing if member not in diverged and member not in finished]
-        best = sorted(going, key=lambda member: -scored[member])[: math.ceil(keep * len(going))]
-        for member in racing:
-            if member not in best:
-                member.release()
-        racing, until = [member for member in going if member in best], until + period
+            raise Interrupted(advice * processes.leads, signal)
+        summed = processes.summed([_score_at(fits[place], until) if place in fits else 0.0 for place in racing])
+        scores = dict(zip(racing, summed, strict=True))
+        diverged |= {place for place in racing if math.isnan(scores[place])}
+        finished |= {place for place in racing if runs[place].plan.steps <= until} - diverged
+        going = sorted((place for place in racing if place not in diverged | finished), key=lambda x: -scores[x])
+        racing, until = sorted(going[: math.ceil(keep * len(going))]), until + period
     return finished, diverged
 
 
-def _score_at(member: Member, update: int) -> float:
+def _score_at(fit: Fit, update: int) -> float:
     """NaN if it diverged."""
-    if member.failure:
+    if fit.failure:
+        logger.warning("%s diverged. %s", fit.run.path, fit.failure)
         return math.nan
-    rows = member.run.metrics() if update < member.run.plan.steps else []
+    rows = fit.run.metrics() if update < fit.run.plan.steps else []
     return next((row["score"] for row in rows if row["step"] == update and "score" in row), -math.inf)

@@ -1,30 +1,25 @@
-"""One run from start to end, as a population of one."""
+"""One run from start to end: prepare it, search for what was left open, and fit it."""
 
 import logging
 import time
-import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from offrl.config.limit import Limit
-from offrl.config.options import OPERATIONAL, OPTIONS
 from offrl.data.dataset import Dataset
-from offrl.errors import ConfigError, Interrupted, RunError
+from offrl.errors import Interrupted, RunError
 from offrl.policy.policy import Policy
-from offrl.runs.folder import start_again, write_record
-from offrl.runs.resuming import how_to_resume
 from offrl.runs.run import Run
 from offrl.runtime.hardware import choose_device, occupied
 from offrl.runtime.kernels.ops import kernel_name
-from offrl.runtime.processes import ProcessGroup, join
-from offrl.training.budget import audited, dearer
-from offrl.training.job import Job, Location, gathered
-from offrl.training.member import Member, Scorer
-from offrl.training.preparation import check_scorer, enrol, member_of
-from offrl.training.trainer import Loop
+from offrl.runtime.processes import join
+from offrl.training.budget import checked_against_limit
+from offrl.training.fit import Fit, Scorer
+from offrl.training.preparation import Job, Location, gathered, prepare, stored
+from offrl.training.search.rounds import searched
+from offrl.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +31,7 @@ class Outcome:
     leads: bool  # False in the processes that only helped.
     updates: int  # Made by this call.
     seconds: float  # The whole call.
-    updates_per_second: float  # With the folds'. Sampling included; start-up, compilation, scoring and saving not.
+    updates_per_second: float  # Of all models. Sampling counts, and start-up, compiling, scoring and saving do not.
     device: str
     kernel: str
     compiled: bool
@@ -74,65 +69,37 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
     """``train``, with the facts that the command prints. An option that is None is not given."""
     began = time.perf_counter()
     job = Job.of(gathered(given, config_file))
-    check_scorer(job, scorer)
     device = choose_device(job.config["device"])
     with join(device) as processes, occupied(device, job.config["threads"]):
-        (member,), data = enrol([job], scorer, processes, quiet=not processes.leads)
-        _check_world(member.run, processes)
-        loop = Loop(data, processes)
-        _finish(member, loop)
-        if member.run.plan.limit and processes.leads and (member.updates or "cost" not in member.run.budget):
-            member = _within_limit(member, loop, scorer)
+        (run,), data = prepare([job], scorer, processes, quiet=not processes.leads)
+        run = stored(job, run, data) if processes.leads else run
+        trainer = Trainer(data, processes, job.encoder, scorer, quiet=not processes.leads)
+        done = _finish(trainer, searched(trainer, run) if run.plan.tune or run.plan.limit else run)
+        while run.plan.limit and processes.leads and (done.updates or "cost" not in done.run.budget):
+            done.run, again = checked_against_limit(done.run, data, done.policy())
+            if not again:
+                break
+            done = _finish(trainer, done.run)
     return Outcome(
-        run=member.run,
-        policy=member.policy(),
+        run=done.run,
+        policy=done.policy(),
         leads=processes.leads,
-        updates=member.updates,
+        updates=done.updates,
         seconds=time.perf_counter() - began,
-        updates_per_second=sum(x.updates for x in (member, *member.folds)) / loop.seconds if member.updates else 0.0,
+        updates_per_second=trainer.updates / trainer.seconds if done.updates else 0.0,
         device=device.type,
         kernel=kernel_name(device),
-        compiled=member.run.plan.compile,
-        captured=loop.captured,
+        compiled=done.run.plan.compile,
+        captured=trainer.captured,
     )
 
 
-def _finish(member: Member, loop: Loop) -> None:
-    loop.advance([member])
-    if failures := [model.failure for model in (member, *member.folds) if model.failure]:
+def _finish(trainer: Trainer, run: Run) -> Fit:
+    (done,) = trainer.fit([run])
+    if failures := [model.failure for model in (done, *done.folds) if model.failure]:
         raise RunError(failures[0])
-    if any(model.done < model.run.plan.steps for model in (member, *member.folds)):
-        loop.processes.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
-        stopped = f"Stopped and saved at update {member.done:,} of {member.run.plan.steps:,}."
-        raise Interrupted(f"{stopped} To go on: {how_to_resume(member.run)}" * loop.processes.leads, loop.signal)
-
-
-def _within_limit(member: Member, loop: Loop, scorer: Scorer | None) -> Member:
-    """A new run that breaks its limit is trained again at the next price. One that was extended is only told."""
-    before, run = member.run, audited(member.run, loop.data, member.policy())
-    broken = "cost" in run.budget and not run.budget["met"]
-    if broken and "cost" not in before.budget and (price := dearer(run)) is not None:
-        logger.info("At a price of %g the whole model breaks the limit, so it is trained at %g.", run.plan.price, price)
-        tuning = before.tuning and before.tuning | {"chosen": before.tuning["chosen"] | {"price": price}}
-        start_again(run := replace(before, plan=replace(before.plan, price=price), tuning=tuning))
-        member = member_of(run, run.path, loop.data, begun=True, encoder=member.encoder, scorer=scorer)
-        _finish(member, loop)
-        return _within_limit(member, loop, scorer)
-    if broken:
-        unmet = not any(Limit.of(run.plan.limit).holds(x["cost"]) for x in run.budget["curve"]) and run.budget["curve"]
-        cause = "No policy that the log supports meets" if unmet else "At this --price, the policy does not meet"
-        logger.warning("%s the limit %s. It comes to about %.4g.", cause, run.plan.limit, run.budget["cost"])
-    write_record(run)
-    member.run = run
-    return member
-
-
-def _check_world(run: Run, processes: ProcessGroup) -> None:
-    if run.plan.batch_size % processes.size:
-        raise ConfigError(
-            f"--batch-size {run.plan.batch_size} is shared among {processes.size} processes, "
-            "so it must be a multiple of that."
-        )
-    settings = [getattr(run.plan, name) for name in OPTIONS if name not in OPERATIONAL]
-    if not processes.agree(zlib.crc32(repr((run.data.fingerprint, settings)).encode())):
-        raise RunError("The processes have different data or settings. Give each the same log, options and run folder.")
+    if any(model.goes_on for model in (done, *done.folds)):
+        trainer.processes.highest(0)  # torchrun ends the job at the first exit, so wait for the save.
+        stopped = f"Stopped and saved at update {done.done:,} of {run.plan.steps:,}. To go on: {run.how_to_resume()}"
+        raise Interrupted(stopped * trainer.processes.leads, trainer.signal)
+    return done

@@ -1,110 +1,150 @@
-"""The training loop: updates of all members together, and between them each one's metrics and checkpoints."""
+"""The one trainer. A run, its folds, the search's trials and a sweep's runs are all runs that it takes to an update."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cache, partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
+from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
-from offrl.runtime.hardware import free_bytes, needed_bytes
-from offrl.runtime.pool import Crew, assembled
-from offrl.runtime.processes import ProcessGroup
-from offrl.runtime.signals import StopRequest, deferred_stops
-from offrl.training.feeding import feeder
-from offrl.training.member import Member
+from offrl.policy.compliance import permitted
+from offrl.replay.transitions import Transitions
+from offrl.runs.run import Run
+from offrl.runtime.hardware import free_bytes, threads, workers_and_threads
+from offrl.runtime.processes import ProcessGroup, StopRequest, deferred_stops
+from offrl.runtime.step import Step
+from offrl.training.fit import Fit, Score, Scorer, initial_model
 
-PART_SHARE = 0.25  # Of the memory, for the members that train at once. Recording a step takes more for a moment.
+PART_SHARE = 0.25  # Of the memory, for the models that train at once. Recording a step takes more for a moment.
 MOST_AT_ONCE = 128  # Each holds a file open.
-SLICE_SECONDS = 0.5  # Several members stop at the same update, and look for a signal about this often.
+SLICE_SECONDS = 0.5  # Several models stop at the same update, and look for a signal about this often.
 
 
-class Loop:
-    """Trains members on one log. Between two calls of ``advance``, any of them can be dropped.
+class Trainer:
+    """Trains runs on one log. All their state is in their folders, so a later call goes on where one stopped.
 
     Attributes:
-        seconds: Spent on updates alone.
-        signal: The one that stopped it, after every member was saved. Otherwise 0.
+        updates, seconds: Of all models and calls. The seconds are those spent on updates alone.
+        signal: The one that stopped it, after every model was saved. Otherwise 0.
         captured: Whether the steps were CUDA graphs.
     """
 
-    def __init__(self, data: Dataset, processes: ProcessGroup, *, quiet: bool = False) -> None:
-        self.data, self.processes, self.quiet = data, processes, quiet or not processes.leads
-        self.seconds, self.signal, self.captured = 0.0, 0, False
-        self._transitions = feeder(data.learnable)
+    def __init__(
+        self, data: Dataset, processes: ProcessGroup, encoder: nn.Module | None, scorer: Scorer | None, *, quiet: bool
+    ) -> None:
+        self.data, self.processes, self._encoder, self._scorer, self._quiet = data, processes, encoder, scorer, quiet
+        self.updates, self.seconds, self.signal, self.captured = 0, 0.0, 0, False
+        self._scores: dict[Path, Score] = {}
+        self._transitions = cache(partial(_transitions, data.learnable))
 
-    def advance(self, members: Sequence[Member], until: int | None = None, *, title: str = "") -> None:
-        """Take each member to update ``until`` or to its last, unless it diverges, and save it there."""
-        members = [model for member in members for model in (member, *member.folds)]
-        ends = {member: min(member.run.plan.steps, until or member.run.plan.steps) for member in members}
-        parts = list(self._parts([member for member in members if _goes_on(member, ends)]))
-        total, done = sum(ends.values()), sum(min(member.done, end) for member, end in ends.items())
-        hidden = True if self.quiet or not parts else None
+    def fit(self, runs: Sequence[Run], until: int | None = None, *, title: str = "") -> list[Fit]:
+        """Take each run and its folds to update ``until`` or to their last, unless they diverge, and save them."""
+        folds = ([Fit(fold, until, None) for fold in run.folds(self.data.store.num_episodes)] for run in runs)
+        fits = [Fit(run, until, self._encoder, own) for run, own in zip(runs, folds, strict=True)]
+        models = [model for fit in fits for model in (fit, *fit.folds)]
+        parts = list(self._parts([model for model in models if model.goes_on]))
+        total, done = sum(x.end for x in models), sum(min(x.done, x.end) for x in models)
+        hidden = True if self._quiet or not parts else None
         with tqdm(desc=title, total=total, initial=done, unit=" updates", disable=hidden, leave=not title) as self._bar:
-            for part in parts:
+            for part in (part for part in parts if not self.signal):
                 with ExitStack() as stack:
-                    for member in part:
-                        stack.enter_context(member.opened(self.data, self.processes))
-                    while not self.signal and (going := [member for member in part if _goes_on(member, ends)]):
+                    for model in part:
+                        model.score = self._score(model.run) if model in fits else None
+                        stack.enter_context(model.opened(self.data, self.processes))
+                    while not self.signal and (going := [model for model in part if model.goes_on]):
                         # After a kill some may be ahead, and they wait for the others.
-                        behind = [member for member in going if member.done == min(x.done for x in going)]
-                        end = min(ends[member] if member in behind else member.done for member in going)
-                        self._together(behind, end)
-                if self.signal:
-                    return
-                for member in part if len(parts) > 1 else ():
-                    member.release()
+                        behind = [model for model in going if model.done == min(x.done for x in going)]
+                        self._together(behind, min(x.end if x in behind else x.done for x in going))
+                for model in part if len(parts) > 1 else ():
+                    model.learner = None
+        return fits
 
-    def _parts(self, members: Sequence[Member]) -> Iterator[list[Member]]:
+    def _score(self, run: Run) -> Score | None:
+        if self._scorer and run.plan.eval_every and self.processes.leads and run.path not in self._scores:
+            self._scores[run.path] = self._scorer.make(run, self.data, run.serve(initial_model(run, self._encoder)))
+        return self._scores.get(run.path)
+
+    def _parts(self, fits: Sequence[Fit]) -> Iterator[list[Fit]]:
         """As many at a time as fit in memory. A custom encoder owns torch's generator, so it trains alone."""
-        room, part, used = PART_SHARE * free_bytes(self.processes.device), list[Member](), 0.0
-        for member in members:
-            run = member.run
-            need = room if member.encoder is not None else needed_bytes(run.architecture, run.plan.batch_size)
+        free, part, used = PART_SHARE * free_bytes(self.processes.device), list[Fit](), 0.0
+        for fit in fits:
+            need = free if fit.encoder is not None else fit.run.architecture.training_bytes(fit.run.plan.batch_size)
             need += 8 * len(self.data)  # The numbers of its rows, twice.
-            if part and (used + need > room or len(part) == MOST_AT_ONCE):
+            if part and (used + need > free or len(part) == MOST_AT_ONCE):
                 yield part
                 part, used = [], 0
-            part.append(member)
+            part.append(fit)
             used += need
         if part:
             yield part
 
-    def _together(self, members: list[Member], end: int) -> None:
+    def _together(self, fits: list[Fit], end: int) -> None:
         """From the update that all are at to ``end``, or until one diverges or a signal comes. Then all are saved."""
-        processes = self.processes
-        with assembled([member.learner for member in members], self._transitions, processes) as crew:
-            for member, step in zip(members, crew.steps, strict=True):
-                member.begin(compiled=step.compiled, leads=processes.leads)
-            self.captured = all(step.captured for step in crew.steps)
+        processes, large = self.processes, any(fit.learner.is_large for fit in fits)
+        workers, each = workers_and_threads(len(fits), large, fits[0].run.plan.threads, processes.device)
+        with threads(each), ThreadPoolExecutor(workers) as pool:
+            steps = list(self._steps(fits, workers))
+            self.captured = all(step.captured for step in steps)
+            # Populations exchange nothing, and their kernels let go of Python's lock, so plain threads serve.
+            apply = partial(pool.map if workers > 1 else map, _repeat, steps)
             with deferred_stops() as request:
-                while members[0].done < end and not self.signal and not any(member.failure for member in members):
-                    due = min(end, *(member.next_pause() for member in members)) - members[0].done
-                    updates, seconds = self._update(crew, due, request)
-                    self.seconds += seconds
-                    rows = [member.advanced(updates, seconds) for member in members]
-                    self._bar.update(updates * len(members))
+                while fits[0].done < end and not self.signal and not any(fit.failure for fit in fits):
+                    due = min(end, *(fit.next_pause() for fit in fits)) - fits[0].done
+                    updates, seconds = self._update(apply, due, request, sliced=len(fits) > 1)
+                    self.updates, self.seconds = self.updates + updates * len(fits), self.seconds + seconds
+                    rows = [fit.advanced(updates, seconds) for fit in fits]
+                    self._bar.update(updates * len(fits))
                     if len(rows) == 1 and rows[0]:
                         self._bar.set_postfix(rows[0], refresh=False)
                     self.signal = processes.highest(request.signal)
-                for member in members:
-                    member.save()
+                for fit in fits:
+                    fit.save()
                 self.signal = processes.highest(request.signal)
 
-    def _update(self, crew: Crew, due: int, request: StopRequest) -> tuple[int, float]:
+    def _steps(self, fits: list[Fit], workers: int) -> Iterator[Step]:
+        """Every worker takes a share of every shape, so that they finish together whatever each shape costs."""
+        alike: defaultdict[object, list[Fit]] = defaultdict(list)
+        for fit in fits:
+            alike[fit.learner.shape].append(fit)
+        for population in filter(None, (same[place::workers] for same in alike.values() for place in range(workers))):
+            learners, plan = [fit.learner for fit in population], population[0].run.plan
+            transitions = self._transitions(plan.gamma, plan.n_step, plan.window, plan.forbid, plan.limit)
+            step = learners[0].step(learners, transitions, self.processes)
+            for fit in population:
+                fit.note_compiling(step.compiled)
+            yield step
+
+    def _update(self, apply: Callable[..., Any], due: int, request: StopRequest, *, sliced: bool) -> tuple[int, float]:
         """Make ``due`` updates, or fewer if a signal comes. Gives their number and their seconds."""
         made, size, began = 0, 1, time.perf_counter()
         # Several processes must stop at the same update, so they stop only at a pause.
         while made < due and not (request.signal and self.processes.size == 1):
-            crew(size)
+            list(apply(repeat(size)))
             made += size
-            if len(crew.steps) > 1:
+            if sliced:
                 size = min(due - made, int(SLICE_SECONDS * made / (time.perf_counter() - began)) + 1)
         if self.processes.device.type == "cuda":
             torch.cuda.synchronize(self.processes.device)
         return made, time.perf_counter() - began
 
 
-def _goes_on(member: Member, ends: dict[Member, int]) -> bool:
-    return not member.failure and member.done < ends[member]
+def _repeat(step: Step, updates: int) -> None:
+    for _ in range(updates):
+        step()
+
+
+def _transitions(
+    data: Dataset, gamma: float, n_step: int, window: int, rules: Sequence[str], limit: str
+) -> Transitions:
+    costs = Limit.of(limit).sign * data.amounts(Limit.of(limit).expression) if limit else None
+    allowed = permitted(data, rules) if rules else None
+    return Transitions(data.store, gamma=gamma, n_step=n_step, window=window, permitted=allowed, costs=costs)

@@ -12,7 +12,7 @@ import pytest
 from offrl import ConfigError, Dataset, DatasetError, load_dataset
 from offrl.data.dataset import aligned
 from offrl.data.writing import write_dataset
-from offrl.ope.preparing import sample
+from offrl.ope.rows import sample
 from tests.data.logs import flat
 from tests.data.tables import ROLES, WORLD
 

@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 
 import offrl
+from offrl.data.splits import into_folds
 from offrl.evaluation.evidence import Request
 from offrl.ope import Estimator, assess
 from offrl.runs.fingerprints import Fingerprints
-from offrl.runs.folds import fold_of, trained_folds
+from offrl.runs.opening import trained_folds
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY, random_log
 from tests.ope.logs import holds, log
@@ -156,7 +157,7 @@ def test_folds_are_even_and_resume_with_their_run(tmp_path):
     offrl.train(data, tmp_path / "run", steps=2, **options)
     longer = offrl.train(data, tmp_path / "run", steps=4, resume=True).run
 
-    assert sorted(np.bincount(fold_of(40, 3, 0))) == [13, 13, 14]
+    assert sorted(np.bincount(into_folds(40, 3, 0))) == [13, 13, 14]
     assert [fold.saved_steps() for fold in trained_folds(longer)] == [4] * 3
 
 

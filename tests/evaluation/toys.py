@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from offrl.data.actions import Actions
 from offrl.data.schema import Leaf, Schema
-from offrl.models.network import Architecture, Network
+from offrl.models.model import Architecture, Network
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.policy.rule import Rule

@@ -5,8 +5,7 @@ from torch.testing import assert_close
 
 from offrl.data.schema import Leaf
 from offrl.models.encoder import Encoder
-from offrl.models.inputs import stem
-from offrl.models.layers import GRU
+from offrl.models.layers import GRU, stem
 
 VECTOR = Leaf(key=("speed",), shape=(3,), dtype="float32")
 STATE = Leaf(key=("room", "number"), shape=(), dtype="int64", states=100)

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import offrl
+from offrl.data.dataset import aligned
+from offrl.ope import Estimator, assess, candidates
 
 
 def log(*episodes, cut=False, probabilities=None, **options):
@@ -42,3 +44,9 @@ def taking(*actions, gamma=1.0, num_actions=2):
 
 def holds(interval, truth):
     return interval[0] <= truth <= interval[1]
+
+
+def estimate(policy, data, *, episodes=None, trained_on=False, seed=0, distribution=True):
+    data = aligned(data if episodes is None else data.select(episodes), policy.schema)
+    estimator = Estimator(data, gamma=policy.gamma, window=policy.window, seed=seed)
+    return assess(estimator, candidates.trained(policy, trained_on=trained_on), tails=distribution)

@@ -5,7 +5,7 @@ import pytest
 
 import offrl
 from offrl.intervals import Uncertain, student
-from offrl.ope import Estimator, estimate
+from offrl.ope import Estimator
 from offrl.ope.basis import Features, _ahead
 from offrl.ope.candidates import trained as candidate
 from offrl.ope.estimator import _unseen, span
@@ -14,7 +14,7 @@ from offrl.ope.rows import LogRows, possible
 from offrl.ope.solver import solve
 from offrl.ope.tails import cvars, tilt
 from offrl.ope.verdict import episodes_needed
-from tests.ope.logs import holds, log, taking, trained
+from tests.ope.logs import estimate, holds, log, taking, trained
 
 
 def study(policy, data):
@@ -226,7 +226,7 @@ def test_the_possible_returns_follow_from_the_rewards():
     # The least is to end at once with -3, and the most to earn 2 for ever.
     seen = LogRows.of(log([(0, 0, 2), (0, 0, -1), (0, 0, -3)]).store, gamma=0.5)
 
-    assert possible(seen) == (-3, 4)
+    assert possible(seen, seen.store.rewards) == (-3, 4)
 
 
 def test_cvar_counts_the_part_of_an_outcome_that_lies_in_the_tail():

@@ -7,10 +7,10 @@ import pytest
 
 import offrl
 from offrl.ope import Estimator, assess
-from offrl.ope.blindness import departed, unexplained_bias, unforeseen
 from offrl.ope.breakdown.guards import Solves
 from offrl.ope.candidates import Candidate, Choices
 from offrl.ope.candidates import trained as candidate_of
+from offrl.ope.corrections import departed, unexplained_bias, unforeseen
 from tests.ope.logs import holds, log, trained
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import offrl
 from benchmarks.mdps import KINDS, MDPS
-from offrl.ope import difference, estimate, estimator, quick_estimator, quick_value
-from tests.ope.logs import holds, log, taking, trained
+from offrl.ope import difference, estimator, quick_estimator, quick_value
+from tests.ope.logs import estimate, holds, log, taking, trained
 
 
 def mixed(mdp, table, share):
@@ -53,15 +53,12 @@ def test_a_clear_loss_is_found():
     ("name", "kind"),
     [
         ("short", "one-hot"),
-        pytest.param("short", "noisy", marks=pytest.mark.long),
+        pytest.param("short", "noisy", marks=pytest.mark.long),  # Learnt features and a simulator, as tables get.
         ("ledge", "integer"),
         ("deadline", "integer"),
     ],
 )
-def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind, monkeypatch):
-    monkeypatch.setattr(
-        estimator.Estimator, "simulable", False
-    )  # It would take most of the time. The benchmark has it.
+def test_intervals_hold_the_truth_and_are_not_needlessly_wide(name, kind):
     mdp, (policy, truth) = MDPS[name], clone(name, kind, 1)
     gain = truth - mdp.value(mixed(mdp, mdp.extreme(1), 0))
     found = [estimate(policy, random_log(name, kind, 400, seed), distribution=False) for seed in range(40)]
@@ -168,7 +165,7 @@ def test_the_quick_value_ranks_policies_and_repeats_itself():
     data, episodes = random_log("short", "noisy", 600), np.arange(500)
     (best, high), (worst, low) = (clone("short", "noisy", sign) for sign in (1, -1))
 
-    one, other = (quick_estimator(policy, data, episodes) for policy in (best, worst))
+    one, other = (quick_estimator(policy, data.select(episodes)) for policy in (best, worst))
 
     assert [quick_value(one, policy) for policy in (best, worst)] == pytest.approx([high, low], rel=0.2)
     assert quick_value(one, best) == quick_value(other, best)
@@ -282,7 +279,7 @@ def confounded(chances):
 
 
 def test_a_propensity_score_is_not_taken_for_the_logged_actions_chance():
-    with pytest.raises(offrl.DatasetError, match=r"do not fit the logged actions.*1 - score"):
+    with pytest.raises(offrl.DatasetError, match=r"do not fit the actions.*1 - score"):
         estimate(taking(0), confounded(lambda score, _: score))
     found = estimate(taking(0), confounded(lambda score, actions: np.where(actions, score, 1 - score)))
 

@@ -9,7 +9,7 @@ import torch
 from click.testing import CliRunner
 
 import offrl
-from offrl.models.network import Network
+from offrl.models.model import Network
 from offrl.policy.advice import REASONS, advise
 from offrl.policy.explorer import Explorer
 from offrl.policy.readout import Readout

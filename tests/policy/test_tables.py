@@ -1,6 +1,7 @@
 """Learning from a table's raw columns, and serving them."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
@@ -11,9 +12,8 @@ import torch
 
 import offrl
 from offrl.data.schema import Encoding, Feature, Leaf
-from offrl.models.features import FeatureEncoder
-from offrl.runtime.population import step_shape
-from offrl.training.encodings import fit_encodings
+from offrl.models.features import FeatureEncoder, fit_encodings
+from offrl.runtime.step import Step
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY, random_log
 
@@ -178,11 +178,12 @@ def test_a_policy_with_masks_warns_when_it_gets_none(tmp_path, caplog):
 
 def test_a_sweep_over_splits_of_a_frame_makes_the_runs_that_train_does(tmp_path):
     frame, options = customers(600, 0)[0], TINY | {"steps": 5, "field": FIELD, "categorical": "store", "one_step": True}
-    swept = offrl.sweep(frame, tmp_path / "sweep", seeds=[0, 1], **options)
+    with patch("offrl.training.learner.Step", wraps=Step) as step:
+        swept = offrl.sweep(frame, tmp_path / "sweep", seeds=[0, 1], threads=1, **options)
+    assert [len(call.args[0]) for call in step.call_args_list] == [2]
     alone = offrl.train(frame, tmp_path / "alone", seed=1, **options)
 
     assert swept[0].schema != swept[1].schema == alone.schema
-    assert len({step_shape(policy.run.plan, policy.architecture) for policy in swept}) == 1
     np.testing.assert_allclose(swept[1].q_values(frame), alone.q_values(frame), atol=1e-4)
 
 

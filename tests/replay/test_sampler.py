@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 import offrl
-from offrl.replay import PaddedRollingWindow, apply_rotation, draws
+from offrl.replay import PaddedRollingWindow, apply_rotation
 from offrl.replay.augment import Augment
-from offrl.replay.sampler import Sampler, Source, tensors
+from offrl.replay.sampler import Sampler, Source, bits, tensors
 from offrl.replay.transitions import Batch, PolicyInput, Transitions
 from tests.logs import random_log
 
@@ -93,7 +93,7 @@ def test_transitions_equal_the_padded_views_and_a_naive_loop(seed):
 
 def test_the_random_bits_are_splitmix64s():
     # The first two outputs from the seed 0, less their last bit.
-    assert draws.bits(0, torch.tensor([1, 2])).tolist() == [0xE220A8397B1DCDAF >> 1, 0x6E789E6AA1B965F4 >> 1]
+    assert bits(0, torch.tensor([1, 2])).tolist() == [0xE220A8397B1DCDAF >> 1, 0x6E789E6AA1B965F4 >> 1]
 
 
 def test_every_transition_is_drawn_about_equally_often():

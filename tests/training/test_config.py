@@ -22,7 +22,7 @@ from offrl.config.options import OPTIONS
         ({"kappa": float("inf")}, "--kappa"),
         ({"hidden": []}, "--hidden"),
         ({"algo": "ppo"}, "one of qr-dqn"),
-        ({"augment": "no"}, "true or false"),
+        ({"augment": "sometimes"}, "true or false"),
         ({"risk": "cvar:25"}, "cvar:0.25"),
         ({"risk": "cvar"}, "cvar:0.25"),
         ({"risk": "cvar:0.25", "algo": "dqn"}, "dqn learns none"),

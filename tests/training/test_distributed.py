@@ -11,8 +11,8 @@ import torch
 
 import offrl
 from offrl.data.writing import write_dataset
-from offrl.runs.checkpoint import read_checkpoint
-from offrl.runs.run import LAST, METRICS, Run
+from offrl.runs.folder import LAST, METRICS, read_checkpoint
+from offrl.runs.run import Run
 from tests.logs import random_log
 from tests.processes import Command
 

@@ -75,7 +75,7 @@ def test_the_lasso_silences_the_features_that_do_not_matter(tmp_path):
     rewards = seen[:, 0] * (2 * taken - 1) + rng.normal(size=2000)
     data = offrl.Dataset.from_arrays(observations=seen, actions=taken, rewards=rewards, terminals=np.ones(2000))
     policy = offrl.train(data, tmp_path, lasso=0.1, steps=400, **QUICK)
-    sizes = policy.readout.network.layers.first_weights[0].norm(dim=1)
+    sizes = policy.readout.network.encoder.first_weights[0].norm(dim=1)
     assert sizes[1:].max() < 0.1 * sizes[0] and np.mean(policy.predict(seen) == (seen[:, 0] > 0)) > 0.95
 
 

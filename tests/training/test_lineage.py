@@ -9,12 +9,12 @@ import torch
 
 import offrl
 from offrl.data.schema import align
-from offrl.evaluation.overlap import overlap
-from offrl.models.network import Network
+from offrl.evaluation.logs import overlap
+from offrl.models.model import Network
 from offrl.models.transfer import carry
 from offrl.runs.drift import drift
-from offrl.runs.folds import trained_folds
 from offrl.runs.lineage import widened
+from offrl.runs.opening import trained_folds
 from offrl.runs.run import Run
 from tests.logs import TINY, VARIANTS, learner, random_log
 

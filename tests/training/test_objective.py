@@ -5,10 +5,11 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
+from offrl.config.options import OPTIONS, Plan
 from offrl.data.actions import Actions
 from offrl.data.schema import Leaf, Schema
 from offrl.losses import bellman_target
-from offrl.models.network import Architecture, Network
+from offrl.models.model import Architecture, Network
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import Batch, PolicyInput
 from offrl.training.objective import Objective, group_lasso
@@ -38,8 +39,13 @@ def batch(*, gamma=1.0, mask=None, next_mask=None, action=0, terminated=False):
     return Batch(before, tensor([action]), tensor([0.0]), tensor([gamma]), tensor([terminated]), after)
 
 
+def objective_of(online, target, rule, **options):
+    defaults = {name: entry.default for name, entry in OPTIONS.items()}
+    return Objective(online, target, rule, Plan(**defaults | {"cloning_weight": 1.0} | options))
+
+
 def targets(online, step, target=None, **rule):
-    (parts,) = Objective(online, target or online, Rule(**rule), kappa=0, cql_weight=0).bellman(step, None)
+    (parts,) = objective_of(online, target or online, Rule(**rule), kappa=0, cql_weight=0).bellman(step, None)
     return bellman_target(parts.reward, parts.following, parts.terminated, parts.discount).tolist()
 
 
@@ -81,7 +87,7 @@ def test_members_share_a_pessimistic_choice_and_keep_their_own_values():
 
 def test_the_terms_by_hand():
     network = constant([[[1], [2]]], logits=[0.0, math.log(3)])
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0.5, cloning_weight=0.02)
+    objective = objective_of(network, network, Rule(), kappa=0, cql_weight=0.5, cloning_weight=0.02)
     loss, terms = objective(batch(), None)
     assert objective.names == ("bellman", "cql", "cloning")
     assert_close(terms, tensor([0.5 * (2 - 1), math.log(math.e + math.e**2) - 1, math.log(4)]))
@@ -90,7 +96,7 @@ def test_the_terms_by_hand():
 
 def test_masks_give_no_penalty_for_the_only_action_and_no_nan():
     network = constant([[[1], [100]]], logits=[0.0, 50.0])
-    objective = Objective(network, network, Rule(behavior_weight=1), kappa=1, cql_weight=1)
+    objective = objective_of(network, network, Rule(behavior_weight=1), kappa=1, cql_weight=1)
     loss, terms = objective(batch(mask=[1, 0], next_mask=[0, 0], terminated=True), None)
     loss.backward()
     assert terms[1:].tolist() == [0, 0]
@@ -100,7 +106,7 @@ def test_masks_give_no_penalty_for_the_only_action_and_no_nan():
 
 def test_a_logged_action_outside_its_mask_counts_as_allowed():
     network = constant([[[0], [0], [0]]])
-    _, terms = Objective(network, network, Rule(), kappa=1, cql_weight=1)(batch(mask=[1, 0, 0], action=1), None)
+    _, terms = objective_of(network, network, Rule(), kappa=1, cql_weight=1)(batch(mask=[1, 0, 0], action=1), None)
     assert terms[1] == pytest.approx(math.log(2))
 
 
@@ -112,14 +118,14 @@ def with_means(network, **heads):
 
 def test_the_mean_head_chooses_and_is_fitted_by_squared_error_however_far_the_target():
     network = with_means(constant([[[9], [0]]], mean_head=True), mean=[1.0, 101.0])
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
+    objective = objective_of(network, network, Rule(), kappa=0, cql_weight=0)
     assert objective.names == ("bellman", "mean")
     assert_close(objective(batch(), None)[1], tensor([0.5 * 9, 0.5 * 100**2]))
 
 
 def test_the_planning_head_chooses_and_alone_has_the_lapses_and_the_price():
     network = with_means(constant([[[7], [5]]], logits=[math.log(3), 0.0], planning_head=True), planning=[0.0, 8.0])
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0, lapse=0.5, price=2)
+    objective = objective_of(network, network, Rule(), kappa=0, cql_weight=0, lapse=0.5, price=2)
     forecast, planning = objective.bellman(batch()._replace(cost=tensor([3.0])), None)
     assert (forecast.reward.item(), forecast.following.item()) == (0, 5)
     assert (planning.reward.item(), planning.following.item()) == pytest.approx((-6, 0.5 * 8 + 0.5 * 8 / 4))
@@ -131,14 +137,14 @@ def test_the_planning_head_chooses_and_alone_has_the_lapses_and_the_price():
 def test_a_mean_that_only_forecasts_is_fitted_chiefly_where_the_policy_acts(planning_head, action, weight):
     network = constant([[[0], [0]]], planning_head=planning_head, mean_head=True)
     network = with_means(network, mean=[2.0, 2.0], **({"planning": [0.0, 8.0]} if planning_head else {}))
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0, emphasis=True)
+    objective = objective_of(network, network, Rule(), kappa=0, cql_weight=0, emphasis=True)
     _, terms = objective(batch(action=action, terminated=True), None)
     assert terms[objective.names.index("mean")] == pytest.approx(weight * 2**2 / 2)
 
 
 def test_every_member_stresses_the_same_rows():
     network = with_means(constant([[[0], [0]]] * 2, planning_head=True, mean_head=True), planning=[0.0, 8.0])
-    objective = Objective(network, network, Rule(), kappa=0, cql_weight=0)
+    objective = objective_of(network, network, Rule(), kappa=0, cql_weight=0)
     weights = objective.emphasis(torch.zeros(2, 3, 2), batch()._replace(action=tensor([1, 0, 0])))
     assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1] * 2)
 
@@ -146,7 +152,7 @@ def test_every_member_stresses_the_same_rows():
 def test_the_stress_follows_the_policy_to_its_second_choice_where_the_first_is_forbidden():
     network = with_means(constant([[[0], [0]]], planning_head=True, mean_head=True), planning=[0.0, 8.0])
     rows = batch()._replace(action=tensor([0, 1, 0]), permitted=tensor([[True, False], [True, False], [True, True]]))
-    weights = Objective(network, network, Rule(), kappa=0, cql_weight=0).emphasis(torch.zeros(1, 3, 2), rows)
+    weights = objective_of(network, network, Rule(), kappa=0, cql_weight=0).emphasis(torch.zeros(1, 3, 2), rows)
     assert weights.tolist() == pytest.approx([1.6, 0.1, 0.1])
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import offrl
-from offrl.training.architecture import grid_axis
-from offrl.training.defaults import split
-from offrl.training.scales import return_scale, returns_to_go
+from offrl.data.splits import held_out, into_folds, others
+from offrl.models.layers import grid_axis
+from offrl.training.architecture import return_scale, returns_to_go
 from tests.logs import bandit, learner, random_log
 
 
@@ -99,8 +99,13 @@ def test_a_board_that_is_absent_or_in_doubt_is_refused(shape, named):
 
 
 def test_the_holdout_is_a_seeded_share_of_whole_episodes():
-    trained, held = split(40, 0.25, seed=0)
+    trained = others(40, held := held_out(40, 0.25, seed=0))
     assert len(held) == 10 and sorted([*trained, *held]) == list(range(40))
-    assert split(40, 0.25, seed=0)[1].tolist() == held.tolist() != split(40, 0.25, seed=1)[1].tolist()
+    assert held_out(40, 0.25, seed=0).tolist() == held.tolist() != held_out(40, 0.25, seed=1).tolist()
     with pytest.raises(offrl.ConfigError, match="leaves none"):
-        split(1, 0.5, seed=0)
+        held_out(1, 0.5, seed=0)
+
+
+def test_folds_are_of_equal_size_and_without_a_seed_take_turns():
+    assert np.bincount(into_folds(10, 4, seed=3)).tolist() == [3, 3, 2, 2]
+    assert into_folds(5, 2, None).tolist() == [0, 1, 0, 1, 0]

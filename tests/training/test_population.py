@@ -4,7 +4,6 @@ import torch
 
 import offrl
 from offrl.runtime import hardware
-from offrl.runtime.population import step_shape
 from tests.logs import VARIANTS, learner, random_log, step_of, unlike_learners
 
 
@@ -22,7 +21,7 @@ LARGE_TABLE = {"an ensemble with embeddings": ({"shape": (), "dtype": "int64", "
 def test_each_member_makes_the_updates_that_it_would_make_alone(log, options):
     data = random_log(**log)
     together, apart = unlike_learners(data, **options), unlike_learners(data, **options)
-    assert len({step_shape(each.plan, each.architecture) for each in together}) == 1
+    assert len({each.shape for each in together}) == 1
     state_after(8, data, *together)
     for member, alone in zip(together, apart, strict=True):
         state_after(8, data, alone)
@@ -59,7 +58,7 @@ def test_the_members_that_are_left_go_on_as_they_would_have():
 )
 def test_other_layers_terms_or_batches_need_a_step_of_their_own(other):
     first, second = learner(random_log()), learner(random_log(), **other)
-    assert step_shape(first.plan, first.architecture) != step_shape(second.plan, second.architecture)
+    assert first.shape != second.shape
 
 
 @pytest.mark.parametrize(
@@ -77,4 +76,4 @@ def test_other_layers_terms_or_batches_need_a_step_of_their_own(other):
 def test_members_take_cores_first_and_only_a_large_model_takes_several(monkeypatch, members, options, expected):
     one = learner(random_log(), **options)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
-    assert hardware.lanes_and_threads(one.plan, [one.architecture] * members, torch.device("cpu")) == expected
+    assert hardware.workers_and_threads(members, one.is_large, one.plan.threads, torch.device("cpu")) == expected

@@ -13,10 +13,9 @@ from torch import nn
 import offrl
 from offrl.data.writing import write_dataset
 from offrl.errors import Interrupted
-from offrl.runs.checkpoint import read_checkpoint
-from offrl.runs.folder import claim, write_record
+from offrl.runs.folder import BEST, LAST, METRICS, RECORD, claim, read_checkpoint
 from offrl.runs.opening import open_trained
-from offrl.runs.run import BEST, LAST, METRICS, RECORD, Run
+from offrl.runs.run import Run
 from offrl.runtime.step import Step
 from offrl_cli.main import main
 from tests.logs import TINY, VARIANTS, random_log
@@ -77,7 +76,7 @@ def test_settings_do_not_drift_over_five_saves(tmp_path):
     train(tmp_path, risk="cvar:0.1", lr=1 / 3000, gamma=1)
     first = Run.open(tmp_path)
     for _ in range(5):
-        write_record(Run.open(tmp_path))
+        Run.open(tmp_path).save()
     assert Run.open(tmp_path) == first
 
 
@@ -193,7 +192,7 @@ def test_a_resume_names_what_changed(tmp_path, changes, named):
 
 
 def test_two_writers_cannot_share_a_run(tmp_path):
-    with claim(tmp_path, resume=False), pytest.raises(offrl.RunError, match="Another process"):
+    with claim(tmp_path), pytest.raises(offrl.RunError, match="Another process"):
         train(tmp_path, resume=True)
 
 

@@ -11,9 +11,9 @@ from torch import nn
 import offrl
 from offrl.data.writing import write_dataset
 from offrl.errors import Interrupted
-from offrl.runs.checkpoint import read_checkpoint
-from offrl.runs.run import LAST, Run
-from offrl.runtime.pool import Crew
+from offrl.models.model import Architecture
+from offrl.runs.folder import LAST, read_checkpoint
+from offrl.runs.run import Run
 from offrl.runtime.step import Step
 from offrl.training import trainer
 from offrl_cli.main import main
@@ -65,7 +65,7 @@ def test_each_member_is_the_run_that_train_makes_whatever_its_shape_and_length(t
     for policy in policies[3:5]:
         alone = offrl.train(data, tmp_path / policy.run.path.name, **policy.run.config.given)
         assert saved(alone.run.path) == saved(policy.run.path)
-        assert replace(Run.open(alone.run.path), started=policy.run.started).to_json() == policy.run.to_json()
+        assert replace(Run.open(alone.run.path), started=policy.run.started, path=policy.run.path) == policy.run
 
 
 def test_two_threads_each_take_half_and_give_the_same_runs(tmp_path, whole, sizes):
@@ -75,16 +75,16 @@ def test_two_threads_each_take_half_and_give_the_same_runs(tmp_path, whole, size
 
 def test_a_population_too_large_for_memory_runs_in_parts(tmp_path, whole, sizes, monkeypatch):
     monkeypatch.setattr(
-        trainer, "needed_bytes", lambda *_: 0.3 * trainer.PART_SHARE * trainer.free_bytes(torch.device("cpu"))
+        Architecture, "training_bytes", lambda *_: 0.3 * trainer.PART_SHARE * trainer.free_bytes(torch.device("cpu"))
     )
     offrl.sweep(random_log(), tmp_path, **GRID, **OPTIONS)
     assert sizes == [3, 1] and all_saved(tmp_path) == whole
 
 
 def test_an_interrupted_sweep_resumes_to_the_same_bits_and_can_gain_seeds(tmp_path, whole, monkeypatch):
-    update = Crew.__call__
+    update = trainer._repeat
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="--resume"):
-        patch.setattr(Crew, "__call__", lambda *arguments: (update(*arguments), signal.raise_signal(signal.SIGINT)))
+        patch.setattr(trainer, "_repeat", lambda *arguments: (update(*arguments), signal.raise_signal(signal.SIGINT)))
         offrl.sweep(random_log(), tmp_path, **{**GRID, "seeds": [1]}, **OPTIONS)
     assert [Run.open(path).saved_steps() for path in tmp_path.iterdir()] == [1, 1]
     offrl.sweep(random_log(), tmp_path, resume=True, **GRID, **OPTIONS)

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from offrl.data.splits import into_folds
 from offrl.data.store import Floats, Indices, Matrix
+from offrl.intervals import side
 from offrl.ope.basis import Tabular
-from offrl.ope.breakdown.guards import Solves, Whole, limits, widened
+from offrl.ope.breakdown.guards import Solves, Whole
 from offrl.ope.breakdown.result import Effect
 from offrl.ope.estimator import Estimator
-from offrl.ope.verdict import withheld
+from offrl.ope.verdict import limits, withheld
 
 
 def outcome_effects(whole: Whole, expressions: tuple[str, ...]) -> dict[str, Effect]:
@@ -18,25 +20,25 @@ def outcome_effects(whole: Whole, expressions: tuple[str, ...]) -> dict[str, Eff
         amounts = estimator.data.amounts(expression, estimator.log.store)
         value = whole.solves.value(amounts, immediate(estimator, choices.chances, amounts))
         # Nothing says which way a bias in the rewards moves this column.
-        value = widened(value, *[max(whole.bias(estimator.log, amounts))] * 2)
+        value = value.widened(*[max(whole.bias(estimator.log, amounts))] * 2)
         if served and choices.served is not None:  # The fold models may spend more or less than the served one.
             own = served.value(amounts, immediate(estimator, choices.served, amounts)).mean
-            value = widened(value, value.mean - own, own - value.mean)
+            value = value.widened(value.mean - own, own - value.mean)
         effect = Effect.of(value, estimator.baseline(amounts), limits(estimator.log, amounts, support))
-        low, high = (0, 0) if obstacle or whole.trained_on else effect.gain_interval
-        effects[expression] = effect.called("higher" if low > 0 else "lower" if high < 0 else "inconclusive")
+        sign = 0 if obstacle or whole.trained_on else side(effect.gain_interval)
+        effects[expression] = effect.called(("inconclusive", "higher", "lower")[sign])
     return effects
 
 
 def immediate(estimator: Estimator, chances: Matrix, amounts: Floats) -> Floats:
-    """``[M]`` a forecast of the amount at each point, from a regression for each action.
+    """``[M]`` a forecast of the amount at each row, from a regression for each action.
 
-    A cost jumps where the policy changes its action. The judge's smooth features cannot follow that by themselves.
+    A cost jumps where the policy changes its action. The estimator's smooth features cannot follow that by themselves.
     """
     log, basis = estimator.log, estimator.basis
     if isinstance(basis, Tabular):  # It can follow anything.
         return np.zeros(len(log.rows))
-    odd, everywhere = log.episodes % 2 == 1, np.arange(log.acted)
+    odd, everywhere = into_folds(len(log.starts), 2, None)[log.episodes] == 1, np.arange(log.acted)
 
     def fitted(targets: Floats, steps: Indices) -> Floats:
         """By ridge regression about the mean. No episode is forecast by a fit to itself, which would hide noise."""

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from offrl.config.limit import Limit
 from offrl.data.names import listing
-from offrl.intervals import Uncertain
+from offrl.intervals import Uncertain, within
 from offrl.printing import aligned, printable, rounding
 
 
@@ -28,17 +26,13 @@ class Effect:
     @classmethod
     def of(cls, value: Uncertain, baseline: Uncertain, limits: tuple[float, float], level: float = 0.95) -> "Effect":
         """The value lies within the ``limits``."""
-        low, high = limits
-        mean, reach = float(np.clip(value.mean, low, high)), min(baseline.margin_at(level), high - low)
-        value = replace(value, terms=value.terms + mean - value.mean)
-        interval = np.clip(value.interval(level), low, high)
-        gains = np.clip((value - baseline).interval(level), low - baseline.mean - reach, high - baseline.mean + reach)
+        value = value.clipped(*limits)
         return cls(
-            value=mean,
-            interval=tuple(interval.tolist()),
+            value=value.mean,
+            interval=within(value.interval(level), *limits),
             baseline=baseline.mean,
-            gain=mean - baseline.mean,
-            gain_interval=tuple(gains.tolist()),
+            gain=value.mean - baseline.mean,
+            gain_interval=value.gain_interval(baseline, limits, level),
         )
 
     def called(self, verdict: str) -> "Effect":

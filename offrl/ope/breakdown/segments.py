@@ -1,21 +1,30 @@
-"""The policy's value and gain in each segment, from that segment's own episodes."""
+"""The policy's value and gain in each segment, from that segment's own episodes.
 
+Weighting the whole log's steps by a segment's starts would tell only what the features say about such starts.
+It could not see a policy harm a group that no feature marks, which is where harm is least expected.
+"""
+
+import copy
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from offrl.data.store import Flags, Floats
-from offrl.intervals import Uncertain, effective_size
+from offrl.data.splits import into_folds
+from offrl.data.store import Flags, Floats, Indices
+from offrl.intervals import Interval, Uncertain, effective_size
 from offrl.ope.basis import Tabular
-from offrl.ope.breakdown.guards import Interval, Solves, Whole, limits, widened
+from offrl.ope.breakdown.guards import Solves, Whole
 from offrl.ope.breakdown.labels import Segments
-from offrl.ope.breakdown.narrowing import narrowed
 from offrl.ope.breakdown.result import Effect
-from offrl.ope.estimator import LOOSE
+from offrl.ope.estimator import LOOSE, Estimator
+from offrl.ope.propensities import counted_propensities
+from offrl.ope.rows import LogRows
 from offrl.ope.solver import solve
-from offrl.ope.verdict import FEWEST_EPISODES, decide
+from offrl.ope.verdict import FEWEST_EPISODES, decide, limits
 
 FOLDS = 5
 STEPS_A_FEATURE = 8  # Of those that weigh in a segment. With fewer, its own noise could not be told from its fit.
@@ -26,7 +35,7 @@ class _Found(NamedTuple):
 
     value: Uncertain
     baseline: Uncertain
-    bias: Interval  # The least that the value is left for bias, below and above.
+    bias: Interval  # The least that the value is bounded for bias, below and above.
     limits: Interval
     support: dict[str, Any] | None  # None if the segment is too small to judge.
 
@@ -41,7 +50,7 @@ def segment_effects(whole: Whole, segments: Segments) -> tuple[dict[str, Effect]
     baselines = reconciled([x.baseline for x in found], shares, estimator.baseline(estimator.rewards))
     effects = {}
     for label, inside, part, value, baseline in zip(segments.labels, insides, found, values, baselines, strict=True):
-        value = widened(value, *part.bias)
+        value = value.widened(*part.bias)
         effect = replace(Effect.of(value, baseline, part.limits, level), episodes=int(inside.sum()))
         if part.support is None:
             effects[label] = replace(effect, judged=False)
@@ -57,7 +66,7 @@ def reconciled(parts: list[Uncertain], shares: Floats, total: Uncertain) -> list
     """The parts, moved so that they average to the ``total``. Each moves in proportion to its share and variance.
 
     So an uncertain part is mostly what the others leave of the total, and takes on their doubts in place of its own.
-    What its own noise cannot explain of its move is a bias, in it or in the whole, and it gets room for that.
+    What its own noise cannot explain of its move is a bias, in it or in the whole, and its bound allows for that.
     """
     gap = total.terms - sum(share * part.terms for share, part in zip(shares, parts, strict=True))
     unseen, biases = np.array([(part.variance, max(part.below, part.above)) for part in parts]).T
@@ -74,7 +83,7 @@ def reconciled(parts: list[Uncertain], shares: Floats, total: Uncertain) -> list
 def _forecast(whole: Whole) -> Floats:
     """``[M]`` the policy's values, each from other episodes. A fit to its own would hide a segment's error."""
     log, basis, rewards = whole.estimator.log, whole.estimator.basis, whole.estimator.rewards
-    forecast, folds = whole.solves.loose.values(rewards), log.episodes % FOLDS
+    forecast, folds = whole.solves.loose.values(rewards), into_folds(len(log.starts), FOLDS, None)[log.episodes]
     for fold in range(0 if isinstance(basis, Tabular) or len(log.starts) < FEWEST_EPISODES else FOLDS):
         ratios = whole.solves.loose.ratios.used * (folds[: log.acted] != fold)
         if ratios.any() and (solution := solve(log, basis, ratios, LOOSE)):
@@ -117,3 +126,22 @@ def _among_all(part: Uncertain, inside: Flags) -> Uncertain:
     terms = np.full(everyone, part.mean)
     terms[inside] += (part.terms - part.mean) * math.sqrt(everyone * (everyone - 1) / (own * (own - 1)))
     return replace(part, terms=terms)
+
+
+def narrowed(estimator: Estimator, among: NDArray[np.bool_], features: int) -> tuple[Estimator, Indices]:
+    """With at most that many of the features that it learnt, and no simulator. Also gives the rows that it keeps."""
+    whole, episodes, narrow = estimator.log, np.flatnonzero(among), copy.copy(estimator)
+    for name in [name for name in vars(estimator) if isinstance(getattr(Estimator, name, None), cached_property)]:
+        delattr(narrow, name)
+    log = LogRows.of(whole.store.take(episodes, whole.store.lengths[episodes]), gamma=whole.gamma, timed=whole.timed)
+    kept = np.flatnonzero(among[whole.episodes])
+    narrow.log, narrow.rewards, narrow.inputs = log, estimator.rewards[kept[: log.acted]], None
+    if isinstance(estimator.basis, Tabular):
+        narrow.basis = Tabular.of(estimator.basis.index[kept], log)
+        narrow.propensities = counted_propensities(log, narrow.basis, estimator.data.num_actions)
+    else:
+        size = estimator.basis.size  # The constant comes first, and the largest components last.
+        columns = np.append(0, np.arange(max(size - features, 1), size))
+        narrow.basis = replace(estimator.basis, matrix=estimator.basis.matrix[np.ix_(kept, columns)])
+        narrow.propensities = estimator.propensities[kept[: log.acted]]
+    return narrow, kept

@@ -9,13 +9,12 @@ import numpy as np
 from offrl.config.options import Plan
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
+from offrl.models.lookup import state_counts
 from offrl.runs.run import CLOSE_TO_LOG, Run, keeps_close
-from offrl.training.defaults import has_images, horizon
-from offrl.training.situations import state_counts
+from offrl.training.defaults import has_images, tuned_defaults
 
 Settings = Mapping[str, Any]
 
-STEPS = (3_000, 25_000)  # The fewest and the most. Between them, a model sees each transition about five times.
 # For a log of LASSO_ROWS transitions. Noise in a gradient falls as the root of their number, and so do these.
 LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
 # Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
@@ -24,12 +23,10 @@ BEHAVIOR_WEIGHTS, TABLE_WEIGHTS = (0.01, 0.03, 0.1), (0.002, 0.005)
 # Its layers serve cloning, which leaves its values little room to memorise noise.
 CLONING: Settings = {"behavior_weight": CLOSE_TO_LOG, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
 CLONING_WEIGHTS = (CLOSE_TO_LOG, 1.0)
-# Images give the first layer many more inputs. Their judge sees little, so the favourite is as cautious as cloning.
+# Images give the first layer many more inputs. Their estimator sees little, so the incumbent is as cautious as cloning.
 IMAGE_LASSOS, IMAGE_WEIGHTS = (0.0012, 0.004), (CLOSE_TO_LOG, 0.03, 1.0)
-IMAGE_HOPS = 20  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
-LONGEST_HOP = 5  # The steps in between are the log's, and not the policy's.
 TABLE: Settings = {"algo": "table"}
-MOST_SINGLETONS = 0.05  # The share of steps in a situation that occurs only once, in a log that suits a table.
+MOST_SINGLETONS = 0.05  # The share of steps in a state that occurs only once, in a log that suits a table.
 # With any of these the user has asked for a network.
 NETWORK_OPTIONS = {
     *("algo", "steps", "batch_size", "lr", "hidden", "polyak", "weight_decay", "layer_norm", "dueling", "precision"),
@@ -66,7 +63,7 @@ def behavior_weights(run: Run, settings: Settings) -> tuple[float, ...]:
 
 
 def _penalty_is_given(run: Run) -> bool:
-    """The judge ranks policies by their means, so it cannot tell how cautious one that acts on risk should be."""
+    """The estimator ranks policies by their means, so it cannot tell how cautious one that acts on risk should be."""
     return bool(run.config.given.keys() & {"behavior_weight", "cql_weight"}) or run.plan.risk != "mean"
 
 
@@ -88,28 +85,8 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
 
 
 def _usual(run: Run, data: Dataset) -> dict[str, Any]:
-    reach = horizon(run.plan.gamma, int(data.store.lengths.max()))
-    usual = _for_images(run, data, reach) if _has_images(run) else _for_vectors(run, data)
-    # Values must travel back over the horizon in far fewer updates than an untuned run makes.
-    polyak = np.clip(5 * reach / (usual.get("n_step", run.plan.n_step) * usual["steps"]), 0.03, 0.1)
-    usual |= {"polyak": float(f"{polyak:.2g}"), "compile": False, "lapse": 0.5, "emphasis": True}
+    usual = tuned_defaults(run.config, data)
     return usual | ({} if _penalty_is_given(run) else {"behavior_weight": behavior_weights(run, usual)[0]})
-
-
-def _for_vectors(run: Run, data: Dataset) -> dict[str, Any]:
-    sizes = {"steps": _steps(run, len(data) / 24), "batch_size": 128 if len(data) < 200_000 else 256}
-    return sizes | {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1}
-
-
-def _for_images(run: Run, data: Dataset, reach: float) -> dict[str, Any]:
-    hop = round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS)
-    n_step = run.plan.n_step if "n_step" in run.config.given else int(np.clip(hop, 1, LONGEST_HOP))
-    sizes = {"steps": _steps(run, len(data) / 11), "batch_size": 64, "n_step": n_step}
-    return sizes | {"hidden": (128,), "lr": 0.002, "cloning_weight": 0.3, "ensemble": 3}
-
-
-def _steps(run: Run, wanted: float) -> int:
-    return int(run.config["steps"] or np.clip(round(wanted, -3), *STEPS))
 
 
 def _suits_a_table(run: Run, data: Dataset) -> bool:

@@ -1,4 +1,4 @@
-"""The second round: one judge values each finalist at each caution, beside cloning, and lower bounds choose."""
+"""The second round: each finalist is valued at each behaviour weight, beside cloning, and lower bounds choose."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from offrl.training.search.screen import Screened
 from offrl.training.search.trials import Trials
 
 DOUBT = 0.5  # Standard errors that are taken off a gain over cloning,
-HURDLE = 1.25  # and off a gain over the favourite.
+HURDLE = 1.25  # and off a gain over the incumbent.
 TIE = 0.002  # Of the returns' spread. Cloning loses a tie, since it could not be made to act on risk.
 
 
@@ -40,9 +40,9 @@ class Choice(NamedTuple):
 
 
 def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
-    """None if the judge can value none of them."""
+    """None if the estimator can value none of them."""
     run, safe = trials.run, cloning(trials.run, trials.data)
-    # Values that explained nothing are no evidence, so the judge's must be clear.
+    # Values that explained nothing are no evidence, so the estimator's must be clear.
     models = [(x.settings, DOUBT if (x.explained or 0) > 0 else HURDLE) for x in finalists]
     models += [] if safe is None else [(safe, HURDLE)]
     answers = trials.answers([settings for settings, _ in models], trials.folds, "Cloning")
@@ -68,8 +68,8 @@ def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
 def scores(entries: Sequence[Entry], floor: float) -> list[float]:
     """Their leads over the first that clones, which scores ``floor``. They are in the order of their promise.
 
-    The first to reach ``floor`` is the favourite. The judge's noise is larger than most differences between good
-    candidates, so a later one's lead is reckoned through the favourite's, and is higher only if it is clearly better.
+    The first to reach ``floor`` is the incumbent. The estimator's noise is larger than most differences between good
+    candidates, so a later one's lead is reckoned through the incumbent's, and is higher only if it is clearly better.
     """
     found, fallback = list[float](), next((entry for entry in entries if entry.clones), None)
     incumbent: Entry | None = None
@@ -88,7 +88,7 @@ def scores(entries: Sequence[Entry], floor: float) -> list[float]:
 
 
 def lead(value: Uncertain, other: Uncertain, doubt: float) -> float:
-    """The gain over ``other`` when each loses all its room for bias, less ``doubt`` standard errors."""
+    """The gain over ``other`` when each loses all its bias bound, less ``doubt`` standard errors."""
     paired = Uncertain(value.terms - other.terms, abs(value.variance - other.variance))
     return paired.mean - value.below + other.below - min(doubt * paired.error, 1e30)
 
@@ -104,7 +104,7 @@ def selection_bias(judged: Sequence[Entry], rng: np.random.Generator, draws: int
 
 @threads(1)
 def valued(estimator: Estimator, policies: Sequence[Indices]) -> list[Uncertain | None]:
-    """Of those that take the ``[M]`` actions. The simulator is dear, so it is heard only if bias outweighs noise."""
+    """Of those that take the ``[M]`` actions. The simulator is costly, so it is used only if bias outweighs noise."""
     solved = (estimator.weigh(sure(estimator, chosen)) for chosen in policies)
     values = [None if weights is None else weights.value(estimator.rewards) for weights in solved]
     if estimator.simulable and any(value and value.below > value.error for value in values):

@@ -1,56 +1,42 @@
-"""The whole search, from a run that is only planned to one whose options are all decided."""
+"""The whole search, from a run that is only planned to one whose options are decided, with a record of why."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
-from offrl.errors import ConfigError, Interrupted, RunError
-from offrl.runs.folder import claim, write_record
-from offrl.runs.resuming import how_to_resume
-from offrl.runs.run import SEARCH, Run
-from offrl.runtime.processes import ProcessGroup
-from offrl.runtime.signals import deferred_stops
+from offrl.errors import Interrupted, RunError
+from offrl.ope.estimator import Estimator
+from offrl.runs.folder import SEARCH, claim
+from offrl.runs.run import Run
+from offrl.runtime.processes import deferred_stops
 from offrl.training.architecture import reshaped
-from offrl.training.budget import check_column, priced
+from offrl.training.budget import needs_price, priced
 from offrl.training.search.candidates import Settings, applied, ways_to_learn
-from offrl.training.search.choice import choose
-from offrl.training.search.screen import screen
-from offrl.training.search.summary import summary
-from offrl.training.search.trials import Trials
-
-FEWEST_EPISODES = 8  # Two for each fold.
+from offrl.training.search.choice import Choice, choose
+from offrl.training.search.screen import Screened, screen
+from offrl.training.search.trials import FEWEST_TRIED, Trials
+from offrl.training.trainer import Trainer
 
 
-def searched(run: Run, data: Dataset, processes: ProcessGroup, *, named: bool, begun: bool, quiet: bool) -> Run:
-    """``run`` as it is, if nothing is left to search for. Otherwise its folder holds its record afterwards.
-
-    Args:
-        named: Whether ``run.path`` is its folder. If not, it gets a new one under ``runs/``.
-    """
-    if run.plan.limit:
-        check_column(Limit.of(run.plan.limit), data)
-    tunes = run.plan.tune and not run.tuning
-    prices = bool(run.plan.limit) and "price" not in run.config.given and not run.budget
+def searched(trainer: Trainer, run: Run) -> Run:
+    """``run`` as it is, if nothing is left to search for. Otherwise its folder holds the new record afterwards."""
+    tunes, prices = run.plan.tune and not run.tuning, needs_price(run)
     if not (tunes or prices):
         return run
-    few = len(data.store.first_rows) - len(run.data.held_out) < FEWEST_EPISODES
-    if prices and few:
-        raise ConfigError(f"Finding a price for --limit needs {FEWEST_EPISODES} episodes or more. Give --price.")
-    with claim(run.path if named else None, resume=begun) as path:
-        run = replace(run, path=path)
-        write_record(run)
+    few = trainer.data.store.num_episodes - len(run.data.held_out) < FEWEST_TRIED
+    with claim(run.path):
+        run.save()
         try:
             with deferred_stops() as request:
-                trials = None if few else Trials(run, data, processes, request, quiet=quiet)
-                run = _search(trials, tunes, prices) if trials else _unsearched(run, data)
-            write_record(run)
-            shutil.rmtree(path / SEARCH, ignore_errors=True)
+                run = _unsearched(run, trainer.data) if few else _search(Trials(trainer, run, request), tunes, prices)
+            run.save()
+            shutil.rmtree(run.path / SEARCH, ignore_errors=True)
             if request.signal:
                 raise Interrupted("", request.signal)
         except Interrupted as stop:
-            raise Interrupted(f"Stopped and saved while tuning. To go on: {how_to_resume(run)}", stop.signal) from None
+            raise Interrupted(f"Stopped and saved while tuning. To go on: {run.how_to_resume()}", stop.signal) from None
     return run
 
 
@@ -74,10 +60,65 @@ def _search(trials: Trials, tunes: bool, prices: bool) -> Run:
 
 def _unsearched(run: Run, data: Dataset) -> Run:
     settings = ways_to_learn(run, data)[0]
-    reason = f"With fewer than {FEWEST_EPISODES} episodes nothing can be compared, so it took the usual settings."
+    reason = f"With fewer than {FEWEST_TRIED} episodes nothing can be compared, so it took the usual settings."
     return _decided(run, data, settings, tuning={"chosen": settings, "reason": reason, "candidates": []})
 
 
 def _decided(run: Run, data: Dataset, settings: Settings, **records: Any) -> Run:
     plan = replace(applied(run.plan, settings, run.config.given), tune=run.plan.tune)
     return replace(run, plan=plan, architecture=reshaped(run.architecture, plan, data), **records)
+
+
+def summary(
+    estimator: Estimator, screened: Sequence[Screened], choice: Choice | None, chosen: Settings
+) -> dict[str, Any]:
+    return {
+        "chosen": chosen,
+        "reason": _reason(choice, len(screened)),
+        "candidates": _candidates(estimator, choice) if choice else [],
+        "screened": [{"name": _name(x.settings, False), **x._asdict()} for x in screened],
+        "selection_bias": choice.selection_bias if choice else 0.0,
+    }
+
+
+def _candidates(estimator: Estimator, choice: Choice) -> list[dict[str, Any]]:
+    baseline = estimator.baseline(estimator.rewards).mean
+    return [
+        {"name": _name(x.settings, x.clones), "settings": x.settings, "score": x.score}
+        | {"gain": x.value.mean - baseline, "chosen": x is choice.chosen}
+        for x in choice.judged
+    ]
+
+
+def _name(settings: Settings, clones: bool) -> str:
+    if clones:
+        return f"cloning with behavior weight {settings['behavior_weight']:g}"
+    facts = [
+        f"{name.replace('_', ' ')} {settings[name]:g}" for name in ("lasso", "behavior_weight") if name in settings
+    ]
+    sizes = "x".join(map(str, settings.get("hidden", ())))
+    kind = "lookup table" if settings.get("algo") == "table" else f"{sizes} network".strip()
+    return f"a {kind}" + f" with {' and '.join(facts)}" * bool(facts)
+
+
+def _reason(choice: Choice | None, tried: int) -> str:
+    fitted = (
+        f"Of {tried} ways to learn, none was clearly better at foreseeing what the actions do in held-out episodes."
+    )
+    if choice is None:
+        return f"The log cannot value the candidates, so the choice is by their fit. {fitted}"
+    chosen, clones = choice.chosen, [x for x in choice.judged if x.clones]
+    named = f"Chose {_name(chosen.settings, chosen.clones)}"
+    if not clones:
+        judged = f"On held-out episodes, it scored the higher of {len(choice.judged)} finalists."
+        return f"{named}. {fitted if len(choice.judged) == 1 else judged}"
+    if chosen.clones:
+        return (
+            f"{named}, which keeps to the log's likeliest action unless a common one is clearly better: on held-out "
+            "episodes, no bolder candidate scored as high."
+        )
+    gain = chosen.value.mean - clones[0].value.mean
+    return (
+        f"{named}, from {tried} ways to learn and {len(choice.judged)} judged policies. On held-out episodes it "
+        f"gained {gain:.3g} over cloning the log, and scored {chosen.score:.3g} once noise and bias were counted."
+    )

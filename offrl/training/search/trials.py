@@ -12,87 +12,80 @@ import torch
 
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
+from offrl.data.splits import into_folds, others
 from offrl.data.store import Indices, Matrix
 from offrl.errors import DatasetError, Interrupted
 from offrl.ope.estimator import Estimator
-from offrl.runs.folds import fold_of
-from offrl.runs.run import RECORD, SEARCH, Run
+from offrl.policy.rule import plan_rule
+from offrl.runs.folder import SEARCH
+from offrl.runs.run import Run
 from offrl.runtime.hardware import threads
-from offrl.runtime.processes import ProcessGroup
-from offrl.runtime.signals import StopRequest
-from offrl.training.architecture import plan_rule, reshaped
-from offrl.training.defaults import FOLDS, is_dear
-from offrl.training.member import Member
+from offrl.runtime.processes import StopRequest
+from offrl.training.architecture import reshaped
+from offrl.training.defaults import FOLDS, folds_are_costly
+from offrl.training.fit import Fit
 from offrl.training.search.candidates import Settings, applied, behavior_weights
-from offrl.training.trainer import Loop
+from offrl.training.trainer import Trainer
 
-JUDGED = (100_000, 2**28)  # The most steps, and the most observed numbers in them.
+ESTIMATED = (100_000, 2**28)  # The most steps, and the most observed numbers in them.
+FEWEST_TRIED = 8  # Episodes: two for each fold.
 
 
 class TrialAnswers(NamedTuple):
-    """At some of the judge's points."""
+    """At some of the estimator's rows."""
 
     values: Matrix  # [M, A]
     chosen: dict[float | None, Indices]  # [M], by the behaviour weight that it acts with. None is its own.
-
-
-class Trial(Member):
-    def _remember(self) -> None:
-        """Nobody looks for its episodes."""
 
 
 class Trials:
     """Each model is a run inside the tuned run's folder, so a search that is begun again finds its work there.
 
     Attributes:
-        folds: The folds that are tried. Where models are dear, that is only the first.
-        judge: Of the episodes in those. It has seen no candidate, and none of the run's own held-out episodes.
-        fold_at: ``[M]`` the fold of each of its points.
+        folds: The folds that are tried. Where models are costly, that is only the first.
+        estimator: Of the episodes in those. It has seen no candidate, and none of the run's own held-out episodes.
+        fold_at: ``[M]`` the fold of each of its rows.
     """
 
-    def __init__(self, run: Run, data: Dataset, processes: ProcessGroup, request: StopRequest, *, quiet: bool) -> None:
-        self.run, self.data, self._loop, self._request = run, data, Loop(data, processes, quiet=quiet), request
-        own = np.setdiff1d(np.arange(len(data.store.first_rows)), run.data.held_out)
+    def __init__(self, trainer: Trainer, run: Run, request: StopRequest) -> None:
+        self.run, self.data, self._trainer, self._request = run, (data := trainer.data), trainer, request
+        own = others(data.store.num_episodes, run.data.held_out)
         # Not the split that the verdict will use, whose folds' luck would otherwise be chosen too.
-        self._folds, seed = np.full(len(data.store.first_rows), -1), run.plan.split_seed + 1
-        self._folds[own] = fold_of(len(own), FOLDS, seed)
-        self.folds = range(1 if is_dear(data, run.plan.channels) else FOLDS)
+        self._folds, seed = np.full(data.store.num_episodes, -1), run.plan.split_seed + 1
+        self._folds[own] = into_folds(len(own), FOLDS, seed)
+        self.folds = range(1 if folds_are_costly(data, run.plan.channels) else FOLDS)
         self.estimator = estimator_for(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
         log, order = self.estimator.log, data.store.first_rows.argsort()
         judged = order[np.searchsorted(data.store.first_rows, log.store.first_rows, sorter=order)]
-        self._folds[judged] = fold_of(len(judged), len(self.folds), seed)  # The judge may have sampled few.
+        self._folds[judged] = into_folds(len(judged), len(self.folds), seed)  # The estimator may have sampled few.
         self.fold_at = self._folds[judged][log.episodes]
         self._answers: dict[tuple[str, int], TrialAnswers | None] = {}
 
     def answers(self, tried: Sequence[Settings], folds: Sequence[int], title: str) -> list[TrialAnswers | None]:
-        """For each of the settings, at the points in those folds, in order. None if a model diverged."""
+        """For each of the settings, at the rows in those folds, in order. None if a model diverged."""
         keys = [[(repr(settings), fold) for fold in folds] for settings in tried]
         wanted = {key: x for x, row in zip(tried, keys, strict=True) for key in row if key not in self._answers}
-        members = {key: self._member(settings, key[1]) for key, settings in wanted.items()}
-        if not self._request.signal:
-            self._loop.advance(list(members.values()), title=title)
-        if signal := self._loop.signal or self._request.signal:
+        runs = [] if self._request.signal else [self._run(settings, key[1]) for key, settings in wanted.items()]
+        fits = self._trainer.fit(runs, title=title)
+        if signal := self._trainer.signal or self._request.signal:
             raise Interrupted("", signal)
-        for key, member in members.items():
-            self._answers[key] = (
-                None if member.failure else self._ask(member, key[1], behavior_weights(self.run, wanted[key]))
-            )
-            member.release()
+        for (key, settings), fit in zip(wanted.items(), fits, strict=True):
+            self._answers[key] = None if fit.failure else self._ask(fit, key[1], behavior_weights(self.run, settings))
         order = np.concatenate([np.flatnonzero(self.fold_at == fold) for fold in folds]).argsort()
         return [_joined([self._answers[key] for key in row], order) for row in keys]
 
-    def _member(self, settings: Settings, fold: int) -> Member:
+    def _run(self, settings: Settings, fold: int) -> Run:
         """It learns no quantiles, unless it acts on them, and is no ensemble, unless one was asked for."""
         run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
         if "ensemble" not in run.config.given:
             plan = replace(plan, ensemble=1)
-        if plan.algo == "table":
+        if PRESETS[plan.algo].solved:
             plan = replace(plan, quantiles=1)
         elif plan.risk == "mean":
             plan = replace(applied(plan, {"algo": "dqn", **PRESETS["dqn"].defaults}, {}), mean_head=False)
         plan = replace(plan, folds=0, eval_every=0, checkpoint_every=0, tensorboard=False, compile=False, tune=False)
         name = zlib.crc32(repr(replace(plan, device="", threads=0)).encode())
-        trial = replace(
+        return replace(
             run,
             path=run.path / SEARCH / f"{name:08x}-{fold + 1}",
             plan=plan,
@@ -100,12 +93,11 @@ class Trials:
             data=replace(run.data, held_out=np.flatnonzero(np.isin(self._folds, (-1, fold))).tolist(), folds=[]),
             origin="",
         )
-        return Trial(trial, trial.path, begun=(trial.path / RECORD).exists(), encoder=None, scorer=None)
 
     @torch.no_grad()
     @threads(1)
-    def _ask(self, member: Member, fold: int, weights: Sequence[float]) -> TrialAnswers:
-        policy, plan, log = member.policy(), member.run.plan, self.estimator.log
+    def _ask(self, fit: Fit, fold: int, weights: Sequence[float]) -> TrialAnswers:
+        policy, plan, log = fit.policy(), fit.run.plan, self.estimator.log
         readout = policy.readout
         rules = {None: readout.rule} | {x: plan_rule(replace(plan, behavior_weight=x)) for x in weights}
         values, chosen = [], []
@@ -117,8 +109,8 @@ class Trials:
 
 
 def estimator_for(run: Run, data: Dataset) -> Estimator:
-    """Logged chances that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
-    judge_of = partial(Estimator, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=JUDGED)
+    """Logged propensities that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
+    judge_of = partial(Estimator, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=ESTIMATED)
     try:
         estimator = judge_of(data)
     except DatasetError:

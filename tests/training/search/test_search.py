@@ -1,6 +1,7 @@
 """The search from end to end, with models that make few updates."""
 
 import json
+import re
 import signal
 from dataclasses import replace
 
@@ -12,13 +13,17 @@ import torch
 from click.testing import CliRunner
 
 import offrl
+from offrl.config.config import Config, shown
+from offrl.config.options import OPTIONS, SEARCHED
 from offrl.intervals import Uncertain
-from offrl.runtime.processes import ProcessGroup
-from offrl.runtime.signals import StopRequest
-from offrl.training import budget
+from offrl.runs.folder import read_checkpoint
+from offrl.runtime.processes import ProcessGroup, StopRequest
+from offrl.training import budget, defaults
+from offrl.training.defaults import resolve
 from offrl.training.search import candidates, choice, rounds, screen, trials
-from offrl.training.trainer import Loop
+from offrl.training.trainer import Trainer
 from offrl_cli.main import main
+from offrl_cli.train import command as train_command
 from tests.logs import bandit, random_log
 
 ROLES = {"action": "offer", "reward": "revenue", "observation": "kind"}
@@ -26,7 +31,7 @@ ROLES = {"action": "offer", "reward": "revenue", "observation": "kind"}
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(candidates, "STEPS", (40, 40))
+    monkeypatch.setattr(defaults, "TUNED_STEPS", (40, 40))
     monkeypatch.setattr(candidates, "LASSOS", candidates.LASSOS[:2])
 
 
@@ -58,7 +63,8 @@ def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_
     text = CliRunner().invoke(main, [*flags, "--resume", "--tune"]).stdout
     again = text.partition("next time, add: ")[2].splitlines()[0].split()
     assert tuning["reason"] in text and not CliRunner().invoke(main, [*flags, *again, f"--out={tmp_path}/b"]).exit_code
-    assert len({(tmp_path / run / "checkpoint.safetensors").stat().st_size for run in "ab"}) == 1
+    tuned, repeated = (read_checkpoint(tmp_path / run / "checkpoint.safetensors")[0] for run in "ab")
+    torch.testing.assert_close(repeated, tuned, rtol=0, atol=0)
 
 
 def test_the_search_takes_a_rare_prize_that_is_worth_more(tmp_path):
@@ -70,18 +76,18 @@ def test_the_search_takes_a_rare_prize_that_is_worth_more(tmp_path):
 
 
 def test_a_stopped_search_goes_on_to_the_same_weights_and_never_makes_an_environment(tmp_path, monkeypatch):
-    logged, update, calls = random_log(shape=(), dtype="int64", rows=600), Loop._update, iter(range(100))
+    logged, update, calls = random_log(shape=(), dtype="int64", rows=600), Trainer._update, iter(range(100))
     data, options = offrl.Dataset(**{**vars(logged), "env_id": "CartPole-v1"}), {"lr": 0.02, "threads": 1, "folds": 0}
     monkeypatch.setattr(gymnasium, "make", None)
     whole = offrl.train(data, tmp_path / "whole", **options)
 
-    def stopping(loop, crew, due, request):
+    def stopping(trainer, apply, due, request, **how):
         if next(calls) == 1:
             request.signal = signal.SIGINT
-            return update(loop, crew, 1, type(request)())
-        return update(loop, crew, due, request)
+            return update(trainer, apply, 1, type(request)(), **how)
+        return update(trainer, apply, due, request, **how)
 
-    monkeypatch.setattr(Loop, "_update", stopping)
+    monkeypatch.setattr(Trainer, "_update", stopping)
     with pytest.raises(KeyboardInterrupt, match="while tuning"):
         offrl.train(data, tmp_path / "parts", **options)
     resumed = offrl.train(data, tmp_path / "parts", resume=True, threads=1)
@@ -115,11 +121,11 @@ def test_images_hop_over_a_twentieth_of_the_usual_horizon(tmp_path, lengths, opt
 
 
 def test_an_image_network_is_its_own_fallback_and_an_ensemble_only_when_it_is_served(tmp_path, monkeypatch):
-    monkeypatch.setattr(candidates, "STEPS", (2, 2))
-    sizes, begin = [], trials.Trial.begin
-    monkeypatch.setattr(trials.Trial, "begin", lambda x, **how: (sizes.append(x.run.plan.ensemble), begin(x, **how)))
+    monkeypatch.setattr(defaults, "TUNED_STEPS", (2, 2))
+    sizes, fit = [], Trainer.fit
+    monkeypatch.setattr(Trainer, "fit", lambda x, runs, **how: (sizes.extend(runs), fit(x, runs, **how))[1])
     run = offrl.train(random_log(shape=(5, 5, 1), dtype="bool"), tmp_path, threads=1).run
-    assert set(sizes) == {1} and run.plan.ensemble == 3 and run.plan.emphasis
+    assert {trial.plan.ensemble for trial in sizes[:-1]} == {1} and run.plan.ensemble == 3 and run.plan.emphasis
     assert run.tuning["candidates"][0]["name"] == "cloning with behavior weight 0.3"
 
 
@@ -133,7 +139,7 @@ def test_a_table_has_a_head_start_and_values_that_explain_nothing_are_doubted(
     monkeypatch.setattr(screen, "explained", lambda *_: [Uncertain(np.full(9, share)) for share in shares])
     data = random_log(shape=(), dtype="int64", rows=600)
     run = planned(data, tmp_path, behavior_weight=0.1)
-    tried = trials.Trials(run, data, ProcessGroup(torch.device("cpu")), StopRequest(), quiet=True)
+    tried = trials.Trials(Trainer(data, ProcessGroup(torch.device("cpu")), None, None, quiet=True), run, StopRequest())
     tried.folds, tried.fold_at[:] = range(1), 0  # One round, so the shares keep their order.
     _, finalists = screen.screen(tried, [{"steps": 1}, candidates.TABLE])
     assert "".join("t" if x.settings == candidates.TABLE else "n" for x in finalists) == order
@@ -166,10 +172,10 @@ def test_a_mistaken_limit_names_the_nearest_column_and_leaves_nothing(tmp_path):
 
 
 def test_every_fold_has_episodes_although_the_judge_samples_few(tmp_path, monkeypatch):
-    monkeypatch.setattr(trials, "JUDGED", (120, 2**28))
+    monkeypatch.setattr(trials, "ESTIMATED", (120, 2**28))
     data = random_log(shape=(), dtype="int64", rows=600)
     run, world = offrl.train(data, tmp_path, steps=1, folds=0, holdout=0).run, ProcessGroup(torch.device("cpu"))
-    found = trials.Trials(run, data, world, StopRequest(), quiet=True)
+    found = trials.Trials(Trainer(data, world, None, None, quiet=True), run, StopRequest())
     assert np.ptp(np.bincount(found.fold_at[found.estimator.log.starts], minlength=4)) <= 1
 
 
@@ -189,3 +195,18 @@ def test_a_table_that_was_only_chosen_does_not_bind_the_next_run(tmp_path, monke
     monkeypatch.setattr(rounds, "ways_to_learn", lambda *_: [candidates.TABLE])
     assert train(offers(), tmp_path / "a").run.plan.algo == "table"
     assert train(offers(), tmp_path / "b", from_run=tmp_path / "a", steps=2).run.plan.algo == "qr-dqn"
+
+
+def test_help_gives_the_defaults_that_runs_use_with_tuning_and_without(tmp_path):
+    data, helps = random_log(rows=600), {x.name: x.help for x in train_command.params}
+    alone = ProcessGroup(torch.device("cpu"))
+    tuned, plain = offrl.train(data, tmp_path / "a").run, resolve(Config.of({"tune": False}), data, alone)
+    said = {name: re.search(r"\[default: (.*)\]", helps[name]) for name in OPTIONS}
+
+    assert {name for x in tuned.tuning["screened"] for name in x["settings"]} <= {*SEARCHED}
+    assert said["lr"][1] == f"tuned, from {tuned.plan.lr}; {plain.lr} without tuning"
+    for name in (name for name in OPTIONS if said[name]):
+        if name not in SEARCHED:
+            assert said[name][1] == shown(getattr(tuned.plan, name)) == shown(getattr(plain, name))
+        elif "without" in said[name][1]:
+            assert said[name][1].endswith(f"; {shown(getattr(plain, name))} without tuning")

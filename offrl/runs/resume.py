@@ -1,16 +1,14 @@
 """What may and may not change when a run is continued."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from offrl.config.config import Config, flag
+from offrl.config.config import Config, flag, shown
 from offrl.config.options import OPERATIONAL
 from offrl.data.dataset import Dataset
 from offrl.errors import DatasetError, RunError
-from offrl.runs.data_record import reading_of
-from offrl.runs.run import Run
+from offrl.runs.run import Run, reading_of
 
 
 def resumed(run: Run, options: Mapping[str, Any]) -> Run:
@@ -19,7 +17,7 @@ def resumed(run: Run, options: Mapping[str, Any]) -> Run:
     # The command that began the run must also continue it, even if what it asked for failed.
     again = {name: config[name] for name in options if not (name == "compile" and run.compile_failed)}
     changes = [
-        f"{flag(name)} was {_show(getattr(old, name))} and is now {_show(value)}"
+        f"{flag(name)} was {shown(getattr(old, name)) or 'not set'} and is now {shown(value) or 'not set'}"
         for name, value in again.items()
         if name not in (*OPERATIONAL, "steps") and value != getattr(old, name)
     ]
@@ -56,13 +54,3 @@ def continued(run: Run, data: Dataset) -> tuple[Run, Dataset]:
         )
     record = replace(old, sources=list(data.sources), options=reading_of(data)) if data.sources else old
     return replace(run, data=record), data if old.evenly_cut else replace(data, censoring=None)
-
-
-def how_to_resume(run: Run) -> str:
-    if run.score_flags is None or not run.data.sources or run.plan.encoder == "custom":
-        return f"call offrl.train again with out={str(run.path)!r} and resume=True"
-    return shlex.join(["offrl", "train", "--resume", "--out", str(run.path), *run.score_flags])
-
-
-def _show(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value) or "not set"

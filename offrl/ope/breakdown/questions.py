@@ -1,4 +1,4 @@
-"""From a judge and its estimate to the outcomes and segments that were asked for."""
+"""From an estimator and its estimate to the outcomes and segments that were asked for."""
 
 import logging
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class Questions:
         return replace(self, outcomes=tuple(dict.fromkeys((*self.outcomes, expression))), limit=plan.limit)
 
     def check(self, data: Dataset) -> None:
-        """Find any mistake before the judge is waited for."""
+        """Find any mistake before the estimator is waited for."""
         nothing = data.select([]).store
         for expression in self.outcomes:
             data.amounts(expression, nothing)
@@ -70,7 +70,7 @@ class Questions:
 
 @threads(1)
 def break_down(estimator: Estimator, candidate: Candidate, estimate: Estimate, questions: Questions) -> Breakdown:
-    """``estimate`` is what ``assess`` made of this judge and candidate."""
+    """``estimate`` is what ``assess`` made of this estimator and candidate."""
     if not questions:
         return Breakdown()
     estimator = estimator.with_horizon if estimate.horizon and not estimator.log.timed else estimator

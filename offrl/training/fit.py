@@ -1,30 +1,32 @@
-"""One run of a population while it trains: its folder, metrics, scores and checkpoints."""
+"""One run while it trains: its learner, metrics, scores and checkpoints."""
 
+import copy
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from offrl.data.dataset import Dataset
-from offrl.errors import RunError
+from offrl.errors import ConfigError, RunError
+from offrl.models.model import LookupTable, Model, Network, build_model
+from offrl.models.transfer import carry
 from offrl.policy.policy import Policy
-from offrl.runs.checkpoint import read_checkpoint, write_checkpoint
-from offrl.runs.folder import MetricsFile, claim, write_record
-from offrl.runs.folds import planned_fold
-from offrl.runs.lineage import remembered, starting_network
-from offrl.runs.run import BEST, FINGERPRINTS, LAST, RECORD, Run
+from offrl.runs.folder import BEST, LAST, MetricsFile, claim, read_checkpoint, write_checkpoint
+from offrl.runs.run import Run
 from offrl.runtime.processes import ProcessGroup
-from offrl.training.learner import AnyLearner, Learner
+from offrl.training.learner import Learner
 from offrl.training.lookup import TableLearner
 
 LOG_EVERY = 200  # Updates. The host waits for the device only then.
 SAVE_SECONDS = 60
+
+Score = Callable[[Policy], float]
 
 
 @dataclass(frozen=True)
@@ -32,89 +34,83 @@ class Scorer:
     """How ``eval_every`` rates a policy."""
 
     # Given the run, its whole log and an untrained policy to check, makes the function that scores.
-    make: Callable[[Run, Dataset, Policy], Callable[[Policy], float]]
+    make: Callable[[Run, Dataset, Policy], Score]
     flags: list[str] | None = None  # Those of `offrl train` that chose it; None for a Python function.
     on_log: Callable[[Dataset], bool] = lambda _: False  # Whether each run is scored on its own held-out episodes.
 
 
-class Member:
-    """It learns from every episode of the log but ``run.data.held_out``.
+def initial_model(run: Run, encoder: nn.Module | None) -> Model:
+    """Drawn from the run's seed, with which it seeds torch, and then given the weights of any origin."""
+    start = (
+        Run.open(run.origin).policy(encoder=encoder).readout.network if run.origin and not run.saved_steps() else None
+    )
+    torch.manual_seed(run.plan.seed)
+    try:
+        model = build_model(run.architecture, copy.deepcopy(encoder))
+    except (RuntimeError, TypeError, ValueError) as error:
+        if encoder is None:
+            raise
+        shapes = ", ".join(str(list(field.shape)) for field in run.architecture.fields)
+        raise ConfigError(f"The encoder fails on a batch of observations of shape {shapes}: {error}") from error
+    if isinstance(start, Network) and isinstance(model, Network):
+        carry(start, model)
+    return model
 
-    Args:
-        out: The run's folder, or None for a new one under ``runs/``.
-        begun: Whether the folder already holds this run.
+
+class Fit:
+    """It learns from every episode of the log but ``run.data.held_out``, up to update ``end``.
 
     Attributes:
-        learner: There from ``opened`` until ``release``.
+        learner: There from ``opened`` until it is released.
         done: Updates so far, those before a resume included.
         updates: Those made by this process.
         failure: Why it stopped, if it diverged.
-        folds: The members that train beside it, each without one fold of the episodes.
+        folds: Those that train beside it, each without one fold of the episodes.
     """
 
-    def __init__(
-        self, run: Run, out: Path | None, *, begun: bool, encoder: nn.Module | None, scorer: Scorer | None
-    ) -> None:
-        self.run, self.encoder, self._out, self._begun, self._scorer = run, encoder, out, begun, scorer
-        self.done = self._saved = run.saved_steps() if begun else 0
-        self.updates, self.failure = 0, ""
-        self.folds: list[Member] = []
-        self._learner: AnyLearner | None = None
-        self._score: Callable[[Policy], float] | None = None
+    def __init__(self, run: Run, until: int | None, encoder: nn.Module | None, folds: Sequence["Fit"] = ()) -> None:
+        self.run, self.encoder, self.folds = run, encoder, folds
+        self.end, self.updates, self.failure = min(run.plan.steps, until or run.plan.steps), 0, ""
+        self.done = self._saved = run.saved_steps()
+        self.learner: Any = None
+        self.score: Score | None = None
         self._metrics: MetricsFile | None = None  # Only in the process that writes.
         # The last row's step, the seconds of training until now, and the best score.
         self._logged, self._seconds, self._best = 0, 0.0, -math.inf
 
     @property
-    def learner(self) -> AnyLearner:
-        if self._learner is None:
-            raise RuntimeError("the member is not open")
-        return self._learner
+    def goes_on(self) -> bool:
+        return not self.failure and self.done < self.end
 
     @contextmanager
     def opened(self, data: Dataset, processes: ProcessGroup) -> Iterator[None]:
-        """Build the learner, and only then take the folder, so that a mistake leaves nothing behind."""
-        run, fresh = self.run, self._learner is None
-        if fresh:
-            held_out = data.episode_numbers[run.data.held_out]
-            episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, held_out))
-            learning = run.plan, run.architecture, data.learnable.store, episodes
-            if run.plan.algo == "table":  # It is solved afresh, and on the CPU.
-                self._learner = TableLearner(*learning)
-            else:
-                start = None if self.done else starting_network(run, self.encoder)
-                self._learner = Learner(*learning, processes.device, self.encoder, start)
-        if self._scorer and run.plan.eval_every and processes.leads and not self._score:
-            self._score = self._scorer.make(run, data, self.policy())
+        """With its learner at the last checkpoint, and its folder locked."""
+        run, model, store = self.run, initial_model(self.run, self.encoder), data.learnable.store
+        episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, data.episode_numbers[run.data.held_out]))
+        if isinstance(model, Network):
+            self.learner = Learner(run.plan, model, store, episodes, processes.device)
+        elif isinstance(model, LookupTable):
+            self.learner = TableLearner(run.plan, model, store, episodes)
         with ExitStack() as stack:
             if processes.leads:
-                self._out = stack.enter_context(claim(self._out, resume=self._begun))
-                self.run = replace(run, path=self._out)
-            if fresh:
-                self._restore(processes)
+                stack.enter_context(claim(run.path))
+                run.save()
+                metrics = MetricsFile(run.path, run.metrics(), self.done, tensorboard=run.plan.tensorboard)
+                self._metrics = stack.enter_context(closing(metrics))
+            self._restore(processes)
             self._saved_at = time.monotonic()
-            self._stack, self._metrics, self._data = stack, None, data
             yield
 
-    def begin(self, *, compiled: bool, leads: bool) -> None:
-        """Write the record, now that it is known how the step runs."""
-        run = self.run
-        failed = run.compile_failed or (run.plan.compile and not compiled)
-        self.run = replace(run, plan=replace(run.plan, compile=compiled), compile_failed=failed)
-        self.learner.plan = self.run.plan
-        if leads and not self._metrics:
-            write_record(self.run)
-            self._remember()
-            self._metrics, self._begun = self._stack.enter_context(closing(MetricsFile(self.run, self.done))), True
-
-    def release(self) -> None:
-        """Free the learner's memory. It is read from the checkpoint if it is needed again."""
-        self._learner = None
-        for fold in self.folds:
-            fold.release()
+    def note_compiling(self, compiled: bool) -> None:
+        """A step that could not be compiled is not tried again, here or after a resume."""
+        if self.run.plan.compile and not compiled:
+            self.run = replace(self.run, plan=replace(self.run.plan, compile=False), compile_failed=True)
+            self.learner.plan = self.run.plan
+            if self._metrics:
+                self.run.save()
 
     def policy(self) -> Policy:
-        return self.run.serve(self._learner.snapshot()) if self._learner else self.run.policy(encoder=self.encoder)
+        return self.run.serve(self.learner.snapshot()) if self.learner else self.run.policy(encoder=self.encoder)
 
     def next_pause(self) -> int:
         plan = self.run.plan
@@ -156,19 +152,15 @@ class Member:
         write_checkpoint(self.run.path / LAST, tensors, facts)
         self._saved, self._saved_at = self.done, time.monotonic()
 
-    def _remember(self) -> None:
-        if not (self.run.path / FINGERPRINTS).exists():
-            remembered(self.run, self._data).write(self.run.path)
-
     def _due(self, period: int) -> bool:
         return period > 0 and (self.done % period == 0 or self.done == self.run.plan.steps)
 
     def _scored(self) -> dict[str, float]:
-        if self._score is None or not self._due(self.run.plan.eval_every):
+        if self.score is None or not self._due(self.run.plan.eval_every):
             return {}
         network = self.learner.snapshot()
         with torch.random.fork_rng([]):
-            score = float(self._score(self.run.serve(network)))
+            score = float(self.score(self.run.serve(network)))
         if not math.isfinite(score):
             raise RunError(f"The score at update {self.done:,} is {score}; it must be a finite number.")
         if score >= self._best:  # A tie goes to the weights that were trained for longer.
@@ -192,20 +184,3 @@ class Member:
             self._best = read_checkpoint(path / BEST, "online.")[1]["score"]
         processes.follow(*state.values())
         self._logged, self.done = processes.highest(self._logged), int(state["count"])
-
-
-class Fold(Member):
-    """Its folder lies in its parent's, which has a name only once the parent is open."""
-
-    def __init__(self, parent: Member, number: int, episodes: int) -> None:
-        self._parent, self._number, run = parent, number, planned_fold(parent.run, number, episodes)
-        super().__init__(run, None, begun=parent._begun and (run.path / RECORD).exists(), encoder=None, scorer=None)
-
-    def opened(self, data: Dataset, processes: ProcessGroup) -> AbstractContextManager[None]:  # type: ignore[override]
-        if not self._parent._begun:  # A folder that holds a fold and no record could not be resumed.
-            write_record(self._parent.run)
-        self._out = planned_fold(self._parent.run, self._number, len(data.store.first_rows)).path
-        return super().opened(data, processes)
-
-    def _remember(self) -> None:
-        """The parent does."""

@@ -1,0 +1,154 @@
+"""A model: an encoder under heads for returns and for the logged actions. It is a network, or a lookup table."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offrl.data.schema import Leaf, Schema, frozen
+from offrl.data.store import Store
+from offrl.models.encoder import Encoder
+from offrl.models.features import SAMPLED_VALUES
+from offrl.models.heads import HEADS, Head, HeadSize, MeanHead
+from offrl.models.layers import Linear, Scaler
+from offrl.models.lookup import Rows, StateIndex, TableHead
+
+_CHUNK_VALUES = 2**21
+UNLIMITED = 1e30  # JSON has no infinity.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """All that is needed to build a network again. It is made of JSON values."""
+
+    schema: Schema
+    hidden: tuple[int, ...]  # For a table, its number of rows.
+    head: str | None  # A key of HEADS, or "table".
+    outputs: int = 1  # Quantiles, atoms or mixture components.
+    cloning: bool = False
+    mean_head: bool = False  # Whether the mean is learnt apart from the distribution.
+    planning_head: bool = False  # Whether actions are chosen by other values than those that are forecast.
+    window: int = 1
+    members: int = 1
+    layer_norm: bool = False
+    dueling: bool = False
+    encoder: str = "stack"  # Or "gru", or "custom".
+    shared_embedding: bool = False  # Whether the members have one table of integer states, as in run format 1.
+    # A return in the rewards' own units is `center + scale * value`.
+    center: float = 0.0
+    scale: float = 1.0
+    support: tuple[float, float] = (-1.0, 1.0)  # In scaled units, as are the limits.
+    limits: tuple[float, float] = (-UNLIMITED, UNLIMITED)  # Of what the rewards can add up to.
+    forbid: tuple[str, ...] = ()  # Expressions that are true of an action that may not be taken.
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Architecture":
+        return cls(**frozen(values) | {"schema": Schema.from_json(values["schema"])})
+
+    @property
+    def fields(self) -> tuple[Leaf, ...]:
+        return self.schema.leaves
+
+    @property
+    def actions(self) -> int:
+        return self.schema.actions.count
+
+    def count_weights(self) -> int:
+        with torch.device("meta"):
+            return sum(parameter.numel() for parameter in build_model(self).parameters())
+
+    def training_bytes(self, batch_size: int) -> int:
+        """About the memory that one model trains in."""
+        inputs = self.window * sum(math.prod(field.shape) for field in self.fields)
+        row = inputs + self.members * (sum(self.hidden) + self.outputs + self.actions)
+        # Weights, target, two moments, the gradient twice, and the copy that is saved.
+        return 4 * (10 * self.count_weights() + 8 * batch_size * row)
+
+
+class Model(nn.Module):
+    """What a policy asks of either kind."""
+
+    architecture: Architecture
+    encoder: Encoder | StateIndex
+    head: Head | TableHead | None
+    mean: Head | None
+    planning: Head | TableHead | None
+    cloning: Linear | Rows | None
+
+    def means(self, features: Tensor) -> Tensor:
+        """``[E, B, A]`` expected returns."""
+        head = self.mean or self.head
+        assert head is not None
+        return head.means(features)
+
+    def preferences(self, features: Tensor) -> Tensor:
+        """``[E, B, A]``: the values that actions are chosen by."""
+        return self.planning.means(features) if self.planning else self.means(features)
+
+
+class Network(Model):
+    encoder: Encoder
+    head: Head | None
+    planning: Head | None
+
+    def __init__(self, architecture: Architecture, custom: nn.Module | None = None) -> None:
+        super().__init__()
+        self.architecture = plan = architecture
+        self.encoder = Encoder(
+            plan.fields,
+            hidden=plan.hidden,
+            window=plan.window,
+            members=plan.members,
+            layer_norm=plan.layer_norm,
+            recurrent=plan.encoder == "gru",
+            shared_embedding=plan.shared_embedding,
+            custom=custom,
+        )
+        size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support, plan.dueling)
+        self.head = HEADS[plan.head](size) if plan.head else None
+        self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
+        self.mean = MeanHead(size._replace(outputs=1)) if plan.mean_head else None
+        self.planning = MeanHead(size._replace(outputs=1)) if plan.planning_head else None
+
+
+class LookupTable(Model):
+    encoder: StateIndex
+    head: TableHead
+    planning: TableHead | None
+    cloning: Rows | None
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture, shape = architecture, (architecture.hidden[0], architecture.actions)
+        self.encoder = StateIndex(architecture.fields, shape[0])
+        self.head, self.mean = TableHead(*shape, architecture.outputs), None
+        self.planning = TableHead(*shape, 0) if architecture.planning_head else None
+        self.cloning = Rows(*shape) if architecture.cloning else None
+
+
+def build_model(architecture: Architecture, custom: nn.Module | None = None) -> Model:
+    return LookupTable(architecture) if architecture.head == "table" else Network(architecture, custom)
+
+
+def fit_scalers(encoder: Encoder | StateIndex, store: Store) -> None:
+    """Set each scaler to the mean and spread of the observations that were acted on."""
+    rows = store.rows
+    for scaler, field, leaf in zip(encoder.scalers, encoder.fields, store.observations.values(), strict=True):
+        if not isinstance(scaler, Scaler) or scaler.is_state:
+            continue
+        size = math.prod(field.shape)
+        sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_VALUES // size + 1)).astype(np.int64)]
+        axes = (0,) if field.grid_axis is None else (0, field.grid_axis + 1, field.grid_axis + 2)
+        # Sums are taken about the first row's level, where a large offset cannot swamp them.
+        origin = leaf[sample[:1]].astype(np.float64).mean(axes, keepdims=True)
+        first = second = np.zeros_like(origin)
+        for chunk in np.array_split(sample, min(len(sample) * size // _CHUNK_VALUES + 1, len(sample))):
+            values, share = leaf[chunk] - origin, len(chunk) / len(sample)
+            first = first + share * values.mean(axes, keepdims=True)
+            second = second + share * np.square(values).mean(axes, keepdims=True)
+        mean, spread = (origin + first)[0], np.sqrt(np.maximum(second - first**2, 0))[0]
+        scaler.mean.copy_(torch.as_tensor(mean))
+        scaler.gain.copy_(torch.as_tensor(1 / np.where(spread > 1e-30, spread, np.maximum(np.abs(mean), 1))))
