@@ -86,6 +86,11 @@ class Cells:
         return cls(name, codes, tuple(map(as_word, items)), declared)
 
     @classmethod
+    def of_word(cls, word: str) -> "Cells":
+        """One row with no name, as quoted text in an expression is."""
+        return cls("", np.zeros(1, np.int32), (word,))
+
+    @classmethod
     def of_lists(cls, name: str, rows: list[Any]) -> "Cells":
         """A vector for each row, if they are all alike. Otherwise they can only be quoted."""
         with suppress(ValueError, TypeError):

@@ -198,9 +198,13 @@ class Dataset(Contents):
             kept={name: column[rows] for name, column in self.kept.items()},
         )
 
-    def amounts(self, expression: str, store: Store | None = None) -> NDArray[np.float64]:
-        """``[N]`` a column or an expression at each transition, or at those of a ``store`` made from this dataset."""
-        return self.lookup.amounts(expression, store or self.store)
+    def amounts(self, expression: str, store: Store | None = None, *, strict: bool = False) -> NDArray[np.float64]:
+        """``[N]`` a column or an expression at each transition, or at those of a ``store`` made from this dataset.
+
+        An empty cell counts as 0. A label that the log lacks is a warning, since a later log may lack a rare one.
+        Be ``strict`` where a run first takes the expression: it is then an error, as it is in a rule.
+        """
+        return self.lookup.amounts(expression, store or self.store, strict=strict)
 
     def at_starts(self, column: str, store: Store | None = None) -> Cells:
         """``[E]`` a column at the first step of each of the store's episodes."""

@@ -1,24 +1,28 @@
 """Expressions over a table's columns, written as in ``DataFrame.query``.
 
 Python's parser reads them, and the few kinds of node that are allowed are worked out here. None is run as code.
+``Evaluator`` walks the tree, with NumPy here and with tensors in ``policy/constraints.py``.
 """
 
 import ast
+import math
 import operator
 import re
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import reduce
+from functools import partial, reduce
 from keyword import iskeyword
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from offrl.data.cells import Array, Cells, folded
+from offrl.data.cells import Array, Cells, folded, parse_number
 from offrl.data.dates import day_comes_first
 from offrl.data.names import COMPUTED_ROLES, MissingFieldError, listing, match_names, plain
+from offrl.data.schema import GAPS
 from offrl.errors import ConfigError
 
 MAX_LENGTH, MAX_DEPTH = 2_000, 100
@@ -29,11 +33,6 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
-    ast.UAdd: operator.pos,
-    ast.USub: operator.neg,
-    ast.Not: np.logical_not,
-    ast.And: np.logical_and,
-    ast.Or: np.logical_or,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -41,6 +40,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_ALLOWED = (*OPERATORS, ast.UAdd, ast.USub, ast.Not, ast.And, ast.Or)
 _COMPUTES = re.compile(r"""[-+*/<>=!(`'"&|~%^]|\b(not|and|or|in)\s|^[\d.]+$""")
 _NAMES = re.compile(r"[\w*]([^-+<>=!&|~^]|(?<=\w)-(?=\w))*")
 _QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
@@ -99,11 +99,25 @@ class Expression:
         """The character at which a part of the tree starts, from 1."""
         return _place(self.text, node) + 1
 
-    def evaluate(self, get: Callable[[str], Cells]) -> Array:
-        """One number a row. An empty cell counts as 0 in a sum, and a comparison with one is false."""
+    def unknown_label(self, literal: ast.expr, column: str, word: str, labels: Iterable[str]) -> str:
+        """What to say where ``column`` is compared with a word that is none of its ``labels``."""
+        known = [label for label in dict.fromkeys(labels) if label]
+        nearest = _suggestion(word, (label for label in known if math.isnan(parse_number(label))))
+        advice = f"For an empty cell, write missing({column}). " if word in GAPS else nearest
+        return (
+            f"In {self.text!r}, at character {self.place(literal)}, {column} is never {word!r}. "
+            f"{advice}It is one of {listing(known, 40)}."
+        )
+
+    def evaluate(self, get: Callable[[str], Cells], unknown: list[str] | None = None) -> Array:
+        """One number a row. An empty cell counts as 0 in a sum, and a comparison with one is false.
+
+        A label that its column never holds matches no row, and adds its ``unknown_label`` to ``unknown``.
+        """
         columns = {name: get(column) for name, column in self.columns.items()}
+        evaluator = _CellEvaluator(self, columns, [] if unknown is None else unknown)
         with np.errstate(all="ignore"):  # The caller checks the result, and knows the rows.
-            result = _Evaluation(self.text, columns).number(self.tree, 0.0)
+            result = np.asarray(evaluator.number(self.tree))
         return np.broadcast_to(result, len(next(iter(columns.values())))) if columns else result
 
 
@@ -120,38 +134,108 @@ def expressions_in(field: Mapping[str, str], names: Collection[str]) -> dict[str
     return found
 
 
-@dataclass(frozen=True)
-class _Evaluation:
-    text: str
-    columns: Mapping[str, Cells]
+class Evaluator(ABC):
+    """The walk of an expression's tree. A back end says what its columns, constants and comparisons are."""
 
-    def number(self, node: ast.expr, empty: float) -> Array:
-        result: Any
+    library: ClassVar[Any]  # NumPy or torch, whose logical functions have the same names.
+
+    def number(self, node: ast.expr, compared: bool = False) -> Any:
+        """The node as float64. It is ``compared`` if it is, or is a part of, one side of a comparison."""
         match node:
             case ast.Constant(value=int() | float() as value):
-                result = value
-            case ast.Name(id=name):
-                values = self.columns[name].numbers(f"To use it as text, compare it: {name} == 'a word'.")
-                result = np.where(np.isnan(values), empty, values)
+                return self.constant(value)
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
+                return self.constant(-float(value))
+            case ast.Constant():
+                self.refuse(node, "uses text as a number")
+            case ast.Name():
+                return self.column(node, compared)
             case ast.BinOp(left=left, op=op, right=right):
-                result = OPERATORS[type(op)](self.number(left, empty), self.number(right, empty))
-            case ast.UnaryOp(op=op, operand=operand):
-                result = OPERATORS[type(op)](self.number(operand, 0.0 if isinstance(op, ast.Not) else empty))
+                return self.apply(OPERATORS[type(op)], self.number(left, compared), self.number(right, compared))
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return self.apply(operator.neg, self.number(operand, compared))
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return self.number(operand, compared)
+        return self.as_number(self.truth(node))
+
+    def truth(self, node: ast.expr, negated: bool = False) -> Any:
+        """The node as booleans. It is ``negated`` if it lies under an odd number of ``not``."""
+        match node:
             case ast.BoolOp(op=op, values=parts):
-                result = reduce(OPERATORS[type(op)], (self.number(part, 0.0) for part in parts))
-            case ast.Call(args=[ast.Name(id=name)]):
-                result = self.columns[name].empty_rows
+                return self.joined(isinstance(op, ast.And), (self.truth(part, negated) for part in parts))
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return self.apply(self.library.logical_not, self.truth(operand, not negated))
+            case ast.Call(args=[ast.Name() as name]):
+                return self.missing(name)
             case ast.Compare(left=left, ops=ops, comparators=others):
-                result = reduce(np.logical_and, map(self.compare, (left, *others), ops, others))
-            case _:
-                _refuse(self.text, _place(self.text, node), "uses text as a number")
-        return np.asarray(result, np.float64)
+                return self.test(node, self.joined(True, map(self._link, (left, *others), ops, others)), negated)
+        return self.test(node, self.nonzero(self.number(node)), negated)
+
+    def joined(self, every: bool, truths: Iterable[Any]) -> Any:
+        """Whether ``every`` one holds, or else whether any does."""
+        return reduce(partial(self.apply, self.library.logical_and if every else self.library.logical_or), truths)
+
+    def _link(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Any:
+        if not isinstance(op, ast.In | ast.NotIn):
+            return self.compare(left, op, right)
+        items = right.elts if isinstance(right, ast.Tuple | ast.List) else [right]
+        every = isinstance(op, ast.NotIn)
+        return self.joined(every, (self.compare(left, ast.NotEq() if every else ast.Eq(), item) for item in items))
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        return function(*operands)
+
+    def test(self, node: ast.expr, truth: Any, negated: bool) -> Any:
+        """The last word on a whole comparison, or on a number that is read as true or false."""
+        return truth
+
+    @abstractmethod
+    def constant(self, value: float) -> Any: ...
+
+    @abstractmethod
+    def as_number(self, truth: Any) -> Any: ...
+
+    @abstractmethod
+    def nonzero(self, number: Any) -> Any: ...
+
+    @abstractmethod
+    def column(self, node: ast.Name, compared: bool) -> Any: ...
+
+    @abstractmethod
+    def missing(self, node: ast.Name) -> Any: ...
+
+    @abstractmethod
+    def compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Any: ...
+
+    @abstractmethod
+    def refuse(self, node: ast.expr, problem: str) -> NoReturn: ...
+
+
+@dataclass(frozen=True)
+class _CellEvaluator(Evaluator):
+    expression: Expression
+    columns: Mapping[str, Cells]
+    unknown: list[str]
+
+    library = np
+
+    def constant(self, value: float) -> Any:
+        return np.float64(value)
+
+    def as_number(self, truth: Any) -> Any:
+        return np.asarray(truth, np.float64)
+
+    def nonzero(self, number: Any) -> Any:
+        return number != 0
+
+    def column(self, node: ast.Name, compared: bool) -> Any:
+        values = self.columns[node.id].numbers(f"To use it as text, compare it: {node.id} == 'a word'.")
+        return np.asarray(values if compared else np.where(np.isnan(values), 0.0, values), np.float64)
+
+    def missing(self, node: ast.Name) -> Any:
+        return self.columns[node.id].empty_rows
 
     def compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Any:
-        if isinstance(op, ast.In | ast.NotIn):
-            items = right.elts if isinstance(right, ast.Tuple | ast.List) else [right]
-            join, each = (np.logical_or, ast.Eq()) if isinstance(op, ast.In) else (np.logical_and, ast.NotEq())
-            return reduce(join, (self.compare(left, each, item) for item in items))
         sides, compare = [self.cells(node) for node in (left, right)], OPERATORS[type(op)]
         if all(side.readings for side in sides):  # A quoted date is read as its column's are.
             forms = [form for side in sides if side.name and len(side.readings) == 1 for form in side.readings]
@@ -163,7 +247,12 @@ class _Evaluation:
             first, second = (side.numbers() for side in sides)
             return compare(first, second) & ~np.isnan(first) & ~np.isnan(second)
         if not isinstance(op, ast.Eq | ast.NotEq):
-            _refuse(self.text, _place(self.text, left), "puts text in order, but text is only equal or not")
+            self.refuse(left, "puts text in order, but text is only equal or not")
+        for column, literal in zip(sides, (right, left), strict=True):
+            word, known = getattr(literal, "value", None), column.words or ()
+            named = isinstance(word, str) and column.name and column.text_rows.any()
+            if named and folded(str(word)) not in map(folded, known):
+                self.unknown.append(self.expression.unknown_label(literal, column.name, str(word), sorted(known)))
         labels = {"": 0}
         first, second = [
             np.array([labels.setdefault(folded(word), len(labels)) for word in side.words or ()])[side.values]
@@ -175,8 +264,11 @@ class _Evaluation:
         if isinstance(node, ast.Name):
             return self.columns[node.id]
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            return Cells("", np.zeros(1, np.int32), (node.value.strip(),))
-        return Cells("", np.atleast_1d(self.number(node, np.nan)))
+            return Cells.of_word(node.value.strip())
+        return Cells("", np.atleast_1d(self.number(node, compared=True)))
+
+    def refuse(self, node: ast.expr, problem: str) -> NoReturn:
+        _refuse(self.expression.text, _place(self.expression.text, node), problem)
 
 
 def _check(text: str, node: ast.expr, depth: int) -> None:
@@ -186,7 +278,7 @@ def _check(text: str, node: ast.expr, depth: int) -> None:
             parts = []
         case ast.Constant(value=value) if isinstance(value, str) or (isinstance(value, int | float) and value < 1e300):
             parts = []
-        case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.BoolOp(op=op) if type(op) in OPERATORS:
+        case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.BoolOp(op=op) if isinstance(op, _ALLOWED):
             parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         case ast.Compare(left=left, ops=ops, comparators=others) if not {ast.Is, ast.IsNot} & set(map(type, ops)):
             parts = [left]
@@ -212,7 +304,7 @@ def ticked(name: str) -> str:
     return name if name.isidentifier() and not iskeyword(name) else f"`{name}`"
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def _suggestion(word: str, known: Iterable[str]) -> str:
     """A question that offers the nearest of ``known``, if any is near."""
     spellings = {folded(other): other for other in known}
     return "".join(f"Did you mean {spellings[close]!r}? " for close in get_close_matches(folded(word), spellings, 1))
@@ -222,7 +314,7 @@ def _column(text: str, node: ast.Name, known: list[str]) -> str:
     found = [node.id] if node.id in known else [other for other in known if plain(other) == plain(node.id)]
     if len(found) == 1:
         return found[0]
-    advice = suggestion(node.id, found or known) or "Put text in quotes, and a name with spaces in backticks. "
+    advice = _suggestion(node.id, found or known) or "Put text in quotes, and a name with spaces in backticks. "
     raise MissingFieldError(
         f"In {text!r}, at character {_place(text, node) + 1}, {node.id!r} matches nothing. {advice}"
         f"The fields are {listing(known)}."

@@ -3,11 +3,10 @@
 A step is known by the row of its observation, which no selection, sample or alignment changes.
 """
 
-import ast
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, partial
@@ -16,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.data.cells import Array, Cells, folded
-from offrl.data.expressions import Expression, suggestion
+from offrl.data.cells import Array, Cells
+from offrl.data.expressions import Expression
 from offrl.data.infer.assembly import Contents
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.data.log import Extras
@@ -45,13 +44,16 @@ class Lookup:
     parts: tuple[Part, ...] = ()
     _checked: set[str] = field(default_factory=set)  # Expressions whose labels have been looked for.
 
-    def amounts(self, expression: str, store: Store) -> NDArray[np.float64]:
-        """``[N]`` the value of a column or an expression at each of the store's steps. An empty cell counts as 0."""
+    def amounts(self, expression: str, store: Store, *, strict: bool) -> NDArray[np.float64]:
+        """See ``Dataset.amounts``."""
         text = expression.strip()
         parsed = Expression.parse(f"`{text}`" if self._matches(text) else text, self.names)
         steps = self._steps[store.rows]
         columns = {name: self._cells(name, outcome=True) for name in parsed.columns.values()}
-        values = np.broadcast_to(parsed.evaluate(columns.__getitem__), len(self.contents.file_rows))[steps]
+        unknown: list[str] = []
+        values = np.broadcast_to(parsed.evaluate(columns.__getitem__, unknown), len(self.contents.file_rows))[steps]
+        if unknown and strict:
+            raise ConfigError(unknown[0])
         if (faulty := ~(np.abs(values) <= MAX_MAGNITUDE)).any():
             raise DatasetError(
                 f"{text} is infinite, huge or undefined in {faulty.sum():,} rows; the first is row "
@@ -62,7 +64,7 @@ class Lookup:
                 logger.warning("%s is empty in %s of %s rows, which count as 0.", name, f"{empty:,}", f"{len(steps):,}")
         if text not in self._checked:
             self._checked.add(text)
-            for doubt in _absent_labels(parsed, columns):
+            for doubt in unknown:
                 logger.warning("%s", doubt)
         return values
 
@@ -164,19 +166,6 @@ def column_features(leaf: Leaf) -> Sequence[Feature]:
     stem, size = "_".join(leaf.key) or "observation", math.prod(leaf.shape)
     numbered = range(size if len(leaf.shape) < 2 and size <= MOST_NUMBERED else 0)
     return leaf.features or [Feature(name=f"{stem}_{place}" if leaf.shape else stem) for place in numbered]
-
-
-def _absent_labels(parsed: Expression, columns: Mapping[str, Cells]) -> Iterator[str]:
-    """A misspelt label is counted as never happening. It is no error, since a log may lack a rare one."""
-    for comparison in (node for node in ast.walk(parsed.tree) if isinstance(node, ast.Compare)):
-        sides = [part for side in (comparison.left, *comparison.comparators) for part in getattr(side, "elts", [side])]
-        for cells in (columns[parsed.columns[side.id]] for side in sides if isinstance(side, ast.Name)):
-            labels = (cells.words or ()) if not cells.readings else ()
-            for side in sides if labels else ():
-                word = getattr(side, "value", None)
-                if isinstance(word, str) and cells.text_rows.any() and folded(word) not in map(folded, labels):
-                    place = f"In {parsed.text!r}, at character {parsed.place(side)}"
-                    yield f"{place}, {cells.name} is never {word!r} in this log. {suggestion(word, labels)}".strip()
 
 
 def as_written(values: Array) -> Array:

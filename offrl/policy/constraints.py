@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from offrl.data.cells import Cells, folded, parse_number, spell
-from offrl.data.expressions import OPERATORS, Expression, suggestion, ticked
+from offrl.data.expressions import OPERATORS, Evaluator, Expression, ticked
 from offrl.data.lookup import column_features
 from offrl.data.names import MissingFieldError, listing, typed
 from offrl.data.schema import GAPS, Feature, Schema
@@ -126,7 +126,11 @@ def with_empty_levels(schema: Schema, rules: Sequence[str]) -> Schema:
     return replace(schema, leaves=tuple(leaves))
 
 
-class _Compiler:
+class _Compiler(Evaluator):
+    """One rule as a ``Term``, and what the rule says of each feature."""
+
+    library = torch
+
     def __init__(self, schema: Schema, rule: str, others: Iterable[str]) -> None:
         self.actions, columns = schema.actions.by_column(), dict(_columns(schema))
         try:
@@ -153,23 +157,33 @@ class _Compiler:
         self.matches: dict[str, list[str]] = defaultdict(list)
         self.numbers: dict[str, float] = {"": math.nan}  # What stands for each label, in any spelling.
 
-    def truth(self, node: ast.expr, forbids: bool = True) -> Term:
-        match node:
-            case ast.BoolOp(op=op, values=parts):
-                return _joined(isinstance(op, ast.And), (self.truth(part, forbids) for part in parts))
-            case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return Term(torch.logical_not, (self.truth(operand, not forbids),))
-            case ast.Call(args=[name]):
-                return Term(_is_missing, (self.label(name) if self.levels(name) else self.number(name),))
-            case ast.Compare(left=left, ops=ops, comparators=others):
-                term = _joined(True, map(self.compare, (left, *others), ops, others))
-            case _:
-                term = Term(_unequal, (self.number(node), _constant(0)))
-        self.tests.append((node, forbids))
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Term:
+        return Term(function, operands)
+
+    def constant(self, value: float) -> Tensor:
+        return _constant(value)
+
+    def as_number(self, truth: Term) -> Term:
+        return Term(Tensor.double, (truth,))
+
+    def nonzero(self, number: Any) -> Term:
+        return Term(_unequal, (number, _constant(0)))
+
+    def column(self, node: ast.Name, compared: bool) -> Any:
+        if self.levels(node):
+            self.refuse(node, f"uses {self.name(node)} as a number, but its labels are only equal or not")
+        return self.features.get(self.name(node)) or _constant(self.actions[self.name(node)])
+
+    def missing(self, node: ast.Name) -> Term:
+        return Term(_is_missing, (self.label(node) if self.levels(node) else self.number(node),))
+
+    def test(self, node: ast.expr, truth: Term, negated: bool) -> Any:
+        """Where a value cannot be placed, it counts in whichever way forbids."""
+        self.tests.append((node, not negated))
         if not (doubts := list(self.unplaced(node))):
-            return term
-        doubt = _joined(False, doubts)
-        return _joined(False, (term, doubt)) if forbids else _joined(True, (term, Term(torch.logical_not, (doubt,))))
+            return truth
+        doubt = self.joined(False, doubts)
+        return self.joined(negated, (truth, Term(torch.logical_not, (doubt,)) if negated else doubt))
 
     def unplaced(self, node: ast.expr) -> Iterator[Term]:
         """Where a feature of the comparison is text that training never saw, or has a gap that training never had."""
@@ -207,31 +221,7 @@ class _Compiler:
     def names_in(self, node: ast.expr) -> list[str]:
         return list(dict.fromkeys(self.name(part) for part in ast.walk(node) if isinstance(part, ast.Name)))
 
-    def number(self, node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(value=str()):
-                self.refuse(node, "uses text as a number")
-            case ast.Constant(value=int() | float() as value):
-                return _constant(value)
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
-                return _constant(-value)
-            case ast.Name() if self.levels(node):
-                self.refuse(node, f"uses {self.name(node)} as a number, but its labels are only equal or not")
-            case ast.Name():
-                return self.features.get(self.name(node)) or _constant(self.actions[self.name(node)])
-            case ast.BinOp(left=left, op=op, right=right):
-                return Term(OPERATORS[type(op)], (self.number(left), self.number(right)))
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return Term(torch.neg, (self.number(operand),))
-            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-                return self.number(operand)
-        return Term(_as_number, (self.truth(node),))
-
     def compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Term:
-        if isinstance(op, ast.In | ast.NotIn):
-            items = right.elts if isinstance(right, ast.Tuple | ast.List) else [right]
-            every = isinstance(op, ast.NotIn)
-            return _joined(every, (self.compare(left, ast.NotEq() if every else ast.Eq(), item) for item in items))
         function = _unequal if isinstance(op, ast.NotEq) else OPERATORS[type(op)]
         if isinstance(op, ast.Eq | ast.NotEq):
             for column, other in ((left, right), (right, left)):
@@ -255,7 +245,7 @@ class _Compiler:
             self.refuse(node, f"needs a date for {self.name(other)}, in quotes and year first, such as '2024-01-31'")
         if word is None or not isinstance(getattr(node, "value", None), str) or not column or column.feature.levels:
             return self.number(node)
-        cells = _cell(word)
+        cells = Cells.of_word(word)
         readable = not cells.text_rows.any() or (column.feature.kind == "time" and cells.times is not None)
         if not readable or np.isnan(value := replace(column.feature, format="").encode(cells)).any():
             self.refuse(node, f"compares {self.name(other)}, which holds {column.feature.kind}s, with text")
@@ -266,7 +256,7 @@ class _Compiler:
         name = self.name(node)
         if column := self.features.get(name):
             levels = column.feature.levels
-            code = int(column.feature.encode(_cell(word))[0])
+            code = int(column.feature.encode(Cells.of_word(word))[0])
             if code < len(levels) and levels[code]:
                 self.matches[name].append(levels[code])
                 codes = [place if level else math.nan for place, level in enumerate((*levels, "(other)"))]
@@ -275,13 +265,7 @@ class _Compiler:
             levels = tuple(Cells.of(name, self.actions[name]).text())
             if word and folded(word) in map(folded, levels):
                 return self.label(node), self.labels([word])
-        known = [level for level in dict.fromkeys(levels) if level]
-        nearest = suggestion(word, filter(lambda level: math.isnan(parse_number(level)), known))
-        advice = f"For an empty cell, write missing({name}). " if word in GAPS else nearest
-        raise ConfigError(
-            f"In {self.expression.text!r}, at character {self.expression.place(literal)}, {name} is never {word!r}. "
-            f"{advice}It is one of {listing(known, 40)}."
-        )
+        raise ConfigError(self.expression.unknown_label(literal, name, word, levels))
 
     def label(self, node: ast.expr) -> Any:
         name = self.name(node)
@@ -338,20 +322,8 @@ def _literal(node: ast.AST) -> str | None:
     return None
 
 
-def _cell(word: str) -> Cells:
-    return Cells("", np.zeros(1, np.int32), (word,))
-
-
 def _constant(values: Any) -> Tensor:
     return torch.from_numpy(np.array(values, np.float64, ndmin=1))
-
-
-def _joined(every: bool, terms: Iterable[Term]) -> Term:
-    return Term(_reduced, (torch.logical_and if every else torch.logical_or, *terms))
-
-
-def _reduced(function: Callable[[Tensor, Tensor], Tensor], *values: Tensor) -> Tensor:
-    return reduce(function, values)
 
 
 def _unequal(first: Tensor, second: Tensor) -> Tensor:
@@ -361,10 +333,6 @@ def _unequal(first: Tensor, second: Tensor) -> Tensor:
 
 def _is_missing(values: Tensor) -> Tensor:
     return values.float().isnan()
-
-
-def _as_number(truth: Tensor) -> Tensor:
-    return truth.double()
 
 
 def _looked_up(codes: Tensor, table: Tensor) -> Tensor:

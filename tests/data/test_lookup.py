@@ -85,7 +85,17 @@ def test_a_label_that_the_log_lacks_is_pointed_out_once(caplog):
     assert "is never" not in caplog.text
     for _ in range(2):
         assert data.amounts("channel in ('mail', 'cal')").tolist() == [1, 0, 0, 1]
-    assert caplog.text.count("at character 21, channel is never 'cal' in this log. Did you mean 'call'?") == 1
+    assert caplog.text.count("at character 21, channel is never 'cal'. Did you mean 'call'?") == 1
+
+
+def test_a_label_that_the_log_lacks_is_refused_where_a_run_first_takes_the_expression():
+    with pytest.raises(ConfigError, match=r"at character 12, channel is never 'cal'. Did you mean 'call'\?"):
+        load_dataset(SHUFFLED, field=FIELD).amounts("channel == 'cal'", strict=True)
+
+
+def test_a_label_that_the_log_lacks_is_pointed_out_in_a_field_too():
+    data = load_dataset(SHUFFLED, field=FIELD | {"reward": "channel in ('mail', 'cal')"})
+    assert sum("channel is never 'cal'. Did you mean 'call'?" in warning for warning in data.warnings) == 1
 
 
 def test_a_name_with_brackets_is_found_in_any_letter_case():

@@ -187,7 +187,7 @@ def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fi
         return _read_actions(columns)
     if role in roles.expressions:
         summed = roles.expressions[role].summed
-        values = np.broadcast_to(roles.expressions[role].evaluate(table.columns.__getitem__), len(table))
+        values = np.broadcast_to(roles.expressions[role].evaluate(table.columns.__getitem__, warnings), len(table))
         columns = [table.columns[name] for name in summed]
     elif len(columns) > 1 and role in ("reward", *FLAG_ROLES):
         raise DatasetError(f"{name} are several columns for the field {role}. Choose one, or join them with + or 'or'.")
