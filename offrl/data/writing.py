@@ -53,7 +53,6 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "env_id": data.env_id,
         "env_setup": data.env_setup,
         "original_action_base": data.action_base or None,
-        "feature_names": json.dumps(data.feature_names) if data.feature_names else None,
         "features": json.dumps([asdict(feature) for leaf in data.schema.leaves for feature in leaf.features]),
         "actions": json.dumps({"labels": data.schema.actions.labels, "columns": data.schema.actions.columns}),
         "pins": json.dumps(dict(data.schema.pins)) if data.schema.pins else None,

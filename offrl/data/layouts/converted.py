@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, read_attributes, require_fields
@@ -12,6 +13,7 @@ from offrl.data.schema import Feature, frozen
 from offrl.errors import DatasetError
 
 FORMAT_VERSION = 3
+_JSON = ("features", "actions", "pins", "formats", "num_states")  # The attributes that hold it.
 
 
 def read_converted(root: Group, field: Mapping[str, str]) -> Log:
@@ -24,11 +26,8 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
     # Names that were chosen in the source mean nothing here.
     fields = find_fields(root, {role: name for role, name in field.items() if not name or name in root})
     require_fields(fields, root.names)
-    names = json.loads(root.text("feature_names") or "[]")  # All that format 1 knew of them.
-    described = frozen(json.loads(root.text("features") or "null")) or [{"name": str(name)} for name in names]
-    features = tuple(Feature(**feature) for feature in described)
-    actions = frozen(json.loads(root.text("actions") or "{}"))
-    named = tuple((x,) for x in root.column("action_names").read().tolist()) if "action_names" in root else None
+    stored = frozen(_migrated({name: json.loads(text) for name in _JSON if (text := root.text(name))}, root))
+    features = tuple(Feature(**feature) for feature in stored["features"])
     if (column := fields.get(("observation",))) is not None and math.prod(column.shape[1:]) == len(features):
         fields["observation",] = replace(column, features=features)
     fields |= {(name,): root.column(name) for name in ("next_missing", "unmeasured", "step_times") if name in root}
@@ -39,10 +38,17 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
         action_base=0,
         env_setup=root.text("env_setup"),
         renumbered_from=root.integer("original_action_base"),
-        action_labels=actions.get("labels", named),
-        action_columns=actions.get("columns", ("action",)),
-        pins=json.loads(root.text("pins") or "{}"),
-        formats=json.loads(root.text("formats") or "{}"),
-        num_states={tuple(key): int(count) for key, count in json.loads(root.text("num_states") or "[]")},
+        action_labels=stored["actions"]["labels"],
+        action_columns=stored["actions"]["columns"],
+        pins=stored.get("pins", {}),
+        formats=stored.get("formats", {}),
+        num_states={key: int(count) for key, count in stored.get("num_states", ())},
     )
     return read_attributes(log, root)
+
+
+def _migrated(stored: dict[str, Any], root: Group) -> dict[str, Any]:
+    """The attributes as today's format has them. Format 1 knew only the names of the features and the actions."""
+    features = [{"name": str(name)} for name in json.loads(root.text("feature_names") or "[]")]
+    labels = [[name] for name in root.column("action_names").read().tolist()] if "action_names" in root else None
+    return {"features": features, "actions": {"labels": labels, "columns": ["action"]}} | stored
