@@ -23,9 +23,8 @@ def command(paths: tuple[str, ...], reading: dict[str, Any], as_json: bool) -> N
     PATH is an HDF5 file, a table, a folder of shards, or a Minari folder or local id. Several
     are read as one dataset.
     """
-    from offrl.data.inspection import roles
     from offrl.data.loading import load_dataset
-    from offrl.data.summary import summarise
+    from offrl.data.summary import roles, summarise
 
     data = load_dataset(paths, **reading)
     summary = summarise(data) | roles(data)

@@ -61,7 +61,7 @@ class Cells:
     def of(cls, name: str, column: Any) -> "Cells":
         """From an array, a list, or a pandas or Polars series."""
         array = np.asarray(column)
-        if array.dtype.kind == "f" and "int" in str(getattr(column, "dtype", "")).lower() and _loses_digits(array):
+        if array.dtype.kind == "f" and "int" in str(getattr(column, "dtype", "")).lower() and loses_digits(array):
             array = np.array(column.to_list(), object)  # An empty cell has turned whole numbers into floats.
         declared = "code" if str(getattr(column, "dtype", "")) == "category" else ""
         if array.dtype.kind in "biuf":
@@ -100,6 +100,10 @@ class Cells:
     def __len__(self) -> int:
         return len(self.values)
 
+    def by_row(self, by_word: Any, dtype: Any = None) -> Array:
+        """For each row, what ``by_word`` has for its word."""
+        return np.asarray(np.asarray(by_word, dtype)[self.values])
+
     @cached_property
     def parsed(self) -> Array:
         """Each word as a number, or NaN."""
@@ -115,7 +119,7 @@ class Cells:
         paired = letters <= {"t", "f"} or letters <= {"y", "n"}  # F and N are two codes, and not two ways to say no.
         flags = FLAGS if paired and all(x in FLAGS or x in BLANKS or x in ("0", "1") for x in words) else {}
         known = np.array([word in BLANKS or word in flags for word in words], np.bool_)
-        return np.asarray((np.isnan(self.parsed) & ~known)[self.values])
+        return self.by_row(np.isnan(self.parsed) & ~known)
 
     @cached_property
     def empty_rows(self) -> NDArray[np.bool_]:
@@ -123,7 +127,12 @@ class Cells:
         if self.words is None:
             return np.asarray(np.isnan(self.values))
         blanks = ("",) if self.text_rows.any() else BLANKS
-        return np.asarray(np.array([word.casefold() in blanks for word in self.words])[self.values])
+        return self.by_row([word.casefold() in blanks for word in self.words])
+
+    @property
+    def filled_words(self) -> list[str]:
+        """The words that are no blanks."""
+        return [word for word in self.words or () if word.casefold() not in BLANKS]
 
     @property
     def holds_lists(self) -> bool:
@@ -152,14 +161,12 @@ class Cells:
         if self.kind not in ("", "code"):
             raise DatasetError(f"{self.name} is of type {self.kind}, which offrl cannot use. Store it as numbers.")
         if self.text_rows.any():
-            others = self.text_rows & np.array([word.casefold() not in FLAGS for word in self.words])[self.values]
+            others = self.text_rows & self.by_row([word.casefold() not in FLAGS for word in self.words])
             raise self.refusal(others if others.any() else self.text_rows, remedy)
         flags = np.array([FLAGS.get(word.casefold(), np.nan) for word in self.words])
-        return np.asarray(np.where(np.isnan(flags), self.parsed, flags)[self.values])
+        return self.by_row(np.where(np.isnan(flags), self.parsed, flags))
 
-    def refusal(
-        self, faulty: NDArray[np.bool_], remedy: str = "", kind: type[DatasetError] = DatasetError
-    ) -> Exception:
+    def refusal(self, faulty: Array, remedy: str = "", kind: type[DatasetError] = DatasetError) -> Exception:
         row = int(faulty.argmax())
         word = self.blank if self.words is None else self.words[self.values.flat[row]]
         return kind(
@@ -177,7 +184,7 @@ class Cells:
             x[:-2] if x.endswith(".0") and x[:-2].isdecimal() else unicodedata.normalize("NFC", x) for x in self.words
         )
         places: dict[str, int] = defaultdict(count().__next__)
-        return np.asarray(np.fromiter(map(places.__getitem__, ids), np.int64)[self.values])
+        return self.by_row([places[each] for each in ids], np.int64)
 
     @cached_property
     def ranks(self) -> NDArray[np.int64]:
@@ -185,7 +192,7 @@ class Cells:
         if self.words is None:
             return _ranks(self.values)
         places = {word: place for place, word in enumerate(sorted(dict.fromkeys(self.words), key=natural))}
-        return np.asarray(np.array(list(map(places.get, self.words)))[self.values])
+        return self.by_row([places[word] for word in self.words])
 
     def as_words(self) -> "Cells":
         """The same as text, with each number spelt in the one way that ``spell`` has."""
@@ -205,7 +212,7 @@ class Cells:
     def text(self) -> Array:
         """One string a row."""
         cells = self.as_words()
-        return np.asarray(np.array(cells.words, object)[cells.values])
+        return cells.by_row(cells.words, object)
 
     @cached_property
     def marked(self) -> list[tuple[str, list[str]]]:
@@ -220,8 +227,7 @@ class Cells:
     @cached_property
     def holds_codes(self) -> bool:
         """Whether its text is lists of whole numbers, as a survey's 3; 8 is. Then a lone 3 is a label too."""
-        words = (word for word in self.words or () if not word.isdecimal() and word.casefold() not in BLANKS)
-        listed = [word for word in words if not any(pattern.fullmatch(word) for pattern in NUMBERS.values())]
+        listed = [word for word in self.filled_words if not (word.isdecimal() or is_number(word))]
         return len(listed) > 1 and all(map(_CODES.fullmatch, listed))
 
     def with_mark(self, known: str) -> "Cells":
@@ -258,14 +264,12 @@ class Cells:
         """Each row's seconds, by every format that its words may have. It is empty unless they are dates."""
         if self.words is None:
             return {dates.ISO: self.values} if self.kind == "time" else {}
-        words = [word for word in self.words if word.casefold() not in BLANKS and self.kind in ("", "code")]
+        words = self.filled_words if self.kind in ("", "code") else []
         found = {self.date_format: list(map(self._date, words))} if self.date_format else dates.readings(words)
         if len(found) > 1 and self.day_first is not None:
             found = {form: x for form, x in found.items() if dates.day_comes_first(form) in (None, self.day_first)}
         by_word = {form: dict(zip(words, x, strict=True)) for form, x in found.items()}
-        return {
-            form: np.array([x.get(word, np.nan) for word in self.words])[self.values] for form, x in by_word.items()
-        }
+        return {form: self.by_row([x.get(word, np.nan) for word in self.words]) for form, x in by_word.items()}
 
     def _date(self, word: str) -> float:
         try:
@@ -299,7 +303,7 @@ class Cells:
 
 def filled(cells: Cells) -> Cells:
     """``cells``, if no row is empty. An id may be NA."""
-    empty = cells.empty_rows if cells.words is None else np.array([not x for x in cells.words])[cells.values]
+    empty = cells.empty_rows if cells.words is None else cells.by_row([not x for x in cells.words])
     if empty.any():
         raise DatasetError(f"{cells.name} is missing at row {empty.argmax():,}. Fill it in, or remove the row.")
     return cells
@@ -312,6 +316,11 @@ def doubts_about_ids(cells: Cells) -> list[str]:
         f"Some values of {cells.name} differ only in letter case, and are read as different episodes. "
         "If they are the same, spell them alike."
     ]
+
+
+def is_number(word: str) -> bool:
+    """With either decimal mark."""
+    return any(pattern.fullmatch(word) for pattern in NUMBERS.values())
 
 
 def parse_number(word: str, point: str = ".") -> float:
@@ -358,7 +367,8 @@ def unguarded(word: str) -> str:
     return word[1:] if word[:1] == "'" and word[1:2] in FORMULA else word
 
 
-def _loses_digits(values: Array) -> bool:
+def loses_digits(values: Array) -> bool:
+    """Whether float64 could not hold every whole number of that size."""
     return bool((np.abs(values) >= 2**53).any())
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from offrl.data.cells import Array
-from offrl.data.infer.assembly import Contents
+from offrl.data.contents import Contents
 from offrl.data.store import Flags, Indices, Store
 from offrl.data.tables.association import associated, centred
 
@@ -76,11 +76,11 @@ class Censoring:
             return np.empty(0, np.int64)
         rates = np.bincount(logged.actions, self._lost) / np.maximum(np.bincount(logged.actions), 1)
         groups = self._groups(self._lost, going, rates[logged.actions])
-        chances = np.bincount(groups, self._lost & going) / np.maximum(np.bincount(groups, going), 1)
+        shares = np.bincount(groups, self._lost & going) / np.maximum(np.bincount(groups, going), 1)
         # Evenly spaced within each group and action, which adds less noise than a coin for each would.
         steps = np.random.default_rng(0).permutation(np.flatnonzero(ended))
         steps = steps[np.lexsort((logged.actions[steps], groups[steps]))]
-        return np.asarray(steps[np.diff(np.floor(0.5 + chances[groups[steps]].cumsum()), prepend=0) > 0])
+        return np.asarray(steps[np.diff(np.floor(0.5 + shares[groups[steps]].cumsum()), prepend=0) > 0])
 
     @cached_property
     def _balance(self) -> Array | None:

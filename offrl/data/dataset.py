@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from offrl.data.cells import Array, Cells
 from offrl.data.censoring import Censoring, has_deadline
+from offrl.data.contents import Contents, assemble
 from offrl.data.episodes.steps import cut_episodes
-from offrl.data.infer.assembly import Contents, assemble
 from offrl.data.layouts.arrays import read_arrays
 from offrl.data.lookup import Lookup
 from offrl.data.names import listing
@@ -72,9 +72,8 @@ class Dataset(Contents):
         )
         reading = ReadOptions(**options)
         contents = assemble(cut_episodes(replace(log, env_id=env_id), reading, None), None)
-        return cls(
-            **vars(contents), sources=(), options=reading, lookup=Lookup(contents), censoring=Censoring(contents)
-        )
+        lookup, censoring = Lookup(contents), Censoring(contents)
+        return cls(**vars(contents), sources=(), options=reading, lookup=lookup, censoring=censoring)
 
     def __len__(self) -> int:
         return int(self._usable.sum())
@@ -115,17 +114,17 @@ class Dataset(Contents):
         Under a ``deadline``, the longest episodes terminate if their outcome is known.
         """
         logged, lasts = self.logged, self.logged.offsets[1:] - 1
-        terminated, has_final, chances = logged.terminated.copy(), self.has_final, logged.action_probs
+        terminated, has_final, probs = logged.terminated.copy(), self.has_final, logged.action_probs
         if self.censoring:
             dropped = self.censoring.dropped(logged.rows[lasts])
             terminated[lasts[dropped]], has_final = False, has_final & ~dropped
-            if chances is not None and (balance := self.censoring.balance(logged.rows)) is not None:
-                chances = np.minimum(chances / balance, 1).astype(np.float32)  # Among the steps that are kept.
+            if probs is not None and (balance := self.censoring.balance(logged.rows)) is not None:
+                probs = np.minimum(probs / balance, 1).astype(np.float32)  # Among the steps that are kept.
         if deadline:
             terminated[lasts[(logged.lengths == logged.lengths.max()) & ~self.unmeasured]] = True
-        if chances is logged.action_probs and np.array_equal(terminated, logged.terminated):
+        if probs is logged.action_probs and np.array_equal(terminated, logged.terminated):
             return self
-        even = replace(self, logged=replace(logged, terminated=terminated, action_probs=chances), has_final=has_final)
+        even = replace(self, logged=replace(logged, terminated=terminated, action_probs=probs), has_final=has_final)
         return even if len(even) else self
 
     @property

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial, reduce
 from keyword import iskeyword
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -137,7 +137,7 @@ def expressions_in(field: Mapping[str, str], names: Collection[str]) -> dict[str
 class Evaluator(ABC):
     """The walk of an expression's tree. A back end says what its columns, constants and comparisons are."""
 
-    library: ClassVar[Any]  # NumPy or torch, whose logical functions have the same names.
+    library: Any  # NumPy or torch, whose logical functions have the same names.
 
     def number(self, node: ast.expr, compared: bool = False) -> Any:
         """The node as float64. It is ``compared`` if it is, or is a part of, one side of a comparison."""
@@ -216,8 +216,7 @@ class _CellEvaluator(Evaluator):
     expression: Expression
     columns: Mapping[str, Cells]
     unknown: list[str]
-
-    library = np
+    library: Any = np
 
     def constant(self, value: float) -> Any:
         return np.float64(value)

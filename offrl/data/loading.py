@@ -13,12 +13,12 @@ import numpy as np
 from offrl.data.cache import Cache
 from offrl.data.censoring import Censoring
 from offrl.data.columns import is_frame
+from offrl.data.contents import assemble
 from offrl.data.dataset import Dataset
+from offrl.data.episodes.merge import merge
 from offrl.data.episodes.steps import Episodes, cut_episodes
 from offrl.data.hdf5.files import HDF5_ERRORS, Files
 from offrl.data.hdf5.groups import open_root
-from offrl.data.infer.assembly import assemble
-from offrl.data.infer.merging import merge
 from offrl.data.layouts.bare import read_observations
 from offrl.data.layouts.extras import ExtraArrays
 from offrl.data.layouts.flat import read_attributes
@@ -31,8 +31,8 @@ from offrl.data.options import ReadOptions
 from offrl.data.schema import Leaf, Schema
 from offrl.data.tables.columnar import parts_of, refuse_versioned
 from offrl.data.tables.files import TABLE_SUFFIXES, read_table
-from offrl.data.tables.joining import joined
-from offrl.data.tables.reading import Precedent, table_log
+from offrl.data.tables.layout import Precedent, table_log
+from offrl.data.tables.shards import joined
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
 
@@ -109,9 +109,8 @@ def read_dataset(
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
     """
     sources = [] if is_frame(source) else find_files(source)
-    reader = _Reader(
-        options, keep, bare, _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
-    )
+    before = _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
+    reader = _Reader(options, keep, bare, before)
     parts: list[Episodes] = []
     shares: list[Part] = []
     with Files() as files:

@@ -15,6 +15,7 @@ from offrl.data.cells import Array, Cells
 from offrl.data.columns import Column, as_text
 from offrl.data.expressions import Expression
 from offrl.data.limits import MAX_MAGNITUDE
+from offrl.data.names import FLAG_ROLES
 from offrl.data.schema import Feature, Key
 from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError
@@ -185,3 +186,9 @@ def flags(column: Column, places: Places, unused: Flags | None = None) -> Flags:
     values = values if unused is None else np.where(unused & ~np.isin(values, (0, 1)), 0, values)
     places.check(column.name, values, "A flag must be 0 or 1, and never missing.", 0, 1, whole=True)
     return values.astype(np.bool_)
+
+
+def end_flags(log: Log) -> Flags:
+    """The rows on which any end flag is set."""
+    each = [flags(log.fields[role,], Places(log.file_rows)) for role in FLAG_ROLES if (role,) in log.fields]
+    return np.asarray(np.any([np.zeros(len(log), np.bool_), *each], axis=0))

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offrl.data.cells import Array, Cells
+from offrl.data.contents import Contents
 from offrl.data.expressions import Expression
-from offrl.data.infer.assembly import Contents
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.data.log import Extras
 from offrl.data.names import FLAG_ROLES, LABEL_ROLES, MissingFieldError, listing, plain

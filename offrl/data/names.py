@@ -17,56 +17,41 @@ class MissingFieldError(DatasetError):
     """No field plays a role that is needed, or has a name that was given."""
 
 
-def _tiers(text: str) -> list[list[str]]:
-    return [tier.split() for tier in text.split("|")]
+def _next_names(tiers: str) -> str:
+    forms = ("next{}", "new{}", "{}next", "{}prime", "{}tp1", "{}snext", "{}sprime", "{}stp1")
+    return re.sub(r"\w+", lambda name: " ".join(form.format(name[0]) for form in forms), tiers)
 
 
-def _following(tiers: list[list[str]]) -> list[list[str]]:
-    forms = ["next{}", "new{}", "{}next", "{}prime", "{}tp1"]
-    forms += [form.replace("{}", "{}s") for form in forms[2:]]
-    return [*([form.format(name) for name in tier for form in forms] for tier in tiers), ["sp"]]
-
-
-# In lower case, without separators or a plural s. Where a file has several, the earlier tier wins.
+# In lower case, without separators or a plural s. Where a file has several, one before a | wins over one after.
 _NAMES = {
-    "observation": _tiers(f"{_OBSERVATIONS} | currentobs currentobservation currentstate"),
-    "next_observation": _following(_tiers(_OBSERVATIONS)),
-    "action": _tiers("action act ac | actionid actionindex actionidx actionname actiontaken | decision | a"),
-    "reward": _tiers("reward rew rwd | r"),
-    "terminated": _tiers("terminated termination isterminated | terminal isterminal | term"),
-    "truncated": _tiers(
-        "truncated truncation istruncated | timeout istimeout timedout timelimit timelimittruncated | trunc"
-    ),
-    "done": _tiers(
-        "done isdone doneflag donesfloat | islast episodeterminal episodeend endofepisode episodedone"
-        " | ended finished gameover"
-    ),
-    "not_done": _tiers("notdone notterminal nonterminal notterminated continue | discount | mask"),
-    "first": _tiers("isfirst episodestart"),
-    "action_prob": _tiers(
-        "actionprob actionprobability actionprobabilitie | propensity propensitie propensityscore pscore"
-        " behaviorprob behaviourprob loggingprob"
-    ),
-    "action_log_prob": _tiers("actionlogprob actionlogp samplelogprob"),
-    "action_mask": _tiers(
-        "actionmask | legalaction validaction availaction availableaction legalactionmask legalactionsmask"
-        " validactionmask legalmask legalmove"
-    ),
-    "next_action_mask": _tiers("nextactionmask"),
-    "episode": _tiers(
-        "episode episodeid episodeindex episodeidx episodenumber episodenum episodeno ep epid epidx epsid"
-        " | trajectory trajectoryid traj trajid trajidx | session sessionid"
-    ),
-    "length": _tiers("episodelength eplength eplen trajlength trajlen seqlen | length"),
-    "env": _tiers("env envid envindex envidx"),
-    "step": _tiers("step timestep stepid stepindex stepidx stepnumber stepcount episodestep | t"),
-    "time": _tiers("timestamp time datetime | date"),
+    "observation": f"{_OBSERVATIONS} | currentobs currentobservation currentstate",
+    "next_observation": f"{_next_names(_OBSERVATIONS)} | sp",
+    "action": "action act ac | actionid actionindex actionidx actionname actiontaken | decision | a",
+    "reward": "reward rew rwd | r",
+    "terminated": "terminated termination isterminated | terminal isterminal | term",
+    "truncated": "truncated truncation istruncated | timeout istimeout timedout timelimit timelimittruncated | trunc",
+    "done": "done isdone doneflag donesfloat | islast episodeterminal episodeend endofepisode episodedone"
+    " | ended finished gameover",
+    "not_done": "notdone notterminal nonterminal notterminated continue | discount | mask",
+    "first": "isfirst episodestart",
+    "action_prob": "actionprob actionprobability actionprobabilitie | propensity propensitie propensityscore pscore"
+    " behaviorprob behaviourprob loggingprob",
+    "action_log_prob": "actionlogprob actionlogp samplelogprob",
+    "action_mask": "actionmask | legalaction validaction availaction availableaction legalactionmask legalactionsmask"
+    " validactionmask legalmask legalmove",
+    "next_action_mask": "nextactionmask",
+    "episode": "episode episodeid episodeindex episodeidx episodenumber episodenum episodeno ep epid epidx epsid"
+    " | trajectory trajectoryid traj trajid trajidx | session sessionid",
+    "length": "episodelength eplength eplen trajlength trajlen seqlen | length",
+    "env": "env envid envindex envidx",
+    "step": "step timestep stepid stepindex stepidx stepnumber stepcount episodestep | t",
+    "time": "timestamp time datetime | date",
 }
 _RANKS = {
     name + plural: (role, rank)
     for role, tiers in _NAMES.items()
-    for rank, tier in enumerate(tiers)
-    for name in tier
+    for rank, tier in enumerate(tiers.split("|"))
+    for name in tier.split()
     for plural in ("", "s")
     if len(name) > 1 or not plural
 }

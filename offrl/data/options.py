@@ -8,6 +8,7 @@ from offrl.data.limits import MAX_ACTIONS, MAX_ROWS
 from offrl.data.names import ROLES, join_names, role_of, split_names
 from offrl.errors import ConfigError
 
+_RANGES = {"num_actions": (1, MAX_ACTIONS), "max_episode_steps": (1, MAX_ROWS), "action_base": (0, 1)}
 _ONE_STEP = (None, 1, "terminated", "step", "same_step")  # The values that agree with it.
 
 
@@ -31,11 +32,7 @@ class ReadOptions:
     date_format: str | None = None
 
     def __post_init__(self) -> None:
-        for name, low, high in (
-            ("num_actions", 1, MAX_ACTIONS),
-            ("max_episode_steps", 1, MAX_ROWS),
-            ("action_base", 0, 1),
-        ):
+        for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 if not isinstance(value, Integral) or not low <= int(value) <= high:
                     raise ConfigError(f"{name} must be a whole number from {low} to {high:,}, got {value!r}.")
@@ -83,9 +80,8 @@ def _by_role(field: Mapping[str, str]) -> dict[str, str]:
     for key, name in field.items():
         if (role := role_of(str(key))) is None:
             raise ConfigError(f"{key!r} is not the role of a field. The roles are {', '.join(ROLES)}.")
-        names.setdefault(role, []).append(
-            name.strip() if isinstance(name, str) else join_names(_listed(role, name) or ())
-        )
+        text = name.strip() if isinstance(name, str) else join_names(_listed(role, name) or ())
+        names.setdefault(role, []).append(text)
     return {role: ",".join(parts) for role, parts in names.items()}
 
 

@@ -59,7 +59,7 @@ class Feature:
             else alike.get(folded(x), gap if x in GAPS else len(self.levels))
             for x in cells.words or ()
         ]
-        return np.asarray(np.array(codes, np.float32)[cells.values])
+        return cells.by_row(codes, np.float32)
 
     def united(self, other: "Feature") -> "Feature":
         """With the categories and gaps of the same feature in another part of the log."""
@@ -67,12 +67,8 @@ class Feature:
             raise DatasetError(f"{self.name} holds categories in one part of the log, and numbers in another.")
         levels = {level_key(level): level for level in (*other.levels, *self.levels)}
         spellings = {*self.spellings, *other.spellings, *other.levels} - {*levels.values()}
-        return replace(
-            self,
-            levels=tuple(sorted(levels.values(), key=natural)),
-            missing=self.missing or other.missing,
-            spellings=tuple(sorted(spellings)),
-        )
+        ordered, missing = tuple(sorted(levels.values(), key=natural)), self.missing or other.missing
+        return replace(self, levels=ordered, missing=missing, spellings=tuple(sorted(spellings)))
 
     def decode(self, values: Array) -> Cells:
         if self.levels:
@@ -261,10 +257,9 @@ def feature_order(
     if unmoved and (renamed or numbered):  # Such as obs_0, obs_1 and state_0, state_1.
         return list(range(len(found)))
     lacking = [name for name, spelt in zip(wanted, need, strict=True) if spelt not in counts]
+    missing = f"Missing: {listing(lacking)}. " if lacking else ""
     raise DatasetError(
-        f"Missing: {listing(lacking)}. "
-        * bool(lacking)
-        + f"{owner} the features {listing(wanted, 40)}, but these are {listing(found, 40)}. "
+        f"{missing}{owner} the features {listing(wanted, 40)}, but these are {listing(found, 40)}. "
         "Rename the columns, or list a file's in that order with --field observation=NAME,NAME."
     )
 

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from offrl import DatasetError, load_dataset
-from offrl.data.inspection import roles
+from offrl.data.summary import roles
 from offrl.data.writing import write_dataset
 from tests.data.tables import DECISIONS, ROLES, WORLD, columns, episodes, said
 

@@ -36,9 +36,8 @@ def checked_rows(log: Log, options: ReadOptions) -> Log:
     log = replace(log, features=next(iter(log.leaves("observation").values())).features)
     if options.one_step:
         log = _one_step(log)
-    if not (
-        log.roles & _BOUNDARY_ROLES or log.episodic or options.max_episode_steps or options.episode_end == "truncated"
-    ):
+    told = options.max_episode_steps or options.episode_end == "truncated"
+    if not (told or log.episodic or log.roles & _BOUNDARY_ROLES):
         raise MissingFieldError(
             "The field terminals is missing, so nothing says where episodes end. Name the flag with --field "
             "terminated=NAME or an episode column with --field episode=NAME. Or give --max-episode-steps if all have "
@@ -175,10 +174,8 @@ def find_boundaries(log: Log, options: ReadOptions) -> Boundaries:
     if not spare_row:  # After a reset, the next row belongs to the next episode.
         followed &= ~marked | (last & (autoreset is None))
     if options.episode_end:  # Flags that say otherwise win.
-        marked, terminated = (
-            marked | ends,
-            terminated | (ends & ~np.roll(cut, -arrival) & (options.episode_end == "terminated")),
-        )
+        marked = marked | ends
+        terminated = terminated | (ends & ~np.roll(cut, -arrival) & (options.episode_end == "terminated"))
     return Boundaries(steps, ends, terminated & steps, marked, followed, arrival, tuple(warnings))
 
 
@@ -267,15 +264,11 @@ def doubts_about_ends(
     if options.episode_end:
         pass  # The user has said how episodes end.
     elif not bounds.marked.any():
-        warnings.append(
-            "No row is flagged in terminals or timeouts, so no episode terminates and "
-            + (
-                "each is read as cut off by a time limit. If the task ends, name its flag with "
-                "--field terminated=NAME, or give --episode-end terminated."
-                if len(starts) > 1
-                else "all rows are read as one episode. If there were resets, give --max-episode-steps."
-            )
-        )
+        reading = "all rows are read as one episode. If there were resets, give --max-episode-steps."
+        if len(starts) > 1:
+            reading = "each is read as cut off by a time limit. If the task ends, name its flag with "
+            reading += "--field terminated=NAME, or give --episode-end terminated."
+        warnings.append(f"No row is flagged in terminals or timeouts, so no episode terminates and {reading}")
     elif log.roles.isdisjoint(TERMINATION_ROLES):
         if "terminated" not in (options.field or {}):
             warnings.append(
@@ -294,12 +287,8 @@ def doubts_about_ends(
             f"the first is {places.describe(int(early.argmax()))}. Each ends an episode. Check that the rows are "
             "in order, and that only an episode's last row is flagged."
         )
-    if (
-        options.max_episode_steps
-        or options.episode_end
-        or _tells_time_limits(log)
-        or (log.episodic and not terminated.all())
-    ):
+    told = options.max_episode_steps or options.episode_end or _tells_time_limits(log)
+    if told or (log.episodic and not terminated.all()):
         return warnings
     longest = np.count_nonzero(terminated & (lengths == lengths.max()))
     if longest >= 3 and longest > 1.5 * np.count_nonzero(lengths == lengths.max() - 1) and lengths.max() > 1:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from offrl.data.actions import Actions, Labels
+from offrl.data.actions import Actions
 from offrl.data.columns import Column
+from offrl.data.episodes.labels import Taken
 from offrl.data.log import Log, Places, numbers
 from offrl.data.names import listing, role_of
 from offrl.data.options import ReadOptions
@@ -21,15 +22,13 @@ def mask_width(column: Column) -> int:
     return column.shape[-1]
 
 
-def read_masks(
-    log: Log, actions: Indices, base: int, count: int | None, labels: Labels | None, steps: Flags, places: Places
-) -> Flags:
+def read_masks(log: Log, taken: Taken, steps: Flags, places: Places) -> Flags:
     """The masks, which must allow every logged action."""
-    column = log.fields["action_mask",]
-    masks = _as_flags(column, count, Places() if log.trailing else places)
+    column, actions, labels = log.fields["action_mask",], taken.values, taken.labels
+    masks = _as_flags(column, taken.count, Places() if log.trailing else places)
     if (forbidden := steps & ~masks[log.observation_rows(np.arange(len(log))), actions]).any():
         row = int(forbidden.argmax())
-        titles = Actions(count=masks.shape[1], base=base, labels=labels).titles
+        titles = Actions(count=masks.shape[1], base=taken.base or 0, labels=labels).titles
         order = f" Its columns are taken to be {listing(titles)}: give --actions if they have another order."
         raise DatasetError(
             f"{column.name} forbids the logged action in {forbidden.sum():,} rows; the first is action "

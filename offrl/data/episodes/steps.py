@@ -13,11 +13,11 @@ from offrl.data.cache import Cache
 from offrl.data.cells import Array
 from offrl.data.columns import Column, without_gaps
 from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
-from offrl.data.episodes.following import insert_rows, with_next_observations
 from offrl.data.episodes.gaps import unmeasured
 from offrl.data.episodes.labels import Taken, in_listed_order, read_labels
 from offrl.data.episodes.masks import mask_width, may_be_advice, read_masks, with_final_masks
-from offrl.data.episodes.ordering import in_order, in_time_order, without_dropped
+from offrl.data.episodes.next_observations import insert_rows, with_next_observations
+from offrl.data.episodes.order import in_order, in_time_order, rows_of
 from offrl.data.limits import MAX_ACTIONS, MAX_MAGNITUDE
 from offrl.data.log import CONTINUOUS, SEVERAL_PARTS, Fields, Log, Places, Use, numbers, scalars, within
 from offrl.data.options import ReadOptions
@@ -57,10 +57,10 @@ class Episodes:
 
 def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episodes:
     """Without a ``cache``, everything stays in memory."""
-    uses, log = (
-        log.uses or _uses(log, options),
-        checked_rows(log if log.dropped is None else without_dropped(log), options),
-    )
+    uses = log.uses or _uses(log, options)
+    if log.dropped is not None:
+        log = replace(rows_of(log, np.flatnonzero(~log.dropped), None), dropped=None)
+    log = checked_rows(log, options)
     if not log.trailing and ("episode" in log.roles or (log.runs is None and log.roles & {"env", "step"})):
         log = in_order(log, cache)
     elif log.runs is None and "time" in log.roles and not (log.trailing or log.episodic):
@@ -149,7 +149,7 @@ def _actions_and_masks(log: Log, options: ReadOptions, steps: Flags, places: Pla
         return _actions(log, options, declared, steps, places), None
     try:
         taken = _actions(log, options, declared or mask_width(column), steps, places)
-        return taken, read_masks(log, taken.values, taken.base or 0, taken.count, taken.labels, steps, places)
+        return taken, read_masks(log, taken, steps, places)
     except DatasetError:
         if not may_be_advice(column, options):
             raise
@@ -320,10 +320,8 @@ def _doubts_about_outliers(name: str, rewards: Array, places: Places) -> list[st
     """A few rewards that dwarf all the others would decide every value."""
     largest = max(float(rewards.max()), -float(rewards.min()))
     far = (rewards > largest / 1000) | (rewards < -largest / 1000)
-    if (
-        not 0 < (count := np.count_nonzero(far)) <= max(3, len(rewards) // 10_000)
-        or np.count_nonzero(rewards) < 20 * count
-    ):
+    count = np.count_nonzero(far)
+    if not 0 < count <= max(3, len(rewards) // 10_000) or np.count_nonzero(rewards) < 20 * count:
         return []
     row = int(far.argmax())
     return [

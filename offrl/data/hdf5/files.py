@@ -1,6 +1,8 @@
 """Opening HDF5 files, and refusing one that is no such file, leads elsewhere or lacks what it declares."""
 
 import errno
+import io
+import json
 import math
 import mmap
 import os
@@ -9,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import h5py
+import numpy as np
 
 from offrl.data.columns import as_text
 from offrl.data.hdf5.headers import Shortcut
-from offrl.data.hdf5.memmaps import open_memmaps
 from offrl.data.limits import FREE_BYTES, MAX_EXPANSION
 from offrl.errors import DatasetError
 
@@ -60,7 +62,7 @@ class Files:
         return path
 
     def open(self, path: Path) -> h5py.File:
-        known, opener = path in self.touched, open_memmaps if path.name == "meta.json" else _open
+        known, opener = path in self.touched, _open_memmaps if path.name == "meta.json" else _open
         file: h5py.File = _recall(self._open, self.note(path), lambda: opener(path))
         if not known:
             _check_heaps(path)
@@ -189,3 +191,34 @@ def require_filters(settings: Any, label: str) -> None:
 def is_raw(handle: Any) -> bool:
     """Whether NumPy can use the stored bytes as they are."""
     return bool(handle.get_type() == h5py.h5t.py_create(handle.dtype, logical=True))
+
+
+def _open_memmaps(path: Path) -> h5py.File:
+    """A folder that tensordict's or TorchRL's ``dumps`` wrote, as an HDF5 file whose arrays are stored externally.
+
+    ``path`` is the folder's ``meta.json``. A buffer gives the rows that were written, oldest first.
+    """
+    image, folder = io.BytesIO(), path.parent
+    with h5py.File(image, "w") as file:
+        spans, file.attrs["time_first"] = _written(folder, json.loads(path.read_bytes())["shape"])
+        for meta in folder.rglob(path.name):
+            for key, entry in json.loads(meta.read_bytes()).items():
+                if isinstance(entry, dict) and "dtype" in entry and entry["shape"] and not entry.get("is_nested"):
+                    name = (meta.parent.relative_to(folder) / key).as_posix()
+                    dtype, (rows, *shape) = np.dtype(str(entry["dtype"]).removeprefix("torch.")), entry["shape"]
+                    width, kept = dtype.itemsize * math.prod(shape), spans or [(0, rows)]
+                    parts = [(f"{name}.memmap", start * width, count * width) for start, count in kept if count * width]
+                    file.create_dataset(name, (sum(count for _, count in kept), *shape), dtype, external=parts or None)
+    return h5py.File(image, "r")
+
+
+def _written(folder: Path, shape: list[int]) -> tuple[list[tuple[int, int]], bool]:
+    """A buffer's rows as starts and counts, and whether its axes are time and then environments."""
+    if not (storage := folder / "storage_metadata.json").is_file():
+        return [], False
+    steps = json.loads(storage.read_bytes())["len"]
+    writer = json.loads((folder.parent / "writer" / "metadata.json").read_bytes())
+    rows = min([writer.get("write_count", steps), *shape[:1]])
+    if not shape or steps not in (rows, rows * math.prod(shape[1:2])) or writer["cursor"] > rows:
+        raise DatasetError("The order of this buffer's steps is not known. Save them with buffer[:].to_h5(path).")
+    return [(writer["cursor"], rows - writer["cursor"]), (0, writer["cursor"])], steps != rows

@@ -32,9 +32,8 @@ def _leaves(key: Key, name: str, value: Any) -> Fields:
         value = dict(enumerate(value))
     if (hasattr(value, "keys") and not hasattr(value, "__array__")) or hasattr(value, "batch_size"):
         parts = sorted(((str(part), inner) for part, inner in value.items()), key=lambda pair: natural(pair[0]))
-        return {
-            path: leaf for part, inner in parts for path, leaf in _leaves((*key, part), f"{name}/{part}", inner).items()
-        }
+        each = (_leaves((*key, part), f"{name}/{part}", inner) for part, inner in parts)
+        return {path: leaf for fields in each for path, leaf in fields.items()}
     if key[0].endswith("observation") and not hasattr(value, "to_frame") and column_names(value):
         columns = [Column.of(str(part), as_array(value[part])) for part in column_names(value)]
         if all(column.is_numeric and len(column.shape) == 1 for column in columns):

@@ -17,7 +17,7 @@ def read_buffer(root: Group, field: Mapping[str, str]) -> Log:
     if len(episodes) != (declared := int(root.column("num_episodes").read().item())):
         raise DatasetError(f"num_episodes is {declared:,}, but {len(episodes):,} are stored. Dump it again.")
     for fields in episodes:
-        require_fields(fields, (column.name for column in fields.values()))
+        require_fields(fields)
         if ("terminated",) not in fields:
             raise DatasetError(f"The episode of {fields['action',].name} has no terminated flag. Dump it again.")
     return episodic_log("d3rlpy2", episodes)
@@ -25,10 +25,8 @@ def read_buffer(root: Group, field: Mapping[str, str]) -> Log:
 
 def read_stacked(root: Group) -> Log:
     """2.0.2 and 2.0.3, which stacked episodes of equal length."""
-    fields: Fields = {
-        (role,): root.column(name)
-        for role, name in (("action", "actions"), ("reward", "rewards"), ("terminated", "terminated"))
-    }
+    names = {"action": "actions", "reward": "rewards", "terminated": "terminated"}
+    fields: Fields = {(role,): root.column(name) for role, name in names.items()}
     for name in sorted(root.names, key=lambda name: (len(name), name)):
         if name.startswith("observations"):
             fields["observation", *name.split("_")[1:]] = root.column(name)

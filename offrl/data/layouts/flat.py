@@ -168,9 +168,11 @@ def pickled(name: str, rows: int) -> Column:
     return Column.by_rows(f"{name} (a pickle, which is never loaded)", (rows,), object, refuse)
 
 
-def require_fields(fields: Fields, names: Iterable[str]) -> None:
+def require_fields(fields: Fields, names: Iterable[str] | None = None) -> None:
+    """``names`` are what the user could choose among, if that is more than the fields."""
     roles = {key[0] for key in fields}
     if missing := [role for role in ESSENTIAL_ROLES if role not in roles]:
+        names = [column.name for column in fields.values()] if names is None else names
         raise MissingFieldError(
             f"Found no {'s and no '.join(missing)}s. The fields are {listing(names, 40)}. "
             f"Choose among them with {' '.join(f'--field {role}=NAME' for role in missing)}. "

@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r"(.*?[^\W\d_])[_-]?([0-9]{1,18})(?:_([0-9]{1,18}))?")
 def episodic_log(layout: str, episodes: Sequence[Fields], *, settled: bool = False) -> Log:
     """The episodes end to end. A flag may be one value, which then belongs to the last step."""
     for fields in episodes:
-        require_fields(fields, (column.name for column in fields.values()))
+        require_fields(fields)
         for key, column in fields.items():
             if not column.shape and key[0] in ("action", "reward"):  # One step, squeezed.
                 fields[key] = Column.of(column.name, column.read()[None])

@@ -6,19 +6,8 @@ import numpy as np
 
 from offrl.data.columns import Column
 from offrl.data.hdf5.groups import Group
-from offrl.data.layouts import d3rlpy, frames, grouped, torchrl
+from offrl.data.layouts import d3rlpy, flat, frames, grouped, torchrl
 from offrl.data.layouts.converted import read_converted
-from offrl.data.layouts.flat import (
-    find_fields,
-    flat_log,
-    gather,
-    is_rollout,
-    orient,
-    orient_episodes,
-    read_attributes,
-    require_fields,
-    upright,
-)
 from offrl.data.layouts.minari import read_minari
 from offrl.data.layouts.robomimic import read_robomimic
 from offrl.data.layouts.rollout import rollout_log
@@ -69,12 +58,10 @@ def read_log(root: Group, field: Mapping[str, str]) -> Log:
 
 def arrays_log(layout: str, fields: Fields, *, oriented: bool = False) -> Log:
     """Arrays with a row for each step, or a line for each environment. ``oriented`` promises that time is first."""
-    require_fields(fields, [column.name for column in fields.values()])
-    return (
-        rollout_log(fields)
-        if is_rollout(fields)
-        else flat_log(layout, fields if oriented else orient(fields), oriented)
-    )
+    flat.require_fields(fields)
+    if flat.is_rollout(fields):
+        return rollout_log(fields)
+    return flat.flat_log(layout, fields if oriented else flat.orient(fields), oriented)
 
 
 def _first_group(group: Group, prefix: str) -> Group | None:
@@ -84,16 +71,16 @@ def _first_group(group: Group, prefix: str) -> Group | None:
 
 def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
     if chosen := _chosen_group(root, field):
-        return read_attributes(_read_holder(*chosen, field), chosen[0])
+        return flat.read_attributes(_read_holder(*chosen, field), chosen[0])
     root, field = _narrowed(root, field)
     holders, passed = search(root, lambda names: _holds_log(names, field) or grouped.is_numbered(names))
     if not holders:
         # The root's own names explain what is missing, unless the user has pointed into its groups.
-        fields = find_fields(root, field)
-        require_fields(fields, passed or root.names)
-        return read_attributes(arrays_log("flat", fields), root)
+        fields = flat.find_fields(root, field)
+        flat.require_fields(fields, passed or root.names)
+        return flat.read_attributes(arrays_log("flat", fields), root)
     if len(holders) == 1:
-        return read_attributes(_read_holder(*holders[0], field), holders[0][0])
+        return flat.read_attributes(_read_holder(*holders[0], field), holders[0][0])
     places = [group.name for group, _ in holders]
     if len({part for place in places for part in place.lower().split("/")} & _SPLITS) > 1:
         parent, _, name = places[0].rpartition("/")
@@ -102,18 +89,18 @@ def _read_by_names(root: Group, field: Mapping[str, str]) -> Log:
             f"It holds several logs: {listing(places)}. Choose one by the path of a field, as in "
             f"--field reward={example}/rewards."
         )
-    episodes = orient_episodes([_episode(group, table, field) for group, table in holders])
+    episodes = flat.orient_episodes([_episode(group, table, field) for group, table in holders])
     log = grouped.episodic_log("episodes", episodes)
     parents = {place.rpartition("/")[0] for place in places}
     if others := [name for name in passed if name[-2:-1].isdecimal() and name[:-1].rpartition("/")[0] in parents]:
         log = log.warned(f"Left out, because they hold no actions and rewards: the groups {listing(others)}.")
-    return read_attributes(log, holders[0][0])
+    return flat.read_attributes(log, holders[0][0])
 
 
 def _read_holder(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Log:
     if table is not None:
-        fields = gather(list(table), table.__getitem__, _relative(field, group))
-        require_fields(fields, table)
+        fields = flat.gather(list(table), table.__getitem__, _relative(field, group))
+        flat.require_fields(fields, table)
         layout = frames.LAYOUTS.get(group.text("pandas_type") or "", "records")
         return arrays_log(layout, fields, oriented=True)
     if "next" in group and isinstance(following := group["next"], Group) and "reward" in following:
@@ -125,19 +112,19 @@ def _read_holder(group: Group, table: dict[str, Column] | None, field: Mapping[s
         return grouped.episodic_log("episodes", grouped.episodes_by_role(group, assign_roles(group.names, field)))
     fields = _episode(group, None, field) if group.name else _fields(group, field)
     if any(not column.shape for key, column in fields.items() if key[0] in FLAG_ROLES):
-        return grouped.episodic_log("episodes", [orient(fields)])
+        return grouped.episodic_log("episodes", [flat.orient(fields)])
     return arrays_log("flat", fields)
 
 
 def _fields(group: Group, field: Mapping[str, str]) -> Fields:
-    fields = find_fields(group, field)
-    require_fields(fields, (f"{group.name}/{name}".lstrip("/") for name in group.names))
-    return upright(fields, group)
+    fields = flat.find_fields(group, field)
+    flat.require_fields(fields, (f"{group.name}/{name}".lstrip("/") for name in group.names))
+    return flat.upright(fields, group)
 
 
 def _episode(group: Group, table: dict[str, Column] | None, field: Mapping[str, str]) -> Fields:
     if table is not None:
-        return gather(list(table), table.__getitem__, field)
+        return flat.gather(list(table), table.__getitem__, field)
     fields = _fields(group, field)
     if not any(key[0] in FLAG_ROLES for key in fields):
         for name in group.attribute_names:

@@ -8,8 +8,7 @@ import numpy as np
 from offrl.data.columns import Column, concatenate
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, pickled, require_fields
-from offrl.data.log import Log, Places, flags
-from offrl.data.names import FLAG_ROLES
+from offrl.data.log import Log, end_flags
 from offrl.data.store import spread
 from offrl.errors import DatasetError
 
@@ -24,11 +23,9 @@ def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
     if any(start < 0 or size < 0 or start + size > capacity for start, size, _ in rings):
         raise DatasetError(f"The buffer's sizes do not fit in its maxsize of {capacity:,}. Save it again.")
     # Each ring from its oldest row to its end, and then from its start.
-    spans = [
-        span
-        for start, size, oldest in rings
-        for span in ((start + oldest % size, start + size), (start, start + oldest % size))
-    ]
+    spans = []
+    for start, size, oldest in rings:
+        spans += [(start + oldest % size, start + size), (start, start + oldest % size)]
     for key, column in fields.items():
         parent, _, name = column.name.rpartition("/")
         holder = root.find(parent)
@@ -42,13 +39,8 @@ def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
         if isinstance(mask := fields.get((role, "mask")), Column) and "action_mask" not in field:
             fields[mask_role,] = fields.get((role, "action_mask"), mask)
     starts, stops = np.array(spans).T
-    log = Log(
-        layout="tianshou",
-        fields=fields,
-        runs=np.array([size for _, size, _ in rings]),
-        file_rows=spread(starts, stops - starts),
-        settled=True,
-    )
+    runs, file_rows = np.array([size for _, size, _ in rings]), spread(starts, stops - starts)
+    log = Log(layout="tianshou", fields=fields, runs=runs, file_rows=file_rows, settled=True)
     mask = fields.get(("action_mask",))
     if mask is not None and mask.is_numeric and mask.name.startswith("_meta/info/"):
         log = _with_earlier_masks(log, mask)
@@ -59,9 +51,8 @@ def read_tianshou(root: Group, field: Mapping[str, str]) -> Log:
 
 def _with_earlier_masks(log: Log, following: Column) -> Log:
     """``info`` is what the step returned, so its mask belongs to the next observation."""
-    ends = [flags(log.fields[role,], Places(log.file_rows)) for role in FLAG_ROLES if role in log.roles]
     masks = np.roll(following.read(), 1, axis=0)
-    masks[np.roll(np.any([log.run_ends(), *ends], axis=0), 1)] = True
+    masks[np.roll(log.run_ends() | end_flags(log), 1)] = True
     fields = log.fields | {("action_mask",): Column.of(following.name, masks), ("next_action_mask",): following}
     return replace(log, fields=fields).warned(
         f"{following.name} has no mask for the first step of an episode, so every action counts as allowed there."

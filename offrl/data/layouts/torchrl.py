@@ -22,9 +22,8 @@ _OUTCOMES = ("reward", "terminated", "truncated", "done", "action_mask")
 def read_ted(group: Group, field: Mapping[str, str]) -> Log:
     """Whatever is both at the root and under ``next`` is observed. The root's own flags are from before."""
     following = group.group("next")
-    observed = _observed([name for name in group.names if name in following], field) or _observed(
-        [name for name in group.names if role_of(name) == "observation"], field
-    )
+    observed = _observed([name for name in group.names if name in following], field)
+    observed = observed or _observed([name for name in group.names if role_of(name) == "observation"], field)
     names = [name for name in group.names if role_of(name) in ("action", "action_log_prob", "action_mask")]
     chosen = {"observation": ",".join(observed)}
     if all(name in following for name in observed):

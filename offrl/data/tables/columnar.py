@@ -121,9 +121,8 @@ def _typed(sql: str, kind: Any) -> tuple[str, str]:
 def _stored_names(connection: Any, source: str) -> list[str]:
     """The columns' own names. DuckDB renames those that differ only in letter case."""
     names, inner = [], 0
-    for name, children in connection.execute("SELECT name, num_children FROM parquet_schema(?)", [source]).fetchall()[
-        1:
-    ]:
+    _root, *nodes = connection.execute("SELECT name, num_children FROM parquet_schema(?)", [source]).fetchall()
+    for name, children in nodes:
         if not inner:
             names.append(name)
         inner += (children or 0) - bool(inner)

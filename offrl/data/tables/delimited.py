@@ -12,13 +12,11 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from offrl.data.cells import BLANKS, NUMBERS, Cells
-from offrl.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from offrl.data.cells import BLANKS, NUMBERS, Cells, is_number, loses_digits
+from offrl.data.limits import MAX_LINE_BYTES
 from offrl.data.names import find_roles, match_names
 from offrl.data.tables.database import database, fetch
-from offrl.data.tables.table import Table
+from offrl.data.tables.table import Table, check_width
 from offrl.errors import DatasetError
 
 SEPARATORS = ",;\t|"
@@ -59,7 +57,8 @@ def read_csv(path: Path, field: Mapping[str, str], spelt: Collection[str] = ()) 
         casts = {x: _cast_id(x, y) if names[x] in labels else _cast(x, y, point) for x, y in samples.items()}
         if not (columns := _scan(connection, path, top, names, casts)):
             return Table.of("csv", [])
-        if again := {x: x for x, cells in columns.items() if cells.words is None and not _all_read(cells)}:
+        # A cell that was no plain number is infinite, and so is found with the long ids.
+        if again := {x: x for x, cells in columns.items() if cells.words is None and loses_digits(cells.values)}:
             columns |= _scan(connection, path, top, names, again)
     for label, sample in samples.items():
         columns[label] = replace(columns[label], blank=next((x for x in sample if x.casefold() in BLANKS), ""))
@@ -90,7 +89,7 @@ def _top(path: Path, separator: str, field: Mapping[str, str]) -> _Top:
 
 def _header_score(row: list[str], field: Mapping[str, str]) -> tuple[int, int, int]:
     cells = [cell.strip() for cell in row if cell.strip()]
-    names = [cell for cell in cells if not any(pattern.fullmatch(cell) for pattern in NUMBERS.values())]
+    names = [cell for cell in cells if not is_number(cell)]
     roles = {role for role, wanted in field.items() if match_names(names, wanted)} | {*find_roles(tuple(names))}
     # One lone cell that reads like a role, such as an action called "a", does not make a header.
     return len(roles) if len(roles) > 1 or "observation" in roles else 0, len(names) == len(cells) > 1, len(cells)
@@ -98,14 +97,13 @@ def _header_score(row: list[str], field: Mapping[str, str]) -> tuple[int, int, i
 
 def _check_header(top: _Top) -> None:
     names = [name.strip() for name in top.header if name.strip()]
-    if len(top.header) > MAX_COLUMNS:
-        raise DatasetError(f"There are {len(top.header):,} columns, and the limit is {MAX_COLUMNS:,}.")
+    check_width(len(top.header))
     if len(names) == 1 and len(find_roles(tuple(re.split("[,; ]", names[0])))) > 2:
         raise DatasetError(
             f"The header {names[0][:60]!r} could not be split into columns. Put commas, semicolons or tabs between "
             "cells, and close or remove any quote that is left open."
         )
-    numbers = [name for name in names if any(pattern.fullmatch(name) for pattern in NUMBERS.values())]
+    numbers = list(filter(is_number, names))
     titles = numbers == list(map(str, range(len(numbers)))) or all(map(_YEAR.fullmatch, numbers))
     if not top.score[0] and not titles:
         raise DatasetError(
@@ -128,9 +126,8 @@ def _spelt(names: tuple[str, ...], field: Mapping[str, str], categories: Collect
     """The columns of labels, in which 1.10 may not be 1.1, and none is a word."""
     roles = ("episode", "env", "action")
     usual = {name for role in roles for family in find_roles(names).get(role, ()) for name in family}
-    return usual.union(
-        *(match_names(names, x) for x in (*categories, *(field[role] for role in roles if role in field)))
-    )
+    named = (*categories, *(field[role] for role in roles if role in field))
+    return usual.union(*(match_names(names, wanted) for wanted in named))
 
 
 def _cast_id(label: str, sample: list[str]) -> str:
@@ -153,11 +150,6 @@ def _cast(label: str, sample: list[str], point: str | None) -> str:
     otherwise = "'inf'" if blanks <= {""} else f"if(list_contains({sorted(blanks)}, {label}), 'nan'::DOUBLE, 'inf')"
     cases = "".join(f" WHEN {doubt} THEN {otherwise}" for doubt in doubts)
     return f"CASE WHEN {label} IS NULL THEN 'nan'::DOUBLE{cases} ELSE coalesce({number}, {otherwise}) END"
-
-
-def _all_read(cells: Cells) -> bool:
-    """Whether every cell was a plain number, and no long id has lost digits."""
-    return not (np.abs(cells.values) >= 2**53).any()
 
 
 def _scan(connection: Any, path: Path, top: _Top, names: dict[str, str], casts: dict[str, str]) -> dict[str, Cells]:
@@ -187,11 +179,9 @@ def _scan(connection: Any, path: Path, top: _Top, names: dict[str, str], casts: 
 
 def _check_quotes(columns: list[Cells], top: _Top) -> None:
     """A quote that is never closed swallows the following rows, up to the next quote, into one cell."""
+    separators = re.compile(rf"[{top.separator}](?! [^\W\d])")  # In prose, a space follows each comma.
     for cells in columns:
         for place, word in enumerate(cells.words or ()):
-            # In prose, a space follows each comma.
-            if "\n" in word and len(re.findall(f"[{top.separator}](?! [^\\W\\d])", word)) + 1 >= max(
-                3, len(top.header)
-            ):
+            if "\n" in word and len(separators.findall(word)) + 1 >= max(3, len(top.header)):
                 row = int((cells.values == place).argmax())
                 raise DatasetError(f"A cell in row {row:,} opens a quote that runs on over later rows. Close it.")

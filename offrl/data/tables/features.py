@@ -3,13 +3,23 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offrl.data.cells import BLANKS, FLAGS, Array, Cells, folded, level_key
+from offrl.data.cells import FLAGS, Array, Cells, folded, level_key
+from offrl.data.columns import Column
+from offrl.data.layouts.flat import gather
 from offrl.data.limits import MAX_MAGNITUDE
-from offrl.data.names import natural
-from offrl.data.schema import Feature, blurs, fewest_rows
+from offrl.data.log import Fields, Use
+from offrl.data.names import (
+    join_names,
+    natural,
+    role_of,
+)
+from offrl.data.schema import CONSTANT, Feature, Leaf, blurs, fewest_rows
+from offrl.data.tables.formats import check_marks, format_of
+from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 
 _SIGN = r"[A-Z]{0,3}[$\xa2-\xa5\u20a0-\u20c0]"  # Every currency sign, and the letters of such as R$ and US$.
@@ -20,17 +30,25 @@ _BLOCK_VALUES = 2**17  # Turned from columns into rows at a time, which keeps th
 _FEW_MEASURES = 20  # Up to this many values such as 4G or 5 mg may well be labels.
 
 
+@dataclass(frozen=True, eq=False)
+class FeatureChoice:
+    kinds: dict[str, str]  # Each feature's column, in order, with its kind.
+    following: list[str]  # The columns of their next values, if there are any.
+    uses: dict[str, Use]
+    warnings: list[str]
+
+
 def kind_of(cells: Cells, declared: bool) -> str:
     """The ``kind`` of feature that the column is. Numbers with some text among them are refused."""
     if declared or cells.kind == "code":
-        spelt = [word for word in cells.words or () if word.casefold() not in BLANKS]
+        spelt = cells.filled_words
         blurred = any(len(x) > 15 for x in spelt) or len({*map(folded, spelt)}) < len({*map(level_key, spelt)})
         return "text" if blurred or cells.kind == "time" or cells.text_rows.any() else "code"
     if cells.readings:
         return "time"
     if cells.words is None or cells.kind or not cells.text_rows.any():
         return "number"
-    words, labels = [x for x in cells.words if x.casefold() not in BLANKS], f"give --categorical {cells.name}"
+    words, labels = cells.filled_words, f"give --categorical {cells.name}"
     for quantity in (_PRICE, *[_AMOUNT, _MEASURE] * (len(words) > _FEW_MEASURES)):
         found = [match for match in map(quantity.fullmatch, words[:1_000]) if match]
         if 2 * len(found) > len(words[:1_000]):
@@ -47,9 +65,9 @@ def describe(cells: Cells, kind: str, warnings: list[str]) -> Feature:
     if kind in ("number", "time"):
         missing = np.isnan(Feature(name=cells.name, kind=kind).encode(cells)).any()
         return Feature(name=cells.name, kind=kind, missing=bool(missing), flags=_flag_words(cells))
-    cells = (
-        Cells(cells.name, cells.numbers() + 0) if kind == "code" and not cells.text_rows.any() else cells
-    ).as_words()
+    if kind == "code" and not cells.text_rows.any():
+        cells = Cells(cells.name, cells.numbers() + 0)
+    cells = cells.as_words()
     counts = Counter[str]()
     for word, count in zip(cells.words or (), np.bincount(cells.values, minlength=len(cells.words or ())), strict=True):
         counts[word] += count
@@ -80,7 +98,7 @@ def _flag_words(cells: Cells) -> tuple[str, ...]:
     return (words[0], words[1]) if len(words) == 2 else ()
 
 
-def matrix(features: Sequence[Feature], columns: Sequence[Cells], dtype: str | None) -> Array:
+def _matrix(features: Sequence[Feature], columns: Sequence[Cells], dtype: str | None) -> Array:
     """``[rows, features]``, in float32 unless that would blur a column, as it does a timestamp."""
     encoded = [feature.encode(cells) for feature, cells in zip(features, columns, strict=True)]
     ranges = [(float(np.fmin.reduce(values)), float(np.fmax.reduce(values))) for values in encoded]
@@ -100,3 +118,63 @@ def matrix(features: Sequence[Feature], columns: Sequence[Cells], dtype: str | N
         block[np.isnan(block)] = np.nan  # One kind of NaN, so that equal tables have equal bytes.
         rows[start : start + size] = block.T
     return rows
+
+
+def read_features(table: Table, choice: FeatureChoice, like: Leaf | None, named: bool, warnings: list[str]) -> Fields:
+    """The observations, and any next ones. ``named`` says that they were given or found by name, and not guessed."""
+    kinds, following = choice.kinds, choice.following
+    if not kinds:
+        zeros = Column.of(CONSTANT.name, np.zeros((len(table), 1), np.float32))
+        return {("observation",): replace(zeros, features=(CONSTANT,))}
+    now, after = ([table.columns[name] for name in names] for names in (kinds, following))
+    for cells in after:
+        check_marks(table, cells)
+    if "vector" in kinds.values() or (after and len(after) != len(now)):
+        chosen = {"observation": join_names(kinds), "next_observation": join_names(following)}
+        texts = {name for name, kind in kinds.items() if kind == "text"}
+        arrays = {x.name: x.text() if x.name in texts else x.with_vectors().numbers() for x in now + after}
+        return gather(list(arrays), lambda name: Column.of(name, arrays[name]), chosen)
+    # An episode's last row may have no next observation at all.
+    unknown = np.logical_and.reduce([cells.empty_rows for cells in after]) if after else None
+    both = now if unknown is None else [_joined(a, b, ~unknown, kinds[a.name]) for a, b in zip(now, after, strict=True)]
+    features = tuple(describe(cells, kind, warnings) for cells, kind in zip(both, kinds.values(), strict=True))
+    features = tuple(
+        feature if feature.levels else replace(feature, format=format_of(table, cells))
+        for feature, cells in zip(features, now, strict=True)
+    )
+    rows = _matrix(features, both, like.dtype if like else None)
+    if len(features) == 1 and not (features[0].levels or features[0].missing or (like and like.shape)):
+        values = features[0].encode(both[0])
+        rows = values.astype(np.int64) if _are_states(now[0].name, values, like, named) else rows[:, 0]
+    elif like and like.dtype.startswith(("int", "uint", "bool")) and (rows == rows.astype(like.dtype)).all():
+        rows = rows.astype(like.dtype)  # As the earlier log has them, so that it is known again.
+    name = now[0].name + f"..{now[-1].name}" * (len(now) > 1)
+    fields: Fields = {("observation",): replace(Column.of(name, rows[: len(now[0])]), features=features)}
+    if unknown is not None:
+        dtype = np.result_type(rows.dtype, np.float32 if unknown.any() else bool)
+        nexts = np.zeros(fields["observation",].shape, dtype)
+        nexts[unknown] = np.nan if unknown.any() else 0
+        nexts[~unknown] = rows[len(unknown) :]
+        fields["next_observation",] = Column.of(after[0].name + f"..{after[-1].name}" * (len(now) > 1), nexts)
+        fields["next_missing",] = Column.of("", unknown)
+    return fields
+
+
+def _are_states(name: str, values: Array, like: Leaf | None, named: bool) -> bool:
+    """Whether a lone feature's numbers stand for states, and not for amounts such as ages."""
+    if (values != np.floor(values + 0.0)).any() or float(values.max()) >= 2**53 or float(values.min()) <= -(2**53):
+        return False
+    if like:
+        return like.dtype.startswith("int")
+    return role_of(name) == "observation" or (named and float(values.min()) <= 1)
+
+
+def _joined(now: Cells, after: Cells, known: Array, kind: str) -> Cells:
+    """A feature and its next value as one column, so that both get the same categories."""
+    if now.words is None and after.words is None:
+        return replace(now, values=np.concatenate([now.values, after.values[known]]))
+    if kind == "time" and now.times is not None and after.times is not None:
+        return Cells(now.name, np.concatenate([now.times, after.times[known]]), kind="time")
+    if not now.text_rows.any():
+        return Cells(now.name, np.concatenate([now.numbers(), after.numbers()[known]]), kind=now.kind)
+    return Cells.of(now.name, np.concatenate([now.text(), after.text()[known]]))

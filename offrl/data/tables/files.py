@@ -69,17 +69,15 @@ def _text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
                 "saves CSV as --encoding cp1252, and Unicode text as --encoding utf-16."
             ) from error
         except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError) as error:
-            raise DatasetError(
-                f"The file cannot be unpacked: {error}. Unpack it yourself, or pack it again."
-            ) from error
+            remedy = "Unpack it yourself, or pack it again."
+            raise DatasetError(f"The file cannot be unpacked: {error}. {remedy}") from error
 
 
 def _only_member(archive: zipfile.ZipFile) -> str:
     paths = [PurePosixPath(x.filename) for x in archive.infolist() if not x.is_dir()]
     paths = [x for x in paths if not any(part.startswith((".", "__MACOSX")) for part in x.parts)]
-    tables = [x for x in paths if x.suffix.lower() in (".csv", ".tsv")] or [
-        x for x in paths if x.suffix in ("", ".txt")
-    ]
+    tables = [x for x in paths if x.suffix.lower() in (".csv", ".tsv")]
+    tables = tables or [x for x in paths if x.suffix in ("", ".txt")]
     if len(tables) != 1:
         raise DatasetError(f"A zip file must hold one CSV file, and this holds {listing(paths)}. Unpack it first.")
     return str(tables[0])
@@ -129,9 +127,8 @@ def _read_json_lines(lines: IO[str]) -> Table:
         try:
             rows += [dict(_members(json.loads(line), ""))] if line.strip() else []
         except (ValueError, AttributeError, RecursionError) as error:
-            raise DatasetError(
-                f"Line {number:,} is not one JSON object. Write each row on a line of its own."
-            ) from error
+            remedy = "Write each row on a line of its own."
+            raise DatasetError(f"Line {number:,} is not one JSON object. {remedy}") from error
     names = dict.fromkeys(name for row in rows for name in row)
     return Table.of("jsonl", [Cells.of(x, np.fromiter((row.get(x) for row in rows), object)) for x in names])
 

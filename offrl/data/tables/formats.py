@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.data import dates
-from offrl.data.cells import BLANKS, Cells
+from offrl.data.cells import Cells
 from offrl.data.names import plain
 from offrl.data.tables.identifiers import is_named_like_a_time
 from offrl.data.tables.table import Table
@@ -86,8 +86,7 @@ def format_of(table: Table, cells: Cells) -> str:
 def _fits(cells: Cells, form: str) -> bool:
     if cells.values.ndim > 1 or not (dated := cells.with_dates(form)).date_format:
         return False
-    words = [word for word in dated.words or () if word.casefold() not in BLANKS]
-    return bool(words and dates.readings(words, [form]))
+    return bool(dated.filled_words and dates.readings(dated.filled_words, [form]))
 
 
 def _holds_months(cells: Cells, timed: bool) -> bool:

@@ -156,11 +156,8 @@ def _check_flags(table: Table, roles: Roles, field: Mapping[str, str], last: Arr
             continue
         flags = as_flags(table.columns[name])
         if flags is None or ((flags & ~last).any() if last is not None else flags.mean() > 0.25 and len(flags) > 20):
-            _ask(
-                f"Does {name} say where episodes end? It is set on other rows too, or holds more than flags.",
-                role,
-                [name],
-            )
+            question = f"Does {name} say where episodes end? It is set on other rows too, or holds more than flags."
+            _ask(question, role, [name])
 
 
 def _with_ends(table: Table, roles: Roles, options: ReadOptions, last: Array) -> Roles:
@@ -188,12 +185,8 @@ def _with_ends(table: Table, roles: Roles, options: ReadOptions, last: Array) ->
     others = last & ~ends[name] & ~_flagged(table, roles)
     # If all other records stop where the log does, it is they that were cut off.
     late = clock is not None and others.any() and (clock[others] == np.fmax.reduce(clock)).all()
-    if (
-        late
-        or name in paid
-        or "truncated" in roles.columns
-        or _ENDED.search(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    ):
+    named_like_an_end = _ENDED.search(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    if late or name in paid or "truncated" in roles.columns or named_like_an_end:
         return roles.guess("terminated", name, "it is set on last rows alone")
     raise _end_or_cut(name)
 
@@ -224,11 +217,8 @@ def check_stops(table: Table, roles: Roles, rewards: Array) -> None:
     """With no end marked, every episode is read as cut off. That is in doubt if cuts follow a pattern."""
     if (episodes := roles.codes(table, "episode")) is None or episodes.max() < FEWEST_ROWS or rewards.ndim > 1:
         return
-    last, actions, paid = (
-        _last_rows(episodes, clock := roles.clock(table)),
-        roles.codes(table, "action"),
-        ranks(rewards),
-    )
+    clock, actions = roles.clock(table), roles.codes(table, "action")
+    last, paid = _last_rows(episodes, clock), ranks(rewards)
     assert actions is not None
     if last.all() or actions.ndim > 1:
         return

@@ -7,6 +7,7 @@ import numpy as np
 
 from offrl.data.cells import Array, Cells
 from offrl.data.names import role_of
+from offrl.data.tables.association import is_function_of
 
 OWNERS = "user customer client account member patient subject student pupil person player visitor game run trial"
 _ID = re.compile(rf"(?i:(^|[\W_])(id|uuid|guid|key)$|^({'|'.join(OWNERS.split())})(_?(id|no|number))?$)|[a-z]I[dD]$")
@@ -44,9 +45,8 @@ def holds_dates(cells: Cells) -> bool:
 def identifies(cells: Cells, kind: str, episodes: Array | None) -> str | None:
     """Whether a feature of that kind would be "a clock" or "an id"."""
     words = [word for word in (cells.words or ())[:20] if word]
-    if holds_dates(cells) or (
-        all(map(_DATE.fullmatch, words or [""])) if kind == "text" else role_of(cells.name) == "time"
-    ):
+    timed = all(map(_DATE.fullmatch, words or [""])) if kind == "text" else role_of(cells.name) == "time"
+    if timed or holds_dates(cells):
         return "a clock"
     return "an id" if len(cells) >= FEWEST_ROWS and _names_rows(cells, kind, episodes) else None
 
@@ -65,14 +65,9 @@ def _names_rows(cells: Cells, kind: str, episodes: Array | None) -> bool:
     named = is_named_like_an_id(cells.name) or _INDEX.fullmatch(cells.name)
     if kind == "number" and not named:  # Only a running number: other quantities are often distinct too.
         values = cells.numbers()
-        return bool(
-            float(values.max()) - float(values.min()) == len(values) - 1 and (np.diff(np.sort(values)) == 1).all()
-        )
+        span = float(values.max()) - float(values.min())
+        return bool(span == len(values) - 1 and (np.diff(np.sort(values)) == 1).all())
     distinct = len(np.unique(cells.values) if cells.words is None else cells.words)
     if episodes is None or distinct >= 0.9 * len(cells):
         return distinct >= 0.9 * len(cells)
-    if distinct < max(0.9 * (count := int(episodes.max()) + 1), FEWEST_ROWS):
-        return False
-    each = np.zeros(count, cells.values.dtype)
-    each[episodes] = cells.values
-    return bool((each[episodes] == cells.values).all())
+    return distinct >= max(0.9 * (int(episodes.max()) + 1), FEWEST_ROWS) and is_function_of(cells.values, episodes)

@@ -78,11 +78,9 @@ class Sample:
 
         That needs no question: to be known beforehand, it would have to foresee the action and the end without fail.
         """
-        if (
-            cells.words is not None
-            or self.ended.sum() < FEWEST_ROWS
-            or (filled := self._filled(cells))[self.ended].any()
-        ):
+        if cells.words is not None or self.ended.sum() < FEWEST_ROWS:
+            return False
+        if (filled := np.nan_to_num(self.values(cells)) != 0)[self.ended].any():
             return False
         counts = np.bincount(going := self.actions[~self.ended])
         shares = (np.bincount(going, filled[~self.ended]) / np.maximum(counts, 1))[counts >= FEWEST_ROWS]
@@ -165,9 +163,6 @@ class Sample:
             return False
         now, before = (unexplained(outcome.ranks[later], x[outcome.rows][later]) for x in (bins, past))
         return now >= LEFT_OVER * before - 1e-12
-
-    def _filled(self, cells: Cells) -> Array:
-        return np.asarray(np.nan_to_num(self.values(cells)) != 0)
 
     def _goes_with_action(self, bins: Array) -> bool:
         commonest = np.argsort(-np.bincount(self.actions))[:FEWEST_EVENTS]

@@ -24,8 +24,12 @@ class Roles:
     warnings: tuple[str, ...] = ()
 
     def free(self, table: Table) -> list[str]:
-        taken = {name for names in self.columns.values() for name in names}
+        taken = set(self.names(*self.columns))
         return [name for name in table.columns if name not in taken]
+
+    def names(self, *roles: str) -> list[str]:
+        """The columns of those roles."""
+        return [name for role in roles for name in self.columns.get(role, ())]
 
     def codes(self, table: Table, role: str) -> Array | None:
         """One number for each combination of the role's values. An action's spellings count as one."""

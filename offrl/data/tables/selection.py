@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from offrl.data.log import Use
 from offrl.data.names import field_option, join_names, listing, match_names, natural, stem, typed
 from offrl.data.options import ReadOptions
 from offrl.data.schema import CONSTANT, Leaf, feature_order
-from offrl.data.tables.features import kind_of
+from offrl.data.tables.features import FeatureChoice, kind_of
 from offrl.data.tables.formats import check_marks
 from offrl.data.tables.identifiers import identifies, is_named_like_a_time, is_named_like_an_id
 from offrl.data.tables.leaks import Sample
@@ -26,14 +25,6 @@ _HARMS = {
 }
 _ROWS_A_GROUP = 30  # With so many rows for each value, an id names a shop or a clinic, which a policy could learn.
 _ANSWERS_SHOWN = 3
-
-
-@dataclass(frozen=True, eq=False)
-class FeatureChoice:
-    kinds: dict[str, str]  # Each feature's column, in order, with its kind.
-    following: list[str]  # The columns of their next values, if there are any.
-    uses: dict[str, Use]
-    warnings: list[str]
 
 
 def features_like(table: Table, roles: Roles, options: ReadOptions, like: Leaf) -> FeatureChoice:
@@ -139,17 +130,15 @@ def _guess(
     read = {name: f"the field {role} reads it" for role in roles.expressions for name in roles.columns[role]}
     left = {name: reason for name, reason in read.items() if name not in roles.columns.get("action", ())} | left
     following = [pairs[name] for name in kinds] if kinds.keys() <= pairs.keys() else []
-    warning = (
-        f"No features were named, so these are used: {listing(kinds)}. Each must be known before the decision is made."
-        if kinds
-        else "No column is left to be a feature, so the policy can only be the best single action."
-    )
+    warning = f"No features were named, so these are used: {listing(kinds)}. "
+    warning += "Each must be known before the decision is made."
+    if not kinds:
+        warning = "No column is left to be a feature, so the policy can only be the best single action."
     warning += " To choose, give --field observation=NAME,NAME."
     if left and not following:
         warning += f" Left out: {'; '.join(f'{name}, since {reason}' for name, reason in left.items())[:600]}."
-    return FeatureChoice(
-        kinds, following, uses | dict.fromkeys(following, Use("next_observation", "its name")), [warning]
-    )
+    uses |= dict.fromkeys(following, Use("next_observation", "its name"))
+    return FeatureChoice(kinds, following, uses, [warning])
 
 
 def _check_guesses(table: Table, roles: Roles, used: list[str], left: Mapping[str, str], sample: Sample) -> None:

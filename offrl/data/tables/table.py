@@ -27,8 +27,7 @@ class Table:
 
     @classmethod
     def of(cls, layout: str, columns: list[Cells], **facts: Any) -> "Table":
-        if len(columns) > MAX_COLUMNS:
-            raise DatasetError(f"There are {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}.")
+        check_width(len(columns))
         if not columns or not len(columns[0]):
             raise DatasetError("There are no transitions: the table has 0 rows.")
         if word := _total(columns):
@@ -37,6 +36,11 @@ class Table:
         named: dict[str, Cells] = {}
         repeated = frozenset(cells.name for cells in columns if named.setdefault(cells.name, cells) is not cells)
         return cls(layout=layout, columns=named, repeated=repeated, **facts)
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise DatasetError(f"There are {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
 def read_frame(frame: Any) -> Table:

@@ -9,7 +9,6 @@ import numpy as np
 from offrl.data.cells import Array, Cells, doubts_about_ids, filled
 from offrl.data.columns import Column
 from offrl.data.layouts.bare import bare_roles, has_field, with_stand_ins
-from offrl.data.layouts.flat import gather
 from offrl.data.log import MISSING_WORDS, Fields, Log, Use
 from offrl.data.names import (
     FLAG_ROLES,
@@ -19,12 +18,11 @@ from offrl.data.names import (
     join_names,
     listing,
     match_names,
-    role_of,
 )
 from offrl.data.options import ReadOptions
-from offrl.data.schema import CONSTANT, Leaf
-from offrl.data.tables.extras import ExtraColumns
-from offrl.data.tables.features import describe, matrix
+from offrl.data.schema import Leaf
+from offrl.data.store import Indices
+from offrl.data.tables.features import read_features
 from offrl.data.tables.formats import check_marks, format_of, with_date_formats, with_decimal_mark
 from offrl.data.tables.guesses import check_stops, with_guesses
 from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
@@ -62,7 +60,7 @@ def table_log(
         dropped = _dropped(table, roles, options, before, warnings)
     fields: Fields = {}
     warnings += roles.warnings
-    patchy = _patchy_chances(table, roles, warnings)
+    patchy = _patchy_propensities(table, roles, warnings)
     unread = ("observation", "next_observation", *patchy, *(LABEL_ROLES if options.one_step else ()))
     for role in (role for role in roles.columns if role not in unread):
         fields |= _read_role(table, roles, role, warnings)
@@ -77,11 +75,11 @@ def table_log(
     else:  # A column that is kept for another use is never guessed to be a feature.
         offered = replace(roles, columns={**roles.columns, "kept": kept})
         choice = choose_features(table, offered, options, None if like else _sample(table, roles, options, fields))
-    used = {*choice.kinds, *(name for names in roles.columns.values() for name in names)}
+    used = {*choice.kinds, *roles.names(*roles.columns)}
     if twice := table.repeated & used:
         raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
     warnings += choice.warnings
-    fields |= _read_features(table, choice.kinds, choice.following, like, "observation" in roles.columns, warnings)
+    fields |= read_features(table, choice, like, "observation" in roles.columns, warnings)
     for name in kept:
         cells = table.columns[name]
         fields["kept", name] = Column.of(name, cells.text() if cells.words or cells.kind == "time" else cells.values)
@@ -91,12 +89,12 @@ def table_log(
         uses |= {} if role.endswith("observation") else dict.fromkeys(names, Use(role, reason))
     uses |= {name: Use("unused", "it is empty in some rows") for role in patchy for name in roles.columns[role]}
     chosen = {**roles.columns, "observation": list(choice.kinds) or [NO_FEATURES], "next_observation": choice.following}
-    pins = {
-        x: roles.expressions[x].text if x in roles.expressions else join_names(names) for x, names in chosen.items()
-    }
+    pins = {role: join_names(names) for role, names in chosen.items()}
+    pins |= {role: expression.text for role, expression in roles.expressions.items() if role in pins}
     held = {feature.name for column in fields.values() for feature in column.features}
-    ids = {name for role in ("episode", "env") for name in roles.columns.get(role, ())}
-    formats = {name: format_of(table, table.columns[name]) for name in sorted(used - held - ids)}
+    formats = {
+        name: format_of(table, table.columns[name]) for name in sorted(used - held - {*roles.names("episode", "env")})
+    }
     return Log(
         layout=table.layout,
         fields=with_stand_ins(fields) if bare else fields,
@@ -125,13 +123,12 @@ def _named(table: Table, options: ReadOptions, before: Precedent, bare: bool) ->
 
 
 def _with_formats(table: Table, roles: Roles, options: ReadOptions, before: Precedent) -> Table:
-    clocks, given = [*roles.columns.get("time", ()), *roles.columns.get("step", ())], options.date_format
+    clocks, given = roles.names("time", "step"), options.date_format
     table = with_date_formats(table, clocks, given, before.formats, day_first=before.same or None)
     texts = [x for x in table.columns.values() if given and x.words and (x.name in clocks or x.readings)]
     if texts and not before.leaf and not any(cells.date_format for cells in table.columns.values()):
         raise DatasetError(f"--date-format {given} fits no column: {texts[0].name} holds {texts[0].text()[0]!r}.")
-    labels = (name for role in ("episode", "env", "time") for name in roles.columns.get(role, ()))
-    return with_decimal_mark(table, labels, before.formats)
+    return with_decimal_mark(table, roles.names("episode", "env", "time"), before.formats)
 
 
 def _dropped(table: Table, roles: Roles, options: ReadOptions, before: Precedent, warnings: list[str]) -> Array | None:
@@ -157,8 +154,8 @@ def _unanswered(table: Table, roles: Roles) -> Fields:
     return {("compared_gap", cells.name): Column.of(cells.name, cells.empty_rows) for cells in columns}
 
 
-def _patchy_chances(table: Table, roles: Roles, warnings: list[str]) -> list[str]:
-    """The roles of chances that only some rows have, as when a log goes back to before they were recorded."""
+def _patchy_propensities(table: Table, roles: Roles, warnings: list[str]) -> list[str]:
+    """The roles of propensities that only some rows have, as when a log goes back to before they were recorded."""
     patchy = []
     for role in ("action_prob", "action_log_prob"):
         for cells in (table.columns[name] for name in roles.columns.get(role, ()) if role not in roles.expressions):
@@ -166,7 +163,7 @@ def _patchy_chances(table: Table, roles: Roles, warnings: list[str]) -> list[str
                 patchy.append(role)
                 warnings.append(
                     f"{cells.name} is empty in {empty.sum():,} of {len(cells):,} rows, first in row "
-                    f"{empty.argmax():,}, so it is not used and the logger's chances are fitted."
+                    f"{empty.argmax():,}, so it is not used and the propensities are estimated."
                 )
     return patchy
 
@@ -230,9 +227,7 @@ def _sample(table: Table, roles: Roles, options: ReadOptions, fields: Fields) ->
     if ("reward",) not in fields or fields["reward",].shape[1:] or fields["action",].shape[1:]:
         return None
     flags = {role: fields[role,].read() == 1 for role in FLAG_ROLES if (role,) in fields}
-    ended = np.reshape(flags.get("terminated", flags.get("done", np.zeros(len(table), np.bool_))), (len(table), -1))[
-        :, 0
-    ]
+    ended = flags.get("terminated", flags.get("done", np.zeros(len(table), np.bool_))).reshape(len(table), -1)[:, 0]
     episodes, actions, clock = roles.codes(table, "episode"), roles.codes(table, "action"), None
     assert actions is not None
     if options.one_step:
@@ -244,78 +239,10 @@ def _sample(table: Table, roles: Roles, options: ReadOptions, fields: Fields) ->
     return Sample.of(episodes, clock, actions, fields["reward",].read(), ended, len(table.columns))
 
 
-def _read_features(
-    table: Table,
-    kinds: Mapping[str, str],
-    following: Sequence[str],
-    like: Leaf | None,
-    named: bool,
-    warnings: list[str],
-) -> Fields:
-    if not kinds:
-        zeros = Column.of(CONSTANT.name, np.zeros((len(table), 1), np.float32))
-        return {("observation",): replace(zeros, features=(CONSTANT,))}
-    now, after = ([table.columns[name] for name in names] for names in (kinds, following))
-    for cells in after:
-        check_marks(table, cells)
-    if "vector" in kinds.values() or (after and len(after) != len(now)):
-        chosen = {"observation": join_names(kinds), "next_observation": join_names(following)}
-        texts = {name for name, kind in kinds.items() if kind == "text"}
-        columns = {
-            x.name: Column.of(x.name, x.text() if x.name in texts else x.with_vectors().numbers()) for x in now + after
-        }
-        return gather(list(columns), columns.__getitem__, chosen)
-    # An episode's last row may have no next observation at all.
-    unknown = np.logical_and.reduce([cells.empty_rows for cells in after]) if after else None
-    both = now if unknown is None else [_joined(a, b, ~unknown, kinds[a.name]) for a, b in zip(now, after, strict=True)]
-    features = tuple(describe(cells, kind, warnings) for cells, kind in zip(both, kinds.values(), strict=True))
-    features = tuple(
-        feature if feature.levels else replace(feature, format=format_of(table, cells))
-        for feature, cells in zip(features, now, strict=True)
-    )
-    rows = matrix(features, both, like.dtype if like else None)
-    if len(features) == 1 and not (features[0].levels or features[0].missing or (like and like.shape)):
-        values = features[0].encode(both[0])
-        rows = values.astype(np.int64) if _are_states(now[0].name, values, like, named) else rows[:, 0]
-    elif like and like.dtype.startswith(("int", "uint", "bool")) and (rows == rows.astype(like.dtype)).all():
-        rows = rows.astype(like.dtype)  # As the earlier log has them, so that it is known again.
-    name = now[0].name + f"..{now[-1].name}" * (len(now) > 1)
-    fields: Fields = {("observation",): replace(Column.of(name, rows[: len(now[0])]), features=features)}
-    if unknown is not None:
-        nexts = np.zeros(
-            fields["observation",].shape, np.result_type(rows.dtype, np.float32 if unknown.any() else bool)
-        )
-        nexts[unknown] = np.nan if unknown.any() else 0
-        nexts[~unknown] = rows[len(unknown) :]
-        fields["next_observation",] = Column.of(after[0].name + f"..{after[-1].name}" * (len(now) > 1), nexts)
-        fields["next_missing",] = Column.of("", unknown)
-    return fields
-
-
-def _are_states(name: str, values: Array, like: Leaf | None, named: bool) -> bool:
-    """Whether a lone feature's numbers stand for states, and not for amounts such as ages."""
-    if (values != np.floor(values + 0.0)).any() or float(values.max()) >= 2**53 or float(values.min()) <= -(2**53):
-        return False
-    if like:
-        return like.dtype.startswith("int")
-    return role_of(name) == "observation" or (named and float(values.min()) <= 1)
-
-
-def _joined(now: Cells, after: Cells, known: Array, kind: str) -> Cells:
-    """A feature and its next value as one column, so that both get the same categories."""
-    if now.words is None and after.words is None:
-        return replace(now, values=np.concatenate([now.values, after.values[known]]))
-    if kind == "time" and now.times is not None and after.times is not None:
-        return Cells(now.name, np.concatenate([now.times, after.times[known]]), kind="time")
-    if not now.text_rows.any():
-        return Cells(now.name, np.concatenate([now.numbers(), after.numbers()[known]]), kind=now.kind)
-    return Cells.of(now.name, np.concatenate([now.text(), after.text()[known]]))
-
-
 def _kept(table: Table, roles: Roles, keep: Collection[str] | None) -> list[str]:
     if keep is None:
         return []
-    names = [name for role in ("episode", "step", "time") for name in roles.columns.get(role, ())]
+    names = roles.names("episode", "step", "time")
     if "episode" not in roles.columns:
         names += filter(is_named_like_an_id, roles.free(table))
     for wanted in keep:
@@ -323,3 +250,23 @@ def _kept(table: Table, roles: Roles, keep: Collection[str] | None) -> list[str]
             raise DatasetError(f"There is no column {wanted!r}. The columns are {listing(table.columns, 40)}.")
         names += found
     return names
+
+
+@dataclass(frozen=True, eq=False)
+class ExtraColumns:
+    """The columns that are not features, kept as they were read."""
+
+    table: Table
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.table.columns)
+
+    def cells(self, name: str, rows: Indices, outcome_rows: Indices | None) -> Cells:
+        cells = self.table.columns[name]
+        if name in self.table.repeated:
+            raise DatasetError(f"More than one column is called {name!r}. Rename or remove the others.")
+        if cells.values.ndim > 1:
+            raise DatasetError(f"{name} holds a list in each row. Choose a column with one value a row.")
+        check_marks(self.table, cells)
+        return replace(cells, values=cells.values[rows if outcome_rows is None else outcome_rows])

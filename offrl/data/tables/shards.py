@@ -21,9 +21,8 @@ def joined(
     names = [name for name in tables[0].columns if all(name in table.columns for table in tables)]
     roles = assign_roles(names, {role: x if match_names(names, x) else "" for role, x in field.items()})
     ids, clocks = roles.get("episode", []), roles.get("step", roles.get("time", []))
-    if not (names and (ids or one_step)) or any(
-        len({x.columns[name].values.shape[1:] for x in tables}) > 1 for name in names
-    ):
+    uneven = any(len({table.columns[name].values.shape[1:] for table in tables}) > 1 for name in names)
+    if uneven or not (names and (ids or one_step)):
         return None
     labels = [name for role in LABEL_ROLES for name in roles.get(role, ())]
     tables = [with_decimal_mark(table, labels, formats) for table in tables]
@@ -67,9 +66,8 @@ def _end_to_end(tables: Sequence[Table], name: str, label: bool) -> Cells:
     if not any(spelt):
         return replace(parts[0], values=np.concatenate([cells.values for cells in parts]))
     if label or all(spelt) or any(cells.text_rows.any() for cells in parts):
-        return replace(
-            Cells.of(name, np.concatenate([cells.text() for cells in parts])), kind=parts[spelt.index(True)].kind
-        )
+        text = Cells.of(name, np.concatenate([cells.text() for cells in parts]))
+        return replace(text, kind=parts[spelt.index(True)].kind)
     for table in tables:
         check_marks(table, table.columns[name])
     return Cells(name, np.concatenate([cells.numbers() for cells in parts]))

@@ -9,16 +9,10 @@ import numpy as np
 from offrl.data.cache import Cache
 from offrl.data.cells import Cells, doubts_about_ids, filled
 from offrl.data.columns import Column, is_large
-from offrl.data.log import Log, Places, flags, scalars
-from offrl.data.names import FLAG_ROLES
+from offrl.data.log import Log, end_flags, scalars
 from offrl.data.schema import Key
 from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError, Question
-
-
-def without_dropped(log: Log) -> Log:
-    assert log.dropped is not None
-    return replace(_rows_of(log, np.flatnonzero(~log.dropped), None), dropped=None)
 
 
 def in_order(log: Log, cache: Cache | None) -> Log:
@@ -53,7 +47,7 @@ def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
         return log if not named or (np.diff(_cells(clock).ranks) >= 0).all() else _refuse_text(clock)
     times = clock.read().astype(np.float64)
     falls = np.diff(times) < 0
-    if not (falls & ~_flagged(log)[:-1]).any():  # It rises, or starts again with each episode.
+    if not (falls & ~end_flags(log)[:-1]).any():  # It rises, or starts again with each episode.
         return log
     order = np.argsort(times, kind="stable") if (np.diff(times) > 0).any() else np.arange(len(log))[::-1]
     if not named or ((np.diff(times) > 0).any() and (np.diff(times[order]) == 0).any()):
@@ -64,7 +58,7 @@ def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
         if named:
             raise DatasetError(f"Several rows share a time, so their order is in doubt: {doubt}")
         doubt += f" To sort the rows by it, give --field time={clock.name}."
-        if log.asks and "next_observation" not in log.roles and not _ends_in_order(_flagged(log)):
+        if log.asks and "next_observation" not in log.roles and not _ends_in_order(end_flags(log)):
             raise Question(f"In which order do the rows come? {doubt}")
         return log.warned(doubt)
     return _reordered(log.warned(f"The rows were put in the order of {clock.name}."), order, cache)
@@ -73,11 +67,10 @@ def in_time_order(log: Log, named: bool, cache: Cache | None) -> Log:
 def _reordered(log: Log, order: Indices, cache: Cache | None) -> Log:
     if (np.diff(order) == 1).all():
         return log
-    cache = cache if is_large(log.fields.values()) else None
-    return _rows_of(log, order, cache)
+    return rows_of(log, order, cache if is_large(log.fields.values()) else None)
 
 
-def _rows_of(log: Log, rows: Indices, cache: Cache | None) -> Log:
+def rows_of(log: Log, rows: Indices, cache: Cache | None) -> Log:
     fields = {key: _take(key, column, rows, cache) for key, column in log.fields.items()}
     return replace(log, file_rows=rows if log.file_rows is None else log.file_rows[rows], fields=fields)
 
@@ -100,7 +93,7 @@ def _labels(log: Log, warnings: list[str]) -> Indices:
 def _by_clock(log: Log, clock: Column, label: Indices, order: Indices, breaks: Flags, warnings: list[str]) -> Indices:
     """The order within each episode."""
     times = _cells(clock).ranks
-    by_time, flagged = np.argsort(label * (times.max() + 1) + times, kind="stable"), _flagged(log)
+    by_time, flagged = np.argsort(label * (times.max() + 1) + times, kind="stable"), end_flags(log)
     if ("step",) not in log.fields and len(ties := np.flatnonzero((np.diff(times[by_time]) == 0) & ~breaks)):
         warnings.append(
             f"{len(ties):,} rows repeat the {clock.name} of another row of their episode; the first is row "
@@ -125,7 +118,7 @@ def _step_breaks(log: Log, clock: Column, order: Indices, breaks: Flags, warning
     """Where the step's number starts again or skips, and whether it ever starts again."""
     numbers = scalars(clock).astype(np.float64)[order]
     change = np.diff(numbers)
-    inside = ~breaks & ~_flagged(log)[order][:-1]
+    inside = ~breaks & ~end_flags(log)[order][:-1]
     back = ~breaks & (change <= 0) & (change % 1 == 0) & (numbers[1:] > numbers.min())
     if not log.episodic and back.any():
         warnings.append(
@@ -161,21 +154,13 @@ def _refuse_repeat(clock: Column, row: int) -> NoReturn:
     )
 
 
-def _flagged(log: Log) -> Flags:
-    flagged = np.zeros(len(log), np.bool_)
-    for role in FLAG_ROLES:
-        if (role,) in log.fields:
-            flagged |= flags(log.fields[role,], Places())
-    return flagged
-
-
 def _ends_in_order(flagged: Flags) -> bool:
     """Whether the flags show that the file runs forwards, or that its order does not matter."""
     return bool(flagged[-1] and (flagged.all() or not flagged[:-1].any()))
 
 
 def _each_stretch_ends(log: Log, label: Indices) -> bool:
-    return bool(_flagged(log)[:-1][np.diff(label) != 0].all())
+    return bool(end_flags(log)[:-1][np.diff(label) != 0].all())
 
 
 def _cells(column: Column) -> Cells:

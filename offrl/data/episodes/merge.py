@@ -28,9 +28,8 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
     masks = None
     if any(part.action_masks is not None for part in parts):
         free = [np.ones((size, actions.count or 0), np.bool_) for size in sizes]
-        masks = np.concatenate(
-            [x if p.action_masks is None else p.action_masks for p, x in zip(parts, free, strict=True)]
-        )
+        each = [x if part.action_masks is None else part.action_masks for part, x in zip(parts, free, strict=True)]
+        masks = np.concatenate(each)
     plain = ("rewards", "terminated", "file_rows", "reward_rows", "lengths", "has_final", "unmeasured")
     times = [part.times for part in parts if part.times is not None]
     shifts = np.cumsum([0, *sizes[:-1]])

@@ -16,6 +16,9 @@ from offrl.data.names import MissingFieldError, listing
 from offrl.data.schema import CONSTANT, Key, Leaf, Schema
 from offrl.data.store import Flags, Indices, Store
 
+# What the contents take over from the episodes as it is.
+_SHARED = ("has_final", "unmeasured", "times", "file_rows", "layout", "is_table", "env_id", "env_setup", "kept", "uses")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Contents:
@@ -57,11 +60,8 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
     elif labels:  # --num-actions may count some that have no name.
         labels = (*labels, *((f"action {index}",) * len(labels[0]) for index in range(len(labels), count)))[:count]
     actions = Actions(count=count, base=0 if labels else taken.base or 0, labels=labels, columns=taken.columns)
-    schema = Schema(
-        leaves=tuple(_leaf(key, column, store, episodes.num_states.get(key, 0)) for key, column in columns.items()),
-        actions=actions,
-        masked=store.action_masks is not None,
-    )
+    leaves = tuple(_leaf(key, column, store, episodes.num_states.get(key, 0)) for key, column in columns.items())
+    schema = Schema(leaves=leaves, actions=actions, masked=store.action_masks is not None)
     lasts = store.offsets[1:] - 1
     lost = lasts[~(episodes.has_final | store.terminated[lasts])]
     if len(lost) == len(store.actions):
@@ -76,21 +76,8 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
         warnings += _doubts_about_leaf(columns[key], leaf)
     if np.count_nonzero(store.rewards) == np.count_nonzero(store.rewards[lost]):
         warnings.append("Every usable reward is 0, so no policy is better than another.")
-    return Contents(
-        logged=store,
-        has_final=episodes.has_final,
-        unmeasured=episodes.unmeasured,
-        times=episodes.times,
-        file_rows=episodes.file_rows,
-        schema=schema,
-        layout=episodes.layout,
-        is_table=episodes.is_table,
-        env_id=episodes.env_id,
-        env_setup=episodes.env_setup,
-        kept=episodes.kept,
-        uses=episodes.uses,
-        warnings=warnings,
-    )
+    carried = {name: getattr(episodes, name) for name in _SHARED}
+    return Contents(logged=store, schema=schema, warnings=warnings, **carried)
 
 
 def _leaf(key: Key, column: Column, store: Store, declared: int) -> Leaf:
@@ -110,11 +97,8 @@ def _doubts_about_actions(counts: Indices, actions: Actions, base_known: bool) -
     unseen = np.flatnonzero(counts == 0)
     if not len(unseen):
         return ["There is only one action. If there are others, give --num-actions."] * (len(counts) == 1)
-    hint = (
-        " If actions are numbered from 1, give --action-base 1."
-        if unseen[0] == 0 and not (base_known or actions.labels)
-        else ""
-    )
+    from_one = unseen[0] == 0 and not (base_known or actions.labels)
+    hint = " If actions are numbered from 1, give --action-base 1." if from_one else ""
     return [
         f"{len(unseen):,} of the {len(counts):,} actions never occur in the log, so nothing can be learnt "
         f"about them: action {listing(actions.titles[index] for index in unseen)}.{hint}"
@@ -134,8 +118,7 @@ def _doubts_about_leaf(column: Column, leaf: Array) -> list[str]:
             return []
     places = np.flatnonzero(constant)
     if column.features:
-        return [
-            f"The feature {listing(column.features[x].name for x in places)} is constant, which tells a policy nothing."
-        ]
+        names = listing(column.features[place].name for place in places)
+        return [f"The feature {names} is constant, which tells a policy nothing."]
     where = "" if constant.all() else f" in column {listing(places)}"
     return [f"{column.name} is constant{where}, which tells a policy nothing."]
