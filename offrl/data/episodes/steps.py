@@ -277,7 +277,9 @@ def _observations(column: Column, log: Log, places: Callable[[], Places]) -> Col
     filled = without_gaps(column, log.features)
     settled = log.features and not log.asks and column.dtype == np.float64  # By a run, whose rules need the digits.
     dtype = column.dtype if settled else _stored_dtype(filled)
-    risky = column.dtype.kind == "f" or column.dtype.str[1:] == "u8"
+    # Gaps make the check slow, and a table's features were checked as their gaps were found.
+    known = log.is_table and filled is not column
+    risky = not known and (column.dtype.kind == "f" or column.dtype.str[1:] == "u8")
 
     def convert(block: Array) -> Array:
         if risky and not within(block) and not within(without_gaps(Column.of("", block), log.features).read()):

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.cells import Cells, as_word
+from offrl.data.cells import Array, Cells, as_word
 from offrl.errors import DatasetError
 
 _FETCHED_CELLS = 2**24
+_FIRST_BITS = 18
 _MANY_ROWS = 20_000  # Above this, text is fetched as hashes, since a Python string for each cell is slow.
 
 
@@ -49,16 +50,26 @@ def fetch(connection: Any, selected: dict[str, str], texts: set[str], names: dic
             if label in hashed:
                 query = f"SELECT DISTINCT hash({selected[label]}) AS key, {selected[label]} FROM steps ORDER BY key"
                 keys, words = connection.execute(query).fetchnumpy().values()
-                codes = keys.searchsorted(arrays.pop(f"x{label}")).astype(np.int32)
+                codes = _places(keys, arrays.pop(f"x{label}"))
                 columns[label] = Cells(names[label], codes, tuple(map(as_word, words)))
             else:
                 columns[label] = Cells.of(names[label], _filled(arrays.pop(f"x{label}")))
     return columns
 
 
+def _places(keys: Array, hashes: Array) -> Array:
+    """Where each hash is among the sorted keys. Its first bits find nearly all, far sooner than a search does."""
+    firsts = np.zeros(2**_FIRST_BITS, np.int32)
+    firsts[keys >> (64 - _FIRST_BITS)] = np.arange(len(keys))
+    places = firsts[(hashes >> (64 - _FIRST_BITS)).view(np.int64)]
+    missed = np.flatnonzero(keys[places] != hashes)
+    places[missed] = keys.searchsorted(hashes[missed])
+    return np.asarray(places)
+
+
 def _filled(array: Any) -> Any:
     if not np.ma.is_masked(array):
         return np.asarray(array)
     if array.dtype.kind in "fb" or (array.dtype.kind in "iu" and np.abs(array.filled(0)).max() < 2**53):
-        return array.astype(np.result_type(array.dtype, np.float32)).filled(np.nan)
+        return np.where(array.mask, np.float32(np.nan), array.data)
     return np.where(array.mask, None, array.data.astype(object))

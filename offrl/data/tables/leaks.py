@@ -53,8 +53,8 @@ class Sample:
 
     def values(self, cells: Cells) -> Array:
         """Numbers, or the codes of labels from 1, with NaN for an empty cell."""
-        values = 1 + cells.groups if cells.text_rows.any() else cells.numbers()
-        return np.where(cells.empty_rows[self.rows], np.nan, values[self.rows].astype(np.float64))
+        values = 1 + cells.groups[self.rows] if cells.text_rows.any() else cells.numbers()[self.rows]
+        return np.where(cells.empty_rows[self.rows], np.nan, values.astype(np.float64))
 
     def signs(self, columns: Sequence[Cells]) -> dict[str, str]:
         """Why each of the columns is in doubt, if it is."""

@@ -124,4 +124,5 @@ def as_flags(cells: Cells) -> Array | None:
     if cells.kind or cells.values.ndim > 1 or len(cells.words or ()) > 8 or cells.text_rows.any():
         return None
     values = cells.numbers()
-    return values == 1 if ((values == 0) | (values == 1) | np.isnan(values)).all() else None
+    parts = (values[:1_000], values)  # The first rows rule out most columns.
+    return values == 1 if all(((x == 0) | (x == 1) | np.isnan(x)).all() for x in parts) else None
