@@ -99,7 +99,8 @@ def _check_heaps(path: Path) -> None:
     if not 0 < path.stat().st_size <= _SEARCHED_BYTES:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        start = content.find(_HEAP)
+        start = content.find(_HEAP[:4])  # Most files have none, and without its zeros the search is quicker.
+        start = start if start < 0 else content.find(_HEAP, start)
         while 0 <= start <= len(content) - 16:
             place, end = start + 16, min(len(content), start + struct.unpack_from("<Q", content, start + 8)[0])
             while place + 16 <= end:

@@ -50,7 +50,7 @@ def check_marks(table: Table, cells: Cells) -> None:
 
 
 def with_date_formats(
-    table: Table, clocks: Collection[str], given: str | None, known: Mapping[str, str], *, day_first: bool | None = None
+    table: Table, clocks: Collection[str], given: str | None, known: Mapping[str, str], *, day_first: bool | None
 ) -> Table:
     """A column has the ``given`` format if that fits, or else the one ``known`` from training.
 
