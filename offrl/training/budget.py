@@ -110,7 +110,7 @@ def needs_price(run: Run) -> bool:
 
 def check_limit(run: Run, data: Dataset) -> None:
     limit = Limit.of(run.plan.limit)
-    data.amounts(limit.expression)
+    data.amounts(limit.expression, strict=not (run.origin or run.saved_steps()))  # A later log may lack a label.
     if needs_price(run) and data.store.num_episodes - len(run.data.held_out) < FEWEST_TRIED:
         raise ConfigError(f"Finding a price for --limit needs {FEWEST_TRIED} episodes or more. Give --price.")
     if limit.expression.casefold() in map(str.casefold, data.feature_names):

@@ -24,8 +24,12 @@ class Roles:
     warnings: tuple[str, ...] = ()
 
     def free(self, table: Table) -> list[str]:
-        taken = {name for names in self.columns.values() for name in names}
+        taken = set(self.names(*self.columns))
         return [name for name in table.columns if name not in taken]
+
+    def names(self, *roles: str) -> list[str]:
+        """The columns of those roles."""
+        return [name for role in roles for name in self.columns.get(role, ())]
 
     def codes(self, table: Table, role: str) -> Array | None:
         """One number for each combination of the role's values. An action's spellings count as one."""
@@ -120,4 +124,5 @@ def as_flags(cells: Cells) -> Array | None:
     if cells.kind or cells.values.ndim > 1 or len(cells.words or ()) > 8 or cells.text_rows.any():
         return None
     values = cells.numbers()
-    return values == 1 if ((values == 0) | (values == 1) | np.isnan(values)).all() else None
+    parts = (values[:1_000], values)  # The first rows rule out most columns.
+    return values == 1 if all(((x == 0) | (x == 1) | np.isnan(x)).all() for x in parts) else None
