@@ -7,6 +7,21 @@ from collections.abc import Callable, Sequence
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
+def number(value: float, sign: str = "") -> str:
+    """To four figures, or whole with commas from a thousand on. A ``sign`` of "+" marks a positive one."""
+    return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:{sign}.4g}"
+
+
+def span(interval: Sequence[float] | None, shown: Callable[..., str] = number, sign: str = "") -> str:
+    """As "1 to 3", or nothing if there is no interval."""
+    return " to ".join(shown(end, sign) for end in interval or ())
+
+
+def relative(change: float, baseline: float) -> str:
+    """As "(+5%)" after a space, or nothing if the baseline is too near zero for that to mean much."""
+    return f" ({change / baseline:+z.{int(abs(change) < baseline / 10)}%})" if abs(change) < 3 * baseline else ""
+
+
 def rounding(width: float, size: float = 0.0) -> Callable[..., str]:
     """Writes numbers of about that ``size`` to the digits that an interval of that ``width`` can support."""
     width = max(width, 1e-3 * abs(size)) if math.isfinite(width) else abs(size)
@@ -23,8 +38,8 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("?", text)
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A table's lines, without the columns that hold only their header."""
-    columns = [list(map(printable, column)) for column in zip(*rows, strict=True) if any(column[1:])]
+def aligned(rows: Sequence[Sequence[str]], *, header: bool = True) -> list[str]:
+    """A table's lines, without the columns that hold nothing below any ``header``."""
+    columns = [list(map(printable, column)) for column in zip(*rows, strict=True) if any(column[header:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]

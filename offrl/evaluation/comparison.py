@@ -1,28 +1,32 @@
 """Runs side by side on the same evidence. Differences are paired, episode by episode."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from offrl.config.config import flag, shown
+from offrl.config.options import OPERATIONAL
 from offrl.evaluation.evidence import Request, described, examine_each
-from offrl.evaluation.seeds import Setting, over_seeds
 from offrl.online.environments import Environment
-from offrl.online.scores import mean_interval, number, score, span
+from offrl.online.scores import mean_interval, score
 from offrl.ope import difference
 from offrl.ope.breakdown import Questions
 from offrl.ope.verdict import withheld
 from offrl.policy.policy import Policy
-from offrl.printing import aligned
+from offrl.printing import aligned, number, span
 from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
 Interval = tuple[float, float]
 Differences = dict[tuple[int, int], Interval | None]  # Of the earlier run less the later.
+NO_SETTING = ("seed", "split_seed", "compile", *OPERATIONAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,20 @@ class Standing:
     behind_best: Interval | None  # The interval of the highest value less this one.
     tied_with: list[str]
     details: dict[str, Any]  # As ``offrl eval`` gives them.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Runs that differ only in their seeds."""
+
+    options: dict[str, Any]  # Those in which the settings differ.
+    runs: list[str]
+    value: float  # The mean over its runs.
+    interval: Interval | None  # Of that mean. It shows the luck of training, and not that of the evidence.
+
+    def row(self) -> list[str]:
+        name = " ".join(f"{flag(name)} {shown(value)}" for name, value in self.options.items())
+        return [name or "all", str(len(self.runs)), number(self.value), span(self.interval)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +68,7 @@ class Comparison:
     def text(self) -> str:
         rows = [["Rank", "Run", "Value", "95% interval", "Behind the first by", "Against the log"]]
         for entry in self.runs:
-            intervals = (span(interval) if interval else "" for interval in (entry.interval, entry.behind_best))
+            intervals = span(entry.interval), span(entry.behind_best)
             rank = f"{entry.rank}{'=' * (sum(other.rank == entry.rank for other in self.runs) > 1)}"
             rows.append([rank, entry.run, number(entry.value), *intervals, entry.details.get("verdict", "")])
         lines = [f"Compared on {self.evidence}.", "", *aligned(rows), ""]
@@ -69,10 +87,10 @@ class Comparison:
 
 def compare(runs: Sequence[Run], request: Request, risk: str | None = None) -> Comparison:
     policies = [run.policy(risk=risk) for run in runs]
-    environment = request.environment_for(runs)
-    found = (
-        _in_environment(runs, policies, environment, request) if environment else _from_logs(runs, policies, request)
-    )
+    if environment := request.environment_for(runs):
+        found = _in_environment(runs, policies, environment, request)
+    else:
+        found = _from_logs(runs, policies, request)
     return replace(found, settings=over_seeds(runs, {entry.run: entry.value for entry in found.runs}))
 
 
@@ -97,18 +115,35 @@ def rank(
     ]
 
 
-def _in_environment(
-    runs: Sequence[Run], policies: list[Policy], environment: Environment, request: Request
-) -> Comparison:
+def over_seeds(runs: Sequence[Run], values: Mapping[str, float]) -> list[Setting]:
+    """The highest mean first, or nothing if no setting has two seeds. ``values`` are by the runs' names."""
+    groups: defaultdict[tuple[tuple[str, Any], ...], dict[object, str]] = defaultdict(dict)
+    for run in runs:
+        options = {name: value for name, value in asdict(run.plan).items() if name not in NO_SETTING}
+        # A dropped run has made fewer updates than its plan, and is no sample of the finished setting.
+        options |= {"steps": run.saved_steps(), "checkpoint": run.checkpoint, "dataset": run.data.fingerprint[:8]}
+        groups[tuple(options.items())].setdefault((run.plan.seed, run.plan.split_seed), run.name)
+    if all(len(names) < 2 for names in groups.values()):
+        return []
+    shared = set.intersection(*map(set, groups))
+    settings = []
+    for key, names in groups.items():
+        sample = [values[name] for name in names.values()]
+        own = dict(pair for pair in key if pair not in shared)
+        settings.append(Setting(own, list(names.values()), fmean(sample), mean_interval(sample)))
+    return sorted(settings, key=lambda setting: -setting.value)
+
+
+def _in_environment(runs: Sequence[Run], policies: list[Policy], env: Environment, request: Request) -> Comparison:
     schedule, results = request.schedule_for(runs[0]), []
     for run, policy in zip(runs, policies, strict=True):
         logger.info("Playing %s.", run.name)
-        results.append(score(environment, policy, schedule, run.data.mean_return))
+        results.append(score(env, policy, schedule, run.data.mean_return))
     pairs = combinations(enumerate(result.returns for result in results), 2)
     differences = {(a, b): mean_interval(np.subtract(first, second)) for (a, first), (b, second) in pairs}
     values, details = [result.mean_return for result in results], [result.to_json() for result in results]
     return Comparison(
-        evidence=f"{schedule.episodes:,} episodes of {environment.name}, with the same seeds",
+        evidence=f"{schedule.episodes:,} episodes of {env.name}, with the same seeds",
         logged_value=runs[0].data.mean_return if len({run.data.fingerprint for run in runs}) == 1 else None,
         runs=rank([run.name for run in runs], values, details, differences),
     )
@@ -134,9 +169,9 @@ def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) ->
         notes.append(note if len(whose) == len(names) else f"{', '.join(whose)}: {note}")
     notes += [f"{name}: {line}" for name, x in zip(names, examined, strict=True) for line in x.breakdown.warnings]
     details = [described(logged, x.estimate) | x.breakdown.to_json() for logged, x in zip(each, examined, strict=True)]
-    seen = [name for name, logged in zip(names, each, strict=True) if logged.candidate.trained_on]
+    in_sample = [name for name, logged in zip(names, each, strict=True) if logged.candidate.trained_on]
     return Comparison(
-        evidence=each[0].describe() + f", which {', '.join(seen)} trained on" * bool(seen),
+        evidence=each[0].describe() + f", which {', '.join(in_sample)} trained on" * bool(in_sample),
         logged_value=details[0]["logged_value"],
         runs=rank(names, [entry["value"] for entry in details], details, differences),
         notes=notes,

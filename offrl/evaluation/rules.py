@@ -1,6 +1,7 @@
 """Policies that were not trained here: a function, or a column of what a rule would do."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from offrl.data.actions import Actions, title_key
-from offrl.data.cells import Array, Cells
+from offrl.data.cells import Cells
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import read_dataset
 from offrl.data.lookup import as_written
 from offrl.data.names import listing, match_names
-from offrl.data.schema import as_array
+from offrl.data.schema import Key, as_array
 from offrl.data.store import Indices, Matrix
 from offrl.errors import ConfigError, DatasetError
 from offrl.ope.candidates import Candidate, given
@@ -43,28 +44,18 @@ def from_column(data: Dataset, names: str) -> Candidate:
 def from_function(data: Dataset, function: Rule, library: str | None = None) -> Candidate:
     """It gets the features: a frame of ``library`` for a table, else an array, or a dict of them."""
 
-    def chances(rows: Indices) -> Matrix:
+    def probabilities(rows: Indices) -> Matrix:
         width = sum(leaf[:1].size for leaf in data.store.observations.values()) // 16
-        parts = (rows[part] for part in chunks(len(rows), width))
-        return np.concatenate(
-            [_chances(function(_features(data, x, library)), len(x), data.schema.actions) for x in parts]
-        )
+        parts, actions = (rows[part] for part in chunks(len(rows), width)), data.schema.actions
+        return np.concatenate([_probabilities(function(_features(data, x, library)), len(x), actions) for x in parts])
 
-    return given(chances)
+    return given(probabilities)
 
 
 def _features(data: Dataset, rows: Indices, library: str | None) -> Any:
     leaves, features = data.store.observations, data.schema.leaves[0].features
     if not (data.is_table and features):
-        nested: dict[str, Any] = {}
-        for key, leaf in leaves.items():
-            if not key:
-                return leaf[rows]
-            place = nested
-            for name in key[:-1]:
-                place = place.setdefault(name, {})
-            place[key[-1]] = leaf[rows]
-        return nested
+        return _nested({key: leaf[rows] for key, leaf in leaves.items()})
     library = library or next((name for name in ("pandas", "polars") if find_spec(name)), None)
     if library is None:
         raise ConfigError("A function gets a table's features as a data frame. Run: pip install pandas")
@@ -81,36 +72,34 @@ def _features(data: Dataset, rows: Indices, library: str | None) -> Any:
     return frame.fill_nan(None) if library == "polars" else frame
 
 
-def _chances(answer: Any, rows: int, actions: Actions) -> Matrix:
-    """``[B, A]`` from labels in one column or several, or from chances."""
+def _nested(leaves: dict[Key, Any]) -> Any:
+    if () in leaves:
+        return leaves[()]
+    names = dict.fromkeys(key[0] for key in leaves)
+    return {name: _nested({key[1:]: x for key, x in leaves.items() if key[0] == name}) for name in names}
+
+
+def _probabilities(answer: Any, rows: int, actions: Actions) -> Matrix:
+    """``[B, A]`` from labels in one column or several, or from probabilities."""
     names = list(answer.columns if is_frame(answer) else answer if isinstance(answer, dict) else ())
     if set(actions.columns) <= set(names) or len(names) == 1:
         columns = [answer[name] for name in (actions.columns if len(names) > 1 else names)]
     else:
         array = np.array(answer, object) if isinstance(answer, list) else as_array(answer)
-        if (
-            array.shape == (rows, actions.count)
-            and actions.count > 1
-            and (chances := _probabilities(array)) is not None
-        ):
-            return chances
+        if array.shape == (rows, actions.count) and actions.count > 1:
+            with suppress(TypeError, ValueError):  # Then they are labels.
+                shares = array.astype(np.float32)
+                totals = shares.sum(1, keepdims=True)
+                if (shares >= 0).all() and (np.abs(totals - 1) < 1e-3).all():
+                    return np.asarray(shares / totals)
         columns = list(array.T) if array.shape == (rows, len(actions.columns)) else [array]
     if any(np.shape(column) != (rows,) for column in columns):
         raise ConfigError(
             f"For {rows:,} rows, the function gave shape {list(np.shape(columns[0]))}. It must give one action for "
-            f"each row, or [{rows}, {actions.count}] chances that are not negative and add up to 1 in each row."
+            f"each row, or [{rows}, {actions.count}] probabilities that are not negative and add up to 1 in each row."
         )
     sure: Matrix = np.eye(actions.count, dtype=np.float32)[_numbers(columns, actions, "The function gave")]
     return sure
-
-
-def _probabilities(array: Array) -> Matrix | None:
-    try:
-        chances = array.astype(np.float32)
-    except (TypeError, ValueError):
-        return None
-    totals = chances.sum(1, keepdims=True)
-    return chances / totals if (chances >= 0).all() and (np.abs(totals - 1) < 1e-3).all() else None
 
 
 def _numbers(columns: Sequence[Any], actions: Actions, source: str) -> Indices:

@@ -16,6 +16,7 @@ from offrl.explanations.conditions import Among, Condition, Missing, Span
 # One edge lies between each two of these quantiles. They are closer in the tails, where the costly cases may be.
 QUANTILES = np.r_[0, 0.002, 0.005, 0.01, np.linspace(0.025, 0.975, 25), 0.99, 0.995, 0.998, 1]
 MOST_LEVELS = 24  # The commonest labels of a category, which a rule may name.
+RANGES, LABELS = 3, 5  # The most groups for a number, beside the missing ones, and for a category, beside the rest.
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +106,20 @@ Bins = Ranges | Levels
 
 def binned(feature: Feature, values: Array) -> Bins:
     return Levels.of(feature, values) if feature.levels else Ranges.of(feature, values)
+
+
+def partition(bins: Bins) -> list[Condition]:
+    """A few conditions, of which each row meets one. There are none if the rows are all alike."""
+    counts = np.bincount(bins.codes, minlength=bins.count)
+    if isinstance(bins, Levels):
+        common = np.sort(np.argsort(-counts[: len(bins.levels)], kind="stable")[:LABELS])
+        parts = [*common[:, None], np.setdiff1d(np.arange(bins.count), common)]
+    else:
+        below, shares = counts[:-2].cumsum(), np.arange(1, RANGES) / RANGES
+        cuts = {int(np.abs(below - share * counts[:-1].sum()).argmin()) + 1 for share in shares if len(below)}
+        parts = np.split(np.arange(bins.count), [*sorted(cuts), bins.count - 1])
+    filled = [part for part in parts if counts[part].any()]
+    return [bins.condition(set(part.tolist())) for part in filled] if len(filled) > 1 else []
 
 
 def round_number(low: float, high: float) -> float:

@@ -1,4 +1,4 @@
-"""A policy's rules, and the way to judge them that their fitting cannot flatter."""
+"""A policy's rules, and a way to evaluate them that their fitting cannot bias."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 from offrl.data.store import Flags, Indices, Store
 from offrl.evaluation.logs import Logged
 from offrl.explanations.bins import binned
-from offrl.explanations.regrets import Asker
+from offrl.explanations.regrets import allowed_at, regrets_at
 from offrl.explanations.rule_search import fit_rules
 from offrl.explanations.rules import Clause, Columns, follow
 from offrl.explanations.variables import Variable
@@ -30,8 +30,8 @@ class Distiller:
 
     def clauses(self, model: Policy, allowed: Flags) -> list[Clause]:
         """The last keeps only the fallbacks that are needed, by what is ``allowed`` at each of the store's steps."""
-        answers = Asker(model, self.store).answers(self.at)
-        *clauses, last = fitted = fit_rules(self.bins, answers.regrets, answers.allowed, self.most)
+        regrets = regrets_at(model, self.store, self.at)
+        *clauses, last = fitted = fit_rules(self.bins, regrets.losses, regrets.allowed, self.most)
         chosen, deciders = self.follow(fitted, self.store, allowed)
         needed = np.unique(chosen[deciders == len(clauses)])
         return [*clauses, Clause((), tuple(x for x in last.actions if x in needed) or last.actions[:1])]
@@ -43,15 +43,15 @@ class Distiller:
         return follow(clauses, columns, allowed)
 
     def candidate(self, clauses: Sequence[Clause], policy: Policy, logged: Logged, allowed: Flags) -> Candidate:
-        """Rules see no reward, but they copy a model that did, luck and all. So they are judged as it is.
+        """Rules see no reward, but they copy a model that did, luck and all. So they are cross-fitted as it is.
 
-        An episode that it learnt from judges the rules of the fold model that did not. ``clauses`` are what is served.
+        An episode that it learnt from gets the rules of the fold model that did not. ``clauses`` are what is served.
         """
         folds = [(self.clauses(model, allowed), first_rows) for model, first_rows in logged.models]
 
         def choose(log: LogRows) -> Choices:
             store, sure = log.store, np.eye(policy.num_actions, dtype=np.float32)
-            allowed = Asker(policy, store).allowed(np.arange(log.acted))
+            allowed = allowed_at(policy, store, np.arange(log.acted))
             served = chosen = self.follow(clauses, store, allowed)[0]
             for own, first_rows in folds:
                 unseen = np.isin(store.first_rows, first_rows)[store.episodes]

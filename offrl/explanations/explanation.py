@@ -17,11 +17,10 @@ from offrl.data.store import Store
 from offrl.errors import ConfigError
 from offrl.evaluation.evidence import Request
 from offrl.evaluation.logs import Logged, run_of
-from offrl.explanations.bins import binned
+from offrl.explanations.bins import binned, partition
 from offrl.explanations.distiller import Distiller
-from offrl.explanations.groups import RowGroup, partition
-from offrl.explanations.regrets import Answers, Asker
-from offrl.explanations.result import Explanation, limit_json
+from offrl.explanations.regrets import importance, regrets_at
+from offrl.explanations.result import Explanation, RowGroup, ShortRule, limit_json
 from offrl.explanations.rules import worded
 from offrl.explanations.variables import Variable, variables
 from offrl.online.rollouts import Schedule
@@ -49,46 +48,37 @@ def explanation(
     spoken = [variable for variable in each if variable.single]
     steps, values = FULL if spoken else QUICK
     store = sample(logged.data, steps=steps, values=values // policy.window, seed=seed).store
-    asker = Asker(policy, store)
-    answers = asker.answers(np.arange(len(store.actions)))
-    costs = asker.importance(each, answers, rng)
+    regrets = regrets_at(policy, store, np.arange(len(store.actions)))
+    costs, allowed = importance(policy, store, regrets, rng), regrets.allowed
     shares = costs / costs.sum() if costs.any() else np.full(len(each), 1 / len(each))
     order = np.argsort(-shares, kind="stable")
-    group = partial(RowGroup.of, chosen=answers.chosen, logged=store.actions, actions=actions.count)
+    group = partial(RowGroup.of, chosen=regrets.chosen, logged=store.actions, actions=actions.count)
     leading = [each[x] for x in order if each[x].single and costs[x]][:GROUPED]
     found = Explanation(
         importance={each[x].feature.name: float(shares[x]) for x in order},
         actions=actions.titles,
         everyone=group("All rows", np.ones(len(store.actions), bool)),
         groups={variable.feature.name: tuple(_groups(variable, store, group)) for variable in leading},
-        notes=_notes(policy, each, answers, driven=bool(costs.any())),
+        notes=_notes(policy, each, restricted=not allowed.all(), driven=bool(costs.any())),
     )
     if not spoken:
         return found
     distiller = Distiller(store, spoken, rules, rng)
-    clauses = distiller.clauses(policy, answers.allowed)
-    chosen, deciders = distiller.follow(clauses, store, answers.allowed)
-    said = worded(clauses, actions, np.asarray(~answers.allowed.all(0)))
-    decided = [deciders == number for number in range(len(said))]
-    found = replace(
-        found,
-        rules=said,
-        decided=tuple(group(rule.sentence, rows) for rule, rows in zip(said, decided, strict=True)),
-        matched=tuple(
-            tuple(
-                float((chosen == other)[rows].sum() / max(rows.sum(), 1)) for other in (answers.chosen, store.actions)
-            )
-            for rows in decided
-        ),
-        agreement=float((chosen == answers.chosen).mean()),
-    )
+    clauses = distiller.clauses(policy, allowed)
+    chosen, deciders = distiller.follow(clauses, store, allowed)
+    sentences, listed = worded(clauses, actions, np.asarray(~allowed.all(0))), []
+    for number, (clause, sentence) in enumerate(zip(clauses, sentences, strict=True)):
+        rows = deciders == number
+        alike = (float((chosen == x)[rows].sum() / max(rows.sum(), 1)) for x in (regrets.chosen, store.actions))
+        listed.append(ShortRule(clause, sentence, group(sentence, rows), *alike))
+    found = replace(found, rules=tuple(listed), agreement=float((chosen == regrets.chosen).mean()))
     if not estimator:
         return found
-    estimate, spending = _judged(estimator, distiller.candidate(clauses, policy, logged, answers.allowed), limit)
+    estimate, spending = _estimated(estimator, distiller.candidate(clauses, policy, logged, allowed), limit)
     return replace(found, estimate=estimate, spending=spending)
 
 
-def _judged(estimator: Estimator, candidate: Candidate, limit: str) -> tuple[Estimate, Spending | None]:
+def _estimated(estimator: Estimator, candidate: Candidate, limit: str) -> tuple[Estimate, Spending | None]:
     candidate = replace(candidate, choose=cache(candidate.choose))
     estimate = assess(estimator, candidate, tails=False)
     questions = Questions((Limit.of(limit).expression,), limit=limit) if limit else Questions()
@@ -100,7 +90,7 @@ def _groups(variable: Variable, store: Store, group: Callable[..., RowGroup]) ->
     return (group(x.text, x.holds(values)) for x in partition(binned(variable.feature, values)))
 
 
-def _notes(policy: Policy, each: Sequence[Variable], answers: Answers, *, driven: bool) -> tuple[str, ...]:
+def _notes(policy: Policy, each: Sequence[Variable], *, restricted: bool, driven: bool) -> tuple[str, ...]:
     leaves, single = policy.schema.leaves, [variable.single for variable in each]
     forbidden = policy.architecture.forbid
     notes = {
@@ -114,18 +104,17 @@ def _notes(policy: Policy, each: Sequence[Variable], answers: Answers, *, driven
         "the features that it stands for.": any(leaf.states is not None for leaf in leaves),
         f"The policy looks back over {policy.window} steps. A feature's importance is that of its whole history, but "
         "the groups and the rules see only the present step.": policy.window > 1,
-        "A bc policy has no values, so a changed decision counts by how much less likely the logger was to make it.": (
-            policy.readout.network.head is None
-        ),
+        "A bc policy has no values, so a changed decision counts by how much less likely today's practice was to "
+        "make it.": policy.readout.network.head is None,
         "Some actions are not always allowed. A rule is passed over where its action is not, and a feature gets no "
-        "importance for what it allows.": not answers.allowed.all(),
+        "importance for what it allows.": restricted,
         f"The rules may never choose what the run forbids: {'; '.join(forbidden)}.": bool(forbidden),
     }
     return tuple(note for note, applies in notes.items() if applies)
 
 
 def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[str, Any]]:
-    """The text and the JSON of ``offrl explain``, in which the same judge also speaks on the policy itself."""
+    """The text and the JSON of ``offrl explain``, in which the same estimator also evaluates the policy itself."""
     request = replace(request, held_out=request.held_out or request.data is None)
     request.environment_for([])  # Refuses reading options that have no log to read.
     (logged,), seed, estimator = request.episodes_for([policy]), request.schedule.seed, None
@@ -134,7 +123,7 @@ def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[s
         estimator = Estimator(logged.chosen, gamma=gamma, window=policy.window, seed=seed)
         limit = Questions().about(run.plan, logged.data, gamma).limit
     found = explanation(policy, logged, estimator, rules=rules, seed=seed, limit=limit)
-    own, spending = _judged(estimator, logged.candidate, limit) if estimator else (None, None)
+    own, spending = _estimated(estimator, logged.candidate, limit) if estimator else (None, None)
     facts = {"run": run.name, "evidence": logged.describe(), "trained_on": logged.candidate.trained_on}
     gains = {f"policy_{key}": own and own.to_json()[key] for key in ("gain", "gain_interval", "verdict")}
     text = f"Run: {run.name}\n\n{found.text(own, logged.describe(), spending)}"

@@ -1,8 +1,7 @@
 """A list of short rules: what it says, and what it chooses."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,19 +19,6 @@ class Clause(NamedTuple):
     actions: tuple[int, ...]  # The first that is allowed is chosen. Only the last clause has more than one.
 
 
-@dataclass(frozen=True, kw_only=True)
-class ShortRule:
-    """A clause with its words."""
-
-    conditions: tuple[Condition, ...]
-    actions: tuple[int, ...]
-    sentence: str
-
-    def to_json(self, titles: Sequence[str]) -> dict[str, Any]:
-        first, *others = (titles[action] for action in self.actions)
-        return {"conditions": [x.to_json() for x in self.conditions], "action": first, "fallbacks": others}
-
-
 def follow(clauses: Sequence[Clause], columns: Columns, allowed: Flags) -> tuple[Indices, Indices]:
     """``[N]`` actions, and the clause that decides each: the first that holds and has an action that is ``allowed``.
 
@@ -47,17 +33,17 @@ def follow(clauses: Sequence[Clause], columns: Columns, allowed: Flags) -> tuple
     return chosen, deciders
 
 
-def worded(clauses: Sequence[Clause], actions: Actions, restricted: Flags) -> tuple[ShortRule, ...]:
-    """``restricted`` marks the ``[A]`` actions that are not always allowed."""
-    rules = []
+def worded(clauses: Sequence[Clause], actions: Actions, restricted: Flags) -> list[str]:
+    """A sentence for each. ``restricted`` marks the ``[A]`` actions that are not always allowed."""
+    sentences = []
     for number, (conditions, choices) in enumerate(clauses):
         offers = ", or else ".join(_action(actions, x) + " if that is allowed" * bool(restricted[x]) for x in choices)
         if conditions:
             opening = f"{'Otherwise, if' if number else 'If'} {' and '.join(x.text for x in conditions)}, choose"
         else:
             opening = "Otherwise, choose" if number else "Always choose"
-        rules.append(ShortRule(conditions=conditions, actions=choices, sentence=f"{opening} {offers}."))
-    return tuple(rules)
+        sentences.append(f"{opening} {offers}.")
+    return sentences
 
 
 def _action(actions: Actions, number: int) -> str:

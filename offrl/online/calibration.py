@@ -51,12 +51,10 @@ class Calibration:
     steps: int
     basis: str  # What the quantiles were compared with.
 
-    def means(self) -> str:
-        return f"They average {self.mean_outcome:.4g}, and the policy forecast {self.mean_forecast:.4g}."
-
     def text(self) -> str:
         shown = dict.fromkeys(int(level * len(self.levels)) for level in (0.1, 0.5, 0.9))
-        lines = [f"Calibration, against {self.basis}. {self.means()}"]
+        means = f"They average {self.mean_outcome:.4g}, and the policy forecast {self.mean_forecast:.4g}."
+        lines = [f"Calibration, against {self.basis}. {means}"]
         for index in shown:
             below, tied = self.below[index], self.at_or_below[index] - self.below[index]
             ties = f", and {tied:.0%} tie with it" if tied > 0.005 else ""

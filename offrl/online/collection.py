@@ -27,11 +27,8 @@ def collect(environment: Environment, policy: Policy | None, schedule: Schedule,
         action_space: Any = env.action_space
         states = _states(getattr(env, "observation_space", None), ())
     episodes = play(environment, policy, schedule, epsilon=epsilon, record=True)
-    if capped := [len(episode.rewards) for episode in episodes if episode.capped]:
-        logger.warning(
-            "%d episodes were stopped at the step cap of %d, and logged as truncated.", len(capped), capped[0]
-        )
-
+    if cut := [len(episode.rewards) for episode in episodes if episode.capped]:
+        logger.warning("%d episodes were stopped at the step cap of %d, and logged as truncated.", len(cut), cut[0])
     ends = np.cumsum([len(episode.rewards) for episode in episodes]) - 1
     terminals, timeouts = np.zeros((2, ends[-1] + 1), np.bool_)
     terminals[ends] = [episode.terminated for episode in episodes]

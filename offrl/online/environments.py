@@ -1,4 +1,4 @@
-"""Finding a Gymnasium environment, making instances of it, and checking that it fits a policy."""
+"""Finding a Gymnasium environment, and making instances of it."""
 
 import json
 import logging
@@ -16,7 +16,6 @@ from typing import Any
 import gymnasium
 
 from offrl.errors import ConfigError, OffrlError
-from offrl.policy.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -115,16 +114,6 @@ def _as_logged(env_id: str, setup: str) -> Env:
             env.close()
             raise ConfigError(f"Its wrapper {wrapper['name']!r} cannot be rebuilt without importing it. {remedy}")
     return env
-
-
-def check_actions(name: str, env: Env, policy: Policy) -> None:
-    space: Any = env.action_space
-    if (count := int(space.n)) != policy.num_actions:
-        remedy = f", or if the log never took some, train with --num-actions {count}" * (count > policy.num_actions)
-        raise ConfigError(
-            f"{name} does not fit the policy: it has {count} actions, and the policy {policy.num_actions}. "
-            f"Name the environment that the log came from{remedy}."
-        )
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from offrl.errors import ConfigError, DatasetError
-from offrl.online.environments import Env, Environment, blaming, check_actions
+from offrl.online.environments import Env, Environment, blaming
 from offrl.policy.observations import checked, checked_mask, leaves_of
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput
@@ -75,12 +75,12 @@ def play(
         tqdm(total=len(episodes), unit=" episodes", disable=quiet or None, leave=False) as bar,
         blaming(f"{environment.name} failed"),
     ):
+        games = [_Game(env, policy, record) for env in envs]
         if policy is not None:
-            check_actions(environment.name, envs[0], policy)
+            _check_actions(environment.name, games[0].count, policy)
         own_limit = getattr(getattr(envs[0], "spec", None), "max_episode_steps", None)
         cap = schedule.max_steps or own_limit or STEP_CAP
         try:
-            games = [_Game(env, policy, record) for env in envs]
             games = [game for game in games if game.start(next(waiting, None), schedule.seed)]
             if policy is not None and not quiet:
                 _notices(environment.name, games[0], policy)
@@ -124,20 +124,20 @@ class _Game:
 
     def step(self, action: int, epsilon: float, cap: int) -> bool:
         """Whether the episode has ended."""
-        episode, chance = self.episode, 1.0
+        episode, propensity = self.episode, 1.0
         if epsilon:
             allowed = np.arange(self.count) if self.allowed is None else np.flatnonzero(self.allowed)
             greedy = action
             if self.random.random() < epsilon:
                 action = int(allowed[self.random.integers(len(allowed))])
-            chance = epsilon / len(allowed) + (1 - epsilon) * (action == greedy)
+            propensity = epsilon / len(allowed) + (1 - epsilon) * (action == greedy)
         observation, reward, terminated, truncated, info = self.env.step(self.first + action)
         episode.rewards.append(float(np.asarray(reward).item()))
         if not math.isfinite(episode.rewards[-1]):
             raise ValueError(f"it paid {reward} at step {len(episode.rewards)}, and a reward must be finite.")
         if self.record:
             episode.actions.append(action)
-            episode.action_probs.append(chance)
+            episode.action_probs.append(propensity)
         episode.terminated = bool(terminated)
         episode.capped = not (terminated or truncated) and len(episode.rewards) >= cap
         ended = bool(terminated or truncated or episode.capped)
@@ -147,10 +147,8 @@ class _Game:
     def _observe(self, observation: Any, info: Mapping[str, Any], *, final: bool) -> None:
         parts = observation if isinstance(observation, Mapping) else {}
         mask = info.get("action_mask", parts.get("action_mask"))
-        if mask is None or (final and not np.any(mask)):
-            self.mask = None
-        else:
-            self.mask = checked_mask(mask, (self.count,)).numpy().copy()
+        unmasked = mask is None or (final and not np.any(mask))
+        self.mask = None if unmasked else checked_mask(mask, (self.count,)).numpy().copy()
         self.allowed = self.mask  # Less what the policy's rules forbid, once it has been asked.
         if self.record:  # Copies, since an environment may write each observation over the last.
             self.episode.observations.append(deepcopy(observation))
@@ -192,11 +190,18 @@ def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
     return list(action.tolist())
 
 
+def _check_actions(name: str, count: int, policy: Policy) -> None:
+    if count != policy.num_actions:
+        remedy = f", or if the log never took some, train with --num-actions {count}" * (count > policy.num_actions)
+        raise ConfigError(
+            f"{name} does not fit the policy: it has {count} actions, and the policy {policy.num_actions}. "
+            f"Name the environment that the log came from{remedy}."
+        )
+
+
 def _notices(name: str, game: _Game, policy: Policy) -> None:
     if game.first != policy.action_base:
-        logger.info(
-            "The log numbers actions from %d and %s from %d; they are matched in order.",
-            *(policy.action_base, name, game.first),
-        )
+        numberings = f"The log numbers actions from {policy.action_base} and {name} from {game.first}"
+        logger.info("%s; they are matched in order.", numberings)
     if policy.uses_masks and game.mask is None:
         logger.warning('The policy was trained with masks, but %s gives no info["action_mask"]: all is allowed.', name)

@@ -14,6 +14,7 @@ from offrl.online.calibration import Calibration, Forecast, calibrate_episodes, 
 from offrl.online.environments import Environment
 from offrl.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
+from offrl.printing import number, span
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +54,18 @@ class Played:
 
 def score(environment: Environment, policy: Policy, schedule: Schedule, logged: float | None = None) -> Played:
     """Play ``policy``, whose log had the mean return ``logged``."""
-    head = policy.architecture.head
-    forecasts, episodes = head in DISTRIBUTIONAL, play(environment, policy, schedule, forecasts=head is not None)
+    head, scale = policy.architecture.head, policy.architecture.scale
+    episodes = play(environment, policy, schedule, forecasts=head is not None)
     returns = [sum(episode.rewards) for episode in episodes]
     capped = [len(episode.rewards) for episode in episodes if episode.capped]
     truncated = sum(not episode.terminated for episode in episodes)
-    calibration = calibrate_episodes(episodes, policy.gamma, policy.architecture.scale) if forecasts else None
-    warnings = []
+    calibration, warnings = None, []
     if capped:
         warnings.append(
             f"{len(capped):,} of {len(episodes):,} episodes had not ended, and were stopped at the step cap of "
             f"{capped[0]:,}. Their returns count those steps only; --max-steps sets the cap."
         )
-    if forecasts and calibration is None:
+    if head in DISTRIBUTIONAL and not (calibration := calibrate_episodes(episodes, policy.gamma, scale)):
         warnings.append(
             f"Calibration is not measured: {truncated:,} of {len(episodes):,} episodes were truncated before a "
             f"discount of {policy.gamma:g} makes the rest negligible, so their real returns are unknown."
@@ -96,11 +96,3 @@ def mean_interval(values: ArrayLike) -> tuple[float, float] | None:
         return None
     margin = student(len(sample) - 1) * sample.std(ddof=1) / len(sample) ** 0.5
     return float(sample.mean() - margin), float(sample.mean() + margin)
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
-def span(interval: tuple[float, float]) -> str:
-    return f"{number(interval[0])} to {number(interval[1])}"

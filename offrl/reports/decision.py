@@ -3,32 +3,21 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-import numpy as np
-
 from offrl.config.limit import Limit
-from offrl.explanations.groups import RowGroup
-from offrl.online.scores import number
+from offrl.explanations.result import RowGroup
 from offrl.ope.breakdown import Effect
-from offrl.printing import rounding
+from offrl.printing import number, relative, rounding, span
 from offrl.reports import plots
 from offrl.reports.findings import Findings
-from offrl.reports.markup import (
-    Child,
-    bar,
-    bullets,
-    chip,
-    columns,
-    figure,
-    name,
-    section,
-    table,
-    tag,
-    whisker,
-)
-from offrl.reports.summary import relative
+from offrl.reports.markup import Child, bar, bullets, chip, columns, figure, name, section, table, tag, whisker
 
 WORDS = {"better": "Gains", "worse": "Harmed", "higher": "Rises", "lower": "Falls", "inconclusive": "Unclear"}
 FEATURES_SHOWN, COLOURS = 10, 8
+
+
+def sections(found: Findings) -> Child:
+    """In the page's order. One that has nothing to say is None."""
+    return [part(found) for part in (segments, outcomes, forbidden, budget, behaviour, reasons, bad_cases)]
 
 
 def segments(found: Findings) -> Element | None:
@@ -40,9 +29,8 @@ def segments(found: Findings) -> Element | None:
     heads = (name(parts.by), f"{episode.capitalize()}s", "Today", "New policy", "Gain", "Likely range", "", "")
     note: list[Child] = [name(found.terms.reward), f" per {episode}, by ", name(parts.by), " at the start."]
     note.append(" The ranges are widened to allow for the number of groups." * (parts.level > 0.95))
-    return section(
-        "Who gains, and who does not", note, table(heads, rows, "effects cards"), bullets(parts.notes, "note")
-    )
+    effects = table(heads, rows, "effects cards")
+    return section("Who gains, and who does not", note, effects, bullets(parts.notes, "note"))
 
 
 def outcomes(found: Findings) -> Element | None:
@@ -59,14 +47,11 @@ def _effect(effect: Effect, extent: Sequence[float] | None) -> tuple[Child, ...]
     before, after, gain, interval = effect.figures()
     if not effect.judged:
         return before, "", "", "", None, chip("Too few", "inconclusive")
+    reach = max(map(abs, effect.gain_interval))
+    drawn = whisker(effect.gain, effect.gain_interval, extent or (-reach, reach), effect.verdict)
     share = relative(effect.gain, effect.baseline)
-    drawn = whisker(effect.gain, effect.gain_interval, extent or _both_ways(effect.gain_interval), effect.verdict)
-    change = tag("span", tag("b", gain), share and tag("small", f" ({share})"))
+    change = tag("span", tag("b", gain), share and tag("small", share))
     return before, after, change, interval, drawn, chip(WORDS[effect.verdict], effect.verdict)
-
-
-def _both_ways(interval: Sequence[float]) -> tuple[float, float]:
-    return -max(map(abs, interval)), max(map(abs, interval))
 
 
 def forbidden(found: Findings) -> Element | None:
@@ -101,41 +86,33 @@ def budget(found: Findings) -> Element | None:
         (cost(x["cost"]), found.shown(x["value"]), chip("Chosen", "higher") if taken else None)
         for x, taken in zip(curve, chosen, strict=True)
     ]
-    plot = figure(plots.trade_off(curve, chosen, limit, terms), "What other budgets would earn, as training estimated")
+    caption = "What other budgets would earn, as training estimated"
+    plot = figure(plots.image(plots.trade_off, curve, chosen, limit, terms), caption)
     return section("The budget", note, columns(plot, table((name(limit.expression), name(terms.reward), ""), rows)))
 
 
 def behaviour(found: Findings) -> Element | None:
     if (told := found.explanation) is None:
         return None
-    mix = told.everyone
-    common = np.sort(np.argsort(-np.maximum(mix.policy, mix.logged), kind="stable")[:COLOURS])
+    common = told.everyone.commonest(COLOURS)
 
     def stack(shares: Sequence[float]) -> Element:
-        parts = [(f"c{place}", told.actions[x], shares[x]) for place, x in enumerate(common)]
-        cells = (
-            tag(
-                "i",
-                f"{share:.0%}" * (share >= 0.12),
-                kind=kind,
-                style=f"width:{share:.2%}",
-                title=f"{title}: {share:.1%}",
-            )
-            for kind, title, share in parts
-            if share >= 0.001
-        )
-        return tag("div", *cells, kind="stack")
+        cells = []
+        for place, action in enumerate(common):
+            if (share := shares[action]) >= 0.001:
+                label, title = f"{share:.0%}" * (share >= 0.12), f"{told.actions[action]}: {share:.1%}"
+                cells.append(tag("i", label, kind=f"c{place}", style=f"width:{share:.2%}", title=title))
+        return tag("div", cells, kind="stack")
 
     def row(group: RowGroup, title: Child) -> tuple[Child, ...]:
         return title, f"{group.share:.0%}", stack(group.logged), stack(group.policy)
 
-    rows = [
-        row(mix, tag("b", "All decisions")),
-        *(row(x, tag("span", x.title, kind="first" * (x is each[0]))) for each in told.groups.values() for x in each),
-    ]
+    rows = [row(told.everyone, tag("b", "All decisions"))]
+    for groups in told.groups.values():
+        rows += [row(x, tag("span", x.title, kind="first" * (x is groups[0]))) for x in groups]
     keys = [tag("span", tag("i", kind=f"c{place}"), name(told.actions[x])) for place, x in enumerate(common)]
     keys += [tag("span", tag("i"), f"{len(told.actions) - COLOURS:,} others")] * (len(told.actions) > COLOURS)
-    legend = tag("p", name(" / ".join(found.run.architecture.schema.actions.columns)), *keys, kind="legend")
+    legend = tag("p", name(" / ".join(found.run.architecture.schema.actions.columns)), keys, kind="legend")
     note = "Each bar splits the logged decisions of one kind by the action that they got, or would get."
     heads = ("Where", "Share", "Today", "New policy")
     return section("Who gets which action", note, legend, table(heads, rows, "mix"))
@@ -150,18 +127,15 @@ def reasons(found: Findings) -> Element | None:
     note = "A feature's weight is how much the decisions would suffer if it were unknown."
     if not told.rules:
         return section("How it decides", note, columns(weights), bullets(told.notes, "note"))
-    listed = (
-        tag("li", f"{rule.sentence} ", tag("small", f"({group.share:.0%} of decisions)"))
-        for rule, group in zip(told.rules, told.decided, strict=True)
-    )
+    listed = [tag("li", f"{x.sentence} ", tag("small", f"({x.rows.share:.0%} of decisions)")) for x in told.rules]
     worth = f"They agree with the policy in {told.agreement:.0%} of decisions."
     if own := told.estimate:
-        low, high = (shown(end, "+") for end in own.gain_interval)
-        worth += f" Followed by themselves, they would gain {shown(own.gain, '+')} (likely {low} to {high})"
+        likely = span(own.gain_interval, shown, "+")
+        worth += f" Followed by themselves, they would gain {shown(own.gain, '+')} (likely {likely})"
         worth += ", which is not conclusive." if own.verdict == "inconclusive" else "."
     if spent := told.spending:
         worth += f" Under them, the budget's limit is {spent.verdict}: it comes to {spent.amount()}."
-    rules = tag("div", tag("h3", "A few rules that come near it"), tag("ol", *listed), tag("p", worth))
+    rules = tag("div", tag("h3", "A few rules that come near it"), tag("ol", listed), tag("p", worth))
     return section("How it decides", note, tag("div", weights, rules, kind="uneven"), bullets(told.notes, "note"))
 
 
@@ -170,17 +144,16 @@ def bad_cases(found: Findings) -> Element:
     if spread is None:
         return section(title, "They need the log, which cannot be read now.")
     tails, count = spread["cvar"], len(spread["levels"])
-    doubts = {level: " ({} to {})".format(*map(shown, x["interval"])) for level, x in (found.tails or {}).items()}
+    doubts = {level: f" ({span(x['interval'], shown)})" for level, x in (found.tails or {}).items()}
     rows: list[tuple[Child, ...]] = [
         (f"The worst {level:.0%} average", shown(log), tag("span", shown(own), tag("small", doubts.get(str(level)))))
         for level, own, log in zip(tails["levels"], tails["policy"], tails["log"], strict=True)
     ]
     for level in (0.1, 0.25, 0.5, 0.75, 0.9):
-        rows.append(
-            (f"{level:.0%} are at or below", *(shown(spread[x][round(level * count)]) for x in ("log", "policy")))
-        )
+        place = round(level * count)
+        rows.append((f"{level:.0%} are at or below", shown(spread["log"][place]), shown(spread["policy"][place])))
     curves = {"Today": spread["log"], "New policy": spread["policy"]}
-    plot = figure(plots.returns(curves, terms), f"How {terms.reward} is spread over {terms.episode}s")
+    plot = figure(plots.image(plots.returns, curves, terms), f"How {terms.reward} is spread over {terms.episode}s")
     note = f"An average can hide {terms.episode}s that do badly. A curve that lies further right is better."
     heads = (f"{terms.episode.capitalize()}s", "Today", "New policy")
     return section(title, note, columns(plot, table(heads, rows)))

@@ -1,6 +1,7 @@
 """The policy at the log's own steps: where it would act otherwise, and what it expects of an episode."""
 
-from dataclasses import dataclass
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,43 +12,30 @@ from offrl.data.dataset import Dataset
 from offrl.ope.tails import LEVELS
 from offrl.policy.policy import Policy
 
-STEPS = 10_000
+STEPS, CHANGES = 10_000, 8  # The most that are looked at, and the most that are listed.
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Departures:
-    """At ``B`` steps of the log. Actions are numbered from 0."""
-
-    labels: list[str]  # [A]
-    logged: NDArray[np.int64]  # [B]
-    chosen: NDArray[np.int64]  # [B]
-    advantage: NDArray[np.float32] | None  # [B], the policy's own forecast of what its action gains.
-
-    def commonest(self, count: int) -> list[tuple[str, str, float, float | None]]:
-        """Changes of action: from, to, their share of the steps and their mean advantage."""
-        pairs = np.stack([self.logged, self.chosen], 1)
-        distinct, counts = np.unique(pairs[self.logged != self.chosen], axis=0, return_counts=True)
-        changes = []
-        for old, new in distinct[np.argsort(-counts, kind="stable")[:count]]:
-            steps = (self.logged == old) & (self.chosen == new)
-            advantage = None if self.advantage is None else float(self.advantage[steps].mean())
-            changes.append((self.labels[old], self.labels[new], float(steps.mean()), advantage))
-        return changes
+class Departures(NamedTuple):
+    steps: int  # Those of the log that were looked at.
+    changed: int  # Those of them at which the policy would act otherwise.
+    # Changes of action: from, to, their share of the steps, and the policy's own forecast of what they gain.
+    commonest: list[tuple[str, str, float, float | None]]
 
 
 def departures_of(policy: Policy, data: Dataset) -> Departures:
-    order, chosen, advantages = _some(np.arange(len(data))), [], []
-    for index, given in policy.batches(data.store, order):
-        now, rows = policy.readout(given), torch.arange(len(index))
-        chosen.append(now.action)
-        if now.q_values is not None:
-            advantages.append(now.q_values[rows, now.action] - now.q_values[rows, data.store.actions[index]])
-    return Departures(
-        labels=list(policy.schema.actions.titles),
-        logged=data.store.actions[order],
-        chosen=torch.cat(chosen).numpy(),
-        advantage=torch.cat(advantages).numpy() if advantages else None,
-    )
+    order, titles, actions, values = _some(np.arange(len(data))), policy.schema.actions.titles, [], []
+    for _, given in policy.batches(data.store, order):
+        now = policy.readout(given)
+        actions.append(now.action)
+        values += [] if now.q_values is None else [now.q_values]
+    logged, chosen = data.store.actions[order], torch.cat(actions).numpy()
+    q_values = torch.cat(values).numpy() if values else None
+    changes, commonest = Counter(sorted(pair for pair in zip(logged, chosen, strict=True) if pair[0] != pair[1])), []
+    for (old, new), count in changes.most_common(CHANGES):
+        steps = (logged == old) & (chosen == new)
+        advantage = None if q_values is None else float((q_values[steps, new] - q_values[steps, old]).mean())
+        commonest.append((titles[old], titles[new], count / len(order), advantage))
+    return Departures(len(order), changes.total(), commonest)
 
 
 def own_returns(policy: Policy, data: Dataset) -> list[float] | None:

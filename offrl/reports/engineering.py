@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 from offrl.config.options import UNUSED
 from offrl.data.names import listing
 from offrl.evaluation.logs import file_names
-from offrl.online.scores import number, span
+from offrl.printing import number, span
 from offrl.reports import plots
 from offrl.reports.findings import Findings
 from offrl.reports.markup import Child, bullets, chip, columns, facts, figure, name, section, table, tag
@@ -14,8 +14,13 @@ from offrl.reports.markup import Child, bullets, chip, columns, facts, figure, n
 CURVES = {"score": "Score", "bellman": "Bellman loss", "cloning": "Cloning loss", "cql": "CQL penalty"}
 
 
+def sections(found: Findings) -> Child:
+    """In the page's order. One that has nothing to say is None."""
+    return [part(found) for part in (evidence, calibration, departures, data, drift, tuning, learning, configuration)]
+
+
 def evidence(found: Findings) -> Element:
-    value = {"Value, 95% interval": found.interval and span(found.interval)}
+    value = {"Value, 95% interval": span(found.interval)} if found.interval else {}
     note = f"Verdict: {found.verdict}. {found.reason}"
     return section("The estimate", note, facts(value | found.details), bullets(found.notes, "note"))
 
@@ -35,28 +40,27 @@ def calibration(found: Findings) -> Element:
     if quantiles:
         places = dict.fromkeys(int(x * len(quantiles.levels)) for x in (0.05, 0.1, 0.25, 0.5, 0.75, 0.9))
         shares = quantiles.levels, quantiles.below, quantiles.at_or_below
-        parts = [
-            figure(
-                plots.calibration(quantiles), f"Its quantiles at {quantiles.steps:,} steps, against {quantiles.basis}"
-            ),
-            table(("Quantile", "Returns below", "With ties"), ([f"{x[at]:.0%}" for x in shares] for at in places)),
-        ]
+        caption = f"Its quantiles at {quantiles.steps:,} steps, against {quantiles.basis}"
+        below = table(("Quantile", "Returns below", "With ties"), ([f"{x[at]:.0%}" for x in shares] for at in places))
+        parts = [figure(plots.image(plots.calibration, quantiles), caption), below]
     elif found.own_returns and found.distribution:
         curves = {"Its own forecast": found.own_returns, "Estimated": found.distribution["policy"]}
         rows = [(f"{x}%", *(found.shown(curve[x]) for curve in curves.values())) for x in (10, 25, 50, 75, 90)]
-        parts = [figure(plots.returns(curves, found.terms), "Whole returns"), table(("Quantile", *curves), rows)]
-    return section(title, note, tag("p", tag("b", forecast.miss())), columns(*parts))
+        plot = figure(plots.image(plots.returns, curves, found.terms), "Whole returns")
+        parts = [plot, table(("Quantile", *curves), rows)]
+    return section(title, note, tag("p", tag("b", forecast.miss())), columns(parts))
 
 
 def departures(found: Findings) -> Element | None:
-    if (steps := found.departures) is None:
+    if (changes := found.departures) is None:
         return None
     heads = ("Logged action", "Policy's action", "Share of steps", "Its own forecast of the gain")
     rows: list[list[Child]] = [
         [name(old), name(new), f"{share:.1%}", *([] if advantage is None else [f"{advantage:+.3g}"])]
-        for old, new, share, advantage in steps.commonest(8)
+        for old, new, share, advantage in changes.commonest
     ]
-    note = f"It takes the logged action at {(steps.logged == steps.chosen).mean():.1%} of {len(steps.logged):,} steps."
+    kept = (changes.steps - changes.changed) / changes.steps
+    note = f"It takes the logged action at {kept:.1%} of {changes.steps:,} steps."
     return section("Where the policy departs from the log", note, table(heads[: len(rows[0])], rows) if rows else None)
 
 
@@ -89,15 +93,11 @@ def drift(found: Findings) -> Element | None:
     if not (known := found.run.drift):
         return None
     changes = {"The reward": known["reward"], "The actions": known["actions"], **known["features"]}
-    rows = [
-        (
-            name(subject),
-            x["measure"],
-            *(f"{x[when]:{'.1%' if 'share' in x['measure'] else '.4g'}}" for when in ("before", "now")),
-        )
-        for subject, x in changes.items()
-        if x and x["drifted"]
-    ]
+    rows = []
+    for subject, change in changes.items():
+        if change and change["drifted"]:
+            style = ".1%" if "share" in change["measure"] else ".4g"
+            rows.append((name(subject), change["measure"], f"{change['before']:{style}}", f"{change['now']:{style}}"))
     news = {"actions": known["new_actions"]} | {f"in {column}": x for column, x in known["new_categories"].items()}
     note = f"It carries {found.run.origin} on to {known['new_steps']:,} new steps."
     note += " No drift was found." * bool(known["reward"] and not rows)
@@ -109,28 +109,21 @@ def tuning(found: Findings) -> Element | None:
     if not (search := found.run.tuning):
         return None
     heads = ("Candidate", "Gain over the log", "Score, after noise and bias", "")
-    rows = [
-        (
-            x["name"],
-            *(None if x[key] is None else found.shown(x[key], "+") for key in ("gain", "score")),
-            chip("Chosen", "higher") if x["chosen"] else None,
-        )
-        for x in search["candidates"]
-    ]
-    earlier = bullets(
-        ["Screened before these: " + "; ".join(x["name"] for x in search["screened"]) + "."] * bool(search["screened"]),
-        "note",
-    )
+    rows = []
+    for x in search["candidates"]:
+        gain, score = (None if x[key] is None else found.shown(x[key], "+") for key in ("gain", "score"))
+        rows.append((x["name"], gain, score, chip("Chosen", "higher") if x["chosen"] else None))
+    screened = "; ".join(x["name"] for x in search["screened"])
+    earlier = bullets([f"Screened before these: {screened}."], "note") if screened else None
     return section("Tuning", search["reason"], table(heads, rows) if rows else None, earlier)
 
 
 def learning(found: Findings) -> Element:
     rows = found.run.metrics()
-    drawn = [figure(plots.curve(rows, key), title) for key, title in CURVES.items() if any(key in row for row in rows)]
+    logged = [key for key in CURVES if any(key in row for row in rows)]
+    drawn = tag("div", (figure(plots.image(plots.curve, rows, x), CURVES[x]) for x in logged), kind="columns small")
     note = "Losses are in scaled units. A low loss does not show that a policy is good."
-    return section(
-        "Learning curves", note if drawn else "The run has no metrics.", tag("div", *drawn, kind="columns small")
-    )
+    return section("Learning curves", note if logged else "The run has no metrics.", drawn)
 
 
 def configuration(found: Findings) -> Element:
@@ -139,8 +132,7 @@ def configuration(found: Findings) -> Element:
     used = {key: x for key, x in asdict(run.plan).items() if x != () and (x or key not in UNUSED)}
     reading = {key: x for key, x in run.data.options.items() if key != "field"}
     roles = {f"field {role}": text.replace(",", ", ") for role, text in run.data.options.get("field", {}).items()}
-    settings = {
-        key: ", ".join(map(str, x)) if isinstance(x, tuple | list) else x for key, x in (used | reading).items()
-    }
-    note = f"Trained with {versions}. It acts on the {found.risk}."
+    settings = {k: ", ".join(map(str, x)) if isinstance(x, tuple | list) else x for k, x in (used | reading).items()}
+    risk = "mean" if found.cvar_level == 1 else f"cvar:{found.cvar_level:g}"
+    note = f"Trained with {versions}. It acts on the {risk}."
     return section("Configuration", note, facts(settings | roles))

@@ -16,7 +16,7 @@ from offrl.explanations import Explanation, explanation
 from offrl.intervals import Uncertain
 from offrl.online.calibration import Calibration, Forecast
 from offrl.online.environments import Environment
-from offrl.online.scores import number, score, span
+from offrl.online.scores import score
 from offrl.ope import Estimate, Estimator
 from offrl.ope.breakdown import Breakdown
 from offrl.ope.breakdown.result import Spending
@@ -24,7 +24,7 @@ from offrl.ope.candidates import trained
 from offrl.ope.tails import summarise as summarise_returns
 from offrl.ope.verdict import FEWEST_EPISODES, withheld
 from offrl.policy.policy import Policy
-from offrl.printing import rounding
+from offrl.printing import number, rounding, span
 from offrl.reports.departures import Departures, departures_of, own_returns
 from offrl.reports.terms import Terms
 from offrl.runs.run import Run
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Findings:
     run: Run
-    risk: str
+    cvar_level: float  # What the policy acts on. 1 is the mean.
     played: bool  # In an environment, and not estimated from a log.
     evidence: str
     gamma: float  # That of the figures.
@@ -104,30 +104,28 @@ def _from_log(policy: Policy, request: Request) -> Findings:
     policy = logged.policy or policy
     questions = replace(request.questions.about(run_of(policy).plan, logged.data, gamma), discreet=True)
     estimator, result, breakdown = examine(logged, questions, gamma, seed)
-    details = {
-        name.replace("_", " ").capitalize().replace(" q", " Q"): value for name, value in result.estimators.items()
-    }
-    details["Effective episodes"] = result.support["effective_episodes"]
+    figures = result.estimators | {"effective_episodes": result.support["effective_episodes"]}
+    details = {name.replace("_", " ").capitalize(): number(x) for name, x in figures.items() if x is not None}
+    details["Steps without support"] = f"{result.support['unsupported_share']:.1%}"
     log = file_names(logged.data.sources) or "the log"
-    flattered = "The policy learnt from the very episodes that judge it." if logged.candidate.trained_on else None
+    in_sample = "The policy learnt from the episodes that it is evaluated on." if logged.candidate.trained_on else None
     return Findings(
         run=run_of(policy),
-        risk=_risk(policy),
+        cvar_level=policy.readout.rule.level,
         played=False,
         evidence=f"Estimated from {result.episodes:,} {Terms.of(policy.schema).episode}s in {log}",
         gamma=result.gamma,
         verdict=result.verdict,
         reason=result.reason,
         advice=result.advice,
-        obstacle=(withheld(result.episodes, result.support) or flattered) if result.verdict == "inconclusive" else None,
+        obstacle=(withheld(result.episodes, result.support) or in_sample) if result.verdict == "inconclusive" else None,
         value=result.value,
         interval=result.interval,
         baseline=result.baseline,
         gain_interval=result.gain_interval,
         unsupported=result.support["unsupported_share"] + (result.support["drift_share"] or 0),
         breakdown=breakdown,
-        details={name: number(value) for name, value in details.items() if value is not None}
-        | {"Steps without support": f"{result.support['unsupported_share']:.1%}"},
+        details={title.replace(" q", " Q"): text for title, text in details.items()},
         notes=result.notes,
         distribution=result.distribution,
         tails=result.tails,
@@ -174,7 +172,7 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
     unchecked = "Truncation hides the real returns" if policy.architecture.head else "A bc policy makes no forecast"
     return Findings(
         run=run,
-        risk=_risk(policy),
+        cvar_level=policy.readout.rule.level,
         played=True,
         evidence=f"Measured in {played.episodes:,} episodes of {environment.name}",
         gamma=1.0,
@@ -205,13 +203,8 @@ def _gain(played: NDArray[Any], logged: NDArray[Any] | None, baseline: float) ->
 
 def _verdict(gain: tuple[float, float] | None, episodes: int) -> tuple[str, str]:
     if gain is None or episodes < FEWEST_EPISODES:
-        return "inconclusive", f"Too few episodes to judge by: a verdict needs {FEWEST_EPISODES}."
+        return "inconclusive", f"Too few episodes: a verdict needs {FEWEST_EPISODES}."
     interval = f"The 95% interval of the gain, {span(gain)},"
     if gain[0] <= 0 <= gain[1]:
         return "inconclusive", f"{interval} includes zero, so these episodes cannot tell the policy from the log."
     return ("better", f"{interval} lies above zero.") if gain[0] > 0 else ("worse", f"{interval} lies below zero.")
-
-
-def _risk(policy: Policy) -> str:
-    level = policy.readout.rule.level
-    return "mean" if level == 1 else f"cvar:{level:g}"

@@ -1,24 +1,31 @@
 """The pieces that the page is built from. It is a tree, so every text in it is escaped when the tree is written."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 from xml.etree.ElementTree import Element
 
 from offrl.printing import printable
 
-Child = Element | str | None
+Child: TypeAlias = "Element | str | Iterable[Child] | None"  # None and "" are left out.
 
 
 def tag(element: str, *children: Child, kind: str | None = None, **attributes: str) -> Element:
     """``kind`` is the element's class."""
     node = Element(element, attributes | ({"class": kind} if kind else {}))
-    for child in children:
-        if isinstance(child, Element):
-            node.append(child)
-        elif child and len(node):
-            node[-1].tail = (node[-1].tail or "") + printable(child)
-        elif child:
-            node.text = (node.text or "") + printable(child)
+    _append(node, children)
     return node
+
+
+def _append(node: Element, child: Child) -> None:
+    if isinstance(child, Element):
+        node.append(child)
+    elif not isinstance(child, str):
+        for part in child or ():
+            _append(node, part)
+    elif len(node):
+        node[-1].tail = (node[-1].tail or "") + printable(child)
+    else:
+        node.text = (node.text or "") + printable(child)
 
 
 def name(text: str) -> Element:
@@ -33,12 +40,12 @@ def names(texts: Sequence[str], most: int = 4, last: str = "and") -> list[Child]
     return [part for pair in zip(items, joins, strict=True) for part in pair]
 
 
-def section(title: Child | list[Child], note: Child | list[Child], *children: Child) -> Element:
-    return tag("section", tag("h2", *_parts(title)), tag("p", *_parts(note), kind="note"), *children)
+def section(title: Child, note: Child, *children: Child) -> Element:
+    return tag("section", tag("h2", title), tag("p", note, kind="note"), children)
 
 
 def columns(*children: Child) -> Element:
-    return tag("div", *children, kind="columns")
+    return tag("div", children, kind="columns")
 
 
 def figure(address: str, caption: str) -> Element:
@@ -49,19 +56,17 @@ def facts(pairs: Mapping[str, object]) -> Element:
     return tag("dl", *(tag("div", tag("dt", k), tag("dd", str(v))) for k, v in pairs.items() if v is not None))
 
 
-def bullets(items: Iterable[Child | list[Child]], kind: str | None = None) -> Element | None:
-    listed = [tag("li", *_parts(item)) for item in items]
+def bullets(items: Iterable[Child], kind: str | None = None) -> Element | None:
+    listed = [tag("li", item) for item in items]
     return tag("ul", *listed, kind=kind) if listed else None
 
 
 def table(heads: Sequence[Child], rows: Iterable[Sequence[Child]], kind: str | None = None) -> Element:
     """On a narrow screen, a table of the kind ``cards`` gives each cell its own heading."""
     titles = [printable(head) if isinstance(head, str) else "" for head in heads]
-    body = (
-        tag("tr", *(tag("td", cell, **{"data-head": title}) for cell, title in zip(row, titles, strict=True)))
-        for row in rows
-    )
-    return tag("table", tag("thead", tag("tr", *(tag("th", x) for x in heads))), tag("tbody", *body), kind=kind)
+    body = ([tag("td", x, **{"data-head": title}) for x, title in zip(row, titles, strict=True)] for row in rows)
+    head = tag("thead", tag("tr", (tag("th", x) for x in heads)))
+    return tag("table", head, tag("tbody", (tag("tr", cells) for cells in body)), kind=kind)
 
 
 def chip(text: str, kind: str) -> Element:
@@ -82,7 +87,3 @@ def whisker(value: float, interval: Sequence[float], extent: Sequence[float], ki
         tag("i", kind="dot", style=f"left:{dot:.1f}%"),
     )
     return tag("div", *marks, kind=f"whisker {kind}")
-
-
-def _parts(text: Child | list[Child]) -> list[Child]:
-    return text if isinstance(text, list) else [text]

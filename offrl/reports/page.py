@@ -12,26 +12,6 @@ from offrl.reports.markup import name, tag
 from offrl.reports.summary import first_screen
 
 SOURCES = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-DECISION = (
-    first_screen,
-    decision.segments,
-    decision.outcomes,
-    decision.forbidden,
-    decision.budget,
-    decision.behaviour,
-    decision.reasons,
-    decision.bad_cases,
-)
-ENGINEERING = (
-    engineering.evidence,
-    engineering.calibration,
-    engineering.departures,
-    engineering.data,
-    engineering.drift,
-    engineering.tuning,
-    engineering.learning,
-    engineering.configuration,
-)
 
 
 def write_report(found: Findings, path: Path) -> None:
@@ -48,8 +28,9 @@ def write_report(found: Findings, path: Path) -> None:
     main = tag(
         "main",
         tag("header", "Should the policy ", name(found.run.name), " replace today's practice?"),
-        *(part(found) for part in DECISION),
-        tag("div", tag("h2", "For the engineers"), *(part(found) for part in ENGINEERING), kind="engineering"),
+        first_screen(found),
+        decision.sections(found),
+        tag("div", tag("h2", "For the engineers"), engineering.sections(found), kind="engineering"),
         tag("footer", f"Written by offrl {__version__}."),
     )
     page = tostring(tag("html", head, tag("body", main), lang="en"), "unicode", method="html")

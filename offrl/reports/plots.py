@@ -1,11 +1,10 @@
-"""The report's plots, each as the address of an SVG image that holds itself."""
+"""The report's plots, which draw on matplotlib axes, and the image that a page holds of one."""
 
 import base64
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -40,23 +39,17 @@ _STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
 
-Arguments = ParamSpec("Arguments")
+
+def image(draw: Callable[..., None], *arguments: Any) -> str:
+    """What ``draw(axes, *arguments)`` plots, as the address of an SVG image that holds itself."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure, svg = Figure(figsize=(4.6, 2.8), layout="constrained"), io.BytesIO()
+        draw(figure.add_subplot(), *arguments)
+        figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def _plot(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, str]:
-    @wraps(draw)
-    def address(*args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")
-            figure, image = Figure(figsize=(4.6, 2.8), layout="constrained"), io.BytesIO()
-            draw(figure.add_subplot(), *args, **kwargs)
-            figure.savefig(image, format="svg", transparent=True, metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
-
-    return address
-
-
-@_plot
 def curve(axes: Axes, rows: Sequence[Mapping[str, float]], name: str) -> None:
     points = np.array([(row["step"], row[name]) for row in rows if name in row])
     points = np.array([part.mean(0) for part in np.array_split(points, min(len(points), POINTS))])
@@ -66,7 +59,6 @@ def curve(axes: Axes, rows: Sequence[Mapping[str, float]], name: str) -> None:
     axes.set(xlabel="Updates", xlim=(0, None))
 
 
-@_plot
 def returns(axes: Axes, curves: Mapping[str, Sequence[float]], terms: Terms) -> None:
     """Two sets of evenly spaced quantiles."""
     for (label, values), color in zip(curves.items(), (LOG, POLICY), strict=True):
@@ -77,7 +69,6 @@ def returns(axes: Axes, curves: Mapping[str, Sequence[float]], terms: Terms) -> 
     _legend(axes)
 
 
-@_plot
 def calibration(axes: Axes, found: Calibration) -> None:
     axes.plot([0, 1], [0, 1], color=INK, lw=1, ls="--", label="True quantiles")
     axes.fill_between(found.levels, found.below, found.at_or_below, color=POLICY, alpha=0.15, lw=0, label="Ties")
@@ -88,7 +79,6 @@ def calibration(axes: Axes, found: Calibration) -> None:
     _legend(axes)
 
 
-@_plot
 def trade_off(axes: Axes, curve: Sequence[Mapping[str, Any]], chosen: list[bool], limit: Limit, terms: Terms) -> None:
     costs, values = (np.array([point[key] for point in curve]) for key in ("cost", "value"))
     axes.vlines(costs, *np.array([point["interval"] for point in curve]).T, color=POLICY, alpha=0.2, lw=4)

@@ -7,11 +7,11 @@ import numpy as np
 
 from offrl.data.actions import Actions
 from offrl.data.cells import Cells
-from offrl.explanations.groups import RowGroup
+from offrl.explanations.result import RowGroup
+from offrl.printing import relative, span
 from offrl.reports.findings import Findings
 from offrl.reports.markup import Child, bullets, name, names, tag, whisker
 
-Sentence = list[Child]
 THIN = 0.02  # The share of unsupported steps that is worth a manager's notice.
 NOTICED = 0.03  # A change in an action's share of the decisions.
 
@@ -19,71 +19,60 @@ NOTICED = 0.03  # A change in an action's share of the decisions.
 def first_screen(found: Findings) -> Element:
     kind, headline, advice = recommendation(found)
     shown, terms = found.shown, found.terms
-    share = relative(found.gain, found.baseline)
 
-    def tile(title: str, value: str, *note: Child) -> Element:
-        return tag("div", title, tag("b", value), tag("small", *note))
+    def tile(title: str, value: str, note: str = "") -> Element:
+        return tag("div", title, tag("b", value), tag("small", name(terms.reward), f" per {terms.episode}{note}"))
 
-    each: Sentence = [f" per {terms.episode}"]
     tiles = (
-        tile("Today's practice", shown(found.baseline), name(terms.reward), *each),
-        tile("The new policy", shown(found.value), name(terms.reward), *each),
-        tile("Expected gain", shown(found.gain, "+"), name(terms.reward), *each, share and f" ({share})"),
+        tile("Today's practice", shown(found.baseline)),
+        tile("The new policy", shown(found.value)),
+        tile("Expected gain", shown(found.gain, "+"), relative(found.gain, found.baseline)),
     )
     answers = (
-        tag("div", tag("h3", "How sure is it?"), *_certainty(found)),
+        tag("div", tag("h3", "How sure is it?"), _certainty(found)),
         tag("div", tag("h3", "What changes?"), bullets(_changes(found))),
         tag("div", tag("h3", "What could go wrong?"), bullets(_risks(found))),
     )
     return tag(
         "section",
         tag("small", "Recommendation"),
-        tag("h1", *headline),
-        tag("p", *advice, kind="lead"),
-        tag("div", *tiles, kind="figures"),
-        tag("div", *answers, kind="answers"),
+        tag("h1", headline),
+        tag("p", advice, kind="lead"),
+        tag("div", tiles, kind="figures"),
+        tag("div", answers, kind="answers"),
         tag("p", f"Each figure is {terms.total(found.gamma)}." * found.sequential, kind="note small"),
         kind=f"verdict {kind}",
     )
 
 
-def recommendation(found: Findings) -> tuple[str, Sentence, Sentence]:
+def recommendation(found: Findings) -> tuple[str, Child, Child]:
     """The colour, the headline, and the sentence below it."""
     reward, episodes, parts = name(found.terms.reward), f"{found.terms.episode}s", found.breakdown
     if found.verdict == "worse":
-        return "worse", ["Keep today's practice"], ["The new policy would lower ", reward, "."]
+        return "worse", "Keep today's practice", ["The new policy would lower ", reward, "."]
     if found.verdict != "better":
-        return (
-            "inconclusive",
-            ["Do not launch yet"],
-            ["The evidence does not show that the new policy raises ", reward, "."],
-        )
+        unproven = "The evidence does not show that the new policy raises ", reward, "."
+        return "inconclusive", "Do not launch yet", unproven
     if found.over_limit:
-        advice: Sentence = ["It raises ", reward, ", but does not keep the limit ", name(found.run.plan.limit), "."]
-        return "inconclusive", ["Do not launch at this budget"], advice
+        advice = "It raises ", reward, ", but does not keep the limit ", name(found.run.plan.limit), "."
+        return "inconclusive", "Do not launch at this budget", advice
     if parts.by and parts.harmed:
-        headline = ["Launch the new policy, but not where ", name(parts.by), " is ", *names(parts.harmed, 3, "or")]
+        headline = "Launch the new policy, but not where ", name(parts.by), " is ", names(parts.harmed, 3, "or")
         return "inconclusive", headline, ["It raises ", reward, f" on the whole, but lowers it for those {episodes}."]
     trial = f" Start with some of the {episodes}, and check again on their results." * (not found.played)
-    return "better", ["Launch the new policy"], ["It raises ", reward, f".{trial}"]
-
-
-def relative(change: float, baseline: float) -> str:
-    """As a percentage, unless the baseline is too near zero for that to mean much."""
-    return f"{change / baseline:+z.{int(abs(change) < baseline / 10)}%}" if abs(change) < 3 * baseline else ""
+    return "better", "Launch the new policy", ["It raises ", reward, f".{trial}"]
 
 
 def _certainty(found: Findings) -> Iterator[Child]:
     if found.gain_interval:
-        low, high = (found.shown(end, "+") for end in found.gain_interval)
         yield whisker(found.gain, found.gain_interval, found.gain_interval, f"{found.verdict} labelled")
         if found.obstacle:
-            yield tag("p", f"The 95% interval is {low} to {high}, but it cannot be relied on. {found.obstacle}")
+            interval = span(found.gain_interval, found.shown, "+")
+            yield tag("p", f"The 95% interval is {interval}, but it cannot be relied on. {found.obstacle}")
         else:
+            ends = tag("b", " and ".join(found.shown(end, "+") for end in found.gain_interval))
             unsure = " That includes no gain at all." * (found.verdict == "inconclusive")
-            yield tag(
-                "p", "The gain very likely lies between ", tag("b", f"{low} and {high}"), f" (95% interval).{unsure}"
-            )
+            yield tag("p", "The gain very likely lies between ", ends, f" (95% interval).{unsure}")
     else:
         yield tag("p", found.reason)
     parts = found.breakdown
@@ -93,25 +82,21 @@ def _certainty(found: Findings) -> Iterator[Child]:
     yield tag("p", f"{found.evidence}{'' if found.played else ', not from a trial'}.", kind="note")
 
 
-def _changes(found: Findings) -> Iterator[Sentence]:
+def _changes(found: Findings) -> Iterator[Child]:
     if not (found.departures and found.explanation):
-        yield ["This needs the log, which cannot be read now."]
+        yield "This needs the log, which cannot be read now."
         return
-    changed = (found.departures.logged != found.departures.chosen).mean()
-    yield [f"It would change {changed:.0%} of the logged decisions."]
+    yield f"It would change {found.departures.changed / found.departures.steps:.0%} of the logged decisions."
     for column, label, before, after in _shifts(found.run.architecture.schema.actions, found.explanation.everyone):
         way = "up" if after > before else "down"
-        yield [name(column), " is ", name(label), f" in {after:.0%} of them, {way} from {before:.0%}."]
+        yield name(column), " is ", name(label), f" in {after:.0%} of them, {way} from {before:.0%}."
     if leading := list(found.explanation.groups):
-        yield ["It goes mostly by ", *names(leading), "."]
-    each = f" per {found.terms.episode}"
+        yield "It goes mostly by ", names(leading), "."
     for outcome, effect in found.breakdown.outcomes.items():
         if effect.verdict != "inconclusive":
             today, then, *_ = effect.figures()
-            yield [
-                name(outcome),
-                f" {'rises' if effect.verdict == 'higher' else 'falls'} from {today} to {then}{each}.",
-            ]
+            way = "rises" if effect.verdict == "higher" else "falls"
+            yield name(outcome), f" {way} from {today} to {then} per {found.terms.episode}."
 
 
 def _shifts(actions: Actions, mix: RowGroup) -> list[tuple[str, str, float, float]]:
@@ -127,42 +112,35 @@ def _shifts(actions: Actions, mix: RowGroup) -> list[tuple[str, str, float, floa
     return [shift for shift in [shifts[0], *shifts[2:][-1:]] if abs(shift[3] - shift[2]) >= NOTICED]
 
 
-def _risks(found: Findings) -> Iterator[Sentence]:
+def _risks(found: Findings) -> Iterator[Child]:
     parts, episodes, shown = found.breakdown, f"{found.terms.episode}s", found.shown
+    reward = name(found.terms.reward)
     unproven = [label for label, effect in parts.segments.items() if effect.verdict == "inconclusive"]
     if parts.by and parts.harmed:
-        yield [tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", *names(parts.harmed, 4, "or"), ".")]
+        yield tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", names(parts.harmed, 4, "or"), ".")
     if parts.by and unproven:
-        where: Sentence = [name(parts.by), " is ", *names(unproven, 4, "or")]
-        yield ["There is too little evidence to rule out a loss where ", *where, "."]
+        where = name(parts.by), " is ", names(unproven, 4, "or")
+        yield "There is too little evidence to rule out a loss where ", where, "."
     elif not parts.by and not found.played:
-        yield [f"Groups of {episodes} were not checked one by one, and some may lose."]
+        yield f"Groups of {episodes} were not checked one by one, and some may lose."
     if (spent := parts.spending) and spent.verdict != "kept":
-        limit: Sentence = ["The limit ", name(spent.text), f" is {spent.verdict}: it comes to {spent.amount()}."]
-        yield limit if spent.verdict == "probably kept" else [tag("strong", *limit)]
+        limit = "The limit ", name(spent.text), f" is {spent.verdict}: it comes to {spent.amount()}."
+        yield limit if spent.verdict == "probably kept" else tag("strong", limit)
     elif found.run.plan.limit and not spent:
-        yield ["This evidence cannot check the limit ", name(found.run.plan.limit), f".{found.budgeted}"]
+        yield "This evidence cannot check the limit ", name(found.run.plan.limit), f".{found.budgeted}"
     for outcome, effect in parts.outcomes.items():
         if effect.verdict == "inconclusive":
-            yield [name(outcome), f" may rise or fall: the change is {effect.figures()[3]}."]
+            yield name(outcome), f" may rise or fall: the change is {effect.figures()[3]}."
     if found.distribution:
         level, worst, log = (found.distribution["cvar"][key][1] for key in ("levels", "policy", "log"))
         today = "as it does" if shown(log) == shown(worst) else f"against {shown(log)}"
-        yield [
-            f"In the worst {level:.0%} of {episodes}, ",
-            name(found.terms.reward),
-            f" averages {shown(worst)}, {today} today.",
-        ]
+        yield f"In the worst {level:.0%} of {episodes}, ", reward, f" averages {shown(worst)}, {today} today."
     if found.unsupported > THIN:
-        yield [f"{found.unsupported:.0%} of its decisions have little precedent in the log."]
+        yield f"{found.unsupported:.0%} of its decisions have little precedent in the log."
     if not isinstance(own := found.forecast, str) and own.is_off:
-        yield [
-            f"Its own forecasts are too {'high' if own.forecast > own.value else 'low'}. Plan with the figures here."
-        ]
+        yield f"Its own forecasts are too {'high' if own.forecast > own.value else 'low'}. Plan with the figures here."
     if found.played:
-        yield ["The real task may differ from the environment that it was tried in."]
+        yield "The real task may differ from the environment that it was tried in."
     else:
-        yield [
-            "The figures may be wrong if past decisions rested on something that the log does not record, or if "
-            f"future {episodes} are unlike those in it."
-        ]
+        unrecorded = "past decisions rested on something that the log does not record"
+        yield f"The figures may be wrong if {unrecorded}, or if future {episodes} are unlike those in it."

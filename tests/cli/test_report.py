@@ -140,5 +140,5 @@ def test_departures_and_the_policys_own_returns_by_hand():
     policy = constant_policy([[0.0, 0.0], [1.0, 3.0]], shape=(1,), action_base=1)
     log = bandit([0, 1, 1, 1], [5.0, 0.0, 2.0, 2.0])
 
-    assert departures_of(policy, log).commonest(8) == [("1", "2", 0.25, 2.0)]
+    assert departures_of(policy, log).commonest == [("1", "2", 0.25, 2.0)]
     assert own_returns(policy, log) == [1] * 50 + [3] * 50

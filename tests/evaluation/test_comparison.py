@@ -1,8 +1,7 @@
 import pytest
 
 import offrl
-from offrl.evaluation.comparison import rank
-from offrl.evaluation.seeds import over_seeds
+from offrl.evaluation.comparison import over_seeds, rank
 from offrl.intervals import student
 from tests.logs import TINY, random_log
 

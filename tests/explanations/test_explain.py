@@ -11,7 +11,7 @@ import offrl
 from offrl.evaluation.evidence import Request
 from offrl.explanations import explanation
 from offrl.explanations.distiller import Distiller
-from offrl.explanations.regrets import Asker
+from offrl.explanations.regrets import allowed_at, regrets_at
 from offrl.explanations.variables import variables
 from offrl.ope.rows import LogRows
 from offrl_cli.main import main
@@ -60,7 +60,7 @@ def found(policy):
     return json.loads(result.stdout)
 
 
-def unjudged(policy, data=None, **options):
+def without_estimate(policy, data=None, **options):
     return explanation(policy, Request(data=data).episodes_for([policy])[0], None, **options)
 
 
@@ -83,7 +83,7 @@ def test_importance_is_the_value_that_is_lost_without_the_feature(policy):
     exact.readout.features = lambda given: given.observation[0][None]
     network = exact.readout.network
     network.means, network.preferences, network.cloning = values, values, None
-    importance = unjudged(exact, customers(2, 20_000), rules=1).importance
+    importance = without_estimate(exact, customers(2, 20_000), rules=1).importance
     # tickets: a quarter of the rows miss a call and lose 3 - 0.3, and a quarter get one and lose 2 + 0.3,
     #          since a gift is allowed and worth 1 in 2/3 * 0.45 = 0.3 of them.
     # usage:   of the 1/2 * 0.3 that should get a gift, 0.55 borrow a high usage, and half of those then lose 1.
@@ -103,7 +103,7 @@ def test_the_shares_of_actions_are_the_policys_and_the_logs(policy, found):
             assert shares[offer] == {"policy": (rows.chosen == offer).mean(), "logged": (rows.offer == offer).mean()}
 
 
-def test_the_sentences_are_the_rule_that_is_reported_and_judged(policy, found):
+def test_the_sentences_are_the_rule_that_is_reported_and_estimated(policy, found):
     log = customers(0)
     offers = followed(found, log)
     assert found["agreement"] == (offers == policy.decide(log).offer).mean() > 0.98
@@ -119,14 +119,14 @@ def test_a_rule_is_credited_with_the_rows_that_get_its_fallback(policy):
     gifts.readout.network.preferences = lambda features: torch.tensor([0, 9.0, 5]).expand(1, features.shape[1], 3)
     log = customers(0)
     alike = (log.offer == np.where(log.plan == "basic", "none", "gift")).mean()
-    assert f"The policy does so in 100% of them, the log {alike:.0%}." in unjudged(gifts, rules=1).text()
+    assert f"The policy does so in 100% of them, the log {alike:.0%}." in without_estimate(gifts, rules=1).text()
 
 
 def test_a_price_counts_in_full_in_what_an_action_loses(policy):
     priced, store = policy.run.policy(), policy.run.dataset().store
     priced.readout.network.cloning = None
     priced.readout.network.preferences = lambda features: torch.tensor([-50.0, -1, 0]).expand(1, features.shape[1], 3)
-    assert Asker(priced, store).answers(np.arange(5)).regrets[:, 0].tolist() == [50] * 5
+    assert regrets_at(priced, store, np.arange(5)).losses[:, 0].tolist() == [50] * 5
 
 
 def test_on_a_fresh_log_the_estimate_is_that_of_a_function_which_follows_the_sentences(policy):
@@ -138,12 +138,12 @@ def test_on_a_fresh_log_the_estimate_is_that_of_a_function_which_follows_the_sen
     assert found["rules_gain_interval"] == pytest.approx(same["gain_interval"])
 
 
-def test_an_episode_judges_the_rules_of_a_model_that_did_not_learn_from_it(policy):
+def test_an_episode_gets_the_rules_of_a_model_that_did_not_learn_from_it(policy):
     (logged,) = Request().episodes_for([policy])
     store, (first, (second, its_rows)) = logged.data.store, logged.models
     second.readout.network.preferences = lambda features: torch.tensor([0, 0, 9.0]).expand(1, features.shape[1], 3)
     distiller = Distiller(store, variables(policy.schema), 2, np.random.default_rng(0))
-    allowed = Asker(policy, store).allowed(np.arange(len(store.actions)))
+    allowed = allowed_at(policy, store, np.arange(len(store.actions)))
     clauses = distiller.clauses(policy, allowed)
     candidate = distiller.candidate(clauses, policy, replace(logged, models=[first, (second, its_rows)]), allowed)
     choices, its = candidate.choose(LogRows.of(store, gamma=1)), np.isin(store.rows, its_rows)
@@ -153,7 +153,7 @@ def test_an_episode_judges_the_rules_of_a_model_that_did_not_learn_from_it(polic
 
 
 def test_the_text_has_all_three_parts(policy):
-    found = unjudged(policy, rules=1)
+    found = without_estimate(policy, rules=1)
     text = found.text()
     assert [rule.sentence for rule in found.rules] == ["Always choose offer 'call'."]
     assert all(part in text for part in ("  tickets ", "tickets is 1", "call (100%)", "1. Always choose"))
@@ -171,7 +171,7 @@ def test_other_logs_get_what_can_be_said(log, options, note, tmp_path):
     data = random_log(**log)
     policy = offrl.train(data, tmp_path / "run", steps=2, **TINY | options)
     before = data.store.observations[()].copy()
-    found = unjudged(policy, data, rules=3)
+    found = without_estimate(policy, data, rules=3)
     assert sum(found.importance.values()) == pytest.approx(1) and note in found.text()
     assert bool(found.rules) == (note != "train on a table") == (found.to_json()["agreement"] is not None)
     assert (data.store.observations[()] == before).all()

@@ -6,9 +6,8 @@ import pytest
 
 from offrl.data.actions import Actions
 from offrl.data.schema import Feature, Leaf, Schema
-from offrl.explanations.bins import binned, round_number, round_time
+from offrl.explanations.bins import binned, partition, round_number, round_time
 from offrl.explanations.conditions import Among, Span
-from offrl.explanations.groups import partition
 from offrl.explanations.rule_search import fit_rules
 from offrl.explanations.rules import Clause, follow, worded
 from offrl.explanations.variables import variables
@@ -41,8 +40,8 @@ def fitted(values, allowed=None, most=8, idle=()):
     allowed = np.ones(values.shape, bool) if allowed is None else allowed
     regrets = (np.where(allowed, values, -np.inf).max(1, keepdims=True) - values) * allowed
     clauses = fit_rules([*idle, *BINS.values()], regrets, allowed, most)
-    rules = worded(clauses, Actions(count=values.shape[1]), ~allowed.all(0))
-    return [rule.sentence for rule in rules], follow(clauses, COLUMNS, allowed)[0]
+    sentences = worded(clauses, Actions(count=values.shape[1]), ~allowed.all(0))
+    return sentences, follow(clauses, COLUMNS, allowed)[0]
 
 
 @pytest.mark.parametrize(
@@ -161,11 +160,11 @@ def test_a_row_that_no_rule_can_decide_gets_an_allowed_action():
 
 def test_actions_are_called_by_their_columns_and_labels():
     actions = Actions(count=2, labels=(("call", 25), ("none", None)), columns=("channel", "cut"))
-    (rule,) = worded([Clause((), (0, 1))], actions, np.array([True, False]))
-    assert rule.sentence == (
+    (sentence,) = worded([Clause((), (0, 1))], actions, np.array([True, False]))
+    assert sentence == (
         "Always choose channel 'call' with cut 25 if that is allowed, or else channel 'none' with cut empty."
     )
-    assert worded([Clause((), (0,))], Actions(count=2, base=1), np.zeros(2))[0].sentence == "Always choose action 1."
+    assert worded([Clause((), (0,))], Actions(count=2, base=1), np.zeros(2)) == ["Always choose action 1."]
 
 
 @pytest.mark.parametrize(
