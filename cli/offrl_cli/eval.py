@@ -4,15 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from offrl_cli.options import (
-    by_option,
-    column_option,
-    evidence_options,
-    outcome_option,
-    risk_option,
-    run_argument,
-    unfinished_option,
-)
+from offrl_cli import options
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -20,14 +12,14 @@ if TYPE_CHECKING:
 
 
 @click.command("eval")
-@run_argument
-@column_option
-@outcome_option
-@by_option
-@evidence_options
-@risk_option
+@options.run_argument
+@options.column_option
+@options.outcome_option
+@options.by_option
+@options.evidence_options
+@options.risk_option
 @click.option("--details", is_flag=True, help="Also print an estimate's diagnostics.")
-@unfinished_option
+@options.unfinished_option
 @json_option
 def command(
     path: str | None, request: "Request", risk: str | None, details: bool, unfinished: bool, as_json: bool
@@ -36,16 +28,15 @@ def command(
 
     RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last. With no --env or
     --dataset, the environment that its log names is played if it is registered, and otherwise the
-    log itself judges. With --policy-column, a rule is judged and there is no run.
+    log itself is used. With --policy-column, a rule is evaluated and there is no run.
     """
     if request.columns and (path or risk or len(request.columns) > 1):
         raise click.UsageError("Give one run or one --policy-column. `offrl compare` takes several.")
     from offrl.evaluation.evidence import Examined, evaluation_of
     from offrl.runs.opening import open_trained
 
-    result, facts = evaluation_of(
-        None if request.columns else open_trained(path, unfinished=unfinished).policy(risk=risk), request
-    )
+    policy = None if request.columns else open_trained(path, unfinished=unfinished).policy(risk=risk)
+    result, facts = evaluation_of(policy, request)
     title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"
     text = result.text(details=details) if isinstance(result, Examined) else result.text()
     emit(facts, f"{title}\n{text}", as_json=as_json)

@@ -4,21 +4,17 @@ from typing import Any
 
 import click
 
-from offrl_cli.options import risk_option, run_argument, unfinished_option
+from offrl_cli.options import risk_option, run_argument, seed_option, unfinished_option
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
 
 @click.command("explain")
 @run_argument
-@click.option(
-    "--rules", type=click.IntRange(min=1), metavar="N", help="The most rules, with the last one.  [default: 8]"
-)
-@click.option(
-    "--dataset", multiple=True, metavar="PATH", help="A log in place of the run's own. Repeat it for several."
-)
+@click.option("--rules", type=click.IntRange(min=1), metavar="N", help="The most rules, with the last.  [default: 8]")
+@click.option("--dataset", multiple=True, metavar="PATH", help="A log in place of the run's. Repeat it for several.")
 @click.option("--gamma", type=float, metavar="G", help="The discount of the estimates. By default, the run's.")
-@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Seed of every draw.")
+@seed_option
 @reading_options
 @risk_option
 @unfinished_option

@@ -27,7 +27,6 @@ def command(path: str | None, out: str, risk: str | None, unfinished: bool, as_j
     for side in ("inputs", "outputs"):
         for name, tensor in result[side].items():
             lines.append(f"  {side[:-1]:<7}{name}: {tensor['dtype']} [{', '.join(map(str, tensor['shape']))}]")
-    lines.append(
-        f"It gave the policy's own answers on {result['rows_checked']} rows like the log's, in batches of three sizes."
-    )
+    rows = result["rows_checked"]
+    lines.append(f"It gave the policy's own answers on {rows} rows like the log's, in batches of three sizes.")
     emit({"run": run.name, **result}, "\n".join(lines), as_json=as_json)

@@ -13,65 +13,57 @@ Command = Callable[..., None]
 run_argument = click.argument("path", metavar="[RUN]", required=False)
 unfinished_option = click.option("--unfinished", is_flag=True, help="Use a run whose training has not ended.")
 risk_option = click.option("--risk", metavar="mean|cvar:LEVEL", help="What to act on. By default, as in training.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Seed of every draw.  [default: 0]"
+)
 column_option = click.option(
     "--policy-column",
     multiple=True,
     metavar="NAME",
-    help="Judge the actions in this column of the log. For an action in several columns, give NAME,NAME.",
+    help="Evaluate the actions in this column of the log. For an action in several columns, give NAME,NAME.",
 )
 outcome_option = click.option(
     "--outcome", multiple=True, metavar="EXPRESSION", help="Also estimate this column's total. Repeat it for several."
 )
 by_option = click.option(
-    "--by", multiple=True, metavar="COLUMN", help="Also judge each segment, by this column at an episode's start."
+    "--by", multiple=True, metavar="COLUMN", help="Also evaluate each segment, by this column at an episode's start."
 )
 
-_PLAYING: dict[str, dict[str, Any]] = {
-    "env": {"metavar": "ID", "help": "A Gymnasium environment, or MODULE:ID if a module registers it."},
-    "env_factory": {"metavar": "MODULE:FUNCTION", "help": "A function that makes the environment."},
-    "episodes": {"type": click.IntRange(min=1), "metavar": "N", "help": "Episodes to play.  [default: 100]"},
-    "max_steps": {
-        "type": click.IntRange(min=1),
-        "metavar": "N",
-        "help": "Stop an episode here. By default at its time limit, or at 10,000 if it has none.",
-    },
-    "parallel": {
-        "type": click.IntRange(min=1),
-        "metavar": "N",
-        "help": "Instances of the environment at once; 1 if they would share anything.  [default: 32]",
-    },
-    "seed": {"type": click.IntRange(0, 2**63 - 1), "metavar": "N", "help": "Seed of every draw.  [default: 0]"},
-}
+
+def _count_option(flag: str, text: str) -> Callable[[Command], Command]:
+    return click.option(flag, type=click.IntRange(min=1), metavar="N", help=text)
 
 
 def playing_options(function: Command) -> Command:
     """Add the options, and pass them as ``environment`` and ``schedule``."""
 
+    @click.option("--env", metavar="ID", help="A Gymnasium environment, or MODULE:ID if a module registers it.")
+    @click.option("--env-factory", metavar="MODULE:FUNCTION", help="A function that makes the environment.")
+    @_count_option("--episodes", "Episodes to play.  [default: 100]")
+    @_count_option("--max-steps", "Stop an episode here. By default at its time limit, or at 10,000 if it has none.")
+    @_count_option("--parallel", "Instances of the environment at once; 1 if they would share anything.  [default: 32]")
+    @seed_option
     @wraps(function)
-    def command(*args: Any, **kwargs: Any) -> None:
-        given = {name: value for name in _PLAYING if (value := kwargs.pop(name)) is not None}
-        if {"env", "env_factory"} <= given.keys():
+    def command(*args: Any, env: str | None, env_factory: str | None, seed: int, **kwargs: Any) -> None:
+        if env is not None and env_factory is not None:
             raise click.UsageError("Give either --env or --env-factory, not both.")
         from offrl.online.environments import given_environment
         from offrl.online.rollouts import Schedule
 
-        environment = given_environment(given.pop("env", None), given.pop("env_factory", None))
-        function(*args, environment=environment, schedule=Schedule(**given), **kwargs)
+        counts = {name: x for name in ("episodes", "max_steps", "parallel") if (x := kwargs.pop(name)) is not None}
+        schedule = Schedule(seed=seed, **counts)
+        function(*args, environment=given_environment(env, env_factory), schedule=schedule, **kwargs)
 
-    for name, settings in reversed(_PLAYING.items()):
-        click.option(f"--{name.replace('_', '-')}", **settings)(command)
     return command
 
 
 def evidence_options(function: Command) -> Command:
-    """Add the options that say what judges a run, and pass them as ``request``."""
+    """Add the options that say what a run is evaluated on, and pass them as ``request``."""
 
     @playing_options
     @click.option("--dataset", multiple=True, metavar="PATH", help="A log to estimate from. Repeat it for several.")
     @click.option("--held-out", is_flag=True, help="Estimate from the run's own log, on episodes that were left out.")
-    @click.option(
-        "--gamma", type=float, metavar="G", help="The discount of an estimate. By default the run's, or 0.99."
-    )
+    @click.option("--gamma", type=float, metavar="G", help="An estimate's discount. By default the run's, or 0.99.")
     @reading_options
     @wraps(function)
     def command(*args: Any, dataset: tuple[str, ...], **kwargs: Any) -> None:

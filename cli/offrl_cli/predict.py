@@ -58,21 +58,22 @@ def command(
     facts = write_predictions(
         policy, data, target, logged_actions=whole, quantiles=not no_quantiles, explore=explore, seed=seed
     )
-    rows = len(data.logged.actions)
-    lines = [f"Wrote the answers of {run.name} for {rows:,} rows to {target}."]
+    facts = {"run": run.name, "out": str(target), "rows": len(data.logged.actions), **facts}
+    emit(facts, _text(facts), as_json=as_json)
+
+
+def _text(facts: dict[str, Any]) -> str:
+    rows = facts["rows"]
+    lines = [f"Wrote the answers of {facts['run']} for {rows:,} rows to {facts['out']}."]
     if counts := facts["why_not"]:
-        reasons = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items())
-        lines.append(
-            f"In {sum(counts.values()):,} of them, the action with the highest value was not chosen: {reasons}."
-        )
+        total, reasons = sum(counts.values()), ", ".join(f"{reason} ({count:,})" for reason, count in counts.items())
+        lines.append(f"In {total:,} of them, the action with the highest value was not chosen: {reasons}.")
     if explored := facts.get("explore"):
-        lines.append(
-            f"Exploring gave {explored['rows']:,} rows another allowed action (--seed {explored['seed']}). "
-            "Keep action_prob in the next log."
-        )
+        gave = f"Exploring gave {explored['rows']:,} rows another allowed action (--seed {explored['seed']})."
+        lines.append(f"{gave} Keep action_prob in the next log.")
         if (cost := explored["cost"]) is not None:
             lines.append(
                 f"By the policy's own values, that is expected to cost {cost / rows:,.3g} a decision, in a value of "
                 f"{explored['value'] / rows:,.4g}, or {cost:,.{0 if abs(cost) > 100 else 2}f} over these rows."
             )
-    emit({"run": run.name, "out": str(target), "rows": rows, **facts}, "\n".join(lines), as_json=as_json)
+    return "\n".join(lines)
