@@ -37,11 +37,11 @@ class Actor:
         given = zip(leaves_of(observation, architecture.fields), self._readout.fields, strict=True)
         leaves = [checked(leaf, field, ()) for leaf, field in given]
         mask = None if action_mask is None else checked_mask(action_mask, (architecture.actions,))[None]
-        odd = {"masks": UNMASKED} if mask is None and architecture.schema.masked else {}
+        warnings = {"masks": UNMASKED} if mask is None and architecture.schema.masked else {}
         for leaf, field in zip(leaves, architecture.fields, strict=True):
-            odd |= input_warnings(field, leaf.numpy())
-        for subject in odd.keys() - self._said:
-            logger.warning("%s", odd[subject])
+            warnings |= input_warnings(field, leaf.numpy())
+        for subject in warnings.keys() - self._said:
+            logger.warning("%s", warnings[subject])
             self._said.add(subject)
         self._history.append(leaves)
         last = torch.tensor([len(self._history) - 1])

@@ -1,4 +1,4 @@
-"""A recommendation for each row, with its chance, and why it is not the action with the highest value."""
+"""A recommendation for each row, with its propensity, and why it is not the action with the highest value."""
 
 import copy
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Advice(NamedTuple):
 
     action: Tensor  # Numbered from 0.
     usual: Tensor  # The action without exploring.
-    chance: Tensor  # Of ``action``.
+    chance: Tensor  # The propensity of ``action``.
     value: Tensor | None = None
     highest: Tensor | None = None  # The action with the highest value, allowed or not.
     reason: Tensor | None = None  # Its place in REASONS.
@@ -41,19 +41,19 @@ def advise(readout: Readout, given: PolicyInput, features: Tensor, explorer: Exp
     scores = readout.rule.scores(readout.network, features, mask)
     allowed = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
     action = usual = scores.argmax(1)
-    chances = torch.zeros_like(scores, dtype=torch.float64).scatter(1, usual[:, None], 1)
+    propensities = torch.zeros_like(scores, dtype=torch.float64).scatter(1, usual[:, None], 1)
     if explorer:
-        action = explorer.draw(chances := explorer.chances(usual, allowed))
+        action = explorer.draw(propensities := explorer.propensities(usual, allowed))
     if readout.network.head is None:
-        return Advice(action, usual, _at(chances, action))
+        return Advice(action, usual, _at(propensities, action))
     values = readout.q_values(features)
     highest = torch.where(_at(values, action) == values.amax(1), action, values.argmax(1))
     reason = _objection(readout, features, mask, scores, usual, highest)
     overriding = {"exploring": highest == usual, "forbidden": ~_at(allowed, highest), "": highest == action}
     for name, applies in overriding.items():  # Of several, the last counts.
         reason[applies] = REASONS.index(name)
-    cost = _at(values, usual) - (chances * values).sum(1)
-    return Advice(action, usual, _at(chances, action), _at(values, action), highest, reason, cost)
+    cost = _at(values, usual) - (propensities * values).sum(1)
+    return Advice(action, usual, _at(propensities, action), _at(values, action), highest, reason, cost)
 
 
 def _objection(
@@ -61,14 +61,14 @@ def _objection(
 ) -> Tensor:
     """The reason that did the most to put ``highest`` behind ``usual``."""
     network, rule = readout.network, readout.rule
-    cautious = planned = network.preferences(features).mean(0)
+    risk_adjusted = planned = network.preferences(features).mean(0)
     if rule.level < 1 or rule.pessimistic:
         without_rarity = copy.deepcopy(rule)
         without_rarity.numbers[2] = 0
-        cautious = without_rarity.scores(network, features, mask)
+        risk_adjusted = without_rarity.scores(network, features, mask)
     penalties = {
-        "rarely logged": cautious - scores,
-        "too risky": planned - cautious,
+        "rarely logged": risk_adjusted - scores,
+        "too risky": planned - risk_adjusted,
         "too costly" if rule.priced else "needs follow-up": network.means(features).mean(0) - planned,
     }
     largest = torch.stack([_at(x, highest) - _at(x, usual) for x in penalties.values()]).argmax(0)

@@ -1,4 +1,4 @@
-"""Now and then another allowed action, with its chance, so that the next log can judge other policies."""
+"""Now and then another allowed action, with its propensity, so that the next log can evaluate other policies."""
 
 import secrets
 import zlib
@@ -18,7 +18,7 @@ class Explorer:
     """With the chance ``share``, it takes one of a row's other allowed actions, all equally likely.
 
     The draws depend on the rows as well as on the seed. Otherwise a monthly job with a fixed seed would explore
-    with the same customers each time, and the chances that it wrote would not be true.
+    with the same customers each time, and the propensities that it wrote would not be true.
 
     Args:
         seed: None for a fresh one.
@@ -34,16 +34,16 @@ class Explorer:
         digests = [zlib.crc32(np.nan_to_num(np.asarray(leaf, np.float64)).tobytes()) for leaf in leaves]
         self._random = np.random.default_rng([self.seed, *digests])
 
-    def chances(self, usual: Tensor, allowed: Tensor) -> Tensor:
+    def propensities(self, usual: Tensor, allowed: Tensor) -> Tensor:
         """``[B, A]`` float64, from the policy's ``[B]`` actions and the ``[B, A]`` mask."""
         others = (allowed.sum(1, keepdim=True) - 1).double()
-        chances = allowed.double() * self.share / others.clamp(min=1)
-        return chances.scatter(1, usual[:, None], 1 - self.share * others.clamp(max=1))
+        propensities = allowed.double() * self.share / others.clamp(min=1)
+        return propensities.scatter(1, usual[:, None], 1 - self.share * others.clamp(max=1))
 
-    def draw(self, chances: Tensor) -> Tensor:
-        """``[B]`` actions. One whose chance is 0 is never drawn."""
-        totals = chances.cumsum(1)
-        return (totals <= torch.from_numpy(self._random.random((len(chances), 1))) * totals[:, -1:]).sum(1)
+    def draw(self, propensities: Tensor) -> Tensor:
+        """``[B]`` actions. One whose propensity is 0 is never drawn."""
+        totals = propensities.cumsum(1)
+        return (totals <= torch.from_numpy(self._random.random((len(propensities), 1))) * totals[:, -1:]).sum(1)
 
 
 def digested(rows: int) -> slice:

@@ -15,7 +15,7 @@ _CHECKED_VALUES = 2**27  # A log that is larger than memory is not read again fo
 
 
 def input_warnings(leaf: Leaf, values: Array) -> dict[str, str]:
-    """By feature, a sentence that counts its odd rows in the aligned ``[..., F]`` values."""
+    """By feature, a sentence that counts its unusual rows in the aligned ``[..., F]`` values."""
     if not leaf.encodings or not 0 < values.size <= _CHECKED_VALUES:
         return {}
     rows, found = values.reshape(-1, len(leaf.encodings)), {}
@@ -26,18 +26,18 @@ def input_warnings(leaf: Leaf, values: Array) -> dict[str, str]:
         reach = FAR * (encoding.high - encoding.low or encoding.spread)
         low, high = encoding.low - reach, encoding.high + reach
         if feature and feature.levels:
-            odd = column == len(feature.levels)
+            unusual = column == len(feature.levels)
             what = "a category that training never saw, or too seldom, and is treated as a rare or average one"
-            odd &= odd.mean() > 2 * encoding.shares[-1]  # The training rows had rare ones too.
+            unusual &= unusual.mean() > 2 * encoding.shares[-1]  # The training rows had rare ones too.
         elif lows[place] < low or highs[place] > high:
-            odd = (column < low) | (column > high)
+            unusual = (column < low) | (column > high)
             what = f"a value far outside its training range of {encoding.low:g} to {encoding.high:g}. Check its unit"
         elif leaf.is_mixed and not encoding.shares:
-            odd, what = np.isnan(column), "no value. It always had one in training, so its average is used"
+            unusual, what = np.isnan(column), "no value. It always had one in training, so its average is used"
         else:
             continue
-        if odd.any():
-            found[name] = f"In {odd.sum():,} of {len(rows):,} rows, {name} has {what}."
+        if unusual.any():
+            found[name] = f"In {unusual.sum():,} of {len(rows):,} rows, {name} has {what}."
     return found
 
 

@@ -103,10 +103,7 @@ class PaddedRollingWindow(View):
         return 0
 
 
-METHODS: dict[str, type[View]] = {
-    "padded_rolling_window": PaddedRollingWindow,
-    "rolling_window": RollingWindow,
-}
+METHODS: dict[str, type[View]] = {"padded_rolling_window": PaddedRollingWindow, "rolling_window": RollingWindow}
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ def sections(found: Findings) -> Child:
 
 
 def evidence(found: Findings) -> Element:
-    value = {"Value, 95% interval": span(found.interval)} if found.interval else {}
+    value = {"Value, 95% interval": span(found.interval) or None}
     note = f"Verdict: {found.verdict}. {found.reason}"
-    return section("The estimate", note, facts(value | found.details), bullets(found.notes, "note"))
+    return section("The estimate", note, facts({**value, **found.details}), bullets(found.notes, "note"))
 
 
 def calibration(found: Findings) -> Element:

@@ -56,9 +56,8 @@ def with_column_inputs(model: Any, columns: Sequence[Input]) -> Any:
     for value in (*masks, *graph.output):
         value.name = public[value.name]
     if clash := names & set(public.values()):
-        raise OffrlError(
-            f"The graph has a value called {min(clash)}, so no feature may be. Rename it, and train again."
-        )
+        name = min(clash)
+        raise OffrlError(f"The graph has a value called {name}, so no feature may be. Rename it, and train again.")
     shape = [size.dim_param or size.dim_value for size in matrix.type.tensor_type.shape.dim[:-1]]
     renamed = public | {matrix.name: "offrl.features"}
     for edges in (edges for node in graph.node for edges in (node.input, node.output)):

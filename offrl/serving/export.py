@@ -100,14 +100,12 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
             program = torch.export.export(served, inputs, dynamic_shapes=shapes)
             content, run = build(program, served, _metadata(policy, served))
-            error = max(_check(policy, served, run, _open_rows(policy, served, x, rng)) for x in CHECKED_BATCHES)
+            largest = max(_check(policy, served, run, _open_rows(policy, served, x, rng)) for x in CHECKED_BATCHES)
     except OffrlError:
         raise
-    except Exception as failure:  # A custom encoder may hold anything, and each exporter has errors of its own.
-        cause = str(failure.__cause__ or failure).strip().partition("\n")[0]
-        raise OffrlError(
-            f"The policy cannot be exported as {path.suffix} ({cause}). Try the other format."
-        ) from failure
+    except Exception as error:  # A custom encoder may hold anything, and each exporter has errors of its own.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise OffrlError(f"The policy cannot be exported as {path.suffix} ({cause}). Try the other format.") from error
     with atomic_path(path) as scratch:
         scratch.write_bytes(content)
     return {
@@ -115,15 +113,13 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
         "inputs": _signature(_feed(example) if build is _onnx else dict(zip(served.inputs, inputs, strict=True))),
         "outputs": _signature(dict(zip(served.outputs, served(*inputs), strict=True))),
         "rows_checked": sum(CHECKED_BATCHES),
-        "largest_error": error,
+        "largest_error": largest,
     }
 
 
 def _metadata(policy: Policy, served: Served) -> str:
     actions = policy.schema.actions
-    labels = (
-        [row[0] if len(row) == 1 else row for row in actions.labels] if actions.labels else actions.answers.tolist()
-    )
+    labels = [row[0] if len(row) == 1 else row for row in actions.labels or ()] or actions.answers.tolist()
     categories = {
         x.feature.name: [level if place in x.places else None for place, level in enumerate(x.feature.levels)]
         for x in served.columns
@@ -161,17 +157,13 @@ def _onnx(program: torch.export.ExportedProgram, served: Served, metadata: str) 
     model.metadata_props.add(key="offrl", value=metadata)
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-
     return content, lambda rows: [torch.from_numpy(output) for output in session.run(None, _feed(rows))]
 
 
 def _feed(rows: Rows) -> dict[str, Array]:
     """ONNX's inputs, in which each of a table's raw columns is one."""
-    return {
-        name: x
-        for key, value in rows.items()
-        for name, x in (value if isinstance(value, dict) else {key: value}).items()
-    }
+    parts = (value if isinstance(value, dict) else {key: value} for key, value in rows.items())
+    return {name: x for part in parts for name, x in part.items()}
 
 
 def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -> tuple[bytes, Runner]:
@@ -193,9 +185,7 @@ def _open_rows(policy: Policy, served: Served, count: int, rng: np.random.Genera
     if not len(found := np.flatnonzero(mask.any(1))):
         raise OffrlError("The rules allow no action in any of the random rows that check an export. Loosen them.")
     kept = np.resize(found, count)
-    return {
-        key: {name: x[kept] for name, x in y.items()} if isinstance(y, dict) else y[kept] for key, y in rows.items()
-    }
+    return {k: {name: x[kept] for name, x in v.items()} if isinstance(v, dict) else v[kept] for k, v in rows.items()}
 
 
 def _check(policy: Policy, served: Served, run: Runner, rows: Rows) -> float:

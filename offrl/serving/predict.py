@@ -28,6 +28,7 @@ from offrl.policy.advice import REASONS, advise
 from offrl.policy.explorer import Explorer, digested
 from offrl.policy.input_warnings import UNMASKED
 from offrl.policy.policy import Policy
+from offrl.replay.transitions import PolicyInput
 
 logger = logging.getLogger(__name__)
 
@@ -84,17 +85,27 @@ def write_predictions(
     order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(store.actions))
     some = store.rows[order[digested(len(order))]]
     explorer = None if explore is None else Explorer(explore, seed, (x[some] for x in store.observations.values()))
-    answers = _answers(policy, data, order, explorer, totals, logged_actions=logged_actions, quantiles=quantiles)
-    predictions = (_arranged(policy, data, *answer, as_table) for answer in answers)
+    places = {"row": data.file_rows, "episode": store.episodes, "step": store.steps}
+    if logged_actions:
+        places["logged_actions"] = policy.schema.actions.answers[store.actions]
+
+    def predictions() -> Iterator[Columns]:
+        with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
+            for index, given in policy.batches(store, order):
+                action, answers = _answers(policy, given, explorer, totals, quantiles)
+                columns = {name: column[index] for name, column in places.items()} | answers
+                yield _arranged(policy, data, index, action, columns, as_table)
+                bar.update(len(index))
+
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning(UNMASKED)
     if explore and (limit := run_of(policy).plan.limit):
         logger.warning("The limit %s does not allow for exploring, which may break it.", limit)
     if as_table:
-        _write_table(path, predictions)
+        _write_table(path, predictions())
     else:
         attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
-        write_batches(path, _announced(predictions, len(data.logged.actions)), attributes)
+        write_batches(path, _announced(predictions(), len(order)), attributes)
     facts: dict[str, Any] = {"why_not": {reason: totals[reason] for reason in REASONS if reason and totals[reason]}}
     if explorer:
         facts["explore"] = {"share": explorer.share, "seed": explorer.seed, "rows": totals["explored"]}
@@ -110,40 +121,26 @@ def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
 
 
 def _answers(
-    policy: Policy,
-    data: Dataset,
-    order: Indices,
-    explorer: Explorer | None,
-    totals: Counter[str],
-    *,
-    logged_actions: bool,
-    quantiles: bool,
-) -> Iterator[tuple[Indices, Indices, Columns]]:
-    """Each batch's steps, their actions and their columns. It adds to ``totals`` as it goes."""
-    store, actions, readout = data.logged, policy.schema.actions, policy.readout
-    steps, episodes = store.steps, store.episodes
-    with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
-        for index, given in policy.batches(store, order):
-            advice = advise(readout, given, features := readout.features(given), explorer)
-            action = advice.action.numpy()
-            columns = {"row": data.file_rows[index], "episode": episodes[index], "step": steps[index]}
-            if logged_actions:
-                columns["logged_actions"] = actions.answers[store.actions[index]]
-            columns["actions"] = actions.answers[action]
-            if actions.names:
-                columns["action_names"] = np.array(actions.names, object)[action]
-            if explorer:
-                columns["action_prob"] = advice.chance.numpy()
-                totals["explored"] += int((advice.action != advice.usual).sum())
-            if advice.value is not None and advice.cost is not None:
-                q_values = readout.q_values(features).numpy()
-                columns |= {**advice.why_not(actions), "values": advice.value.numpy(), "q_values": q_values}
-                if quantiles:
-                    columns["quantiles"] = readout.quantiles(features).numpy()
-                usual = q_values[np.arange(len(action)), advice.usual.numpy()]
-                totals.update(columns["why_not"], cost=float(advice.cost.sum()), value=float(usual.sum(dtype=float)))  # type: ignore[call-overload]
-            yield index, action, columns
-            bar.update(len(action))
+    policy: Policy, given: PolicyInput, explorer: Explorer | None, totals: Counter[str], quantiles: bool
+) -> tuple[Indices, Columns]:
+    """A batch's actions, numbered from 0, and its columns. It adds to ``totals``."""
+    actions, readout = policy.schema.actions, policy.readout
+    advice = advise(readout, given, features := readout.features(given), explorer)
+    action = advice.action.numpy()
+    columns = {"actions": actions.answers[action]}
+    if actions.names:
+        columns["action_names"] = np.array(actions.names, object)[action]
+    if explorer:
+        columns["action_prob"] = advice.chance.numpy()
+        totals["explored"] += int((advice.action != advice.usual).sum())
+    if advice.value is not None and advice.cost is not None:
+        q_values = readout.q_values(features).numpy()
+        columns |= {**advice.why_not(actions), "values": advice.value.numpy(), "q_values": q_values}
+        if quantiles:
+            columns["quantiles"] = readout.quantiles(features).numpy()
+        usual = q_values[np.arange(len(action)), advice.usual.numpy()]
+        totals.update(columns["why_not"], cost=float(advice.cost.sum()), value=float(usual.sum(dtype=float)))  # type: ignore[call-overload]
+    return action, columns
 
 
 def _arranged(policy: Policy, data: Dataset, index: Indices, action: Indices, columns: Columns, table: bool) -> Columns:

@@ -1,4 +1,4 @@
-"""Raw rows like the log's, on which an export is checked: odd spellings, gaps and the edges of the rules too."""
+"""Raw rows like the log's, on which an export is checked: unusual spellings, gaps and the edges of the rules too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,23 +16,22 @@ _UNKNOWN = "a label that no log holds"
 
 def trial_rows(policy: Policy, rows: int, rng: np.random.Generator) -> dict[str, Any]:
     """By the name of each leaf, its array or a table's raw columns; and then any masks."""
-    leading, scalers = (rows, policy.window) if policy.window > 1 else (rows,), policy.readout.network.encoder.scalers
-    edges, given = policy.readout.constraints.edges, dict[str, Any]()
-    for leaf, scaler in zip(policy.readout.fields, scalers, strict=True):
+    leading, readout = (rows, policy.window) if policy.window > 1 else (rows,), policy.readout
+    given: dict[str, Any] = {}
+
+    def numbers(name: str, encoding: Encoding, dtype: str, gaps: float) -> Array:
+        values = _numbers(encoding, readout.constraints.edges.get(name, ()), dtype, leading, rng)
+        return np.where(rng.random(leading) < gaps, np.nan, values).astype(dtype)
+
+    for leaf, scaler in zip(readout.fields, readout.network.encoder.scalers, strict=True):
         if leaf.is_mixed:
-            pairs = zip(column_inputs(policy), leaf.encodings, strict=True)
-            given[leaf.label] = {
-                x.feature.name: _labels(x, leading, rng)
-                if x.feature.levels
-                else _numbers(encoding, edges.get(x.feature.name, ()), x.dtype, leading, rng, gaps=True)
-                for x, encoding in pairs
-            }
+            given[leaf.label] = raw = {}
+            for column, encoding in zip(column_inputs(policy), leaf.encodings, strict=True):
+                name, labelled = column.feature.name, column.feature.levels
+                raw[name] = _labels(column, leading, rng) if labelled else numbers(name, encoding, column.dtype, 0.15)
         elif leaf.states is None and leaf.encodings and leaf.dtype.startswith("float"):
             names = [feature.name for feature in column_features(leaf)] or [""] * len(leaf.encodings)
-            columns = [
-                _numbers(encoding, edges.get(name, ()), leaf.dtype, leading, rng, gaps=False)
-                for name, encoding in zip(names, leaf.encodings, strict=True)
-            ]
+            columns = [numbers(name, x, leaf.dtype, 0) for name, x in zip(names, leaf.encodings, strict=True)]
             given[leaf.label] = np.stack(columns, -1).reshape(*leading, *leaf.shape)
         else:
             given[leaf.label] = _array(leaf, scaler, (*leading, *leaf.shape), rng)
@@ -49,19 +48,13 @@ def _labels(column: Input, shape: tuple[int, ...], rng: np.random.Generator) -> 
     if column.dtype != "string":
         return rng.choice([*(float(level or "nan") for level in feature.levels), -1234.5], shape).astype(column.dtype)
     words = [*feature.levels, *feature.spellings]
-    odd = [form for x in words if x.isascii() for form in (x.upper(), f" {x.title()}\t")]
-    usual, others = (rng.choice(np.array(x, object), shape) for x in (words, [*odd, "", _UNKNOWN]))
+    respelt = [form for x in words if x.isascii() for form in (x.upper(), f" {x.title()}\t")]
+    usual, others = (rng.choice(np.array(x, object), shape) for x in (words, [*respelt, "", _UNKNOWN]))
     return np.where(rng.random(shape) < 0.6, usual, others)
 
 
 def _numbers(
-    encoding: Encoding,
-    edges: Sequence[float],
-    dtype: str,
-    shape: tuple[int, ...],
-    rng: np.random.Generator,
-    *,
-    gaps: bool,
+    encoding: Encoding, edges: Sequence[float], dtype: str, shape: tuple[int, ...], rng: np.random.Generator
 ) -> Array:
     usual = encoding.knots or [encoding.center + encoding.spread * x / 8 for x in range(-16, 17)]
     values = rng.choice(usual, shape).clip(encoding.low, encoding.high).astype(dtype)
@@ -69,7 +62,7 @@ def _numbers(
         at = np.array(edges, dtype)
         near = [at, np.nextafter(at, np.inf), np.nextafter(at, -np.inf), *(at + x for x in (-1, -0.01, 0.01, 1))]
         values = np.where(rng.random(shape) < 0.5, rng.choice(np.concatenate(near), shape), values)
-    return np.where(rng.random(shape) < 0.15 * gaps, np.nan, values).astype(dtype)
+    return np.asarray(values)
 
 
 def _array(leaf: Leaf, scaler: Any, shape: tuple[int, ...], rng: np.random.Generator) -> Array:

@@ -102,12 +102,8 @@ class TensorSpec:
 
     def to_json(self) -> dict[str, Any]:
         """A dict of strict JSON values for ``from_json``. The device is not part of it."""
-        return {
-            "type": type(self).__name__,
-            **self._arguments(),
-            "shape": list(self.shape),
-            "dtype": dtype_name(self.dtype),
-        }
+        common = {"shape": list(self.shape), "dtype": dtype_name(self.dtype)}
+        return {"type": type(self).__name__, **self._arguments(), **common}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "TensorSpec":

@@ -21,12 +21,7 @@ class OneHotSpec(TensorSpec):
     _noun = "vectors"
 
     def __init__(
-        self,
-        sizes: list[int],
-        index_shape: tuple[int, ...],
-        shape: Shape | None,
-        device: Device,
-        dtype: DType,
+        self, sizes: list[int], index_shape: tuple[int, ...], shape: Shape | None, device: Device, dtype: DType
     ) -> None:
         super().__init__(vector_shape(shape, sum(sizes)), device, dtype, whole=True)
         self._sizes = sizes
@@ -96,11 +91,7 @@ class MultOneHotDiscreteTensorSpec(OneHotSpec):
     """One-hot vectors of the lengths ``nvec``, end to end."""
 
     def __init__(
-        self,
-        nvec: Sequence[int],
-        shape: Shape | None = None,
-        device: Device = None,
-        dtype: DType = torch.int64,
+        self, nvec: Sequence[int], shape: Shape | None = None, device: Device = None, dtype: DType = torch.int64
     ) -> None:
         self.nvec = tuple(as_count(n, "each of nvec") for n in nvec)
         if not self.nvec:

@@ -97,12 +97,7 @@ class BoundedTensorSpec(RangeSpec):
     """Finite values within inclusive bounds, scalar or per element. ``shape`` defaults to the bounds'."""
 
     def __init__(
-        self,
-        minimum: Any,
-        maximum: Any,
-        shape: Shape | None = None,
-        device: Device = None,
-        dtype: DType = None,
+        self, minimum: Any, maximum: Any, shape: Shape | None = None, device: Device = None, dtype: DType = None
     ) -> None:
         if shape is None:
             shape = np.broadcast_shapes(as_array(minimum).shape, as_array(maximum).shape)

@@ -51,7 +51,7 @@ def test_a_factory_is_found_in_the_current_folder(bets, tmp_path, monkeypatch):
         assert facts("eval", bets / "bold", "--env-factory", factory, "--episodes", 1)["mean_return"] == 5
 
 
-def test_without_an_environment_the_held_out_episodes_judge(bets):
+def test_without_an_environment_the_held_out_episodes_are_used(bets):
     result = facts("eval", bets / "bold")
 
     assert (result["episodes"], result["trained_on"], result["verdict"]) == (300, False, "better")
@@ -62,14 +62,14 @@ def test_without_an_environment_the_held_out_episodes_judge(bets):
 def test_the_log_that_was_trained_on_is_known_under_any_name(bets, tmp_path):
     copy = shutil.copy(bets / "log.h5", tmp_path / "other.h5")
 
-    def judged(*options):
+    def evaluated(*options):
         result = facts("eval", bets / "bold", *options)
         return result["episodes"], result["trained_on"], result["overlap"]
 
-    assert judged("--dataset", copy) == (300, False, 0.7)
-    assert judged("--dataset", copy, "--held-out") == (300, False, 0)
-    assert judged("--dataset", bets / "fresh.h5") == (1000, False, 0)
-    assert judged("--dataset", bets / "fresh.h5", "--dataset", bets / "log.h5") == (1300, False, 0.35)
+    assert evaluated("--dataset", copy) == (300, False, 0.7)
+    assert evaluated("--dataset", copy, "--held-out") == (300, False, 0)
+    assert evaluated("--dataset", bets / "fresh.h5") == (1000, False, 0)
+    assert evaluated("--dataset", bets / "fresh.h5", "--dataset", bets / "log.h5") == (1300, False, 0.35)
 
 
 def test_a_new_log_is_read_as_the_run_read_its_own(tmp_path):

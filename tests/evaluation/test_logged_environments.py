@@ -42,7 +42,7 @@ def test_a_lake_that_was_logged_without_slipping_is_played_so_even_after_convert
     assert logged_environment(data.env_id, data.env_setup).factory().spec.max_episode_steps == 9
 
 
-def test_a_wrapped_environment_is_named_and_the_log_judges(tmp_path, caplog):
+def test_a_wrapped_environment_is_named_and_the_log_is_used(tmp_path, caplog):
     wrapped = gymnasium.wrappers.ClipReward(gymnasium.make("FrozenLake-v1"), 0, 0.5)
     policy = offrl.train(minari(tmp_path / "log.h5", wrapped), tmp_path / "run", steps=2, holdout=0.5, **TINY)
 

@@ -1,4 +1,4 @@
-"""Functions and columns, judged like any policy."""
+"""Functions and columns, evaluated like any policy."""
 
 import h5py
 import numpy as np
@@ -33,7 +33,7 @@ def path(tmp_path_factory):
     return path
 
 
-def test_a_column_is_judged_with_no_run(path):
+def test_a_column_is_evaluated_with_no_run(path):
     command = ("eval", "--dataset", path, *READING, "--policy-column", "rule,rule_percent", "--gamma", 1)
     found, printed = facts(*command), run(*command)
 
@@ -77,10 +77,10 @@ def calling(frame):
         lambda x: [("call", 10) if call else ("none", 0) for call in calling(x)],
         lambda x: np.column_stack([calling(x), ~calling(x)]),
     ],
-    ids=["frame", "titles", "tuples", "chances"],
+    ids=["frame", "titles", "tuples", "probabilities"],
 )
 @pytest.mark.parametrize("library", [pd, pl], ids=lambda library: library.__name__)
-def test_a_function_may_answer_in_labels_or_in_chances(function, library):
+def test_a_function_may_answer_in_labels_or_in_probabilities(function, library):
     frame = library.DataFrame(table().iloc[:, :6].to_dict("list"))
 
     assert offrl.evaluate(function, data=frame, gamma=1, **OPTIONS)["value"] == pytest.approx(1.5)

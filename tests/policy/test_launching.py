@@ -118,11 +118,11 @@ def test_rules_come_from_a_config_file_into_a_sweep_and_cannot_change_on_a_resum
 
 def test_the_other_allowed_actions_share_the_chance_of_exploring():
     allowed = torch.tensor([[1, 1, 1, 0], [0, 1, 0, 1], [0, 0, 1, 0]]).bool()
-    chances = Explorer(0.1, 0).chances(torch.tensor([1, 3, 2]), allowed)
-    assert chances.tolist() == [[0.05, 0.9, 0.05, 0], [0, 0.1, 0, 0.9], [0, 0, 1, 0]]
+    propensities = Explorer(0.1, 0).propensities(torch.tensor([1, 3, 2]), allowed)
+    assert propensities.tolist() == [[0.05, 0.9, 0.05, 0], [0, 0.1, 0, 0.9], [0, 0, 1, 0]]
 
 
-def test_actions_are_drawn_with_the_chances_that_are_written(policy):
+def test_actions_are_drawn_with_the_propensities_that_are_written(policy):
     many = pd.concat([NEXT[:2]] * 5000, ignore_index=True)
     decided = policy.decide(many, explore=0.2, seed=1, why=True)
     groups = decided.groupby([many.creatinine, "dose", "why_not"]).action_prob
@@ -138,7 +138,7 @@ def test_actions_are_drawn_with_the_chances_that_are_written(policy):
         policy.decide(NEXT, explore=10)
 
 
-def test_explored_months_load_as_the_next_log_with_their_chances(policy, tmp_path):
+def test_explored_months_load_as_the_next_log_with_their_propensities(policy, tmp_path):
     months, command = [], ["predict", policy.run.path, "--dataset", tmp_path / "next.csv", "--out", tmp_path / "a.csv"]
     for month in range(2):
         (rows := NEXT.assign(month=month)).to_csv(tmp_path / "next.csv", index=False)
@@ -162,19 +162,19 @@ def test_explored_months_load_as_the_next_log_with_their_chances(policy, tmp_pat
         ({"level": 0.5}, None, 1, "too risky"),  # The first loses 4 and the second 0.
         ({"level": 0.5, "behavior_weight": 1}, None, 1, "too risky"),
         ({"level": 0.5, "behavior_weight": 3}, None, 1, "rarely logged"),
-        ({"guide": 1.5}, None, 1, "needs follow-up"),
-        ({"guide": 1.5, "priced": True}, None, 1, "too costly"),
-        ({"guide": 5, "priced": True, "level": 0.5, "behavior_weight": 1}, None, 1, "too costly"),
-        ({"guide": 3, "priced": True, "level": 0.5}, None, 1, "too risky"),
+        ({"planning": 1.5}, None, 1, "needs follow-up"),
+        ({"planning": 1.5, "priced": True}, None, 1, "too costly"),
+        ({"planning": 5, "priced": True, "level": 0.5, "behavior_weight": 1}, None, 1, "too costly"),
+        ({"planning": 3, "priced": True, "level": 0.5}, None, 1, "too risky"),
     ],
 )
 def test_the_larger_price_is_the_reason(rule, mask, action, reason):
-    """A guide takes that much from the first action's value."""
+    """A planning head takes that much from the first action's value."""
     rule, architecture = dict(rule), learner(random_log(actions=2), quantiles=2, dueling=False).architecture
-    network = Network(replace(architecture, mean_head=False, planning_head="guide" in rule)).requires_grad_(False)
+    network = Network(replace(architecture, mean_head=False, planning_head="planning" in rule)).requires_grad_(False)
     if network.planning:
         network.planning.linear.bias.copy_(
-            torch.tensor([2.0 - rule.pop("guide"), 1]).view_as(network.planning.linear.bias)
+            torch.tensor([2.0 - rule.pop("planning"), 1]).view_as(network.planning.linear.bias)
         )
     network.head.linear.bias[0] = torch.tensor([[-2.0, 6.0], [1.0, 1.0]])
     network.cloning.bias[0, 0] = torch.tensor([0.1, 0.9]).log()
