@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import chndtrix, ndtri, stdtrit  # type: ignore[import-untyped, unused-ignore]
 
 from offrl.data.store import Floats
@@ -104,3 +105,12 @@ def side(interval: Sequence[float]) -> int:
 
 def within(interval: Interval, low: float, high: float) -> Interval:
     return float(np.clip(interval[0], low, high)), float(np.clip(interval[1], low, high))
+
+
+def mean_interval(values: ArrayLike) -> tuple[float, float] | None:
+    """Student's 95% interval of the mean. One value gives none."""
+    sample = np.asarray(values, np.float64)
+    if len(sample) < 2:
+        return None
+    margin = student(len(sample) - 1) * sample.std(ddof=1) / len(sample) ** 0.5
+    return float(sample.mean() - margin), float(sample.mean() + margin)

@@ -65,7 +65,7 @@ def test_the_guide_to_a_table_goes_round_the_whole_loop(follow):
     assert "revenue per customer" in re.sub("<.*?>", "", Path("offers.html").read_text("utf-8"))
     assert written.customer_id.tolist() == names["customers"].customer_id.tolist()
     assert written.query("plan == 'basic' and recommended_discount_pct > 10").empty
-    # The history goes on as it was, and then the policy decides, with chances that the judge believes.
+    # The history goes on as it was, and then the policy decides, with chances that the estimator believes.
     assert len(log) - len(launched) == len(read("subscriptions.csv"))
     assert launched.query("plan == 'basic' and discount_pct > 10").empty
     assert (launched.action_prob == 0.9).mean() == pytest.approx(0.9, abs=0.05)

@@ -13,8 +13,9 @@ import numpy as np
 from offrl.config.config import flag, shown
 from offrl.config.options import OPERATIONAL
 from offrl.evaluation.evidence import Request, described, examine_each
+from offrl.intervals import mean_interval
 from offrl.online.environments import Environment
-from offrl.online.scores import mean_interval, score
+from offrl.online.scores import score
 from offrl.ope import difference
 from offrl.ope.breakdown import Questions
 from offrl.ope.verdict import withheld

@@ -43,6 +43,7 @@ class Request:
     questions: Questions = field(default_factory=Questions)
 
     def __post_init__(self) -> None:
+        check_names(self.reading, (entry.name for entry in fields(ReadOptions)))
         if self.gamma is not None:
             checked_option("gamma", self.gamma)
 
@@ -202,7 +203,6 @@ def evaluate(
         unfinished: Use a run folder even if its training has not ended.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
-    check_names(reading, (entry.name for entry in fields(ReadOptions)))
     schedule = Schedule(episodes=episodes, seed=seed, max_steps=max_steps, parallel=parallel)
     if (policy is None) == (not policy_column):
         raise ConfigError("Give either a policy, or None and a policy_column.")

@@ -22,7 +22,8 @@ from offrl.ope.candidates import Candidate, trained
 from offrl.policy.input_warnings import warn_of_inputs
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
-from offrl.runs.fingerprints import Fingerprints, fingerprints_of
+from offrl.runs.backfill import fingerprints_of
+from offrl.runs.fingerprints import Fingerprints
 from offrl.runs.opening import trained_folds
 from offrl.runs.run import Run, RunPolicy
 

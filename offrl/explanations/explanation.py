@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from offrl.config.config import check_names
 from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Source
-from offrl.data.options import ReadOptions
 from offrl.data.store import Store
 from offrl.errors import ConfigError
 from offrl.evaluation.evidence import Request
@@ -149,7 +147,6 @@ def explain(
         unfinished: Use a run folder even if its training has not ended.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
-    check_names(reading, (entry.name for entry in fields(ReadOptions)))
     if isinstance(rules, bool) or not isinstance(rules, int | np.integer) or rules < 1:
         raise ConfigError(f"rules must be a whole number, at least 1. Got {rules!r}.")
     if isinstance(policy, str | os.PathLike):

@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from offrl.config.presets import DISTRIBUTIONAL
-from offrl.intervals import student
+from offrl.intervals import mean_interval
 from offrl.online.calibration import Calibration, Forecast, calibrate_episodes, check_forecast
 from offrl.online.environments import Environment
 from offrl.online.rollouts import Schedule, play
@@ -87,12 +86,3 @@ def score(environment: Environment, policy: Policy, schedule: Schedule, logged: 
         calibration=calibration,
         warnings=warnings,
     )
-
-
-def mean_interval(values: ArrayLike) -> tuple[float, float] | None:
-    """Student's 95% interval of the mean. One value gives none."""
-    sample = np.asarray(values, np.float64)
-    if len(sample) < 2:
-        return None
-    margin = student(len(sample) - 1) * sample.std(ddof=1) / len(sample) ** 0.5
-    return float(sample.mean() - margin), float(sample.mean() + margin)

@@ -54,18 +54,31 @@ def withheld(episodes: int, support: dict[str, Any]) -> str | None:
     return None
 
 
+def by_interval(gain: Interval) -> Conclusion:
+    """What the interval alone says."""
+    said = f"The 95% interval of the gain, {gain[0]:.3g} to {gain[1]:.3g},"
+    if not side(gain):
+        return Conclusion(
+            "inconclusive", f"{said} includes zero, so these episodes cannot tell the policy from the log."
+        )
+    return (
+        Conclusion("better", f"{said} lies above zero.")
+        if side(gain) > 0
+        else Conclusion("worse", f"{said} lies below zero.")
+    )
+
+
 def decide(
     gain: Uncertain, interval: tuple[float, float], support: dict[str, Any], *, explored: float, trained_on: bool
 ) -> Conclusion:
     """``explored`` is how often the behaviour policy leaves its likeliest action."""
-    episodes, span = len(gain.terms), f"The 95% interval of the gain, {interval[0]:.3g} to {interval[1]:.3g},"
+    episodes, plain = len(gain.terms), by_interval(interval)
     # Leaving the log tends to flatter a policy, so it does not excuse one that loses even so.
-    if side(interval) < 0 and not withheld(episodes, support | {"drift_share": None}):
-        return Conclusion("worse", f"{span} lies below zero.")
-    if (reason := withheld(episodes, support)) is None:
-        if side(interval) > 0 and not trained_on:
-            return Conclusion("better", f"{span} lies above zero.")
-        reason = f"{span} includes zero, so these episodes cannot tell the policy from the log."
+    if plain.verdict == "worse" and not withheld(episodes, support | {"drift_share": None}):
+        return plain
+    reason = (obstacle := withheld(episodes, support)) or plain.reason
+    if plain.verdict == "better" and not (obstacle or trained_on):
+        return plain
     if trained_on and side(interval) > 0:
         return Conclusion(
             "inconclusive", "The policy learnt from these episodes, so its gain on them may be luck.", FRESH
@@ -73,8 +86,8 @@ def decide(
     unsupported = lacks_support(support)
     needed = None if trained_on or unsupported else episodes_needed(gain, support["effective_episodes"])
     if unsupported or (needed is None and max(gain.below, gain.above) > gain.margin):
-        if not side(interval) and not withheld(episodes, support) and (cause := _widening(support)):
-            reason = f"{span} includes zero, and {cause}."
+        if not side(interval) and not obstacle and (cause := _widening(support)):
+            reason = f"{reason.partition(', so ')[0]}, and {cause}."
         return Conclusion("inconclusive", reason, EXPLORE if explored < RARELY else NEARER)
     if explored < RARELY and support["effective_episodes"] < RARELY * episodes:
         return Conclusion("inconclusive", reason, EXPLORE, needed)

@@ -22,9 +22,9 @@ from offrl.ope.breakdown import Breakdown
 from offrl.ope.breakdown.result import Spending
 from offrl.ope.candidates import trained
 from offrl.ope.tails import summarise as summarise_returns
-from offrl.ope.verdict import FEWEST_EPISODES, withheld
+from offrl.ope.verdict import FEWEST_EPISODES, by_interval, withheld
 from offrl.policy.policy import Policy
-from offrl.printing import number, rounding, span
+from offrl.printing import number, rounding
 from offrl.reports.departures import Departures, departures_of, own_returns
 from offrl.reports.terms import Terms
 from offrl.runs.run import Run
@@ -204,7 +204,4 @@ def _gain(played: NDArray[Any], logged: NDArray[Any] | None, baseline: float) ->
 def _verdict(gain: tuple[float, float] | None, episodes: int) -> tuple[str, str]:
     if gain is None or episodes < FEWEST_EPISODES:
         return "inconclusive", f"Too few episodes: a verdict needs {FEWEST_EPISODES}."
-    interval = f"The 95% interval of the gain, {span(gain)},"
-    if gain[0] <= 0 <= gain[1]:
-        return "inconclusive", f"{interval} includes zero, so these episodes cannot tell the policy from the log."
-    return ("better", f"{interval} lies above zero.") if gain[0] > 0 else ("worse", f"{interval} lies below zero.")
+    return by_interval(gain)[:2]

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,9 @@ from offrl.data.dataset import Dataset
 from offrl.data.names import listing
 from offrl.data.schema import Encoding, Feature
 from offrl.data.store import spread
-from offrl.errors import OffrlError
-from offrl.models.features import fit_encodings
-from offrl.runs.fingerprints import Fingerprints, fingerprints_of
-from offrl.runs.run import DataRecord, Run
+from offrl.runs.backfill import fingerprints_of, summary_of
+from offrl.runs.fingerprints import Fingerprints
+from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +25,7 @@ SAMPLED_VALUES, MOST_SAID = 2**24, 8
 
 def drift(old: Run, data: Dataset) -> dict[str, Any]:
     """JSON values. ``data`` is in the old run's schema, with any new categories and actions after the old ones."""
-    record, leaves = old.data, old.architecture.fields
-    encodings = [leaf.encodings for leaf in leaves]
-    if not record.reward:  # An early run kept no summary of its log.
-        with suppress(OffrlError):
-            log = old.dataset()
-            record = DataRecord.of(log)
-            encodings = [fit_encodings(leaf, log.store) if leaf.states is None else () for leaf in leaves]
+    leaves, (record, encodings) = old.architecture.fields, summary_of(old)
     store, new = data.store, _new_steps(old, data)
     titles, known = data.schema.actions.titles, old.architecture.actions
     pairs = [zip(a.features, b.features, strict=True) for a, b in zip(leaves, data.schema.leaves, strict=True)]

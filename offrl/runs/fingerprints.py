@@ -17,10 +17,9 @@ from safetensors.numpy import load_file, save
 from offrl.data.dataset import Dataset
 from offrl.data.schema import Schema
 from offrl.data.store import Indices
-from offrl.errors import OffrlError, RunError
+from offrl.errors import RunError
 from offrl.files import atomic_path
 from offrl.runs.folder import FINGERPRINTS
-from offrl.runs.run import Run
 
 Digests = NDArray[np.uint64]
 
@@ -160,13 +159,3 @@ def _numbered(digests: Digests) -> Digests:
     ranks = np.empty(len(order), np.uint64)
     ranks[order] = np.arange(len(order)) - np.searchsorted(digests[order], digests[order])
     return _mixed(digests + ranks)
-
-
-def fingerprints_of(run: Run) -> Fingerprints | None:
-    """Run format 1 stored none, so then they come from its log, if that can still be read."""
-    if (run.path / FINGERPRINTS).exists():
-        return Fingerprints.read(run.path)
-    try:
-        return Fingerprints.of(run.dataset())
-    except OffrlError:
-        return None

@@ -23,7 +23,8 @@ from offrl.data.names import listing, plain, split_names
 from offrl.data.schema import Feature, Leaf, feature_order
 from offrl.data.store import Indices
 from offrl.errors import ConfigError, DatasetError, RunError
-from offrl.runs.fingerprints import Fingerprints, fingerprints_of
+from offrl.runs.backfill import fingerprints_of
+from offrl.runs.fingerprints import Fingerprints
 from offrl.runs.folder import FINGERPRINTS
 from offrl.runs.opening import open_trained, trained_folds
 from offrl.runs.run import DataRecord, Run

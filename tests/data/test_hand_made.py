@@ -278,7 +278,7 @@ def test_a_next_observation_among_the_observations_is_pointed_out(read):
     assert "obs1 holds the next row of obs0" in data.warnings[0]
 
 
-def test_a_mask_among_the_infos_that_the_logger_ignored_is_left_out(read):
+def test_a_mask_among_the_infos_that_the_behaviour_policy_ignored_is_left_out(read):
     masks = np.tile([1, 0, 1], (6, 1))
     data = read(flat() | {"infos/action_mask": masks})
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import offrl
+from offrl.intervals import mean_interval
 from offrl.online.environments import given_environment, logged_environment
 from offrl.online.rollouts import Schedule, play
-from offrl.online.scores import mean_interval, score
+from offrl.online.scores import score
 from tests.evaluation.toys import Walk, constant_policy, endless
 from tests.logs import TINY, random_log
 

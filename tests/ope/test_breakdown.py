@@ -196,7 +196,7 @@ def test_a_gap_beyond_noise_widens_the_parts_that_take_it():
     assert [part.below for part in moved] == pytest.approx([100 - 3.182] * 2, abs=1e-3)  # Student's t, for 3.
 
 
-def test_a_part_lies_between_its_two_solves_with_room_for_either():
+def test_a_part_lies_between_its_two_solves_with_a_bound_for_either():
     estimator = Estimator(written(*[[(0, 0, 1.0), (1, 0, 3.0)], [(0, 1, 0.0), (1, 1, 0.0)]] * 10), gamma=1)
     always, never = (estimator.weigh(np.eye(2, dtype="f4")[[action] * 40]) for action in (0, 1))
     value = Solves(always, never).value(estimator.rewards, np.zeros(40))

@@ -29,7 +29,7 @@ def wandering(episodes, ending, seed):
     )
 
 
-def test_episodes_of_unequal_length_count_alike_when_the_policy_is_the_logger():
+def test_episodes_of_unequal_length_count_alike_when_the_policy_is_the_behaviour_policy():
     wait, win = (0, 0, 0), (1, 0, 1)
     found = estimate(taking(0, 0), log([wait], [wait, win], [wait] * 4 + [win], probabilities=1.0))
 
@@ -62,7 +62,7 @@ def test_importance_sampling_that_rests_on_one_episode_is_left_out():
     assert "weighted" not in found.text(details=True)
 
 
-def test_the_logger_stands_in_for_what_truncating_the_ratios_cuts_off():
+def test_the_behaviour_policy_stands_in_for_what_truncating_the_ratios_cuts_off():
     # Of 16 steps, one takes the policy's action. Its ratio of 16 is cut to 4, so 3/4 goes to the log's mean of 1.
     estimator, weights = study(taking(1), log([(0, 1, 16)], *[[(0, 0, 0)]] * 15))
     value = weights.value(estimator.rewards)
@@ -85,7 +85,7 @@ def test_the_variance_that_errors_cannot_show():
     assert _unseen(weights.solution, weights.visits, np.array([1.0, -1])) == pytest.approx(2 * 0.25 * (2 * 0.5 + 0.5))
 
 
-def test_one_judge_values_any_reward_column_from_any_episodes():
+def test_one_estimator_values_any_reward_column_from_any_episodes():
     episodes = [[(start, action, 0), (2, 0, 0)] for start in (0, 1) for action in (0, 1)] * 10
     estimator, weights = study(taking(1, 0, 0, gamma=0.5), log(*episodes))
     store = estimator.log.store
@@ -151,7 +151,7 @@ def test_two_states_that_seem_to_lead_only_to_each_other_do_not_make_a_trap():
     assert (found.value, found.horizon) == (pytest.approx(1), None)
 
 
-def test_a_log_without_probabilities_gets_a_fitted_logger_and_says_so():
+def test_a_log_without_probabilities_gets_a_fitted_behaviour_policy_and_says_so():
     data = log([(0, 0, 1)], *[[(0, 1, 0)]] * 3, [(1, 1, 3)], [(1, 0, 0)])
     found = estimate(taking(0, 1), data)
 

@@ -1,4 +1,4 @@
-"""Judging from images, of which the judge makes out little."""
+"""Judging from images, of which the estimator makes out little."""
 
 from types import SimpleNamespace
 
@@ -19,7 +19,7 @@ def weights(visits, ratios):
     return SimpleNamespace(visits=visits, ratios=SimpleNamespace(used=ratios), steps=visits * ratios)
 
 
-def test_the_room_is_worked_by_hand():
+def test_the_bias_bound_is_worked_by_hand():
     # Three steps an episode, and half of them unlike the logger's: 1 / (1 - 2/3 * 1/2) = 1.5 come before a departure.
     half, errors = weights([0.75] * 4, [2, 0, 2, 0]), np.array([2.0, 9, -2, 9])
 
@@ -50,7 +50,7 @@ def always_heads(estimator, values):
     return assess(estimator, Candidate(choose=lambda _: choices), tails=False)
 
 
-def test_what_the_judge_cannot_see_widens_the_interval(hidden):
+def test_what_the_estimator_cannot_see_widens_the_interval(hidden):
     found = always_heads(hidden[0], None)
 
     assert holds(found.interval, 1) and found.evidence.above > 0.1 and found.support["high_dimensional"]
@@ -80,7 +80,7 @@ def test_no_model_forecasts_the_episodes_that_it_learnt_from_or_at_another_disco
     assert candidate_of(served).choose(Estimator(paying[0], gamma=0.5).log).values is None
 
 
-def test_an_outcome_gets_room_for_what_is_unseen_of_it(hidden):
+def test_an_outcome_gets_a_bias_bound_for_what_is_unseen_of_it(hidden):
     estimator = hidden[0]
     solves = Solves.of(estimator, np.tile(np.float32([0, 1]), (1200, 1)))
     found = solves.value(estimator.rewards, np.zeros(1200))

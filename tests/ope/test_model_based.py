@@ -31,7 +31,7 @@ def test_the_written_out_gradient_is_autograds():
     torch.testing.assert_close(network.slopes, torch.cat([x.flatten() for x in slopes]), atol=1e-4, rtol=1e-4)
 
 
-def test_the_fitted_logger_follows_a_trend():
+def test_the_fitted_behaviour_policy_follows_a_trend():
     rng = np.random.default_rng(0)
     trend = rng.normal(size=(5_000, 1))
     chances = 1 / (1 + np.exp(-trend[:, 0]))
@@ -107,7 +107,7 @@ def test_what_the_solve_keeps_of_a_wrong_forecast_counts_as_noise_up_to_a_standa
 
 
 @pytest.mark.parametrize(("drift", "cause"), [(0.1, "drifts into"), (0.02, "seldom reaches")])
-def test_an_interval_that_is_mostly_room_for_bias_names_the_larger_cause(drift, cause):
+def test_an_interval_that_is_mostly_bias_bound_names_the_larger_cause(drift, cause):
     support = {"unsupported_share": 0, "drift_share": drift, "extrapolated_share": 0.05, "never_logged_steps": 0}
     support |= {"never_logged_actions": [], "effective_episodes": 100}
     gain = Uncertain(5 + np.tile([-1.0, 1], 50), below=6, above=6)
@@ -126,7 +126,7 @@ def test_misfit_is_the_error_that_like_steps_of_other_episodes_share():
     assert near.misfit(np.where(episodes == 7, 5.0, 0)) == 0
 
 
-def test_the_solve_alone_makes_room_for_its_error_where_it_extrapolates(climbs):
+def test_the_solve_alone_bounds_its_error_where_it_extrapolates(climbs):
     def pays(heights):
         return np.stack([np.cos(20 * heights), np.cos(40 * heights), heights > 0.2, np.abs(heights - 0.175) < 0.075])
 

@@ -115,7 +115,7 @@ def test_a_state_that_the_observation_hides_is_caught_by_the_importance_weights(
     assert any("disagree" in note for note in found.notes)
 
 
-def test_logged_probabilities_undo_what_the_logger_knew_and_did_not_record():
+def test_logged_probabilities_undo_what_the_behaviour_policy_knew_and_did_not_record():
     # Half the patients recover whatever is done, and the logger treats those four times as often.
     episodes = [[(0, 1, 1)]] * 4 + [[(0, 0, 1)]] + [[(0, 1, 0)]] + [[(0, 0, 0)]] * 4
     found = estimate(taking(1), log(*episodes * 50, probabilities=([0.8] * 4 + [0.2] * 2 + [0.8] * 4) * 50))
@@ -227,7 +227,7 @@ def test_an_outcome_that_only_the_last_step_gives_is_a_deadline():
 
 @pytest.mark.parametrize("probabilities", [False, True])
 @pytest.mark.long
-def test_a_logger_that_acts_on_what_pays_gives_a_crude_policy_no_gain(probabilities):
+def test_a_behaviour_policy_that_acts_on_what_pays_gives_a_crude_policy_no_gain(probabilities):
     def draw(seed):
         rng = np.random.default_rng(seed)
         features = rng.standard_normal((3_000, 20), "f4")

@@ -20,7 +20,7 @@ def one_step(seen, taken, paid, **others):
     )
 
 
-def test_a_cell_is_drawn_towards_its_situation_by_hand():
+def test_a_cell_is_drawn_towards_its_state_by_hand():
     cells = cells_of(np.array([0, 0, 0, 1]), 1, 3)
     values = cells.shrunk(cells.totals(np.array([0.0, 0, 0, 8])), prior=1)
     assert values[0] == pytest.approx([2 / 4, (8 + 2) / 2, 2], abs=1e-3) and values[0, 2] < 2
@@ -52,7 +52,7 @@ def test_a_new_observation_gets_the_nearest_row_in_python_and_when_exported(tmp_
     assert policy.predict(asked).tolist() == exported.tolist() == [0, 1, 2]
 
 
-def test_the_next_steps_mask_counts_although_the_situation_is_the_same(tmp_path):
+def test_the_next_steps_mask_counts_although_the_state_is_the_same(tmp_path):
     kind, choice = np.array([(0, 0), (0, 1), (1, 0)] * 50).T
     data = offrl.Dataset.from_arrays(
         observations=np.stack([kind, np.full(150, 2)], 1).ravel(),

@@ -22,13 +22,13 @@ def test_the_share_that_the_actions_explain_by_hand():
     assert [x.sum() for x in shares] == pytest.approx([1, 0.75, -3])
 
 
-def test_a_lead_takes_off_paired_noise_and_the_room_for_bias_of_each():
+def test_a_lead_takes_off_paired_noise_and_the_bias_bound_of_each():
     shared = 50 * np.roll(SIGNS, 1) * np.resize([1, 1, -1, -1], 10_000)
     found = lead(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared, below=0.1), 2)
     assert found == pytest.approx(1 - 0.25 + 0.1 - 0.02, abs=1e-3)
 
 
-def test_the_favourite_is_the_first_to_beat_cloning_and_only_a_clear_gain_replaces_it():
+def test_the_incumbent_is_the_first_to_beat_cloning_and_only_a_clear_gain_replaces_it():
     other = np.resize([1.0, 1, -1, -1], 10_000)
     values = [Uncertain(2 + SIGNS, below=3), *(Uncertain(1 + SIGNS + x + other) for x in (0.01, 0.02))]
     values.insert(1, Uncertain(1 + SIGNS))
@@ -37,7 +37,7 @@ def test_the_favourite_is_the_first_to_beat_cloning_and_only_a_clear_gain_replac
 
 
 @pytest.mark.parametrize(("doubt", "expected"), [(0.5, [0.005, 0, -0.02]), (1.25, [-0.0025, 0, -0.0025])])
-def test_a_doubted_candidate_leaves_cloning_the_favourite(doubt, expected):
+def test_a_doubted_candidate_leaves_cloning_the_incumbent(doubt, expected):
     entries = [Entry({}, Uncertain(0.01 + SIGNS), doubt), Entry(CLONING, Uncertain(0 * SIGNS))]
     entries.append(Entry({}, Uncertain(0.01 - SIGNS)))
     assert scores(entries, 0) == pytest.approx(expected, abs=1e-4)

@@ -171,7 +171,7 @@ def test_a_mistaken_limit_names_the_nearest_column_and_leaves_nothing(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_every_fold_has_episodes_although_the_judge_samples_few(tmp_path, monkeypatch):
+def test_every_fold_has_episodes_although_the_estimator_samples_few(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "ESTIMATED", (120, 2**28))
     data = random_log(shape=(), dtype="int64", rows=600)
     run, world = offrl.train(data, tmp_path, steps=1, folds=0, holdout=0).run, ProcessGroup(torch.device("cpu"))
