@@ -31,8 +31,8 @@ lint: $(VENV)/.dev
 gpu-check: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
 	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/loss_kernels.py --device cuda
-	$(BIN)/python benchmarks/train_step.py --device cuda
+	$(BIN)/python -m benchmarks.loss_speed --device cuda
+	$(BIN)/python -m benchmarks.step_speed --device cuda
 
 $(VENV)/.core: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,14 +1,12 @@
-"""Run `offrl train` as a user would: killed again and again, for a long time, and on a log of 4 GB. Linux only.
+"""Does ``offrl train`` bear being killed again and again, a long run, and a log of 4 GB? Linux only.
 
-python benchmarks/endurance.py [--checks kills memory frames help]
+python -m benchmarks.endurance [--checks kills memory frames help]
 """
 
-import argparse
 import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -18,29 +16,19 @@ from typing import Any
 
 import h5py
 import numpy as np
-from harness import RESULTS, ROOT, interleave, record
 from safetensors.numpy import load_file
 
-OFFRL = [sys.executable, "-m", "offrl"]
+from benchmarks import RESULTS, ROOT
+from benchmarks.harness.commands import OFFRL, checkout_environment, parser_for, run_offrl
+from benchmarks.harness.records import record
+from benchmarks.harness.timing import interleave
+
 CARTPOLE = ROOT / "datasets/cartpole.h5"
 
 
 def start(dataset: Path, out: Path, options: str) -> subprocess.Popen:
-    command = [
-        *OFFRL,
-        "train",
-        "--dataset",
-        dataset,
-        "--out",
-        out,
-        "--device",
-        "cpu",
-        "--folds",
-        "0",
-        "--json",
-        *options.split(),
-    ]
-    return subprocess.Popen(command, stdout=subprocess.PIPE)
+    flags = ["--dataset", dataset, "--out", out, *f"--device cpu --folds 0 --json {options}".split()]
+    return subprocess.Popen([*OFFRL, "train", *flags], env=checkout_environment(), stdout=subprocess.PIPE)
 
 
 def watch(process: subprocess.Popen, out: Path) -> tuple[dict[str, Any], np.ndarray]:
@@ -126,7 +114,7 @@ def frames(folder: Path) -> dict[str, Any]:
 def help_seconds(_: Path) -> dict[str, Any]:
     def seconds(*words: str) -> float:
         began = time.perf_counter()
-        subprocess.run([*OFFRL, *words], check=True, capture_output=True)
+        run_offrl(*words)
         return time.perf_counter() - began
 
     return interleave({line: partial(seconds, *line.split()) for line in ("--help", "train --help")}, 9)
@@ -134,7 +122,7 @@ def help_seconds(_: Path) -> dict[str, Any]:
 
 def main() -> None:
     checks = {"kills": kills, "memory": memory, "frames": frames, "help": help_seconds}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--checks", nargs="+", choices=checks, default=list(checks))
     path = RESULTS / "endurance.json"
     for name in parser.parse_args().checks:

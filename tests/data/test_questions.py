@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 import offrl
+from benchmarks.worlds import debts
 from offrl import DatasetError, load_dataset
 from offrl.data.tables.association import associated, binned, ranks, unexplained
-from tests import cases, debts
+from tests import cases
 from tests.data.logs import flat
 from tests.data.tables import DECISIONS, WORLD, said
 from tests.evaluation.toys import facts, refusal

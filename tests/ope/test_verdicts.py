@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import offrl
-from benchmarks.mdps import KINDS, MDPS
+from benchmarks.worlds.mdps import KINDS, MDPS
 from offrl.ope import difference, estimator, quick_estimator, quick_value
 from tests.ope.logs import estimate, holds, log, taking, trained
 

@@ -1,0 +1,1 @@
+"""What users have today: the libraries that offrl is measured beside."""
