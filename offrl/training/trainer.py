@@ -56,14 +56,14 @@ class Trainer:
         hidden = True if self._quiet or not parts else None
         with tqdm(desc=title, total=total, initial=done, unit=" updates", disable=hidden, leave=not title) as self._bar:
             for part in (part for part in parts if not self.signal):
-                with ExitStack() as stack:
+                with deferred_stops() as request, ExitStack() as stack:
                     for model in part:
                         model.score = self._score(model.run) if model in fits else None
                         stack.enter_context(model.opened(self.data, self.processes))
                     while not self.signal and (going := [model for model in part if model.goes_on]):
                         # After a kill some may be ahead, and they wait for the others.
                         behind = [model for model in going if model.done == min(x.done for x in going)]
-                        self._together(behind, min(x.end if x in behind else x.done for x in going))
+                        self._together(behind, min(x.end if x in behind else x.done for x in going), request)
                 for model in part if len(parts) > 1 else ():
                     model.learner = None
         return fits
@@ -87,7 +87,7 @@ class Trainer:
         if part:
             yield part
 
-    def _together(self, fits: list[Fit], end: int) -> None:
+    def _together(self, fits: list[Fit], end: int, request: StopRequest) -> None:
         """From the update that all are at to ``end``, or until one diverges or a signal comes. Then all are saved."""
         processes, large = self.processes, any(fit.learner.is_large for fit in fits)
         workers, each = workers_and_threads(len(fits), large, fits[0].run.plan.threads, processes.device)
@@ -96,19 +96,18 @@ class Trainer:
             self.captured = all(step.captured for step in steps)
             # Populations exchange nothing, and their kernels let go of Python's lock, so plain threads serve.
             apply = partial(pool.map if workers > 1 else map, _repeat, steps)
-            with deferred_stops() as request:
-                while fits[0].done < end and not self.signal and not any(fit.failure for fit in fits):
-                    due = min(end, *(fit.next_pause() for fit in fits)) - fits[0].done
-                    updates, seconds = self._update(apply, due, request, sliced=len(fits) > 1)
-                    self.updates, self.seconds = self.updates + updates * len(fits), self.seconds + seconds
-                    rows = [fit.advanced(updates, seconds) for fit in fits]
-                    self._bar.update(updates * len(fits))
-                    if len(rows) == 1 and rows[0]:
-                        self._bar.set_postfix(rows[0], refresh=False)
-                    self.signal = processes.highest(request.signal)
-                for fit in fits:
-                    fit.save()
+            while fits[0].done < end and not self.signal and not any(fit.failure for fit in fits):
+                due = min(end, *(fit.next_pause() for fit in fits)) - fits[0].done
+                updates, seconds = self._update(apply, due, request, sliced=len(fits) > 1)
+                self.updates, self.seconds = self.updates + updates * len(fits), self.seconds + seconds
+                rows = [fit.advanced(updates, seconds) for fit in fits]
+                self._bar.update(updates * len(fits))
+                if len(rows) == 1 and rows[0]:
+                    self._bar.set_postfix(rows[0], refresh=False)
                 self.signal = processes.highest(request.signal)
+            for fit in fits:
+                fit.save()
+            self.signal = processes.highest(request.signal)
 
     def _steps(self, fits: list[Fit], workers: int) -> Iterator[Step]:
         """Every worker takes a share of every shape, so that they finish together whatever each shape costs."""
