@@ -1,6 +1,5 @@
 """The problems that verdicts are measured on: their logs, the policies that are evaluated, and the truth."""
 
-import json
 import zlib
 from functools import cached_property
 
@@ -8,6 +7,7 @@ import numpy as np
 
 import offrl
 from benchmarks import CACHE
+from benchmarks.harness.records import kept
 from benchmarks.worlds import control, tables
 from benchmarks.worlds.mdps import MDPS, Chain
 from benchmarks.worlds.sepsis import Sepsis
@@ -38,12 +38,6 @@ HALVES = {
 RULES = ("good", "level", "worse", "ruinous")
 # The log and the options of each policy that is learnt. Without a behaviour penalty, values run away from the log.
 LEARNT = {"learnt": ("training", {"steps": 1_500}), "reckless": ("training", {"steps": 1_500, "behavior_weight": 0.0})}
-LANDERS = {
-    "learnt": ("training", {}),
-    "learnt-again": ("training 1", {"seed": 1}),
-    "careless": ("training", {"behavior_weight": 0.0, "seed": 2, "steps": 1_000}),
-    "careless-again": ("training 1", {"behavior_weight": 0.0, "seed": 1, "steps": 1_000}),
-}
 TAILS = (0.05, 0.1, 0.25)
 THIN = 0.05  # A thin log's share of random actions. It also has a third of the episodes.
 
@@ -130,13 +124,7 @@ class Problem:
         return {"value": returns.mean(), "error": spread / len(returns) ** 0.5, "spread": spread, "tails": tails}
 
     def kept(self, name, work):
-        """What ``work`` gave when it was first asked."""
-        path = self.folder / f"{name}.json"
-        if not path.exists():
-            found = json.dumps(work())
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(found)
-        return json.loads(path.read_text())
+        return kept(self.folder / name, work)
 
     def behavior_truth(self, thin):
         return self.kept("thin" if thin else "covered", lambda: self.measure(*self.behavior(thin), share=2))
@@ -146,7 +134,7 @@ class Problem:
 
     def run(self, role):
         """One untuned model, trained when it is first asked for."""
-        log, options = (LEARNT | LANDERS if self.name == "lunarlander" else LEARNT)[role]
+        log, options = LEARNT[role]
 
         def train():
             plain = {"gamma": self.world.gamma, "tune": False, "folds": 0, "holdout": 0, "threads": 1}
