@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import chndtrix, ndtri, stdtrit  # type: ignore[import-untyped, unused-ignore]
 
-from offrl.data.store import Floats
+from offrl.data.store import Floats, Indices
 
-Z = 1.959964
 ROUNDING = 1e-6
 
 Interval = tuple[float, float]
@@ -18,12 +17,18 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True, eq=False)
 class Uncertain:
-    """An estimate that is the mean of one term for each episode, so that two can be subtracted in pairs."""
+    """The mean of one term for each independent episode or cluster, so that two can be subtracted in pairs."""
 
     terms: Floats  # [E]
     variance: float = 0.0  # What the spread of the terms cannot show.
     below: float = 0.0  # How far bias may have put the truth below the estimate,
     above: float = 0.0  # and how far above.
+
+    @classmethod
+    def of(cls, mean: float, influence: Floats, clusters: Indices) -> "Uncertain":
+        """From each episode's ``[E]`` influence on the mean, and its cluster."""
+        totals = np.bincount(clusters, influence)
+        return cls(mean + len(totals) * (totals - totals.mean()))
 
     def __sub__(self, other: "Uncertain") -> "Uncertain":
         variance = self.variance + other.variance
@@ -90,6 +95,11 @@ def _reach(margin: float, bias: float, level: float) -> float:
 def student(freedom: float, level: float = 0.95) -> float:
     """The standard errors on each side that give an interval that chance, by Student's t."""
     return float(stdtrit(freedom, (1 + level) / 2))
+
+
+def critical(chance: float, tests: int) -> float:
+    """The standard errors that the largest of so many normal scores exceeds with at most that chance (Bonferroni)."""
+    return float(-ndtri(chance / (2 * tests)))
 
 
 def effective_size(weights: Floats) -> float:

@@ -43,3 +43,18 @@ def aligned(rows: Sequence[Sequence[str]], *, header: bool = True) -> list[str]:
     columns = [list(map(printable, column)) for column in zip(*rows, strict=True) if any(column[header:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def rounded_up(count: float) -> int:
+    """To two figures."""
+    unit = 10 ** max(math.floor(math.log10(count)) - 1, 0)
+    return int(math.ceil(count / unit) * unit)
+
+
+def in_words(names: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -164,3 +164,77 @@ def games(rng, n=200):
             rows.append((board, move, following, int(following == "LRL")))
             board = following
     return pd.DataFrame(rows, columns=["state", "action", "next_state", "reward"])
+
+
+def rollout(rng, n=8000):
+    """--one-step. An offer that costs 0.3 spreads from 10% to 90% while sales rise. `chance` is its action_prob."""
+    day = np.sort(rng.integers(70, size=n))
+    share = 0.1 + 0.8 * (day // 7) / 9
+    new = rng.random(n) < share
+    return pd.DataFrame(
+        {
+            "date": pd.Timestamp("2025-10-01") + pd.to_timedelta(day, "D"),
+            "age": rng.integers(18, 70, n),
+            "action": np.where(new, "new", "old"),
+            "reward": (5 + 3 * day / 70 - 0.3 * new + rng.normal(size=n)).round(2),
+            "chance": np.where(new, share, 1 - share),
+            "rule": "new",
+        }
+    )
+
+
+def schools(rng, count=40, pupils=50):
+    """--one-step. Whole schools are randomised, and the programme does nothing."""
+    school = np.repeat(np.arange(count), pupils)
+    action = np.where(rng.permutation(count)[school] % 2, "programme", "none")
+    reward = rng.normal(0, 0.5, count)[school] + rng.normal(size=len(school))
+    return pd.DataFrame(
+        {
+            "school_id": school + 100,
+            "age": rng.normal(10, 1, len(school)).round(2),
+            "action": action,
+            "reward": reward,
+            "rule": "programme",
+        }
+    )
+
+
+def funnel(rng, n=1000):
+    """--field episode=customer --field observation=stage. Six stages, each left by one right action of 20."""
+    stage, rows = np.zeros(n, int), []
+    for step in range(24):
+        action = np.where(rng.random(n) < 0.15, stage + 1, rng.integers(20, size=n))
+        following = stage + ((action == stage + 1) & (stage < 5))
+        reward = (step == 23) * np.where(following == 5, 1, -1)
+        rows.append(
+            pd.DataFrame(
+                {
+                    "customer": np.arange(n),
+                    "step": step,
+                    "stage": stage,
+                    "action": action,
+                    "reward": reward,
+                    "done": step == 23,
+                    "rule": stage + 1,
+                }
+            )
+        )
+        stage = following
+    return pd.concat(rows)
+
+
+BUSY = {
+    "weekends": lambda times: times.dayofweek > 4,
+    "evenings": lambda times: times.hour >= 18,
+    "paydays": lambda times: times.day >= 28,
+    "campaigns": lambda times: np.isin(times.dayofyear, np.random.default_rng(1).choice(170, 35)),
+}
+
+
+def routine(rng, kind, n=9000):
+    """--one-step. An offer that costs 0.1 is made more often at busy times. The log ends on a Sunday, the 30th."""
+    times = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(182 * 86_400, size=n), "s")
+    busy = np.asarray(BUSY[kind](times))
+    new = rng.random(n) < np.where(busy, 0.8, 0.3)
+    log = pd.DataFrame({"timestamp": times, "age": rng.integers(18, 70, n), "action": np.where(new, "new", "old")})
+    return log.assign(reward=busy - 0.1 * new + rng.normal(size=n), rule="new")

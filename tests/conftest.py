@@ -19,8 +19,4 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def hasty_estimator(monkeypatch):
     """For tests that check that an estimate is made, and not how good it is."""
-    from offrl.ope.networks import Perceptron  # Here, so that other tests start sooner.
-
-    fit = Perceptron.fit
-    monkeypatch.setattr(Perceptron, "fit", lambda self, x, loss, groups, _, rng: fit(self, x, loss, groups, 50, rng))
-    monkeypatch.setattr("offrl.ope.model_based.WALKS", 16)
+    monkeypatch.setattr("offrl.ope.networks.UPDATES", 20)

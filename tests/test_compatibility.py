@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import offrl
@@ -150,5 +151,13 @@ def test_a_pinned_dataset_keeps_its_formats_times_and_unmeasured_outcomes():
     data = offrl.load_dataset(HOME / "format_3/converted/trial.h5")
 
     assert dict(data.schema.formats) == {"day": "%d/%m/%Y", "action": ",", "score": ",", "done": ","}
-    assert data.times[1] - data.times[0] == 86_400
+    assert [data.context.label(x) for x in data.context.times(np.arange(2))] == ["2024-01-13", "2024-01-14"]
     assert np.flatnonzero(data.unmeasured).tolist() == [2, 7, 12, 17, 22, 27]
+
+
+def test_a_pinned_dataset_keeps_its_confounders_and_clusters():
+    data = offrl.load_dataset(HOME / "format_3/converted/interleaved.h5")
+    table = pd.read_csv(HOME / "format_3/logs/interleaved.csv")
+
+    assert data.clusters.tolist() == table.who.factorize()[0].tolist()
+    assert data.context.at("confounder", data.store.rows)[0].values.tolist() == table.dose.tolist()

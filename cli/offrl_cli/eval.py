@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 @click.command("eval")
 @options.run_argument
 @options.column_option
+@click.option("--arm", metavar="COLUMN", help="Compare the arms of a trial, policy and control, in this column.")
 @options.outcome_option
 @options.by_option
 @options.evidence_options
@@ -28,15 +29,18 @@ def command(
 
     RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last. With no --env or
     --dataset, the environment that its log names is played if it is registered, and otherwise the
-    log itself is used. With --policy-column, a rule is evaluated and there is no run.
+    log itself is used. With --policy-column, a rule is evaluated and there is no run. With --arm, a trial's
+    arms are compared, and a RUN only lends its reading options.
     """
     if request.columns and (path or risk or len(request.columns) > 1):
         raise click.UsageError("Give one run or one --policy-column. `offrl compare` takes several.")
     from offrl.evaluation.evidence import Examined, evaluation_of
     from offrl.runs.opening import open_trained
 
-    policy = None if request.columns else open_trained(path, unfinished=unfinished).policy(risk=risk)
+    runless = request.columns or (request.arm and not path)
+    policy = None if runless else open_trained(path, unfinished=unfinished).policy(risk=risk)
     result, facts = evaluation_of(policy, request)
     title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"
+    title = f"Arms: {request.arm}" if request.arm else title
     text = result.text(details=details) if isinstance(result, Examined) else result.text()
     emit(facts, f"{title}\n{text}", as_json=as_json)

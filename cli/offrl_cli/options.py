@@ -64,13 +64,17 @@ def evidence_options(function: Command) -> Command:
     @click.option("--dataset", multiple=True, metavar="PATH", help="A log to estimate from. Repeat it for several.")
     @click.option("--held-out", is_flag=True, help="Estimate from the run's own log, on episodes that were left out.")
     @click.option("--gamma", type=float, metavar="G", help="An estimate's discount. By default the run's, or 0.99.")
+    @click.option("--since", metavar="DATE", help="When today's practice began. By default, at its last clear change.")
     @reading_options
     @wraps(function)
     def command(*args: Any, dataset: tuple[str, ...], **kwargs: Any) -> None:
         from offrl.evaluation.evidence import Request
         from offrl.ope.breakdown import Questions
 
-        given = {name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading", "gamma")}
+        given = {
+            name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading", "gamma", "since")
+        }
+        given["arm"] = kwargs.pop("arm", None)
         given["columns"] = kwargs.pop("policy_column", ())
         given["questions"] = Questions.of(kwargs.pop("outcome", None), kwargs.pop("by", None))
         if given["environment"] and (dataset or given["held_out"] or given["columns"] or given["gamma"] is not None):

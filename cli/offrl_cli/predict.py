@@ -21,7 +21,18 @@ from offrl_cli.reading import reading_options
     metavar="CHANCE",
     help="With this chance, such as 0.1, recommend another allowed action. Writes action_prob for the next log.",
 )
-@click.option("--seed", type=click.IntRange(min=0), metavar="S", help="Seed of --explore. By default, a fresh one.")
+@click.option(
+    "--trial",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="SHARE",
+    help="Give the policy to this share of the episodes, such as 0.2, and leave the others to today's practice.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    metavar="S",
+    help="Of --explore, by default a fresh one; or of another --trial.",
+)
 @risk_option
 @reading_options
 @unfinished_option
@@ -33,6 +44,7 @@ def command(
     keep: tuple[str, ...],
     no_quantiles: bool,
     explore: float | None,
+    trial: float | None,
     seed: int | None,
     risk: str | None,
     reading: dict[str, Any],
@@ -43,8 +55,8 @@ def command(
 
     RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last.
     """
-    if seed is not None and explore is None:
-        raise click.UsageError("--seed changes nothing without --explore. Give both, or neither.")
+    if seed is not None and explore is None and trial is None:
+        raise click.UsageError("--seed changes nothing without --explore or --trial. Give one, or leave it out.")
     from offrl.data.loading import find_files
     from offrl.files import check_output
     from offrl.runs.opening import open_trained
@@ -56,7 +68,7 @@ def command(
     policy = run.policy(risk=risk)
     data, whole = read_rows(policy, dataset, reading, keep)
     facts = write_predictions(
-        policy, data, target, logged_actions=whole, quantiles=not no_quantiles, explore=explore, seed=seed
+        policy, data, target, logged_actions=whole, quantiles=not no_quantiles, explore=explore, trial=trial, seed=seed
     )
     facts = {"run": run.name, "out": str(target), "rows": len(data.logged.actions), **facts}
     emit(facts, _text(facts), as_json=as_json)
@@ -68,6 +80,11 @@ def _text(facts: dict[str, Any]) -> str:
     if counts := facts["why_not"]:
         total, reasons = sum(counts.values()), ", ".join(f"{reason} ({count:,})" for reason, count in counts.items())
         lines.append(f"In {total:,} of them, the action with the highest value was not chosen: {reasons}.")
+    if arms := facts.get("trial"):
+        lines.append(
+            f"{arms['policy']:,} rows are in the policy arm, and {arms['control']:,} in the control arm, with no "
+            "recommendation. Keep the column arm in the next log, and give it to `offrl eval --arm arm`."
+        )
     if explored := facts.get("explore"):
         gave = f"Exploring gave {explored['rows']:,} rows another allowed action (--seed {explored['seed']})."
         lines.append(f"{gave} Keep action_prob in the next log.")

@@ -40,6 +40,7 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, un
     write_report(found, target)
     reason = f"{found.reason} {found.advice or ''}".strip()
     result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": reason}
+    result["recommendation"] = found.recommendation
     lines = [f"Verdict: {found.verdict}. {reason}", *found.breakdown.warnings]
     lines.append(f"Wrote the report on {run.name} to {target}.")
     emit(result | found.breakdown.to_json(), "\n".join(lines), as_json=as_json)

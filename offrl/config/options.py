@@ -49,6 +49,7 @@ class Plan:
     forbid: tuple[str, ...] = option((), list, "Never act where this is true, such as 'dose > 5 and age < 12'.")
     limit: str = option("", Text, "A cap or floor on a column's total in an episode, such as 'cost <= 2'.")
     price: float = option(0.0, float, "Reward given up for a unit of the column in --limit. By default, it is found.")
+    adjust: bool = option(MISSING, bool, "Weight the steps to allow for confounders, time and logged chances.")
     holdout: float = option(MISSING, float, "Share of the episodes kept for evaluation.", 0, 0.99)
     folds: int = option(MISSING, int, "Models that each leave out a part of the log, so that all can judge.", 0, 20)
     seed: int = option(0, int, "Seed of the weights and the batches.", 0, 2**63 - 1)

@@ -32,7 +32,7 @@ PRESETS = {
     "bc": Preset(
         {},
         {"quantiles": 1, "kappa": 0.0, "n_step": 1, "behavior_weight": 0.0, "cql_weight": 0.0, "pessimism": 0.0}
-        | {"lapse": 0.0, "mean_head": False, "limit": "", "tune": False},
+        | {"lapse": 0.0, "mean_head": False, "limit": "", "tune": False, "adjust": False},
         "it acts on values, and bc learns none",
     ),
 }

@@ -102,7 +102,7 @@ class Censoring:
 
     def _at_end_of_log(self) -> Flags:
         """The steps whose next one would have come too late to be logged."""
-        logged, times = self.contents.logged, self.contents.times
+        logged, times = self.contents.logged, self.contents.context.times(self.contents.logged.rows)
         if times is None:
             return np.asarray(logged.steps == logged.lengths.max() - 1)
         gaps = np.diff(times)[logged.steps[1:] > 0]
@@ -112,7 +112,7 @@ class Censoring:
         """For each step, its leaf in a tree that foretells the flag from the step's number, time and features."""
         from sklearn.tree import DecisionTreeRegressor  # Most logs never wait for it.
 
-        logged, times = self.contents.logged, self.contents.times
+        logged, times = self.contents.logged, self.contents.context.times(self.contents.logged.rows)
         small = [x for x in logged.observations.values() if math.prod(x.shape[1:]) <= MOST_FEATURES]
         columns = [logged.steps, *([] if times is None else [times - times.max()]), *more]
         columns += [leaf[logged.rows].reshape(len(flags), -1) for leaf in small]

@@ -9,6 +9,7 @@ from offrl.data.actions import Actions
 from offrl.data.cache import Cache
 from offrl.data.cells import Array
 from offrl.data.columns import Column, is_large
+from offrl.data.context import NO_CONTEXT, Context
 from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_STATES
 from offrl.data.log import Places, Use
@@ -17,7 +18,7 @@ from offrl.data.schema import CONSTANT, Key, Leaf, Schema
 from offrl.data.store import Flags, Indices, Store
 
 # What the contents take over from the episodes as it is.
-_SHARED = ("has_final", "unmeasured", "times", "file_rows", "layout", "is_table", "env_id", "env_setup", "kept", "uses")
+_SHARED = ("has_final", "unmeasured", "file_rows", "layout", "is_table", "env_id", "env_setup", "kept", "uses")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -27,7 +28,7 @@ class Contents:
     logged: Store  # Every logged step, even a last one that lacks the next observation that it needs.
     has_final: Flags  # For each logged episode, whether the row after its last step is its final observation.
     unmeasured: Flags  # For each, whether its record stops without the last step's outcome.
-    times: Array | None  # Of each logged step, if the log has them.
+    context: Context
     file_rows: Indices  # For each logged step, its row in its file, counting on through a file's groups.
     schema: Schema
     layout: str
@@ -77,7 +78,8 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
     if np.count_nonzero(store.rewards) == np.count_nonzero(store.rewards[lost]):
         warnings.append("Every usable reward is 0, so no policy is better than another.")
     carried = {name: getattr(episodes, name) for name in _SHARED}
-    return Contents(logged=store, schema=schema, warnings=warnings, **carried)
+    context = Context.of(episodes.context, store, episodes.file_rows) if episodes.context else NO_CONTEXT
+    return Contents(logged=store, schema=schema, context=context, warnings=warnings, **carried)
 
 
 def _leaf(key: Key, column: Column, store: Store, declared: int) -> Leaf:

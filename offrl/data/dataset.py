@@ -104,6 +104,16 @@ class Dataset(Contents):
         return self.logged.take(self.episode_numbers, self._usable[self.episode_numbers])
 
     @cached_property
+    def clusters(self) -> Indices:
+        """``[E]`` from 0. Those of the store's episodes that share a number are not independent."""
+        firsts = self.store.first_rows
+        return self.context.clusters(firsts) if self.context.columns else np.arange(len(firsts))
+
+    @property
+    def num_clusters(self) -> int:
+        return int(self.clusters.max()) + 1
+
+    @cached_property
     def learnable(self) -> "Dataset":
         """What a model learns from. Its store's episodes are some of this one's."""
         return self.evenly_cut(deadline=has_deadline(self.logged)) if self.censoring else self
@@ -192,7 +202,6 @@ class Dataset(Contents):
             logged=self.logged.take(chosen, lengths),
             has_final=self.has_final[chosen] | shortened,
             unmeasured=self.unmeasured[chosen] & ~shortened,
-            times=None if self.times is None else self.times[rows],
             file_rows=self.file_rows[rows],
             kept={name: column[rows] for name, column in self.kept.items()},
         )

@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 ISO, QUARTER, MONTH_DOT_YEAR = "ISO 8601", "quarter", "%m.%Y"
 
@@ -23,6 +27,10 @@ _TWO_PARTS = re.compile(r"(\d\d?)[-/](\d\d?)[-/]\d\d")
 def seconds(moment: date) -> float:
     moment = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def as_dates(seconds: NDArray[Any]) -> NDArray[np.datetime64]:
+    return (seconds.astype(np.float64) * 1e6).astype("datetime64[us]")
 
 
 def parse(word: str, form: str) -> float:

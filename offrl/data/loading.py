@@ -122,7 +122,7 @@ def read_dataset(
                     reader.follow(log)
                 cache = None if log.is_table else Cache(list(files.touched), (reader.options, origin))
                 part = cut_episodes(log, reader.options, cache)
-            if bare:  # So that no row needs a next observation.
+            if bare or "arm" in reader.field:  # So that no row needs a next observation.
                 part = replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
             if len(inputs) > 1:  # Observations are read later, all together.
                 blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from offrl.data.limits import MAX_ACTIONS, MAX_ROWS
-from offrl.data.names import ROLES, join_names, role_of, split_names
+from offrl.data.names import CONTEXT_ROLES, ROLES, join_names, plain, role_of, split_names
 from offrl.errors import ConfigError
 
 _RANGES = {"num_actions": (1, MAX_ACTIONS), "max_episode_steps": (1, MAX_ROWS), "action_base": (0, 1)}
@@ -78,7 +78,8 @@ def _by_role(field: Mapping[str, str]) -> dict[str, str]:
         raise ConfigError(f"field must map roles to names, such as {{'reward': 'profit'}}, got {field!r}.")
     names: dict[str, list[str]] = {}
     for key, name in field.items():
-        if (role := role_of(str(key))) is None:
+        word = plain(str(key)).removesuffix("s")
+        if (role := word if word in CONTEXT_ROLES else role_of(str(key))) is None:
             raise ConfigError(f"{key!r} is not the role of a field. The roles are {', '.join(ROLES)}.")
         text = name.strip() if isinstance(name, str) else join_names(_listed(role, name) or ())
         names.setdefault(role, []).append(text)

@@ -9,17 +9,19 @@ Split = Indices
 """``[E]`` the fold of each episode, from 0."""
 
 
-def into_folds(episodes: int, folds: int, seed: int | np.random.Generator | None) -> Split:
-    """Of equal size. Without a seed, the episodes take turns."""
-    return (np.arange(episodes) if seed is None else np.random.default_rng(seed).permutation(episodes)) % folds
+def into_folds(clusters: Indices, folds: int, seed: int | np.random.Generator) -> Split:
+    """Each has as many of the ``[E]`` episodes' clusters, which are numbered from 0."""
+    return np.random.default_rng(seed).permutation(int(clusters.max()) + 1)[clusters] % folds
 
 
-def held_out(episodes: int, share: float, seed: int) -> Indices:
-    """The episodes of one fold that holds that share of them, ascending."""
-    held = max(round(episodes * share), 1) if share else 0
-    if held >= episodes:
-        raise ConfigError(f"--holdout {share} leaves none of the {episodes} episodes to train on. Lower it.")
-    return np.sort(np.random.default_rng(seed).permutation(episodes)[:held])
+def held_out(clusters: Indices, share: float, seed: int) -> Indices:
+    """The episodes of one fold that holds that share of their clusters, ascending."""
+    count = int(clusters.max()) + 1
+    held = max(round(count * share), 1) if share else 0
+    if held >= count:
+        kind = "episodes" if count == len(clusters) else "clusters"
+        raise ConfigError(f"--holdout {share} leaves none of the {count} {kind} to train on. Lower it.")
+    return np.flatnonzero(np.isin(clusters, np.random.default_rng(seed).permutation(count)[:held]))
 
 
 def others(episodes: int, left_out: list[int]) -> Indices:

@@ -17,6 +17,7 @@ from offrl.data.columns import BLOCK_BYTES
 from offrl.data.dataset import Dataset
 from offrl.data.layouts.converted import FORMAT_VERSION
 from offrl.data.loading import is_table
+from offrl.data.names import CONTEXT_ROLES
 from offrl.errors import OffrlError
 from offrl.files import atomic_path, check_output
 
@@ -40,9 +41,11 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "action_probs": logged.action_probs,
         "next_missing": missing if following and missing.any() else None,
         "unmeasured": unmeasured if unmeasured.any() else None,
-        "step_times": data.times,
         "action_names": data.action_names and np.array(data.action_names, h5py.string_dtype()),
     }
+    context = [(role, cells) for role in ("time", *CONTEXT_ROLES) for cells in data.context.at(role, rows)]
+    for place, (_, cells) in enumerate(context):
+        columns[f"context/{place}"] = np.array(cells.text(), h5py.string_dtype()) if cells.words else cells.values
     observed = {"/".join(("observations", *key)): leaf for key, leaf in logged.observations.items()}
     if logged.action_masks is not None:
         observed["action_masks"] = logged.action_masks
@@ -57,6 +60,7 @@ def write_dataset(data: Dataset, path: str | os.PathLike[str]) -> None:
         "actions": json.dumps({"labels": data.schema.actions.labels, "columns": data.schema.actions.columns}),
         "pins": json.dumps(dict(data.schema.pins)) if data.schema.pins else None,
         "formats": json.dumps(dict(data.schema.formats)) if data.schema.formats else None,
+        "context": json.dumps([(role, cells.name, cells.kind) for role, cells in context]) if context else None,
         "num_states": json.dumps(states) if states else None,
     }
     with _creating(check_output(path, data.sources), attributes) as file:

@@ -18,7 +18,6 @@ from offrl.online.environments import Environment
 from offrl.online.scores import score
 from offrl.ope import difference
 from offrl.ope.breakdown import Questions
-from offrl.ope.verdict import withheld
 from offrl.policy.policy import Policy
 from offrl.printing import aligned, number, span
 from offrl.runs.run import Run
@@ -154,10 +153,10 @@ def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) ->
     each, names = request.episodes_for(policies), [*(run.name for run in runs), *request.columns]
     gamma = request.discount(policies)
     limits = [Questions().about(run.plan, logged.data, gamma) for run, logged in zip(runs, each, strict=False)]
-    examined = examine_each(each, limits + [Questions()] * len(request.columns), gamma, request.schedule.seed)
+    examined = examine_each(each, limits + [Questions()] * len(request.columns), gamma, request)
     results = [found.estimate for found in examined]
     obstacles = [
-        "It learnt from these episodes." if logged.candidate.trained_on else withheld(result.episodes, result.support)
+        "It learnt from these episodes." if logged.candidate.trained_on else result.weighed.obstacle()
         for logged, result in zip(each, results, strict=True)
     ]
     differences = {

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from datetime import date
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.rules import Rule, from_column, from_function
+from offrl.evaluation.trials import Trial, read_trial
 from offrl.online.environments import Env, Environment, given_environment, logged_environment
 from offrl.online.rollouts import Schedule
 from offrl.online.scores import Played, score
@@ -41,6 +43,8 @@ class Request:
     columns: Sequence[str] = ()  # Each names the column or columns in which the log holds a rule's actions.
     gamma: float | None = None  # For estimates. By default, the first run's.
     questions: Questions = field(default_factory=Questions)
+    since: object = None  # When today's practice began, as the user wrote it.
+    arm: str | None = None  # The column that holds a trial's arms.
 
     def __post_init__(self) -> None:
         check_names(self.reading, (entry.name for entry in fields(ReadOptions)))
@@ -50,6 +54,7 @@ class Request:
     def environment_for(self, runs: Sequence[Run]) -> Environment | None:
         """None if logged episodes are to judge."""
         asks_for_logs = self.data is not None or self.held_out or bool(self.columns) or self.gamma is not None
+        asks_for_logs |= self.since is not None
         if self.environment and asks_for_logs:
             raise ConfigError("Give either an environment to play or logged episodes to estimate from, not both.")
         if self.environment and self.questions:
@@ -93,6 +98,13 @@ class Request:
         )
         return read_log(run, source, self.reading, self.columns if tabular else None)
 
+    def estimator(self, logged: Logged, gamma: float) -> Estimator:
+        """Of today's practice."""
+        since = None if self.since is None else logged.data.context.moment(self.since)
+        return Estimator(logged.chosen, gamma=gamma, window=logged.candidate.window, seed=self.schedule.seed).today(
+            since
+        )
+
     def discount(self, policies: Sequence[Policy]) -> float:
         if self.gamma is not None:
             return self.gamma
@@ -105,22 +117,30 @@ class Request:
 class Examined(NamedTuple):
     """All that a log says about one policy."""
 
-    estimator: Estimator
     estimate: Estimate
     breakdown: Breakdown
 
     def text(self, *, details: bool = False) -> str:
         """Harm to a segment is said beside the verdict, and the tables come before the notes."""
-        verdict, *rest, notes = self.estimate.text(details=details).split("\n\n")
-        head = "\n".join([verdict, *self.breakdown.warnings])
+        head, *rest, notes = self.estimate.text(details=details).split("\n\n")
+        verdict, *advice = head.split("\n")
+        head = "\n".join([verdict, *self.breakdown.warnings, *advice])
         return "\n\n".join(filter(None, [head, *rest, self.breakdown.text(), notes]))
 
 
-def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined, dict[str, Any]]:
+def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined | Trial, dict[str, Any]]:
     """The result, and its JSON form with what it rests on. With no policy, the request's column is judged."""
     policies = [policy] if isinstance(policy, Policy) else []
     runs = list(map(run_of, policies))
     facts: dict[str, Any] = {"run": runs[0].name if runs else None}
+    if request.arm:
+        if request.data is None or request.environment or request.columns or request.held_out or (policy and not runs):
+            raise ConfigError(
+                "--arm compares the arms of a trial. Give its log as --dataset, and no rule or environment."
+            )
+        log = read_trial(runs[0] if runs else None, request.data, request.reading, request.arm)
+        trial = Trial.of(log, request.questions, request.discount(policies), request.since)
+        return trial, facts | trial.to_json()
     if environment := request.environment_for(runs):
         if not runs:
             raise ConfigError("A function is judged from a log. Give data= and gamma=, and no environment.")
@@ -135,17 +155,19 @@ def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Playe
         logged = Logged(data=data, candidate=from_function(data, policy, library if is_frame(request.data) else None))
     gamma = request.discount(policies)
     questions = request.questions.about(runs[0].plan, logged.data, gamma) if runs else request.questions
-    found = examine(logged, questions, gamma, request.schedule.seed)
-    facts |= {"evidence": logged.describe()} | described(logged, found.estimate)
+    found = examine(logged, questions, gamma, request)
+    facts |= {"source": logged.describe()} | described(logged, found.estimate)
     return found, facts | found.breakdown.to_json()
 
 
-def examine(logged: Logged, questions: Questions, gamma: float, seed: int) -> Examined:
+def examine(logged: Logged, questions: Questions, gamma: float, request: Request) -> Examined:
     questions.check(logged.data)
-    return examine_each([logged], [questions], gamma, seed)[0]
+    return examine_each([logged], [questions], gamma, request)[0]
 
 
-def examine_each(each: Sequence[Logged], questions: Sequence[Questions], gamma: float, seed: int) -> list[Examined]:
+def examine_each(
+    each: Sequence[Logged], questions: Sequence[Questions], gamma: float, request: Request
+) -> list[Examined]:
     """On the same episodes of one log. Those that read it alike share an estimator."""
     logger.info("Estimating from %s.", each[0].describe())
     estimators, results = dict[object, Estimator](), []
@@ -154,11 +176,11 @@ def examine_each(each: Sequence[Logged], questions: Sequence[Questions], gamma: 
         schema, window = logged.data.schema, candidate.window
         reading = schema.actions, window, *((leaf.key, leaf.features) for leaf in schema.leaves)
         if reading not in estimators:
-            estimators[reading] = Estimator(logged.chosen, gamma=gamma, window=window, seed=seed)
-        result = assess(estimator := estimators[reading], candidate)
-        breakdown = break_down(estimator, candidate, result, asked)
+            estimators[reading] = request.estimator(logged, gamma)
+        result = assess(estimators[reading], candidate)
+        breakdown = break_down(result, asked)
         notes = [*breakdown.notes, *logged.notes(), *result.notes]
-        results.append(Examined(estimator, replace(result, notes=notes), breakdown))
+        results.append(Examined(replace(result, notes=notes), breakdown))
     return results
 
 
@@ -180,6 +202,8 @@ def evaluate(
     policy_column: str | Sequence[str] | None = None,
     outcome: str | Sequence[str] | None = None,
     by: str | None = None,
+    since: str | float | date | None = None,
+    arm: str | None = None,
     unfinished: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
@@ -200,12 +224,14 @@ def evaluate(
         policy_column: With a ``policy`` of None, the column or columns of ``data`` that hold the actions to judge.
         outcome: Columns or expressions whose discounted sums are estimated too.
         by: A column whose value at each episode's start puts it in a segment, which gets a verdict of its own.
+        since: When today's practice began. By default, at the log's last clear change, or else at its start.
+        arm: The column of ``data`` that holds a trial's arms, to compare them. The ``policy`` may then be None.
         unfinished: Use a run folder even if its training has not ended.
         reading: Reading options for ``data``, in place of those that the run remembers.
     """
     schedule = Schedule(episodes=episodes, seed=seed, max_steps=max_steps, parallel=parallel)
-    if (policy is None) == (not policy_column):
-        raise ConfigError("Give either a policy, or None and a policy_column.")
+    if (policy is None) == (not policy_column) and not (arm and policy is None):
+        raise ConfigError("Give either a policy, or None and a policy_column or an arm.")
     if isinstance(policy, str | os.PathLike):
         policy = load_policy(policy, unfinished=unfinished)
     columns = [policy_column if isinstance(policy_column, str) else join_names(policy_column)] if policy_column else []
@@ -218,5 +244,7 @@ def evaluate(
         columns=columns,
         gamma=gamma,
         questions=Questions.of(outcome, by),
+        since=since,
+        arm=arm,
     )
     return evaluation_of(policy, request)[1]

@@ -61,8 +61,8 @@ class Logged:
             f"The policy learnt from {self.overlap:.0%} of these episodes. Each of those judges the one of its "
             f"{len(self.models)} fold models that did not.": self.models and self.overlap,
             f"{self.left_out:,} of the log's episodes are left out, because they were trained on.": self.left_out,
-            f"{short:,} of the log's {total:,} episodes stop after one row, with no next observation, so they cannot "
-            "be used.": short,
+            f"{short:,} of the log's {total:,} episodes stop after one row, with no next observation, so they show "
+            "only how episodes start.": short,
         }
         return [note for note, applies in notes.items() if applies]
 

@@ -13,6 +13,7 @@ from offrl.data.actions import Actions, title_key
 from offrl.data.cells import Cells
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
+from offrl.data.dates import as_dates
 from offrl.data.loading import read_dataset
 from offrl.data.lookup import as_written
 from offrl.data.names import listing, match_names
@@ -65,7 +66,7 @@ def _features(data: Dataset, rows: Indices, library: str | None) -> Any:
         if feature.kind == "text":
             columns[feature.name] = [word or None for word in cells.text()]
         elif feature.kind == "time":
-            columns[feature.name] = (values.astype(np.float64) * 1e6).astype("datetime64[us]")
+            columns[feature.name] = as_dates(values)
         else:
             columns[feature.name] = cells.numbers() if feature.levels else as_written(values)
     frame = import_module(library).DataFrame(columns)

@@ -23,9 +23,9 @@ from offrl.explanations.rules import worded
 from offrl.explanations.variables import Variable, variables
 from offrl.online.rollouts import Schedule
 from offrl.ope import Candidate, Estimate, Estimator, assess
+from offrl.ope.assessment import QUICK
 from offrl.ope.breakdown import Questions, break_down
 from offrl.ope.breakdown.result import Spending
-from offrl.ope.estimator import FULL, QUICK
 from offrl.ope.rows import sample
 from offrl.policy.policy import Policy
 from offrl.runs.opening import load_policy
@@ -33,6 +33,7 @@ from offrl.runs.run import RunPolicy
 from offrl.runtime.hardware import threads
 
 RULES = 8
+DESCRIBED = (300_000, 2**31)  # The most steps, and the most observed numbers in them.
 GROUPED = 3  # The most important features, by which the rows are grouped.
 
 
@@ -44,7 +45,7 @@ def explanation(
     policy = logged.policy or policy
     each, actions, rng = variables(policy.schema), policy.schema.actions, np.random.default_rng(seed)
     spoken = [variable for variable in each if variable.single]
-    steps, values = FULL if spoken else QUICK
+    steps, values = DESCRIBED if spoken else QUICK
     store = sample(logged.data, steps=steps, values=values // policy.window, seed=seed).store
     regrets = regrets_at(policy, store, np.arange(len(store.actions)))
     costs, allowed = importance(policy, store, regrets, rng), regrets.allowed
@@ -80,7 +81,7 @@ def _estimated(estimator: Estimator, candidate: Candidate, limit: str) -> tuple[
     candidate = replace(candidate, choose=cache(candidate.choose))
     estimate = assess(estimator, candidate, tails=False)
     questions = Questions((Limit.of(limit).expression,), limit=limit) if limit else Questions()
-    return estimate, break_down(estimator, candidate, estimate, questions).spending
+    return estimate, break_down(estimate, questions).spending
 
 
 def _groups(variable: Variable, store: Store, group: Callable[..., RowGroup]) -> Iterator[RowGroup]:
@@ -118,7 +119,7 @@ def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[s
     (logged,), seed, estimator = request.episodes_for([policy]), request.schedule.seed, None
     run, gamma, limit = run_of(policy), request.discount([policy]), ""
     if any(variable.single for variable in variables(policy.schema)):
-        estimator = Estimator(logged.chosen, gamma=gamma, window=policy.window, seed=seed)
+        estimator = request.estimator(logged, gamma)
         limit = Questions().about(run.plan, logged.data, gamma).limit
     found = explanation(policy, logged, estimator, rules=rules, seed=seed, limit=limit)
     own, spending = _estimated(estimator, logged.candidate, limit) if estimator else (None, None)

@@ -38,7 +38,7 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
         fair = not trained_on and log.gamma == policy.gamma
         chosen, values = served.copy(), forecasts[0].copy() if forecasts is not None and fair else None
         for model, first_rows in folds:
-            at = np.flatnonzero(np.isin(log.store.first_rows, first_rows)[log.episodes])
+            at = np.flatnonzero(np.isin(log.rows[log.starts], first_rows)[log.episodes])
             chosen[at], own = _ask(model, log, at)
             if values is not None and own is not None:
                 values[at] = own[0]

@@ -1,108 +1,94 @@
-"""The estimator's own small networks, each fitted until it stops improving on episodes that it does not learn from.
-
-Their gradients are written out. At this size autograd's bookkeeping would cost several times the arithmetic.
-"""
+"""The estimator's small networks, each fitted until it stops improving on episodes that it does not learn from."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from offrl.data.splits import into_folds
-from offrl.data.store import Indices
-from offrl.ope.rows import chunks
+from offrl.data.store import Matrix
+from offrl.ope.constants import FOLDS, RATE, SAMPLE, UPDATES, WIDTH
+from offrl.ope.rows import LogRows, chunks
 
-BATCH, RATE = 256, 6e-3
-CHECKED_ROWS = 4_096
-# The rate halves at each check where the loss has not fallen by this share, and so many halvings end a fit.
-PROGRESS, HALVINGS = 0.005, 3
-
-Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From ``[B, O]`` outputs and their ``[B]`` row numbers to the summed loss and its ``[B, O]`` slopes."""
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From ``[B, O]`` outputs and their ``[B]`` row numbers to ``[B]`` losses."""
 
 
-class Perceptron:
-    """Two hidden layers. The inputs also go straight to the last, so that what is linear extrapolates."""
+class Perceptron(nn.Module):
+    """Two hidden layers. The inputs also go straight to the last, so that what is linear is learnt at once."""
 
-    def __init__(self, inputs: int, width: int, outputs: int, rng: np.random.Generator) -> None:
-        shapes = [(inputs, width), (width,), (width, width), (width,), (width, outputs), (inputs, outputs), (outputs,)]
-        scales = [inputs**-0.5, 0.5, width**-0.5, 0.1, 0, 0, 0]
-        drawn = [scale * rng.standard_normal(math.prod(shape)) for shape, scale in zip(shapes, scales, strict=True)]
-        self.weights = torch.from_numpy(np.concatenate(drawn, dtype=np.float32))
-        self.slopes = torch.zeros_like(self.weights)
-        self._layers, self._layer_slopes = (
-            [part.view(shape) for part, shape in zip(flat.split(list(map(len, drawn))), shapes, strict=True)]
-            for flat in (self.weights, self.slopes)
-        )
+    def __init__(self, inputs: int, outputs: int, seed: int) -> None:
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            first, second, self.last = (
+                nn.Linear(inputs, WIDTH),
+                nn.Linear(WIDTH, WIDTH),
+                nn.Linear(WIDTH + inputs, outputs),
+            )
+        self.hidden = nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+        for layer in first, second:  # So that units start with about the spread of their inputs.
+            layer.weight.data *= 2
+        for weights in self.last.parameters():
+            nn.init.zeros_(weights)
 
-    def hidden(self, inputs: Tensor) -> Tensor:
-        return self._forward(inputs)[1]
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return self._forward(inputs)[2]
-
-    def _forward(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        first, first_bias, second, second_bias, last, direct, bias = self._layers
-        lower = torch.addmm(first_bias, inputs, first).relu_()
-        upper = torch.addmm(second_bias, lower, second).relu_()
-        return lower, upper, torch.addmm(bias, upper, last).addmm_(inputs, direct)
-
-    def differentiate(self, inputs: Tensor, rows: Tensor, loss: Loss) -> None:
-        """Set ``slopes`` to the gradient of the loss."""
-        lower, upper, outputs = self._forward(inputs)
-        at_outputs = loss(outputs, rows)[1]
-        at_upper = (at_outputs @ self._layers[4].T).mul_(upper.sign())
-        at_lower = (at_upper @ self._layers[2].T).mul_(lower.sign())
-        first, first_bias, second, second_bias, last, direct, bias = self._layer_slopes
-        for layer, before, after in (
-            (first, inputs, at_lower),
-            (second, lower, at_upper),
-            (last, upper, at_outputs),
-            (direct, inputs, at_outputs),
-        ):
-            torch.mm(before.T, after, out=layer)
-        for layer, after in (first_bias, at_lower), (second_bias, at_upper), (bias, at_outputs):
-            torch.sum(after, 0, out=layer)
-
-    @torch.inference_mode()
-    def fit(self, inputs: Tensor, loss: Loss, episodes: Indices, updates: int, rng: np.random.Generator) -> None:
-        """Adam, keeping the average of recent weights that did best on a fifth of the episodes.
-
-        ``episodes`` is each row's. Rows of one episode are alike, so checking on its other rows would flatter.
-        """
-        groups = episodes if episodes.max() >= 10 else np.arange(len(episodes)) // max(len(episodes) // 50, 1)
-        spared = into_folds(groups.max() + 1, 5, rng)[groups] == 4
-        learnt, checked = np.flatnonzero(~spared), rng.permutation(np.flatnonzero(spared))[:CHECKED_ROWS]
-        check, weights = torch.from_numpy(checked if len(checked) else learnt), self.weights
-        mean, square, kept = torch.zeros_like(weights), torch.zeros_like(weights), weights.clone()
-        best, done, halvings = math.inf, 0, 0
-        while done < min(updates, len(learnt)) and halvings < HALVINGS:
-            # Checks come often at first, since a noisy log has taught all it can after a few updates.
-            batches, total = rng.choice(learnt, (20 + min(done // 2, updates // 8), BATCH)), torch.zeros_like(weights)
-            for rows in torch.from_numpy(batches):
-                self.differentiate(inputs.index_select(0, rows), rows, loss)
-                mean.lerp_(self.slopes, 0.1)
-                square.lerp_(self.slopes.square_().add_(1e-12), 0.01)
-                done += 1
-                rate = RATE * max(1 - done / updates, 0.05) / 2**halvings * (1 - 0.99**done) ** 0.5 / (1 - 0.9**done)
-                total += weights.addcdiv_(mean.add_(1e-20), square.sqrt(), value=-rate)
-            latest = weights.clone()
-            weights.copy_(total / len(batches))
-            score = float(loss(self(inputs[check]), check)[0])
-            halvings += not score < (1 - PROGRESS) * best
-            if score < best:
-                best, kept = score, weights.clone()
-            weights.copy_(latest)
-        weights.copy_(kept)
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.last(torch.cat([self.hidden(inputs), inputs], 1))
+        return outputs
 
 
-def cross_entropy(logits: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
-    logs = logits.log_softmax(1).clamp_(min=-40)
-    return -(chances * logs).sum(), logs.exp() - chances
+@torch.inference_mode(False)
+def fitted(log: LogRows, inputs: Tensor, outputs: int, loss: Loss, seed: int) -> Perceptron:
+    """By Adam, with the mean weights of the stretch of updates that did best on one fold. Three that fail end it."""
+    network, rng = Perceptron(inputs.shape[1], outputs, seed), np.random.default_rng(seed)
+    weights, counts = list(network.parameters()), torch.tensor(log.counts, dtype=torch.float32)
+    optimiser, spared = torch.optim.Adam(weights, fused=True), log.folds[: log.acted] == FOLDS - 1
+    spared &= (log.counts[~spared] > 0).any()
+    learnt, checked = (np.flatnonzero(x & (log.counts > 0)) for x in (~spared, spared))
+    checked = rng.permutation(checked)[: SAMPLE // 4]
+    check, kept = torch.from_numpy(checked if len(checked) else learnt), network.state_dict()
+    best, done, failures = math.inf, 0, 0
+    while done < min(UPDATES, len(learnt)) and failures < 3:
+        # Checks come often at first, since a noisy log has taught all it can after a few updates.
+        batches = rng.choice(learnt, (10 + min(done // 2, UPDATES // 8), min(SAMPLE // 20, len(learnt))))
+        totals = [torch.zeros_like(x) for x in weights]
+        for rows in torch.from_numpy(batches):
+            optimiser.param_groups[0]["lr"] = RATE * max(1 - done / UPDATES, 0.05) / 2**failures
+            optimiser.zero_grad()
+            (loss(network(inputs[rows]), rows) * counts[rows]).mean().backward()
+            optimiser.step()
+            torch._foreach_add_(totals, [x.data for x in weights], alpha=1 / len(batches))
+            done += 1
+        means = dict(zip(kept, totals, strict=True))
+        score = float(loss(torch.func.functional_call(network, means, inputs[check]), check) @ counts[check])
+        failures += not score < 0.998 * best
+        if score < best:
+            best, kept = score, means
+    network.load_state_dict(kept)
+    return network.requires_grad_(False)
 
 
 def apply(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """``function`` of all the rows, a chunk at a time."""
-    return torch.cat([function(inputs[part]) for part in chunks(len(inputs), inputs.shape[1] + 1024)])
+    outputs = torch.empty(len(inputs), function(inputs[:1]).shape[1])
+    for part in chunks(len(inputs), inputs.shape[1] + outputs.shape[1] + 4 * WIDTH):
+        outputs[part] = function(inputs[part])
+    return outputs
+
+
+def whitening(columns: Tensor, count: int) -> Callable[[Tensor], Tensor]:
+    """The map to at most ``count`` principal components, each with a variance of 1, the largest first."""
+    columns = columns[:: len(columns) // SAMPLE + 1]
+    centred = (columns - (middle := columns.mean(0))).double()
+    variances, directions = (x.flip(-1) for x in torch.linalg.eigh(centred.T @ centred / len(columns)))
+    kept = min(int((variances > 1e-4 * variances[0].clamp(min=1e-6)).sum()), count)  # The rest is rounding.
+    scaled = (directions[:, :kept] / variances[:kept].sqrt()).float()
+    return lambda rows: (rows - middle) @ scaled
+
+
+def slopes(columns: Matrix, targets: Matrix) -> Matrix:
+    """By least squares, on a sample of the rows."""
+    every = slice(None, None, len(columns) // (5 * SAMPLE) + 1)
+    gram = (columns[every].T @ columns[every]).astype(np.float64)
+    return np.linalg.solve(gram + 0.1 * np.eye(len(gram)), columns[every].T @ targets[every]).astype(np.float32)

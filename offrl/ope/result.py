@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from offrl.intervals import Uncertain
+from offrl.ope.weighing import Weighed
+from offrl.printing import in_words, percent, printable
 
 Verdict = Literal["better", "worse", "inconclusive"]
+Recommendation = Literal["launch", "test", "keep", "collect"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -17,10 +20,16 @@ class Estimate:
     verdict: Verdict
     reason: str
     advice: str | None  # What would help most, if the verdict is inconclusive.
+    evidence: Literal["randomised", "observational"]
+    recommendation: Recommendation
+    robustness: float | None  # How strong a hidden factor would bring the gain to 0. None if randomised.
+    feature_strengths: dict[str, float]  # The same measure of the strongest features.
+    trial_episodes: int | None  # For a trial to show the gain, if it is as estimated and above 0.
     value: float
     interval: tuple[float, float]
     logged_value: float  # The mean return as it was logged.
     baseline: float  # What the gain is measured from: that, with cut-off episodes continued.
+    baseline_since: str | float | None  # When today's practice began, unless it is the whole log.
     gain: float
     gain_interval: tuple[float, float]
     gamma: float
@@ -33,7 +42,8 @@ class Estimate:
     distribution: dict[str, Any] | None
     diagnostics: dict[str, float | None]
     notes: list[str]
-    evidence: Uncertain = field(repr=False)  # For paired differences.
+    uncertain: Uncertain = field(repr=False)  # The value, for paired differences.
+    weighed: Weighed = field(repr=False)  # For other columns and segments.
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON values: what is not finite is None."""
@@ -58,8 +68,30 @@ class Estimate:
                 own = ranged(tail["value"], tail["interval"])
                 rows[f"Worst {float(level):.0%}"] = f"{own}, where the log's is {number(tail['baseline'])}"
         table = [f"{name:<12} {row}" for name, row in (rows | (self._details() if details else {})).items()]
-        head = [f"Verdict: {self.verdict}. {self.reason}", *([self.advice] if self.advice else [])]
-        return "\n".join([*head, "", *table, "", *(f"- {note}" for note in self.notes)])
+        head = [f"Verdict: {self.verdict}. {self.reason}", *filter(None, [self.advice]), self._next_step()]
+        return "\n".join([*head, "", *table, "", *(printable(f"- {note}") for note in self.notes)])
+
+    @property
+    def hidden_influence(self) -> str:
+        """How little would overturn the gain, beside what the user knows. It is empty for randomised evidence."""
+        if self.robustness is None:
+            return ""
+        said = (
+            f"A hidden factor that explained {percent(self.robustness)} of what is unexplained, in the outcomes and in "
+            f"the actions alike, could account for the whole {'gain' if self.gain > 0 else 'loss'}."
+        )
+        known = [f"{name} has {percent(share)}" for name, share in list(self.feature_strengths.items())[:2]]
+        return said + f" By that measure, {in_words(known)}." * bool(known)
+
+    def _next_step(self) -> str:
+        steps = {
+            "launch": "launch. The log's actions were randomised.",
+            "test": f"test it first. The log is observational. {self.hidden_influence} A trial needs about "
+            f"{self.trial_episodes or 0:,} episodes: see predict --trial 0.5.",
+            "keep": f"keep today's practice. {self.hidden_influence}",
+            "collect": "collect more evidence.",
+        }
+        return printable(f"Recommendation: {steps[self.recommendation]}".strip())
 
     def _details(self) -> dict[str, str]:
         number, support, own = self._number, self.support, self.diagnostics
@@ -71,7 +103,7 @@ class Estimate:
             f"{support['unsupported_share']:.1%} of the policy's steps unsupported",
             "Diagnostics": f"agrees with {own['agreement']:.1%} of logged actions",
         }
-        if support["drift_share"] is not None:
+        if support["drift_share"]:
             rows["Support"] += f", {support['drift_share']:.1%} outside the log"
         if own["bellman_loss"] is not None:
             rows["Diagnostics"] += (

@@ -14,58 +14,63 @@ from scipy.special import softmax
 from offrl.data.store import Floats, Indices
 from offrl.intervals import ROUNDING, Uncertain, student
 from offrl.ope.basis import Tabular
+from offrl.ope.constants import LONGEST, RESAMPLES, SAMPLE, WIDEST, WIDTH
 from offrl.ope.rows import LogRows
-from offrl.ope.solver import Solution
+from offrl.ope.weights import Weights
 
 LEVELS = (np.arange(100) + 0.5) / 100
 TAILS = (0.05, 0.1, 0.25)
-BINS = 64
-RESAMPLES = 16
-FEWEST_WALKS, MOST_WALKS = 500, 20_000  # For each resample.
-MOST_STEPS = 4_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Chain:
     log: LogRows
     cells: Indices  # [M], each of which holds a transition.
+    leads_to: Indices  # [2, N], each step's next cell, and the same if that is at the deadline.
     weights: Floats  # [N], positive.
     rewards: Floats  # [N]
     values: Floats  # [M]
 
     @classmethod
-    def of(cls, solution: Solution, visits: Floats, rewards: Floats, values: Floats) -> "Chain":
-        log = solution.log
+    def of(cls, policy: Weights, rewards: Floats, values: Floats | None = None) -> "Chain":
+        solution, log, visits = policy.solution, policy.solution.log, policy.visits
+        values = solution.fit(rewards).values if values is None else values
         weights = np.maximum(visits, 1e-3 * np.abs(visits).mean()) * (solution.ratios + 1e-9)
         if isinstance(solution.basis, Tabular):
             keys = solution.basis.index
         else:
-            edges = np.quantile(values[: log.acted], np.arange(1, BINS) / BINS, weights=weights, method="inverted_cdf")
-            keys = np.searchsorted(edges, values) + BINS * log.steps * log.timed
+            edges = np.quantile(
+                values[: log.acted], np.arange(1, WIDTH) / WIDTH, weights=weights, method="inverted_cdf"
+            )
+            keys = np.searchsorted(edges, values) + WIDTH * log.steps * log.timed
         held = np.unique(keys[: log.acted][solution.ratios > 0])
         cells = np.searchsorted(held, keys).clip(max=len(held) - 1)
-        return cls(log=log, cells=cells, weights=weights, rewards=rewards, values=values)
+        leads_to, basis = cells[np.tile(log.following, (2, 1))], solution.basis
+        if isinstance(basis, Tabular):  # All its entries are held.
+            leads_to = basis.entries[:, basis.states[log.following]]
+        return cls(log=log, cells=cells, leads_to=leads_to, weights=weights, rewards=rewards, values=values)
 
     def walk(self, starts: Indices, counts: Floats, rng: np.random.Generator) -> Floats:
-        """``[R, W]`` returns from ``[R, W]`` rows. In resample ``r``, episode ``e`` counts ``counts[r, e]`` times."""
+        """``[R, W]`` returns from ``[R, W]`` rows. In resample ``r``, cluster ``c`` counts ``counts[r, c]`` times."""
         log = self.log
         order = np.argsort(self.cells[: log.acted], kind="stable")
         cells, size = self.cells[order], self.cells.max() + 1
         # Each cell gets slots in proportion to its steps, and fills them by systematic resampling.
-        slots = 4 * np.bincount(cells) + 64
+        slots = 4 * np.bincount(cells) + WIDTH
         floors, tables = slots.cumsum() - slots, []
         for count in counts:
-            weights = (self.weights * count[log.episodes[: log.acted]])[order]
+            weights = (self.weights * count[log.clusters[log.episodes[: log.acted]]])[order]
             ends = (weights * (slots / np.bincount(cells, weights))[cells]).cumsum() + rng.uniform(0.01, 0.99)
             tables.append(np.repeat(order.astype(np.int32), np.diff(ends.astype(np.int64), prepend=0)))
-        table, leads_to = np.concatenate(tables), np.where(log.discounts > 0, self.cells[log.following], size)
+        table, leads_to = np.concatenate(tables), np.where(log.discounts > 0, self.leads_to, size)
+        left = np.where(log.timed, log.store.lengths.max() - log.steps[starts.ravel()], np.inf)
         returns, walks, weight = np.zeros(starts.size), np.arange(starts.size), 1.0
         at, shift = self.cells[starts.ravel()], walks // starts.shape[1] * slots.sum()
-        for _ in range(MOST_STEPS):
+        for taken in range(1, max(LONGEST * log.store.lengths.max(), WIDEST)):
             step = table[shift + floors[at] + (rng.random(len(at)) * slots[at]).astype(np.int64)]
             returns[walks] += weight * self.rewards[step]
-            at, weight = leads_to[step], weight * log.gamma
-            if not (going := at < size).all():
+            at, weight = leads_to[1 * (left[walks] == taken + 1), step], weight * log.gamma
+            if not (going := (at < size) & (left[walks] > taken)).all():
                 at, walks, shift, step = at[going], walks[going], shift[going], step[going]
             if not len(walks) or weight < 0.05:  # What is left holds a four-hundredth of the variance.
                 break
@@ -74,55 +79,60 @@ class Chain:
 
 
 def distribution(
-    policy: Chain, behavior: Chain, value: Uncertain, simulated: tuple[Floats, float] | None, rng: np.random.Generator
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The quantiles of the policy's return and of the log's, and each tail with its intervals.
+    policy: Chain, behavior: Chain, value: Uncertain, baseline: float, rng: np.random.Generator
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]], float]:
+    """The quantiles of the policy's return and of the log's, each tail with its intervals, and the walks' own mean.
 
-    Sampling error comes from a Bayesian bootstrap over episodes. The walks' own error is measured where the
-    answer is known: by how far the log's own walks miss the logged returns. The intervals also reach towards the
-    tails of any ``simulated`` returns, by the share of the way that is given with them.
+    Sampling error comes from a Bayesian bootstrap over the clusters. The walks' own error is measured where the
+    answer is known: by how far the log's walks miss its returns, and how far the policy's must move to meet its value.
     """
-    log, episodes = policy.log, len(value.terms)
-    counts = rng.exponential(size=(RESAMPLES, episodes))
+    log, clusters = policy.log, len(value.terms)
+    counts = rng.exponential(size=(RESAMPLES, clusters))
     counts /= counts.mean(1, keepdims=True)
-    walks = int(np.clip(2 * episodes, FEWEST_WALKS, MOST_WALKS))
-    starts = log.starts[
-        [np.searchsorted(count.cumsum()[:-1], np.arange(0.5, walks) * episodes / walks) for count in counts]
-    ]
-    drawn = policy.walk(starts, counts, rng)
-    means = counts @ value.terms / episodes + rng.normal(size=RESAMPLES) * value.variance**0.5
+    walks, everyone = int(np.clip(2 * log.counted, WIDEST // 2, SAMPLE)), np.ones((1, clusters))
+
+    def episodes(counts: Floats, walks: int) -> Indices:
+        shares = (counts[:, log.clusters] * log.shares).cumsum(1)
+        return np.stack([np.searchsorted(x, np.arange(0.5, walks) / walks * x[-1]) for x in shares])
+
+    def logged(episodes: Indices, counts: Floats) -> Floats:
+        """Their returns, with a walk for the rest of each that was cut off."""
+        finals = np.full(len(log.starts), -1)
+        finals[log.cut] = np.arange(log.acted, len(log.rows))
+        rest = (finals[episodes] >= 0) * log.decay[finals[episodes]]
+        later = rest * behavior.walk(finals[episodes], counts, rng) if len(log.cut) else 0
+        return log.returns(behavior.rewards)[episodes] + later
+
+    chosen = episodes(counts, walks)
+    drawn = policy.walk(log.starts[chosen], counts, rng)
+    shifts = counts @ value.terms / clusters + rng.normal(size=RESAMPLES) * value.variance**0.5 - value.mean
+    # The mean's own error is known better than so few resamples show it.
+    means = value.mean + shifts * (value.error / shifts.std(ddof=1) if clusters > 1 and shifts.std() else 1)
     own = np.array([cvars(returns, tilt(returns, mean)) for returns, mean in zip(drawn, means, strict=True)])
+    theirs = np.array([cvars(returns, np.full(walks, 1 / walks)) for returns in logged(chosen, counts)])
+    chosen = episodes(everyone, log.counted * max(2 * SAMPLE // log.counted, 1))
+    drawn, usual = np.sort(drawn.ravel())[:: drawn.size // (2 * SAMPLE) + 1], logged(chosen, everyone)[0]
+    weights, even = tilt(drawn, value.mean), np.full(len(usual), 1 / len(usual))
+    middle, before = cvars(drawn, weights), cvars(usual, even)
 
-    logged = np.tile(log.returns(behavior.rewards), (RESAMPLES, 1))
-    if len(log.cut):
-        finals = np.tile(np.arange(log.acted, len(log.rows)), (RESAMPLES, 1))
-        logged[:, log.cut] += log.decay[finals] * behavior.walk(finals, counts, rng)
-    theirs = np.array([cvars(returns, count / episodes) for returns, count in zip(logged, counts, strict=True)])
-    drawn, logged = np.sort(drawn.ravel())[:: drawn.size // 50_000 + 1], logged.ravel()
-    weights, even = tilt(drawn, value.mean), np.full(len(logged), 1 / len(logged))
-    middle, baseline = cvars(drawn, weights), cvars(logged, even)
-
-    check = behavior.walk(np.resize(rng.permutation(log.starts), (1, 4 * walks)), np.ones((1, episodes)), rng)[0]
-    missed = np.abs(cvars(check, tilt(check, float(logged.mean()))) - baseline) + ROUNDING * np.abs(drawn).max()
+    check = behavior.walk(log.starts[episodes(everyone, 4 * walks)], everyone, rng)[0]
+    missed = np.abs(cvars(check, tilt(check, baseline)) - before) + ROUNDING * np.abs(drawn).max()
+    missed += np.abs(cvars(drawn, np.full(len(drawn), 1 / len(drawn))) - middle)
     below = missed + np.maximum(middle - cvars(drawn, tilt(drawn, value.mean - value.below)), value.below)
     above = missed + np.maximum(cvars(drawn, tilt(drawn, value.mean + value.above)) - middle, value.above)
-    if simulated:
-        returns, reliance = simulated
-        doubt = reliance * (cvars(returns, np.full(len(returns), 1 / len(returns))) - middle)
-        below, above = np.maximum(below, missed - doubt), np.maximum(above, missed + doubt)
 
     def interval(centre: Floats, resampled: Floats) -> Floats:
-        margin = student(min(RESAMPLES, episodes) - 1) * resampled.std(0, ddof=1)
+        margin = student(min(RESAMPLES, clusters) - 1) * resampled.std(0, ddof=1)
         return np.stack([centre - margin - below, centre + margin + above], 1)
 
     columns = {
         "value": middle,
         "interval": interval(middle, own),
-        "baseline": baseline,
-        "gain_interval": interval(middle - baseline, own - theirs),
+        "baseline": before,
+        "gain_interval": interval(middle - before, own - theirs),
     }
     tails = {str(level): {name: x[row].tolist() for name, x in columns.items()} for row, level in enumerate(TAILS)}
-    return summarise(drawn, weights, logged), tails
+    return summarise(drawn, weights, usual), tails, float(drawn.mean())
 
 
 def tilt(returns: Floats, mean: float) -> Floats:

@@ -97,6 +97,13 @@ class Sampler(nn.Module):
         return islice(batches, start % length, None)
 
 
+def resampled(rows: NDArray[np.int64], weights: NDArray[np.float64], count: int) -> NDArray[np.int64]:
+    """``count`` of the rows, each as often as its weight says, to within one. ``weights`` are by row number."""
+    rows = np.random.default_rng(0).permutation(rows)  # Or the rounding would follow a pattern in the log.
+    totals = weights[rows].cumsum()
+    return np.sort(rows[np.searchsorted(totals, np.arange(0.5, count) / count * totals[-1])])
+
+
 def _prefetched(blocks: Iterator[list[Tensor]], device: torch.device) -> Iterator[list[Tensor]]:
     """Gather the next block into pinned memory while the device works on this one."""
 

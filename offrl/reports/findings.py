@@ -21,8 +21,10 @@ from offrl.ope import Estimate, Estimator
 from offrl.ope.breakdown import Breakdown
 from offrl.ope.breakdown.result import Spending
 from offrl.ope.candidates import trained
+from offrl.ope.constants import FEWEST
+from offrl.ope.result import Recommendation, Verdict
 from offrl.ope.tails import summarise as summarise_returns
-from offrl.ope.verdict import FEWEST_EPISODES, by_interval, withheld
+from offrl.ope.verdict import by_interval, recommend
 from offrl.policy.policy import Policy
 from offrl.printing import number, rounding
 from offrl.reports.departures import Departures, departures_of, own_returns
@@ -39,7 +41,8 @@ class Findings:
     played: bool  # In an environment, and not estimated from a log.
     evidence: str
     gamma: float  # That of the figures.
-    verdict: str
+    verdict: Verdict
+    estimate: Estimate | None = None  # Unless it was played.
     reason: str
     advice: str | None = None
     obstacle: str | None = None  # Why the interval cannot give a verdict, if it cannot.
@@ -64,6 +67,11 @@ class Findings:
     @property
     def gain(self) -> float:
         return self.value - self.baseline
+
+    @property
+    def recommendation(self) -> Recommendation:
+        """Playing a policy is a trial of it."""
+        return self.estimate.recommendation if self.estimate else recommend(self.verdict, randomised=True)
 
     @property
     def over_limit(self) -> bool:
@@ -103,7 +111,8 @@ def _from_log(policy: Policy, request: Request) -> Findings:
     (logged,), seed, gamma = request.episodes_for([policy]), request.schedule.seed, request.discount([policy])
     policy = logged.policy or policy
     questions = replace(request.questions.about(run_of(policy).plan, logged.data, gamma), discreet=True)
-    estimator, result, breakdown = examine(logged, questions, gamma, seed)
+    result, breakdown = examine(logged, questions, gamma, request)
+    estimator = result.weighed.estimator
     figures = result.estimators | {"effective_episodes": result.support["effective_episodes"]}
     details = {name.replace("_", " ").capitalize(): number(x) for name, x in figures.items() if x is not None}
     details["Steps without support"] = f"{result.support['unsupported_share']:.1%}"
@@ -116,14 +125,15 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         evidence=f"Estimated from {result.episodes:,} {Terms.of(policy.schema).episode}s in {log}",
         gamma=result.gamma,
         verdict=result.verdict,
+        estimate=result,
         reason=result.reason,
         advice=result.advice,
-        obstacle=(withheld(result.episodes, result.support) or in_sample) if result.verdict == "inconclusive" else None,
+        obstacle=(result.weighed.obstacle() or in_sample) if result.verdict == "inconclusive" else None,
         value=result.value,
         interval=result.interval,
         baseline=result.baseline,
         gain_interval=result.gain_interval,
-        unsupported=result.support["unsupported_share"] + (result.support["drift_share"] or 0),
+        unsupported=result.weighed.unseen,
         breakdown=breakdown,
         details={title.replace(" q", " Q"): text for title, text in details.items()},
         notes=result.notes,
@@ -142,7 +152,7 @@ def _forecast(policy: Policy, estimator: Estimator, result: Estimate) -> Forecas
         return "A bc policy makes no forecast"
     if result.gamma != policy.gamma:
         return f"The policy forecasts with a discount of {policy.gamma:g}, and the estimate's is {result.gamma:g}"
-    if estimator.limited or (result.horizon and not estimator.log.timed):
+    if estimator.limited:
         return f"The estimate stops at {result.horizon:,} steps, and the policy's forecast does not"
     return Forecast(own, result.value, result.interval)
 
@@ -178,7 +188,7 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
         gamma=1.0,
         verdict=verdict,
         reason=reason,
-        obstacle=reason if len(returns) < FEWEST_EPISODES else None,
+        obstacle=reason if len(returns) < FEWEST else None,
         value=played.mean_return,
         interval=played.interval,
         baseline=run.data.mean_return,
@@ -201,7 +211,7 @@ def _gain(played: NDArray[Any], logged: NDArray[Any] | None, baseline: float) ->
     return (float(gain - margin), float(gain + margin)) if np.isfinite(margin) else None
 
 
-def _verdict(gain: tuple[float, float] | None, episodes: int) -> tuple[str, str]:
-    if gain is None or episodes < FEWEST_EPISODES:
-        return "inconclusive", f"Too few episodes: a verdict needs {FEWEST_EPISODES}."
+def _verdict(gain: tuple[float, float] | None, episodes: int) -> tuple[Verdict, str]:
+    if gain is None or episodes < FEWEST:
+        return "inconclusive", f"Too few episodes: a verdict needs {FEWEST}."
     return by_interval(gain)[:2]

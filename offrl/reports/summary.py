@@ -40,6 +40,7 @@ def first_screen(found: Findings) -> Element:
         tag("p", advice, kind="lead"),
         tag("div", tiles, kind="figures"),
         tag("div", answers, kind="answers"),
+        terms.formula and tag("p", f"The {terms.reward} is ", name(terms.formula), ".", kind="note small"),
         tag("p", f"Each figure is {terms.total(found.gamma)}." * found.sequential, kind="note small"),
         kind=f"verdict {kind}",
     )
@@ -48,19 +49,24 @@ def first_screen(found: Findings) -> Element:
 def recommendation(found: Findings) -> tuple[str, Child, Child]:
     """The colour, the headline, and the sentence below it."""
     reward, episodes, parts = name(found.terms.reward), f"{found.terms.episode}s", found.breakdown
-    if found.verdict == "worse":
+    if found.recommendation == "keep":
         return "worse", "Keep today's practice", ["The new policy would lower ", reward, "."]
-    if found.verdict != "better":
+    if found.recommendation == "collect":
         unproven = "The evidence does not show that the new policy raises ", reward, "."
         return "inconclusive", "Do not launch yet", unproven
     if found.over_limit:
         advice = "It raises ", reward, ", but does not keep the limit ", name(found.run.plan.limit), "."
         return "inconclusive", "Do not launch at this budget", advice
+    testing, size = found.recommendation == "test", found.estimate and found.estimate.trial_episodes
+    headline, raises = ("Test it first", "It seems to raise ") if testing else ("Launch the new policy", "It raises ")
+    trial = (
+        f" The log was not randomised, so only a trial can prove it. That needs about {size or 0:,} {episodes}."
+        * testing
+    )
     if parts.by and parts.harmed:
-        headline = "Launch the new policy, but not where ", name(parts.by), " is ", names(parts.harmed, 3, "or")
-        return "inconclusive", headline, ["It raises ", reward, f" on the whole, but lowers it for those {episodes}."]
-    trial = f" Start with some of the {episodes}, and check again on their results." * (not found.played)
-    return "better", "Launch the new policy", ["It raises ", reward, f".{trial}"]
+        where = headline, ", but not where ", name(parts.by), " is ", names(parts.harmed, 3, "or")
+        return "inconclusive", where, [raises, reward, f" on the whole, but lowers it for those {episodes}.{trial}"]
+    return "inconclusive" if testing else "better", headline, [raises, reward, f".{trial}"]
 
 
 def _certainty(found: Findings) -> Iterator[Child]:
@@ -79,7 +85,11 @@ def _certainty(found: Findings) -> Iterator[Child]:
     if parts.by and {effect.verdict for effect in parts.segments.values()} == {"better"}:
         yield tag("p", "It gains in every group by ", name(parts.by), ".")
     yield tag("p", found.advice) if found.advice else None
-    yield tag("p", f"{found.evidence}{'' if found.played else ', not from a trial'}.", kind="note")
+    estimate = found.estimate
+    if estimate and estimate.baseline_since is not None:
+        yield tag("p", "Today's practice is what the log did from ", name(str(estimate.baseline_since)), " on.")
+    kind = {"randomised": ", whose actions were randomised", "observational": ", not from a trial"}
+    yield tag("p", f"{found.evidence}{kind[estimate.evidence] if estimate else ''}.", kind="note")
 
 
 def _changes(found: Findings) -> Iterator[Child]:
@@ -139,8 +149,9 @@ def _risks(found: Findings) -> Iterator[Child]:
         yield f"{found.unsupported:.0%} of its decisions have little precedent in the log."
     if not isinstance(own := found.forecast, str) and own.is_off:
         yield f"Its own forecasts are too {'high' if own.forecast > own.value else 'low'}. Plan with the figures here."
-    if found.played:
+    if not found.estimate:
         yield "The real task may differ from the environment that it was tried in."
-    else:
-        unrecorded = "past decisions rested on something that the log does not record"
-        yield f"The figures may be wrong if {unrecorded}, or if future {episodes} are unlike those in it."
+        return
+    if hidden := found.estimate.hidden_influence:
+        yield f"Past decisions may have rested on something that the log does not record. {hidden}"
+    yield f"The figures may be wrong if future {episodes} are unlike those in the log."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from offrl.data.schema import Schema
 
 _OWNERS = "customer|client|user|member|subscriber|account|patient|student|player|case|order|machine|store|stay|session"
+LONGEST_NAME = 24
 _PERIODS = "hour|day|week|month|quarter|year|visit|round"
 
 
@@ -14,6 +15,7 @@ class Terms:
     reward: str
     episode: str  # These two take an s in the plural.
     step: str
+    formula: str = ""  # The reward's, if it is too long to serve as its name.
 
     @classmethod
     def of(cls, schema: Schema) -> "Terms":
@@ -21,7 +23,8 @@ class Terms:
         owner = re.fullmatch(rf"({_OWNERS})[\W_]*(id|no|number|key)?", pins.get("episode", "").casefold())
         period = re.fullmatch(_PERIODS, pins.get("time", pins.get("step", "")).casefold())
         reward = pins.get("reward", "reward")
-        return cls(reward, owner[1] if owner else "episode", period[0] if period else "step")
+        reward, formula = ("reward", reward) if len(reward) > LONGEST_NAME else (reward, "")
+        return cls(reward, owner[1] if owner else "episode", period[0] if period else "step", formula)
 
     def total(self, gamma: float) -> str:
         """What a figure for one episode adds up."""

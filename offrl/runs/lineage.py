@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 # Weights fit only a network that is alike in these.
 SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "layer_norm", "dueling", "channels")
 # These belong to one call, or to the machine that it ran on.
-NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune")
+NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune", "adjust")
 
 
 def origin_of(path: str | os.PathLike[str], out: Path | None, previous: Run | None, unfinished: bool) -> Run | None:
@@ -163,9 +163,14 @@ def descended(old: Run, plan: Plan, data: Dataset, record: DataRecord) -> DataRe
     if shared is None:
         logger.warning("%s has no record of its episodes. Any that only it learnt from will go unnoticed.", old.path)
         return record
-    sources = np.concatenate([shared.found, shared.earlier])
+    sources, clusters = np.concatenate([shared.found, shared.earlier]), data.clusters
+    # A new episode goes where the known ones of its cluster are.
+    known = np.full(data.num_clusters, -1)
+    known[clusters[shared.found >= 0]] = shared.found[shared.found >= 0]
+    sources[:count] = np.where(shared.found < 0, known[clusters], shared.found)
     if plan.folds:
-        assigned, twins = splits.into_folds(len(sources), plan.folds, plan.split_seed), _matching_folds(old, plan)
+        every = np.append(clusters, data.num_clusters + np.arange(len(shared.earlier)))
+        assigned, twins = splits.into_folds(every, plan.folds, plan.split_seed), _matching_folds(old, plan)
         for fold, twin in enumerate(twins):
             assigned[np.isin(sources, twin.data.unseen)] = fold
         if not twins:
@@ -175,8 +180,10 @@ def descended(old: Run, plan: Plan, data: Dataset, record: DataRecord) -> DataRe
         record = replace(record, folds=assigned.tolist(), fold_origins=[str(x.path.resolve()) for x in twins])
     unseen = np.flatnonzero(np.isin(sources, old.data.unseen)) if not plan.folds else np.empty(0, np.int64)
     held_out = unseen[unseen < count] if plan.holdout else unseen[:0]
-    if plan.holdout and len(fresh := np.flatnonzero(shared.found < 0)) > 1:
-        held_out = np.union1d(held_out, fresh[splits.held_out(len(fresh), plan.holdout, plan.split_seed)])
+    if plan.holdout and np.count_nonzero(known < 0) > 1:
+        fresh = np.flatnonzero(sources[:count] < 0)
+        spared = splits.held_out(data.select(fresh).clusters, plan.holdout, plan.split_seed)
+        held_out = np.union1d(held_out, fresh[spared])
     if plan.holdout and not 0 < len(held_out) < count:
         raise ConfigError(
             f"--holdout needs episodes that {old.path} did not learn from, and others to train on, and this log does "

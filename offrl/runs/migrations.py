@@ -20,14 +20,17 @@ def current_name(stored: str) -> str:
 
 
 def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
-    """It learnt from cut episodes as they were, and goes on so if it is resumed. It had no time of starting."""
+    """It learnt from the steps as they were, and goes on so if it is resumed. It had no time of starting."""
     later: dict[str, Any] = {"score_flags": [], "compile_failed": False, "origin": "", "drift": {}, "budget": {}}
     record = later | {"tuning": {}} | record
     architecture, tuning = dict(record["architecture"]), dict(record["tuning"])
     architecture["planning_head"] = architecture.pop("guided", False)
     if "flattery" in tuning:
         tuning["selection_bias"] = tuning.pop("flattery")
-    config, data = {"tune": False, "mean_head": False} | record["config"], record["data"] | {"evenly_cut": False}
+    config, data = (
+        {"tune": False, "mean_head": False, "adjust": False} | record["config"],
+        record["data"] | {"evenly_cut": False},
+    )
     return record | {"config": config, "architecture": architecture, "tuning": tuning, "data": data, "started": 0.0}
 
 

@@ -56,7 +56,7 @@ class DataRecord:
     held_out: list[int] = field(default_factory=list)  # Indices into the store's episodes.
     # A run that started from another also remembers episodes of earlier logs, numbered on from the store's.
     earlier_held_out: list[int] = field(default_factory=list)
-    folds: list[int] = field(default_factory=list)  # The fold of every episode, unless the seed decides it.
+    folds: list[int] = field(default_factory=list)  # The fold of every episode, unless the seed alone decides it.
     fold_origins: list[str] = field(default_factory=list)  # The run that each fold started from, if any did.
     breaches: dict[str, dict[str, int]] = field(default_factory=dict)  # What each rule of `forbid` found in the log.
     evenly_cut: bool = True  # Whether it learns from ``Dataset.learnable``.
@@ -192,7 +192,8 @@ class Run:
         """For cross-fitting: the runs in its folder that differ from it only in leaving out one fold."""
         record, plan, folds = self.data, self.plan, []
         for fold in range(plan.folds):
-            left_out = np.flatnonzero(np.equal(record.folds or into_folds(episodes, plan.folds, plan.split_seed), fold))
+            split = record.folds or into_folds(np.arange(episodes), plan.folds, plan.split_seed)
+            left_out = np.flatnonzero(np.equal(split, fold))
             own, earlier = left_out[left_out < episodes].tolist(), left_out[left_out >= episodes].tolist()
             data = replace(record, held_out=own, earlier_held_out=earlier, folds=[], fold_origins=[])
             path, origin = self.path / FOLDS / str(fold + 1), record.fold_origins[fold] if record.fold_origins else ""

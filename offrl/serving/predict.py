@@ -19,7 +19,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.loading import HDF5_SUFFIXES, Paths, read_dataset
 from offrl.data.names import MissingFieldError
 from offrl.data.options import ReadOptions
-from offrl.data.store import Indices
+from offrl.data.store import Flags, Indices
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError, Question
 from offrl.evaluation.logs import align, all_actions, read_log, run_of
@@ -29,6 +29,7 @@ from offrl.policy.explorer import Explorer, digested
 from offrl.policy.input_warnings import UNMASKED
 from offrl.policy.policy import Policy
 from offrl.replay.transitions import PolicyInput
+from offrl.serving.arms import in_policy_arm
 
 logger = logging.getLogger(__name__)
 
@@ -74,17 +75,25 @@ def write_predictions(
     logged_actions: bool,
     quantiles: bool,
     explore: float | None = None,
+    trial: float | None = None,
     seed: int | None = None,
 ) -> dict[str, Any]:
     """One row for each logged step of ``data``, which is aligned with the policy.
 
-    Gives the count of each reason in ``why_not``, and any facts about exploring.
+    Gives the count of each reason in ``why_not``, and any facts about exploring and the trial.
     """
     as_table, store, totals = path.suffix.lower() == ".csv", data.logged, Counter[str]()
     # Interleaved episodes go back to the file's own order.
     order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(store.actions))
     some = store.rows[order[digested(len(order))]]
     explorer = None if explore is None else Explorer(explore, seed, (x[some] for x in store.observations.values()))
+    run, treated = run_of(policy), None
+    if trial is not None:
+        kind = {
+            "clustered": "cluster" in dict(policy.schema.pins),
+            "sequential": run.data.transitions > run.data.episodes,
+        }
+        treated = in_policy_arm(data, trial, seed or 0, **kind)
     places = {"row": data.file_rows, "episode": store.episodes, "step": store.steps}
     if logged_actions:
         places["logged_actions"] = policy.schema.actions.answers[store.actions]
@@ -93,13 +102,15 @@ def write_predictions(
         with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
             for index, given in policy.batches(store, order):
                 action, answers = _answers(policy, given, explorer, totals, quantiles)
-                columns = {name: column[index] for name, column in places.items()} | answers
-                yield _arranged(policy, data, index, action, columns, as_table)
+                own = {name: column[index] for name, column in places.items()}
+                yield _arranged(
+                    policy, data, index, action, own, answers, as_table, None if treated is None else treated[index]
+                )
                 bar.update(len(index))
 
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning(UNMASKED)
-    if explore and (limit := run_of(policy).plan.limit):
+    if explore and (limit := run.plan.limit):
         logger.warning("The limit %s does not allow for exploring, which may break it.", limit)
     if as_table:
         _write_table(path, predictions())
@@ -107,6 +118,8 @@ def write_predictions(
         attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
         write_batches(path, _announced(predictions(), len(order)), attributes)
     facts: dict[str, Any] = {"why_not": {reason: totals[reason] for reason in REASONS if reason and totals[reason]}}
+    if treated is not None:
+        facts["trial"] = {"share": trial, "policy": int(treated.sum()), "control": int((~treated).sum())}
     if explorer:
         facts["explore"] = {"share": explorer.share, "seed": explorer.seed, "rows": totals["explored"]}
         facts["explore"] |= {"cost": totals.get("cost"), "value": totals.get("value")}
@@ -143,17 +156,39 @@ def _answers(
     return action, columns
 
 
-def _arranged(policy: Policy, data: Dataset, index: Indices, action: Indices, columns: Columns, table: bool) -> Columns:
-    """The input's own columns, the decision in its labels, and then the rest."""
+def _arranged(
+    policy: Policy,
+    data: Dataset,
+    index: Indices,
+    action: Indices,
+    places: Columns,
+    answers: Columns,
+    table: bool,
+    treated: Flags | None,
+) -> Columns:
+    """The input's own columns, any arm, the decision in its labels, and then the rest."""
     actions = policy.schema.actions
     if table:
-        columns = _flattened(columns, action, actions.names or list(map(spell, actions.answers)))
+        titles = actions.names or list(map(spell, actions.answers))
+        places, answers = (_flattened(columns, action, titles) for columns in (places, answers))
     labels = actions.by_column() if data.is_table or policy.schema.pins else {}
-    if labels and "action_prob" in columns:  # They count within this file alone, and would misorder the next log.
-        columns = {name: column for name, column in columns.items() if name not in ("episode", "step")}
+    if labels and ("action_prob" in answers or treated is not None):
+        # They count within this file alone, and would misorder the next log.
+        places = {name: column for name, column in places.items() if name not in ("episode", "step")}
     own = {f"recommended_{name}": column[action] for name, column in labels.items()}
-    kept = {f"input_{x}" if x in columns or x in own else x: column[index] for x, column in data.kept.items()}
-    return kept | own | columns
+    if treated is not None:
+        own, answers = ({name: _withheld(x, treated, table) for name, x in each.items()} for each in (own, answers))
+        own = {"arm": np.where(treated, "policy", "control").astype(object)} | own
+    columns = own | places | answers
+    return {f"input_{x}" if x in columns else x: column[index] for x, column in data.kept.items()} | columns
+
+
+def _withheld(column: NDArray[Any], treated: Flags, table: bool) -> NDArray[Any]:
+    """Empty in the control rows. In HDF5, a number there is NaN."""
+    if table or column.dtype.kind in "OU":
+        cells = column if column.dtype == object else np.array(list(_cells(column)), object)
+        return np.where(treated, cells, None)  # type: ignore[call-overload, no-any-return]
+    return np.where(treated.reshape(-1, *[1] * (column.ndim - 1)), column, np.nan)
 
 
 def _flattened(columns: Columns, action: Indices, titles: Sequence[str]) -> Columns:

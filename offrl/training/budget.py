@@ -14,14 +14,13 @@ from offrl.data.dataset import Dataset
 from offrl.data.store import Floats, Matrix
 from offrl.errors import ConfigError, RunError
 from offrl.intervals import ROUNDING, Uncertain
-from offrl.ope.breakdown.outcomes import immediate
 from offrl.ope.candidates import trained
 from offrl.ope.estimator import Estimator
 from offrl.policy.policy import Policy
 from offrl.runs.run import Run
 from offrl.training.search.candidates import Settings
 from offrl.training.search.choice import sure
-from offrl.training.search.trials import FEWEST_TRIED, Trials, estimator_for
+from offrl.training.search.trials import FEWEST_TRIED, Trials, are_too_few, estimator_for
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +110,7 @@ def needs_price(run: Run) -> bool:
 def check_limit(run: Run, data: Dataset) -> None:
     limit = Limit.of(run.plan.limit)
     data.amounts(limit.expression, strict=not (run.origin or run.saved_steps()))  # A later log may lack a label.
-    if needs_price(run) and data.store.num_episodes - len(run.data.held_out) < FEWEST_TRIED:
+    if needs_price(run) and are_too_few(run, data):
         raise ConfigError(f"Finding a price for --limit needs {FEWEST_TRIED} episodes or more. Give --price.")
     if limit.expression.casefold() in map(str.casefold, data.feature_names):
         logger.warning(
@@ -144,9 +143,7 @@ def _price_points(trials: Trials, settings: Settings, prices: list[float], costs
 def _point(estimator: Estimator, chances: Matrix, price: float, costs: Floats) -> PricePoint | None:
     if (weights := estimator.weigh(chances)) is None:
         return None
-    return PricePoint(
-        price, weights.value(estimator.rewards), weights.value(costs, forecast=immediate(estimator, chances, costs))
-    )
+    return PricePoint(price, weights.value(estimator.rewards), weights.value(costs))
 
 
 def _total(limit: Limit, cost: Uncertain) -> dict[str, Any]:

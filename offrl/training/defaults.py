@@ -32,9 +32,11 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
     batch_size = 128 if images or len(data) < 50_000 else 256
     if preset.solved and processes.size > 1:
         raise ConfigError("A table cannot be shared among processes. Use one.")
-    folds = _folds(config, data, processes)
+    folds, tune = _folds(config, data, processes), _can_search(config, processes) and not config["steps"]
     chosen: dict[str, Any] = {
-        "tune": _can_search(config, processes) and not config["steps"],
+        "tune": tune,
+        # It takes a second or two, which a short run on plain arrays is spared.
+        "adjust": bool(config.given.get("tune", tune) or data.schema.pins or data.context.columns),
         "steps": steps,
         # CQL acts through the values that it lowers, whatever the risk, so those must be the only ones.
         "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
@@ -43,7 +45,7 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
         "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
         "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[processes.device.type],
         "folds": folds,
-        "holdout": 0.1 if data.store.num_episodes >= HOLDOUT_EPISODES and not folds else 0.0,
+        "holdout": 0.1 if data.num_clusters >= HOLDOUT_EPISODES and not folds else 0.0,
         # With more actions, more of them are rare, and each already pays a higher price.
         "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
     }
@@ -85,9 +87,10 @@ def _can_search(config: Config, processes: ProcessGroup) -> bool:
 
 
 def _folds(config: Config, data: Dataset, processes: ProcessGroup) -> int:
-    episodes, asked = data.store.num_episodes, config["folds"]
+    episodes, asked = data.num_clusters, config["folds"]
     if asked and asked > episodes:
-        raise ConfigError(f"--folds {asked} needs as many episodes, and the log has {episodes}. Lower it.")
+        kind = "episodes" if episodes == data.store.num_episodes else "clusters"
+        raise ConfigError(f"--folds {asked} needs as many {kind}, and the log has {episodes}. Lower it.")
     if asked and processes.size > 1:
         raise ConfigError("--folds cannot be shared among processes. Use --holdout, or one process.")
     # Choosing a checkpoint needs episodes that the served model has not seen.

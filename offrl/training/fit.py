@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from offrl.data.dataset import Dataset
+from offrl.data.store import Floats
 from offrl.errors import ConfigError, RunError
 from offrl.models.model import LookupTable, Model, Network, build_model
 from offrl.models.transfer import carry
@@ -83,14 +84,14 @@ class Fit:
         return not self.failure and self.done < self.end
 
     @contextmanager
-    def opened(self, data: Dataset, processes: ProcessGroup) -> Iterator[None]:
-        """With its learner at the last checkpoint, and its folder locked."""
+    def opened(self, data: Dataset, weights: Floats | None, processes: ProcessGroup) -> Iterator[None]:
+        """With its learner at the last checkpoint, and its folder locked. ``weights`` are those of the steps."""
         run, model, store = self.run, initial_model(self.run, self.encoder), data.learnable.store
         episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, data.episode_numbers[run.data.held_out]))
         if isinstance(model, Network):
-            self.learner = Learner(run.plan, model, store, episodes, processes.device)
+            self.learner = Learner(run.plan, model, store, episodes, processes.device, weights)
         elif isinstance(model, LookupTable):
-            self.learner = TableLearner(run.plan, model, store, episodes)
+            self.learner = TableLearner(run.plan, model, store, episodes, weights)
         with ExitStack() as stack:
             if processes.leads:
                 stack.enter_context(claim(run.path))

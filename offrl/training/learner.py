@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from offrl.config.options import Plan
-from offrl.data.store import Indices, Store, spread
+from offrl.data.store import Floats, Indices, Store, spread
 from offrl.models.layers import grid
 from offrl.models.model import Model, Network, fit_scalers
 from offrl.policy.rule import plan_rule
 from offrl.replay.augment import board_augment
-from offrl.replay.sampler import Source
+from offrl.replay.sampler import Source, resampled
 from offrl.replay.transitions import Transitions
 from offrl.runtime.kernels.reference import Adam
 from offrl.runtime.population import FlatWeights
@@ -24,21 +24,32 @@ from offrl.training.objective import Objective
 
 # Weights times rows of a batch, below which one model gains too little from a second thread.
 THREADED_WORK = 2**26
+COPIES = 4  # Of a weighted step on average, in the list that batches are drawn from.
 # The options that reach a step only as the values of tensors, or not at all.
 OWN_OPTIONS = (
     *("seed", "split_seed", "holdout", "folds", "steps", "lr", "polyak", "weight_decay"),
     *("cql_weight", "behavior_weight", "pessimism", "risk", "cloning_weight", "lapse", "lasso", "price", "tune"),
+    "adjust",
 )
 
 
 class Learner:
-    """Trains ``online`` on those ``episodes`` of the store, and sees no other."""
+    """Trains ``online`` on those ``episodes`` of the store, and sees no other. It draws steps by their ``weights``."""
 
-    def __init__(self, plan: Plan, online: Network, store: Store, episodes: Indices, device: torch.device) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        online: Network,
+        store: Store,
+        episodes: Indices,
+        device: torch.device,
+        weights: Floats | None = None,
+    ) -> None:
         self.plan, self.architecture, lengths = plan, online.architecture, store.lengths[episodes]
         fit_scalers(online.train().encoder, store.take(episodes, lengths))
-        rows = spread(store.offsets[episodes], lengths).astype(np.int32)
-        self.source = Source(plan.seed, rows, self.architecture.center, self.architecture.scale)
+        rows = spread(store.offsets[episodes], lengths)
+        rows = rows if weights is None else resampled(rows, weights, COPIES * len(rows))
+        self.source = Source(plan.seed, rows.astype(np.int32), self.architecture.center, self.architecture.scale)
         self.augment = board_augment(self.architecture.schema, plan.channels) if plan.augment else None
         self.noise = online.head.draws if online.head else 0
         self.adam = Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay)

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from offrl.config.options import Plan
 from offrl.data.store import Floats, Indices, Store, spread
+from offrl.intervals import effective_size
 from offrl.models.heads import midpoints
 from offrl.models.lookup import Rows, TableHead, distinct
 from offrl.models.model import LookupTable, Model, fit_scalers
 from offrl.policy.rule import plan_rule
+from offrl.replay.sampler import resampled
 from offrl.replay.transitions import Transitions
 
 ROUNDS, SWEEPS, SETTLED = 300, 10, 1e-5  # Each round chooses the actions anew, then backs the values up.
@@ -105,9 +107,11 @@ class TableLearner:
 
     names, is_large, compiled, captured = ("bellman",), False, False, False
 
-    def __init__(self, plan: Plan, table: LookupTable, store: Store, episodes: Indices) -> None:
+    def __init__(self, plan: Plan, table: LookupTable, store: Store, episodes: Indices, weights: Floats | None) -> None:
         self.plan, self.architecture, self.shape, self._store = plan, table.architecture, id(self), store
         self._own = spread(store.offsets[episodes], store.lengths[episodes])
+        if weights is not None:  # As many as they are worth, since copies would pass for evidence.
+            self._own = resampled(self._own, weights, round(effective_size(weights[self._own])))
         self.table, self.totals, self.count = table, torch.zeros(1), torch.tensor(0)
         fit_scalers(table.encoder, store.take(episodes, store.lengths[episodes]))
 

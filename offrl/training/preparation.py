@@ -21,7 +21,7 @@ from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
-from offrl.data.splits import held_out, others
+from offrl.data.splits import held_out, into_folds, others
 from offrl.errors import ConfigError, RunError, require
 from offrl.policy.compliance import announce, breaches, check_choices, check_rules
 from offrl.replay.augment import board_augment
@@ -172,7 +172,9 @@ def _in_own_schema(job: Job, data: Dataset) -> Dataset:
 
 def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None, processes: ProcessGroup) -> Run:
     plan, episodes = resolve(job.config, data, processes), data.store.num_episodes
-    record, facts = replace(record, held_out=held_out(episodes, plan.holdout, plan.split_seed).tolist()), {}
+    record, facts = replace(record, held_out=held_out(data.clusters, plan.holdout, plan.split_seed).tolist()), {}
+    if plan.folds and data.num_clusters < episodes:
+        record = replace(record, folds=into_folds(data.clusters, plan.folds, plan.split_seed).tolist())
     if plan.forbid:
         check_choices(data, plan.forbid)
         record = replace(record, breaches=breaches(data, plan.forbid))

@@ -10,12 +10,15 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
 
 from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
+from offrl.data.store import Floats
+from offrl.ope.adjustment import adjustment
 from offrl.policy.compliance import permitted
 from offrl.replay.transitions import Transitions
 from offrl.runs.run import Run
@@ -45,6 +48,7 @@ class Trainer:
         self.updates, self.seconds, self.signal, self.captured = 0, 0.0, 0, False
         self._scores: dict[Path, Score] = {}
         self._transitions = cache(partial(_transitions, data.learnable))
+        self._weights = cache(partial(_weights, data.learnable))
 
     def fit(self, runs: Sequence[Run], until: int | None = None, *, title: str = "") -> list[Fit]:
         """Take each run and its folds to update ``until`` or to their last, unless they diverge, and save them."""
@@ -59,7 +63,8 @@ class Trainer:
                 with deferred_stops() as request, ExitStack() as stack:
                     for model in part:
                         model.score = self._score(model.run) if model in fits else None
-                        stack.enter_context(model.opened(self.data, self.processes))
+                        weights = self._weights(model.run.plan.window, model.run.plan.adjust)
+                        stack.enter_context(model.opened(self.data, weights, self.processes))
                     while not self.signal and (going := [model for model in part if model.goes_on]):
                         # After a kill some may be ahead, and they wait for the others.
                         behind = [model for model in going if model.done == min(x.done for x in going)]
@@ -139,6 +144,14 @@ class Trainer:
 def _repeat(step: Step, updates: int) -> None:
     for _ in range(updates):
         step()
+
+
+def _weights(data: Dataset, window: int, adjust: bool) -> Floats | None:
+    """``[N]`` how much each transition counts, unless all count alike."""
+    weights = adjustment(data, window) if adjust else None
+    if data.context.columns:
+        weights = data.context.weights(data.store.first_rows)[data.store.episodes] * (1 if weights is None else weights)
+    return weights if weights is not None and np.ptp(weights) else None
 
 
 def _transitions(

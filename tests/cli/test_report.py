@@ -69,7 +69,8 @@ def test_a_harmed_segment_changes_the_recommendation_and_users_text_stays_text(w
     _, page = report(tmp_path, wards, "--by", "<b>site", "--outcome", "cost")
     first_screen, plot = page.text.partition("Who gains")[0], base64.b64decode(page.addresses[0].partition(",")[2])
 
-    assert "Launch the new policy, but not where <b>site is <script>1</script>" in first_screen
+    assert "only a trial can prove it" in first_screen and "A hidden factor that explained" in first_screen
+    assert "Test it first, but not where <b>site is <script>1</script>" in first_screen
     assert "<u>score per patient" in first_screen
     assert r"<s>care is $\frac{$ & 待つ in 100% of them, up from " in first_screen
     assert "cost rises from 7." in first_screen
@@ -142,3 +143,14 @@ def test_departures_and_the_policys_own_returns_by_hand():
 
     assert departures_of(policy, log).commonest == [("1", "2", 0.25, 2.0)]
     assert own_returns(policy, log) == [1] * 50 + [3] * 50
+
+
+def test_a_long_reward_is_spelt_out_once(tmp_path, hasty_estimator):
+    reward = "score * (not missing(score)) - 0.01 * cost"
+    clinic().to_csv(tmp_path / "log.csv", index=False)
+    offrl.train(
+        tmp_path / "log.csv", tmp_path / "run", field=FIELD | {"reward": reward}, episode_end="terminated", **TINY
+    )
+    _, page = report(tmp_path, tmp_path / "run")
+
+    assert page.text.partition("Who gets")[0].count(reward) == 1 and "reward per episode" in page.text

@@ -78,10 +78,15 @@ FINISHED = {
     "limited": {"limit": "cost <= 3", "forbid": FORBID, "lapse": 0.2, "emphasis": True},
     "scored": {"eval_every": 13, "score": lambda policy: 1.0},
     "inherited": {"from_run": "finished/scored"},
+    "clustered": {"field": {"cluster": "opened", "confounder": "note"}, "folds": 2, "holdout": None},
 }
 CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")
 CONVERTED["mixed.csv"] = "--categorical store --field action=channel,cut"
 CONVERTED["trial.csv"] = "--field episode=who --field time=day --field reward=score --field terminated=done"
+CONVERTED["interleaved.csv"] = (
+    "--field action=choice --field reward=gain --field observation=age --field confounder=dose --field cluster=who "
+    "--field time=day --one-step"
+)
 PLAYED = "--env CartPole-v1 --episodes 2"
 COMMANDS = (
     "inspect logs/vector.h5",
@@ -254,9 +259,10 @@ def decisions(run, log):
 
 def pin_finished(name, home):
     log, run = Path("logs/loans.csv"), Path("finished", name)
-    data = replace(offrl.load_dataset(log, field=LOANS), sources=(str(log),))
+    options = dict(FINISHED[name])
+    data = replace(offrl.load_dataset(log, field=LOANS | options.pop("field", {})), sources=(str(log),))
     with patch.object(Path, "resolve", lambda path, strict=False: path):  # Keeps the place of an origin relative.
-        offrl.train(data, run, **{**TRAINING, "steps": STEPS, "quantiles": 2, **FINISHED[name]})
+        offrl.train(data, run, **{**TRAINING, "steps": STEPS, "quantiles": 2, **options})
     shutil.copytree(run, home / run, ignore=shutil.ignore_patterns(".*", "*.lock"))
     found = command(f"eval {run}")
     pinned = {"log": str(log), "decided": decisions(run, log), "logged_value": found["logged_value"]}

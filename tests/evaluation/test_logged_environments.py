@@ -46,7 +46,7 @@ def test_a_wrapped_environment_is_named_and_the_log_is_used(tmp_path, caplog):
     wrapped = gymnasium.wrappers.ClipReward(gymnasium.make("FrozenLake-v1"), 0, 0.5)
     policy = offrl.train(minari(tmp_path / "log.h5", wrapped), tmp_path / "run", steps=2, holdout=0.5, **TINY)
 
-    assert "held-out" in offrl.evaluate(policy)["evidence"]
+    assert "held-out" in offrl.evaluate(policy)["source"]
     assert "wrapper 'ClipReward' cannot be rebuilt" in caplog.text
 
 

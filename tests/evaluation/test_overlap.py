@@ -86,7 +86,7 @@ def test_the_luck_of_tuning_widens_the_lower_end_by_the_share_of_episodes_that_i
     for tuning in {}, {"selection_bias": 2.0}:
         vars(policy.run)["tuning"] = tuning
         (logged,) = Request(data=frame[frame.id.isin(episodes)]).episodes_for([policy])
-        found.append(assess(Estimator(logged.chosen, gamma=0), logged.candidate, tails=False).evidence)
+        found.append(assess(Estimator(logged.chosen, gamma=0), logged.candidate, tails=False).uncertain)
     plain, tuned = found
 
     assert (tuned.mean, tuned.below, tuned.above) == pytest.approx((plain.mean, plain.below + room, plain.above))
@@ -157,7 +157,7 @@ def test_folds_are_even_and_resume_with_their_run(tmp_path):
     offrl.train(data, tmp_path / "run", steps=2, **options)
     longer = offrl.train(data, tmp_path / "run", steps=4, resume=True).run
 
-    assert sorted(np.bincount(into_folds(40, 3, 0))) == [13, 13, 14]
+    assert sorted(np.bincount(into_folds(np.arange(40), 3, 0))) == [13, 13, 14]
     assert [fold.saved_steps() for fold in trained_folds(longer)] == [4] * 3
 
 

@@ -37,9 +37,13 @@ def test_a_column_is_evaluated_with_no_run(path):
     command = ("eval", "--dataset", path, *READING, "--policy-column", "rule,rule_percent", "--gamma", 1)
     found, printed = facts(*command), run(*command)
 
-    assert (found["value"], found["baseline"], found["verdict"]) == (pytest.approx(1.5), 0.5, "better")
+    assert (found["value"], found["baseline"], found["verdict"]) == (pytest.approx(1.5), pytest.approx(0.5), "better")
     assert (found["run"], found["overlap"], found["trained_on"]) == (None, 0, False)
-    assert [line.split()[0] for line in printed.stdout.splitlines()[1:4] if line] == ["Verdict:", "Gain"]
+    assert [line.split()[0] for line in printed.stdout.splitlines()[1:5] if line] == [
+        "Verdict:",
+        "Recommendation:",
+        "Gain",
+    ]
     assert "rule" not in printed.stderr  # It is not guessed to be a feature.
     assert "Estimators" not in printed.stdout and "Estimators" in run(*command, "--details").stdout
     assert (

@@ -7,14 +7,11 @@ import pytest
 import offrl
 from offrl.data.cells import Cells
 from offrl.intervals import Uncertain
-from offrl.ope import Estimator
 from offrl.ope.breakdown import Breakdown, Effect
-from offrl.ope.breakdown.guards import Solves
 from offrl.ope.breakdown.labels import segments_of
 from offrl.ope.breakdown.segments import reconciled
 from tests.evaluation.toys import facts, refusal, run
 from tests.ope.logs import holds
-from tests.ope.logs import log as written
 
 FIELD = {"episode": "who", "time": "visit", "action": "care", "reward": "score", "observation": "stage"}
 READING = {"field": FIELD, "episode_end": "terminated", "gamma": 0.5}
@@ -194,11 +191,3 @@ def test_a_gap_beyond_noise_widens_the_parts_that_take_it():
 
     assert [part.mean for part in moved] == [110, 120]
     assert [part.below for part in moved] == pytest.approx([100 - 3.182] * 2, abs=1e-3)  # Student's t, for 3.
-
-
-def test_a_part_lies_between_its_two_solves_with_a_bound_for_either():
-    estimator = Estimator(written(*[[(0, 0, 1.0), (1, 0, 3.0)], [(0, 1, 0.0), (1, 1, 0.0)]] * 10), gamma=1)
-    always, never = (estimator.weigh(np.eye(2, dtype="f4")[[action] * 40]) for action in (0, 1))
-    value = Solves(always, never).value(estimator.rewards, np.zeros(40))
-
-    assert (value.mean, value.below, value.above) == pytest.approx((2, 2, 2))  # They give 4 and 0.

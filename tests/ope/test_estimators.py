@@ -1,17 +1,18 @@
 """Each estimator, on logs small enough for a pencil."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import offrl
 from offrl.intervals import Uncertain, student
 from offrl.ope import Estimator
-from offrl.ope.basis import Features, _ahead
+from offrl.ope.basis import Features
 from offrl.ope.candidates import trained as candidate
-from offrl.ope.estimator import _unseen, span
 from offrl.ope.importance import importance_sampling
-from offrl.ope.rows import LogRows, possible
+from offrl.ope.rows import LogRows, possible, span
 from offrl.ope.solver import solve
+from offrl.ope.state import ahead
 from offrl.ope.tails import cvars, tilt
 from offrl.ope.verdict import episodes_needed
 from tests.ope.logs import estimate, holds, log, taking, trained
@@ -33,7 +34,8 @@ def test_episodes_of_unequal_length_count_alike_when_the_policy_is_the_behaviour
     wait, win = (0, 0, 0), (1, 0, 1)
     found = estimate(taking(0, 0), log([wait], [wait, win], [wait] * 4 + [win], probabilities=1.0))
 
-    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 2 / 3) | {"simulated": None})
+    assert found.estimators.pop("simulated") == pytest.approx(2 / 3, abs=0.02)
+    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 2 / 3))
     assert found.support["effective_sample_size"] == pytest.approx(3)
 
 
@@ -43,7 +45,7 @@ def test_importance_sampling_weights_whole_episodes_or_each_decision():
     # second    3, 8      4, 0     4, 0
     # third     2         1        1, and still 1 once it has ended
     episodes = [(0, 0, 1), (1, 0, 4)], [(0, 0, 3), (1, 1, 8)], [(0, 0, 2)]
-    points = LogRows.of(log(*episodes).store, gamma=0.5)
+    points = LogRows.of(log(*episodes), gamma=0.5)
     found = importance_sampling(points, np.array([2.0, 2, 4, 0, 1]), np.array([1.0, 4, 3, 8, 2]), np.ones(5))
 
     assert found.weighted == pytest.approx((4 * 3 + 1 * 2) / 5)
@@ -58,7 +60,7 @@ def test_importance_sampling_that_rests_on_one_episode_is_left_out():
     found = estimate(taking(0, 0), log([(0, 0, 0), (1, 0, 1)], *strays, probabilities=0.5))
 
     assert found.support["effective_sample_size"] == pytest.approx(1)
-    assert [name for name, value in found.estimators.items() if value is not None] == ["fitted_q"]
+    assert [name for name, value in found.estimators.items() if value is not None] == ["fitted_q", "simulated"]
     assert "weighted" not in found.text(details=True)
 
 
@@ -73,7 +75,7 @@ def test_the_behaviour_policy_stands_in_for_what_truncating_the_ratios_cuts_off(
 
 
 def test_what_an_unsupported_step_may_cost_is_at_least_all_that_is_usually_earned():
-    points = LogRows.of(log([(0, 0, 1)] * 2, cut=True).store, gamma=0.9)
+    points = LogRows.of(log([(0, 0, 1)] * 2, cut=True), gamma=0.9)
 
     assert span(points, np.ones(2)) == pytest.approx(10)
 
@@ -82,24 +84,26 @@ def test_the_variance_that_errors_cannot_show():
     # Two steps, each with half the weight and half the leverage, and errors of 1 and -1: the pooled noise is 2.
     _, weights = study(taking(0), log([(0, 0, 3)], [(0, 0, 1)]))
 
-    assert _unseen(weights.solution, weights.visits, np.array([1.0, -1])) == pytest.approx(2 * 0.25 * (2 * 0.5 + 0.5))
+    assert weights._unseen(weights.steps, np.array([1.0, -1])) == pytest.approx(2 * 0.25 * (2 * 0.5 + 0.5))
 
 
 def test_one_estimator_values_any_reward_column_from_any_episodes():
     episodes = [[(start, action, 0), (2, 0, 0)] for start in (0, 1) for action in (0, 1)] * 10
-    estimator, weights = study(taking(1, 0, 0, gamma=0.5), log(*episodes))
+    estimator, weights = study(policy := taking(1, 0, 0, gamma=0.5), log(*episodes))
     store = estimator.log.store
     cost, first = np.where(store.steps, 2.0, 10.0 * store.actions), store.observations[()][store.first_rows] == 0
+    parts = [estimator.within(inside[estimator.log.episodes]) for inside in (first, ~first)]
+    values = [part.weigh(candidate(policy).choose(part.log).chances, forecast=weights).value(cost) for part in parts]
 
-    assert [weights.value(cost, among).mean for among in (None, first, ~first)] == pytest.approx([6, 11, 1])
-    assert estimator.baseline(cost, first).mean == pytest.approx(6)
-    assert np.ptp(weights.value(cost, first).terms) == pytest.approx(0)
+    assert [value.mean for value in (weights.value(cost), *values)] == pytest.approx([6, 11, 1])
+    assert parts[0].baseline(cost).mean == pytest.approx(6)
+    assert np.ptp(values[0].terms) == pytest.approx(0, abs=1e-9)
 
 
 def test_the_sums_of_rewards_to_come_stop_with_their_episode():
-    points = LogRows.of(log([(0, 0, 1), (0, 0, 2), (0, 0, 4)], [(0, 0, 8)]).store, gamma=1)
+    points = LogRows.of(log([(0, 0, 1), (0, 0, 2), (0, 0, 4)], [(0, 0, 8)]), gamma=1)
 
-    assert _ahead(points, 0.5).tolist() == [3, 4, 4, 8]
+    assert ahead(points, 0.5).tolist() == [3, 4, 4, 8]
 
 
 def test_the_fit_joins_steps_that_no_one_episode_took():
@@ -114,7 +118,7 @@ def test_the_fit_joins_steps_that_no_one_episode_took():
 def test_a_time_limit_is_not_the_end_and_not_a_gain(gamma):
     found = estimate(taking(0, gamma=gamma), log(*[[(0, 0, 1)] * 5] * 20, cut=True))
 
-    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 1 / (1 - gamma)) | {"simulated": None})
+    assert found.estimators == pytest.approx(dict.fromkeys(found.estimators, 1 / (1 - gamma)))
     assert found.logged_value == pytest.approx((1 - gamma**5) / (1 - gamma))
     assert found.verdict == "inconclusive"
     assert holds(found.gain_interval, 0)
@@ -160,23 +164,68 @@ def test_a_log_without_probabilities_gets_a_fitted_behaviour_policy_and_says_so(
     assert not any("fitted" in note for note in estimate(taking(0), log([(0, 0, 1)], probabilities=1.0)).notes)
 
 
-def test_features_that_span_the_table_give_its_values_and_weights():
+def spanning(estimator):
+    index = estimator.state.basis.index
+    columns = np.column_stack([np.ones(len(index)), np.eye(3)[index, 1:]]).astype(np.float32)
+    return Features(columns[:, :2], columns[:, 2:])
+
+
+def test_features_that_span_the_table_give_its_values_and_weights(monkeypatch):
+    monkeypatch.setattr("offrl.ope.solver.PENALTY", 1e-9)
     estimator, table = study(taking(0, 1, 0, gamma=0.9), wandering(200, 0.2, 0))
-    columns = np.column_stack([np.ones(len(estimator.basis.index)), np.eye(3)[estimator.basis.index, 1:]])
     points, rewards = estimator.log, estimator.rewards
-    other = solve(points, Features(columns.astype(np.float32), None), table.ratios.used, 1e-9)
+    # Whatever the forecast is, the solve corrects it in full.
+    forecast = solve(points, spanning(estimator), np.ones(points.acted))
+    other = solve(points, spanning(estimator), table.ratios.used, forecast)
 
-    assert table.steps @ rewards == pytest.approx(table.value(rewards).mean)
-    np.testing.assert_allclose(other.values(rewards), table.values(rewards), rtol=1e-5)
-    np.testing.assert_allclose(other.visits(np.full(200, 1 / 200), points.starts), table.visits, rtol=1e-5)
-    np.testing.assert_allclose(other.leverages, table.solution.leverages, rtol=0.02)
+    assert table.steps @ rewards == pytest.approx(table.mean(table.solution.fit(rewards)))
+    np.testing.assert_allclose(other.fit(rewards).values, table.solution.fit(rewards).values, rtol=1e-4)
+    np.testing.assert_allclose(other.visits(points.beginnings), table.visits, rtol=1e-4)
 
 
-def test_a_wrong_forecast_is_corrected_to_the_same_value():
-    estimator, weights = study(taking(0, 1, 0, gamma=0.9), wandering(200, 0.2, 0))
-    corrected = weights.value(estimator.rewards, forecast=7.0 * estimator.basis.index - 30)
+def test_a_surprise_is_the_error_of_values_that_were_fitted_without_its_fold(monkeypatch):
+    monkeypatch.setattr("offrl.ope.solver.PENALTY", 1e-9)
+    estimator, table = study(taking(0, 1, 0, gamma=0.9), wandering(200, 0.2, 0))
+    points, basis, inside = estimator.log, spanning(estimator), estimator.log.folds == 2
+    whole, rest = (solve(x, basis, table.ratios.used).fit(estimator.rewards) for x in (points, points.within(~inside)))
 
-    np.testing.assert_allclose(corrected.terms, weights.value(estimator.rewards).terms)
+    np.testing.assert_allclose(whole.surprises[inside], rest.errors[inside], atol=1e-4)
+
+
+def test_what_a_heavy_penalty_leaves_to_the_forecast_still_has_its_influence(monkeypatch):
+    estimator, table = study(taking(0, 1, 0, gamma=0.9), wandering(200, 0.2, 0))
+    points, rewards, solutions = estimator.log, estimator.rewards, [None]
+    for penalty, ratios in (1e-9, np.ones(points.acted)), (1e3, table.ratios.used):
+        monkeypatch.setattr("offrl.ope.solver.PENALTY", penalty)
+        solutions.append(solve(points, spanning(estimator), ratios, solutions[-1]))
+    solution, nudge = solutions[-1], np.eye(points.acted)[np.flatnonzero(table.ratios.used == 0)[0]]
+    weights, fitted = solution.visits(points.beginnings) * table.ratios.used, solution.fit(rewards)
+    moved = points.beginnings @ (solution.fit(rewards + nudge).values - fitted.values)
+
+    # The policy would not take this step, so it counts only through the behaviour policy's values.
+    influence = solution.influence(points.beginnings, weights, fitted) @ nudge
+    assert influence / (fitted.forecast.surprises @ nudge) == pytest.approx(moved, rel=0.02)
+    assert abs(moved) > 1e-6
+
+
+def test_under_a_deadline_a_policy_may_meet_a_state_sooner_than_the_log_did():
+    # Action 1 climbs, and the last of four steps pays the height. No logged episode climbs at both of its first steps.
+    climbs = [(1, 0, 1), (0, 1, 1), (1, 0, 0), (0, 0, 1), (0, 1, 0), (0, 0, 0)]
+    episodes = [[(min(sum(x[:t]), 2), (*x, 1)[t], sum(x) * (t == 3)) for t in range(4)] for x in climbs]
+    estimator = Estimator(log(*episodes, [(2, 1, 0)] * 3 + [(2, 1, 2)]), gamma=1)
+    weights = estimator.weigh(np.tile(np.float32([0, 1]), (28, 1)))
+
+    assert weights.value(estimator.rewards).mean == pytest.approx(2)
+    assert (weights.steps.sum(), weights.unsupported) == pytest.approx((4, 0))
+
+
+def test_a_rule_that_goes_by_the_step_is_not_averaged_over_the_steps():
+    # Only the first of three steps' action 1 and the others' action 0 are taken. Action 1 pays 1, at any step.
+    actions = np.random.default_rng(0).integers(2, size=900)
+    frame = pd.DataFrame({"episode": np.arange(900) // 3, "step": np.arange(900) % 3, "state": 0, "action": actions})
+    frame = frame.assign(reward=actions, done=frame.step == 2, rule=1 * (frame.step == 0))
+
+    assert offrl.evaluate(None, data=frame, policy_column="rule", gamma=0.5)["value"] == pytest.approx(1)
 
 
 def test_an_episodes_influence_is_what_leaving_it_out_would_change():
@@ -196,9 +245,9 @@ def test_the_episodes_needed_shrink_the_margin_to_the_gain_that_bias_leaves():
     # A margin of 1.98 * 0.1005 = 0.1994 must shrink to 0.15 - 0.05, which takes 398 episodes.
     terms = np.tile([1.15, -0.85], 50)
 
-    assert episodes_needed(Uncertain(terms, below=0.05), 100) == 400
-    assert episodes_needed(Uncertain(-terms, above=0.05), 100) == 400
-    assert episodes_needed(Uncertain(terms, below=0.2), 100) is None
+    assert episodes_needed(Uncertain(terms, below=0.05), 100, 100) == 400
+    assert episodes_needed(Uncertain(-terms, above=0.05), 100, 100) == 400
+    assert episodes_needed(Uncertain(terms, below=0.2), 100, 100) is None
 
 
 @pytest.mark.parametrize(("freedom", "point"), [(1, 12.706), (2, 4.303), (5, 2.571), (30, 2.042), (1e9, 1.96)])
@@ -224,7 +273,7 @@ def test_an_end_reaches_as_far_as_noise_and_bias_do_together(bias, reach):
 
 def test_the_possible_returns_follow_from_the_rewards():
     # The least is to end at once with -3, and the most to earn 2 for ever.
-    seen = LogRows.of(log([(0, 0, 2), (0, 0, -1), (0, 0, -3)]).store, gamma=0.5)
+    seen = LogRows.of(log([(0, 0, 2), (0, 0, -1), (0, 0, -3)]), gamma=0.5)
 
     assert possible(seen, seen.store.rewards) == (-3, 4)
 
@@ -269,7 +318,7 @@ def test_one_endless_episode_at_gamma_1_is_inconclusive_and_no_error():
 
 
 def test_episodes_that_only_the_sample_cuts_are_not_called_truncated(monkeypatch):
-    monkeypatch.setattr("offrl.ope.estimator.FULL", (100, 10**6))
+    monkeypatch.setattr("offrl.ope.constants.LARGEST", (100, 10**6))
     notes = " ".join(estimate(taking(0, gamma=0.9), log(*[[(0, 0, 1)] * 50] * 10)).notes)
 
     assert "were truncated" not in notes

@@ -57,7 +57,7 @@ def test_the_evaluator_sees_the_actions_that_the_actor_takes(observations, masks
     found = json.loads(json.dumps(estimate(policy, data).to_json(), allow_nan=False))
 
     assert len(set(served)) > 1
-    assert candidate(policy).choose(LogRows.of(data.store, gamma=0.7)).chances.argmax(1).tolist() == served
+    assert candidate(policy).choose(LogRows.of(data, gamma=0.7)).chances.argmax(1).tolist() == served
     assert found["diagnostics"]["agreement"] == pytest.approx(np.mean(np.equal(served, ACTIONS)))
     assert (found["diagnostics"]["bellman_loss"] is None) == (options.get("algo") == "bc")
     assert found["logged_value"] == pytest.approx((data.store.rewards.reshape(-1, 4) @ 0.7 ** np.arange(4)).mean())

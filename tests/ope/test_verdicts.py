@@ -10,7 +10,7 @@ import pytest
 
 import offrl
 from benchmarks.worlds.mdps import KINDS, MDPS
-from offrl.ope import difference, estimator, quick_estimator, quick_value
+from offrl.ope import constants, difference, quick_estimator, quick_value
 from tests.ope.logs import estimate, holds, log, taking, trained
 
 
@@ -53,7 +53,7 @@ def test_a_clear_loss_is_found():
     ("name", "kind"),
     [
         ("short", "one-hot"),
-        pytest.param("short", "noisy", marks=pytest.mark.long),  # Learnt features and a simulator, as tables get.
+        pytest.param("short", "noisy", marks=pytest.mark.long),  # Learnt features, as tables get.
         ("ledge", "integer"),
         ("deadline", "integer"),
     ],
@@ -106,8 +106,17 @@ def test_a_handful_of_episodes_is_inconclusive_and_still_strict_json(kind, count
     assert "inconclusive" in found.text()
 
 
-def test_a_state_that_the_observation_hides_is_caught_by_the_importance_weights():
+def test_a_state_that_the_observation_hides_is_found_in_the_past_actions():
     # The second reward repeats the first action, of which the second observation shows nothing.
+    episodes = [[(0, first, 0), (1, second, first)] for first in (0, 1) for second in (0, 1)]
+    found = estimate(taking(1, 0), log(*episodes * 100, probabilities=0.5))
+
+    assert found.value == pytest.approx(1, abs=0.02) and holds(found.interval, 1)
+    assert "The estimates adjust for past actions." in found.notes
+
+
+def test_a_past_that_the_state_leaves_out_is_caught_by_the_importance_weights(monkeypatch):
+    monkeypatch.setattr("offrl.ope.history.past", lambda *_: {})
     episodes = [[(0, first, 0), (1, second, first)] for first in (0, 1) for second in (0, 1)]
     found = estimate(taking(1, 0), log(*episodes * 100, probabilities=0.5))
 
@@ -172,7 +181,7 @@ def test_the_quick_value_ranks_policies_and_repeats_itself():
 
 
 def test_a_large_log_is_sampled_and_says_so(monkeypatch):
-    monkeypatch.setattr(estimator, "FULL", (1_000, 2**31))
+    monkeypatch.setattr(constants, "LARGEST", (1_000, 2**31))
     many = estimate(taking(0, gamma=0.5), log(*[[(0, 0, 1)] * 2] * 2_000))
     long = estimate(taking(0, gamma=0.5), log(*[[(0, 0, 1)] * 2_000] * 2, cut=True))
 

@@ -99,13 +99,19 @@ def test_a_board_that_is_absent_or_in_doubt_is_refused(shape, named):
 
 
 def test_the_holdout_is_a_seeded_share_of_whole_episodes():
-    trained = others(40, held := held_out(40, 0.25, seed=0))
+    trained = others(40, held := held_out(np.arange(40), 0.25, seed=0))
     assert len(held) == 10 and sorted([*trained, *held]) == list(range(40))
-    assert held_out(40, 0.25, seed=0).tolist() == held.tolist() != held_out(40, 0.25, seed=1).tolist()
+    assert (
+        held_out(np.arange(40), 0.25, seed=0).tolist()
+        == held.tolist()
+        != held_out(np.arange(40), 0.25, seed=1).tolist()
+    )
     with pytest.raises(offrl.ConfigError, match="leaves none"):
-        held_out(1, 0.5, seed=0)
+        held_out(np.arange(1), 0.5, seed=0)
 
 
 def test_folds_are_of_equal_size_and_without_a_seed_take_turns():
-    assert np.bincount(into_folds(10, 4, seed=3)).tolist() == [3, 3, 2, 2]
-    assert into_folds(5, 2, None).tolist() == [0, 1, 0, 1, 0]
+    assert np.bincount(into_folds(np.arange(10), 4, seed=3)).tolist() == [3, 3, 2, 2]
+    clusters = np.arange(12) % 4
+    assert len(set(zip(clusters, into_folds(clusters, 2, seed=0), strict=True))) == 4
+    assert len(held := held_out(clusters, 0.25, seed=0)) == 3 and len(set(clusters[held])) == 1

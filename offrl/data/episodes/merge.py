@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from offrl.data.actions import Actions, title_key
+from offrl.data.cells import Array, Cells
 from offrl.data.columns import Column, concatenate
 from offrl.data.episodes.labels import Taken, sort_key
 from offrl.data.episodes.steps import Episodes
 from offrl.data.limits import MAX_ACTIONS
+from offrl.data.schema import Key
 from offrl.errors import DatasetError
 
 
@@ -31,7 +33,6 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         each = [x if part.action_masks is None else part.action_masks for part, x in zip(parts, free, strict=True)]
         masks = np.concatenate(each)
     plain = ("rewards", "terminated", "file_rows", "reward_rows", "lengths", "has_final", "unmeasured")
-    times = [part.times for part in parts if part.times is not None]
     shifts = np.cumsum([0, *sizes[:-1]])
     return Episodes(
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in plain},
@@ -39,7 +40,7 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         action_masks=masks,
         actions=actions,
         action_probs=np.concatenate(probabilities) if len(probabilities) == len(parts) else None,
-        times=np.concatenate(times) if len(times) == len(parts) else None,
+        context=_merge_context(parts),
         first_rows=np.concatenate([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
         num_states={key: max(part.num_states.get(key, 0) for part in parts) for key in parts[0].observations},
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
@@ -50,6 +51,16 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
         uses={name: use for part in parts for name, use in part.uses.items()},
         warnings=tuple(warnings),
     )
+
+
+def _merge_context(parts: Sequence[Episodes]) -> dict[Key, Array]:
+    """The columns that all have. One that is numbers in some files and text in others is text."""
+    merged = {}
+    for key in (key for key in parts[0].context if all(key in part.context for part in parts)):
+        arrays = [part.context[key] for part in parts]
+        mixed = len({"f" if array.dtype.kind in "biu" else array.dtype.kind for array in arrays}) > 1
+        merged[key] = np.concatenate([Cells.of("", array).text() for array in arrays] if mixed else arrays)
+    return merged
 
 
 def _check_agreement(parts: Sequence[Episodes], names: Sequence[Path]) -> None:

@@ -40,7 +40,7 @@ class Episodes:
     terminated: Flags  # [S]
     file_rows: Indices  # [S]
     reward_rows: Indices  # [S], the file's rows that the rewards are in.
-    times: NDArray[np.float64] | None  # [S], if a column gives them as numbers or dates.
+    context: Mapping[Key, Array]  # [S], by role and name.
     lengths: Indices  # [E]
     first_rows: Indices  # [E]
     has_final: Flags  # [E], whether the observation after the last step is there.
@@ -60,7 +60,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
     uses = log.uses or _uses(log, options)
     if log.dropped is not None:
         log = replace(rows_of(log, np.flatnonzero(~log.dropped), None), dropped=None)
-    log = checked_rows(log, options)
+    log = checked_rows(_with_time(log, options), options)
     if not log.trailing and ("episode" in log.roles or (log.runs is None and log.roles & {"env", "step"})):
         log = in_order(log, cache)
     elif log.runs is None and "time" in log.roles and not (log.trailing or log.episodic):
@@ -110,7 +110,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
         first_rows=log.observation_rows(starts) + np.searchsorted(inserted, starts),
         has_final=bounds.followed[lasts],
         unmeasured=unknown[lasts],
-        times=_times(log, keep),
+        context={key: array[keep] for key, array in _context(log).items()},
         num_states=log.num_states,
         layout=log.layout,
         is_table=log.is_table,
@@ -124,19 +124,32 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
 
 def _uses(log: Log, options: ReadOptions) -> dict[str, Use]:
     uses: dict[str, Use] = {}
-    for (role, *_), column in log.fields.items():
+    for (role, *path), column in log.fields.items():
+        role = path[0] if role == "context" else role
         reason = f"--field {role}" if role in (options.field or {}) else "its name"
         names = [] if log.settled else [x.name for x in column.features]  # offrl's own files hold them as one array.
         uses |= dict.fromkeys(names or [column.name], Use(role, reason))
     return uses
 
 
-def _times(log: Log, keep: Flags | slice) -> NDArray[np.float64] | None:
-    column = log.fields.get(("step_times",), log.fields.get(("time",)))  # A converted file's do not order it.
-    if column is None or not column.is_numeric or column.shape[1:]:
-        return None
-    times = column.read()[keep].astype(np.float64)
-    return times if np.isfinite(times).all() else None
+def _with_time(log: Log, options: ReadOptions) -> Log:
+    """An array of times also says when each decision was made. Among single decisions, it may be an outcome."""
+    column, named = log.fields.get(("time",)), "time" in (options.field or {})
+    if log.is_table or column is None or not column.is_numeric or column.shape[1:] or (options.one_step and not named):
+        return log
+    return replace(log, fields=log.fields | {("context", "time", "time"): column})
+
+
+def _context(log: Log) -> dict[Key, Array]:
+    """A matrix is a column for each of its own."""
+    arrays: dict[Key, Array] = {}
+    for (role, *path), column in log.leaves("context").items():
+        name, values = "/".join(path), column.read().reshape(len(column), -1)
+        if role != "time" or values.dtype.kind != "f" or not (np.isinf(values).any() or np.isnan(values).all()):
+            arrays |= {(role, name + f"_{place}" * (values.shape[1] > 1)): x for place, x in enumerate(values.T)}
+    if len(weights := [name for role, name in arrays if role == "weight"]) > 1:
+        raise DatasetError(f"{' and '.join(weights[:2])} are several columns for the field weight. Choose one.")
+    return arrays
 
 
 def _starts(bounds: Boundaries) -> Indices:

@@ -44,7 +44,7 @@ def bare_roles(names: Iterable[str], field: Mapping[str, str]) -> dict[str, str]
     kept = {
         role: name for role, name in field.items() if role == "observation" or not name or has_field(names, role, name)
     }
-    return kept | dict.fromkeys(_UNUSED, "")
+    return kept | dict.fromkeys((*_UNUSED, "confounder", "weight"), "")
 
 
 def has_field(names: Iterable[str], role: str, wanted: str) -> bool:

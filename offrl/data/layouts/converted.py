@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from offrl.data.columns import Column
+from offrl.data.dates import as_dates
 from offrl.data.hdf5.groups import Group
 from offrl.data.layouts.flat import find_fields, read_attributes, require_fields
 from offrl.data.log import Log
@@ -13,7 +15,7 @@ from offrl.data.schema import Feature, frozen
 from offrl.errors import DatasetError
 
 FORMAT_VERSION = 3
-_JSON = ("features", "actions", "pins", "formats", "num_states")  # The attributes that hold it.
+_JSON = ("features", "actions", "pins", "formats", "context", "num_states")  # The attributes that hold it.
 
 
 def read_converted(root: Group, field: Mapping[str, str]) -> Log:
@@ -30,7 +32,11 @@ def read_converted(root: Group, field: Mapping[str, str]) -> Log:
     features = tuple(Feature(**feature) for feature in stored["features"])
     if (column := fields.get(("observation",))) is not None and math.prod(column.shape[1:]) == len(features):
         fields["observation",] = replace(column, features=features)
-    fields |= {(name,): root.column(name) for name in ("next_missing", "unmeasured", "step_times") if name in root}
+    fields |= {(name,): root.column(name) for name in ("next_missing", "unmeasured") if name in root}
+    for place, (role, name, kind) in enumerate(stored.get("context", ())):
+        column = replace(root.group("context").column(str(place)), name=name)
+        if field.get(role) != "":
+            fields["context", role, name] = Column.of(name, as_dates(column.read())) if kind == "time" else column
     log = Log(
         layout="flat",
         fields=fields,

@@ -15,6 +15,7 @@ from offrl.data.hdf5.groups import Group
 from offrl.data.limits import MAX_COLUMNS, MAX_LEAVES
 from offrl.data.log import SEVERAL_PARTS, Fields, Log
 from offrl.data.names import (
+    CONTEXT_ROLES,
     ESSENTIAL_ROLES,
     FLAG_ROLES,
     LABEL_ROLES,
@@ -69,6 +70,11 @@ def gather(
         pointed[expression.text] = _computed(expression, get)
     for role, chosen in assign_roles([*names, *pointed], field).items():
         nodes = {name: pointed[name] if name in pointed else get(name) for name in chosen}
+        if role in CONTEXT_ROLES:
+            fields |= {
+                key: x for name, node in nodes.items() for key, x in leaves(("context", role, name), node).items()
+            }
+            continue
         if len(chosen) == 1:
             fields |= leaves((role,), nodes[chosen[0]])
             continue
@@ -179,7 +185,7 @@ def require_fields(fields: Fields, names: Iterable[str] | None = None) -> None:
             "Observations can be several names, with commas between."
         )
     for key, column in fields.items():
-        if len(key) > 1 and not key[0].endswith("observation"):
+        if len(key) > 1 and not key[0].endswith(("observation", "context")):
             advice = SEVERAL_PARTS if key[0] == "action" else f"Choose one with --field {key[0]}=NAME."
             raise DatasetError(f"{column.name} is one of several parts of the field {key[0]}. {advice}")
 

@@ -16,6 +16,7 @@ from offrl.data.tables.identifiers import (
     FEWEST_ROWS,
     codes_of,
     holds_dates,
+    is_calendar,
     is_named_like_a_period,
     is_named_like_an_id,
 )
@@ -130,8 +131,9 @@ def _falls(episodes: Array, cells: Cells) -> float:
 def _check_direction(table: Table, roles: Roles, episodes: Array) -> None:
     """Dates only go forwards. Any other time may count down, as a match's clock does, or start again at midnight."""
     cells = table.columns[roles.columns["time"][0]]
-    dated = holds_dates(cells) and not (cells.words and cells.words[0][2:3] == ":")
-    if dated or cells.values.ndim > 1 or not (falls := _falls(episodes, cells)) or 1 - _MOSTLY <= falls <= _MOSTLY:
+    if is_calendar(cells) or cells.values.ndim > 1:
+        return
+    if not (falls := _falls(episodes, cells)) or 1 - _MOSTLY <= falls <= _MOSTLY:
         return
     ended = _flagged(table, roles)
     if not (ended.any() and any(_last_rows(episodes, x)[ended].all() for x in (None, roles.clock(table)))):

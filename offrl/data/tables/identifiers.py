@@ -17,6 +17,7 @@ _PERIOD = re.compile(r"(?i)(^|[\W_])(year|quarter|month|week|day|date|period|vis
 _MOMENT = re.compile(r"(?i)(^|[\W_])(ts|at|epoch|time|timestamp|date|created|updated)(_?ms)?$|[a-z](?-i:Date|Time)$")
 # From 2000 to 2060: in a spreadsheet's days, as 20240131, and in seconds or their thousandths, millionths, billionths.
 _CALENDARS = ((36_526, 58_440), (2e7, 2.06e7), *((9.4e8 * unit, 2.9e9 * unit) for unit in (1, 1e3, 1e6, 1e9)))
+ROWS_A_GROUP = 30  # With so many rows for each value, an id names a shop or a clinic, which a policy could learn.
 FEWEST_ROWS = 20  # In fewer, any two columns may agree by chance.
 
 
@@ -40,6 +41,26 @@ def holds_dates(cells: Cells) -> bool:
         return False
     low, high = (float(end.reduce(cells.numbers())) for end in (np.fmin, np.fmax))
     return any(start <= low and high <= end for start, end in _CALENDARS)
+
+
+def calendar_seconds(numbers: Array) -> Array:
+    """From numbers that count through the calendar in one of its ways."""
+    numbers = numbers.astype(np.float64)
+    kind = next(place for place, (_, end) in enumerate(_CALENDARS) if np.fmax.reduce(numbers) <= end)
+    if kind == 1:
+        year, month, day = (
+            np.nan_to_num(x).astype(np.int64) for x in (numbers // 1e4, numbers // 100 % 100, numbers % 100)
+        )
+        days = (
+            (12 * (year - 1970) + month - 1).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64) + day - 1
+        )
+        return np.where(np.isnan(numbers), np.nan, 86_400.0 * days)
+    return np.asarray((numbers - 25_569) * 86_400 if kind == 0 else numbers / 1e3 ** (kind - 2))
+
+
+def is_calendar(cells: Cells) -> bool:
+    """Whether it holds dates, and not times of day."""
+    return holds_dates(cells) and not (cells.words and cells.words[0][2:3] == ":")
 
 
 def identifies(cells: Cells, kind: str, episodes: Array | None) -> str | None:

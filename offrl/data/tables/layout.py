@@ -11,6 +11,7 @@ from offrl.data.columns import Column
 from offrl.data.layouts.bare import bare_roles, has_field, with_stand_ins
 from offrl.data.log import MISSING_WORDS, Fields, Log, Use
 from offrl.data.names import (
+    CONTEXT_ROLES,
     FLAG_ROLES,
     LABEL_ROLES,
     TERMINATION_ROLES,
@@ -22,6 +23,7 @@ from offrl.data.names import (
 from offrl.data.options import ReadOptions
 from offrl.data.schema import Leaf
 from offrl.data.store import Indices
+from offrl.data.tables.context import read_context, with_context
 from offrl.data.tables.features import read_features
 from offrl.data.tables.formats import check_marks, format_of, with_date_formats, with_decimal_mark
 from offrl.data.tables.guesses import check_stops, with_guesses
@@ -58,10 +60,11 @@ def table_log(
         require_decisions(table, roles)
         roles = roles if like else with_guesses(table, roles, options)
         dropped = _dropped(table, roles, options, before, warnings)
-    fields: Fields = {}
+        roles = roles if like else with_context(table, roles, options)
+    fields = {} if bare else read_context(table, roles, options)
     warnings += roles.warnings
     patchy = _patchy_propensities(table, roles, warnings)
-    unread = ("observation", "next_observation", *patchy, *(LABEL_ROLES if options.one_step else ()))
+    unread = ("observation", "next_observation", *CONTEXT_ROLES, *patchy, *(LABEL_ROLES if options.one_step else ()))
     for role in (role for role in roles.columns if role not in unread):
         fields |= _read_role(table, roles, role, warnings)
     if not (bare or before.same):
@@ -74,7 +77,9 @@ def table_log(
         choice = features_like(table, roles, options, like)
     else:  # A column that is kept for another use is never guessed to be a feature.
         offered = replace(roles, columns={**roles.columns, "kept": kept})
-        choice = choose_features(table, offered, options, None if like else _sample(table, roles, options, fields))
+        choice = choose_features(
+            table, offered, options, None if like or "arm" in named else _sample(table, roles, options, fields)
+        )
     used = {*choice.kinds, *roles.names(*roles.columns)}
     if twice := table.repeated & used:
         raise DatasetError(f"More than one column is called {min(twice)!r}. Rename or remove the others.")
@@ -116,6 +121,12 @@ def _named(table: Table, options: ReadOptions, before: Precedent, bare: bool) ->
     """The user's roles, and those of the earlier log that this table has too."""
     pins = {x: text for x, text in before.pins.items() if "observation" not in x and has_field(table.columns, x, text)}
     named = pins | dict(options.field or {})
+    if arm := named.get("arm"):
+        named = (
+            {"arm": arm}
+            | named
+            | {"action": arm, "observation": NO_FEATURES, "action_prob": "", "next_observation": ""}
+        )
     known = before.leaf and before.leaf.features
     if known and "observation" in named and not match_names(table.columns, named["observation"]):
         del named["observation"]  # Its features say better which is missing.
@@ -180,8 +191,8 @@ def _read_role(table: Table, roles: Roles, role: str, warnings: list[str]) -> Fi
             _check_digits(cells)
         warnings += [doubt for cells in columns for doubt in doubts_about_ids(filled(cells))]
         return {(role,): Column.of(name, codes_of(columns))}
-    if role == "action":
-        return _read_actions(columns)
+    if role == "action":  # A trial's arm is its action, and may be empty in the rows from before the trial.
+        return _read_actions([Cells(name, columns[0].groups)] if "arm" in roles.columns else columns)
     if role in roles.expressions:
         summed = roles.expressions[role].summed
         values = np.broadcast_to(roles.expressions[role].evaluate(table.columns.__getitem__, warnings), len(table))
@@ -242,7 +253,7 @@ def _sample(table: Table, roles: Roles, options: ReadOptions, fields: Fields) ->
 def _kept(table: Table, roles: Roles, keep: Collection[str] | None) -> list[str]:
     if keep is None:
         return []
-    names = roles.names("episode", "step", "time")
+    names = list(dict.fromkeys(roles.names("episode", "step", "time", "cluster")))
     if "episode" not in roles.columns:
         names += filter(is_named_like_an_id, roles.free(table))
     for wanted in keep:

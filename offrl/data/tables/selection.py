@@ -12,7 +12,7 @@ from offrl.data.options import ReadOptions
 from offrl.data.schema import CONSTANT, Leaf, feature_order
 from offrl.data.tables.features import FeatureChoice, kind_of
 from offrl.data.tables.formats import check_marks
-from offrl.data.tables.identifiers import identifies, is_named_like_a_time, is_named_like_an_id
+from offrl.data.tables.identifiers import ROWS_A_GROUP, identifies, is_named_like_an_id
 from offrl.data.tables.leaks import Sample
 from offrl.data.tables.roles import NO_FEATURES, Roles
 from offrl.data.tables.table import Table
@@ -20,10 +20,9 @@ from offrl.errors import DatasetError, Question
 
 _KINDS = {"number": "a number", "time": "a time", "text": "a category", "code": "a category", "vector": "a vector"}
 _HARMS = {
-    "a clock": "Later rows will lie outside the times that the policy learnt from",
-    "an id": "The policy would learn it by heart, and new ones will not match",
+    "a clock": "Later rows will lie outside the times that the policy learnt from, so give it as --field time={}",
+    "an id": "The policy would learn it by heart, and new ones will not match, so consider leaving {} out",
 }
-_ROWS_A_GROUP = 30  # With so many rows for each value, an id names a shop or a clinic, which a policy could learn.
 _ANSWERS_SHOWN = 3
 
 
@@ -73,7 +72,7 @@ def _doubts_about_named(
         cells = table.columns[name]
         what = "an id" if roles.columns.get("episode") == [name] else identifies(cells, kind, episodes)
         if what:
-            warnings.append(f"The feature {name} looks like {what}. {_HARMS[what]}, so consider leaving it out.")
+            warnings.append(f"The feature {name} looks like {what}. {_HARMS[what].format(name)}.")
         elif kind == "number" and _is_id(cells):
             warnings.append(f"The feature {name} looks like an id. Leave it out, or give --categorical {name}.")
         else:
@@ -151,19 +150,14 @@ def _check_guesses(table: Table, roles: Roles, used: list[str], left: Mapping[st
         if len(read := [x for x in read if not table.columns[x].readings]) > 1:
             doubts |= dict.fromkeys(read, f"the field {role} is computed from it")
     ids, clocks = ([x for x, why in left.items() if why.endswith(what)] for what in ("an id", "a clock"))
-    dates = [Cells(x, next(iter(table.columns[x].readings.values()))) for x in clocks if _is_other_date(table, x)]
+    dates = [Cells(x, next(iter(table.columns[x].readings.values()))) for x in clocks if table.columns[x].readings]
     sign = "it is a date, but goes with the action and with the reward"
     doubts |= {cells.name: sign for cells in dates if sample.confounds(cells, labels=False)}
-    groups = [x for x in ids if _ROWS_A_GROUP * len(np.unique(table.columns[x].values)) <= len(table)]
+    groups = [x for x in ids if ROWS_A_GROUP * len(np.unique(table.columns[x].values)) <= len(table)]
     groups = [x for x in groups if sample.confounds(table.columns[x], labels=True)]
     doubts |= dict.fromkeys(groups, "it looks like an id, but goes with the action and with the reward")
     if doubts:
         _ask(doubts, [name for name in used if name not in doubts], groups)
-
-
-def _is_other_date(table: Table, name: str) -> bool:
-    """Such as a date of birth, which describes the case and is not the decision's own."""
-    return bool(table.columns[name].readings) and not is_named_like_a_time(name)
 
 
 def _between_stages(table: Table, roles: Roles, names: Sequence[str]) -> dict[str, str]:
@@ -189,6 +183,10 @@ def _ask(doubts: Mapping[str, str], sure: Sequence[str], codes: Sequence[str] = 
     if 1 < len(names) <= _ANSWERS_SHOWN:
         lines += [f"If only {name} was, give: {answer([name])}" for name in names]
     lines.append(f"If {'it was' if len(names) == 1 else 'all were'}, give: {answer(names)}")
+    unseen = field_option("confounder", join_names(names))
+    lines.append(
+        f"If so, but the policy must not use {'it' if len(names) == 1 else 'them'}, add {unseen} to the first."
+    )
     raise Question("\n".join(lines))
 
 

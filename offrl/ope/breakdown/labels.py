@@ -10,7 +10,7 @@ import numpy as np
 from offrl.data.cells import Array, Cells, spell
 from offrl.data.store import Indices
 from offrl.data.tables.features import describe
-from offrl.ope.verdict import FEWEST_EPISODES
+from offrl.ope.constants import FEWEST
 
 MISSING, OTHER = "(missing)", "(other)"
 FEW_VALUES = 8  # A column with more distinct numbers is cut into ranges.
@@ -52,7 +52,7 @@ def _categories(cells: Cells, fewest: float) -> Segments:
     common = np.flatnonzero(counts >= fewest)
     if len(counts) > MOST_LABELS:
         common = np.sort(np.argsort(-counts, kind="stable")[: MOST_LABELS - 1])
-        common = common[counts[common] >= FEWEST_EPISODES]
+        common = common[counts[common] >= FEWEST]
     places = np.full(len(counts), len(common))
     places[common] = np.arange(len(common))
     return Segments([*(feature.levels[place] for place in common), OTHER], places[index])

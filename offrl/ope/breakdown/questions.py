@@ -4,18 +4,20 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from offrl.config.limit import Limit
 from offrl.config.options import Plan
+from offrl.data.cells import Cells
 from offrl.data.dataset import Dataset
 from offrl.data.names import plain
 from offrl.data.schema import fewest_rows
 from offrl.errors import ConfigError, DatasetError
-from offrl.ope import Candidate, Estimate, Estimator
-from offrl.ope.breakdown.guards import Solves, Whole
-from offrl.ope.breakdown.labels import OTHER, segments_of
-from offrl.ope.breakdown.outcomes import outcome_effects
-from offrl.ope.breakdown.result import Breakdown
+from offrl.ope.breakdown.labels import OTHER, Segments, segments_of
+from offrl.ope.breakdown.result import Breakdown, Effect
 from offrl.ope.breakdown.segments import segment_effects
+from offrl.ope.result import Estimate
+from offrl.ope.verdict import limits
 from offrl.runtime.hardware import threads
 
 logger = logging.getLogger(__name__)
@@ -56,6 +58,11 @@ class Questions:
             return self
         return replace(self, outcomes=tuple(dict.fromkeys((*self.outcomes, expression))), limit=plan.limit)
 
+    def segments(self, data: Dataset, cells: Cells) -> Segments:
+        """From the column at the episodes' starts."""
+        categorical = plain(cells.name) in map(plain, data.options.categorical or ())
+        return segments_of(cells, categorical=categorical, fewest=fewest_rows(len(cells)) * self.discreet)
+
     def check(self, data: Dataset) -> None:
         """Find any mistake before the estimator is waited for."""
         nothing = data.select([]).store
@@ -69,22 +76,15 @@ class Questions:
 
 
 @threads(1)
-def break_down(estimator: Estimator, candidate: Candidate, estimate: Estimate, questions: Questions) -> Breakdown:
-    """``estimate`` is what ``assess`` made of this estimator and candidate."""
-    if not questions:
-        return Breakdown()
-    estimator = estimator.with_horizon if estimate.horizon and not estimator.log.timed else estimator
-    choices = candidate.choose(estimator.log)
-    if (solves := Solves.of(estimator, choices.chances)) is None:
-        return break_down(estimator.with_horizon, candidate, estimate, questions)
-    whole, data = Whole(estimator, choices, solves, estimate, candidate.trained_on), estimator.data
-    outcomes = outcome_effects(whole, questions.outcomes)
+def break_down(estimate: Estimate, questions: Questions) -> Breakdown:
+    data, log = estimate.weighed.estimator.data, estimate.weighed.estimator.log
+    outcomes = {expression: _outcome(estimate, expression) for expression in questions.outcomes}
     if questions.by is None:
         return Breakdown(outcomes=outcomes, limit=questions.limit)
-    cells = data.at_starts(questions.by, estimator.log.store)
-    categorical = plain(cells.name) in map(plain, data.options.categorical or ())
-    segments = segments_of(cells, categorical=categorical, fewest=fewest_rows(len(cells)) * questions.discreet)
-    effects, level = segment_effects(whole, segments)
+    cells, places = data.lookup.cells(questions.by, log.rows[log.starts[log.shares > 0]]), np.full(len(log.starts), -1)
+    segments = questions.segments(data, cells)
+    places[log.shares > 0] = segments.places
+    effects, level = segment_effects(estimate, {label: places == at for at, label in enumerate(segments.labels)})
     notes = {
         f"{cells.name} is not a feature. Its segments mean something only if it was known before the first "
         "decision.": cells.name not in data.lookup.features,
@@ -95,3 +95,15 @@ def break_down(estimator: Estimator, candidate: Candidate, estimate: Estimate, q
     return Breakdown(
         outcomes=outcomes, limit=questions.limit, by=cells.name, segments=effects, level=level, notes=found
     )
+
+
+def _outcome(estimate: Estimate, expression: str) -> Effect:
+    """Another column's discounted sum, by the weights that value the rewards."""
+    weighed, estimator = estimate.weighed, estimate.weighed.estimator
+    amounts = estimator.data.amounts(expression, estimator.log.store)
+    value = weighed.weights.value(amounts)
+    if weighed.served:  # The fold models may spend more or less than the served one.
+        own = weighed.served.value(amounts).mean
+        value = value.widened(value.mean - own, own - value.mean)
+    effect = Effect.of(value, estimator.baseline(amounts), limits(weighed, amounts))
+    return effect if weighed.obstacle() or weighed.candidate.trained_on else effect.directed()

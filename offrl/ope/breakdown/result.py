@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from offrl.config.limit import Limit
 from offrl.data.names import listing
-from offrl.intervals import Uncertain, within
+from offrl.intervals import Uncertain, side, within
 from offrl.printing import aligned, printable, rounding
 
 
@@ -38,9 +38,15 @@ class Effect:
     def called(self, verdict: str) -> "Effect":
         return replace(self, verdict=verdict)
 
+    def directed(self) -> "Effect":
+        """As an outcome, by its interval."""
+        return self.called(("inconclusive", "higher", "lower")[side(self.gain_interval)])
+
     def to_json(self) -> dict[str, Any]:
         figures = {name: list(x) if isinstance(x, tuple) else x for name, x in vars(self).items()}
-        return {name: x for name, x in figures.items() if self.episodes or name not in ("episodes", "judged")}
+        return {
+            name: x for name, x in figures.items() if self.episodes is not None or name not in ("episodes", "judged")
+        }
 
     def figures(self) -> tuple[str, str, str, str]:
         """The log's, the policy's, the gain and its interval, to the digits that the interval can support."""

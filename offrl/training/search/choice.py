@@ -8,8 +8,6 @@ import numpy as np
 
 from offrl.data.store import Indices, Matrix
 from offrl.intervals import Uncertain
-from offrl.ope.candidates import Choices
-from offrl.ope.corrections import corrected
 from offrl.ope.estimator import Estimator
 from offrl.runs.run import keeps_close
 from offrl.runtime.hardware import threads
@@ -104,14 +102,9 @@ def selection_bias(judged: Sequence[Entry], rng: np.random.Generator, draws: int
 
 @threads(1)
 def valued(estimator: Estimator, policies: Sequence[Indices]) -> list[Uncertain | None]:
-    """Of those that take the ``[M]`` actions. The simulator is costly, so it is used only if bias outweighs noise."""
+    """Of those that take the ``[M]`` actions."""
     solved = (estimator.weigh(sure(estimator, chosen)) for chosen in policies)
-    values = [None if weights is None else weights.value(estimator.rewards) for weights in solved]
-    if estimator.simulable and any(value and value.below > value.error for value in values):
-        for index, chances in enumerate(sure(estimator, chosen) for chosen in policies):
-            weights = estimator.weigh(chances, correcting=True)
-            values[index] = None if weights is None else corrected(estimator, Choices(chances), weights).value
-    return values
+    return [weights.value(estimator.rewards) if weights else None for weights in solved]
 
 
 def sure(estimator: Estimator, chosen: Indices) -> Matrix:

@@ -16,7 +16,7 @@ from offrl.training.budget import needs_price, priced
 from offrl.training.search.candidates import Settings, applied, ways_to_learn
 from offrl.training.search.choice import Choice, choose
 from offrl.training.search.screen import Screened, screen
-from offrl.training.search.trials import FEWEST_TRIED, Trials
+from offrl.training.search.trials import FEWEST_TRIED, Trials, are_too_few
 from offrl.training.trainer import Trainer
 
 
@@ -25,7 +25,7 @@ def searched(trainer: Trainer, run: Run) -> Run:
     tunes, prices = run.plan.tune and not run.tuning, needs_price(run)
     if not (tunes or prices):
         return run
-    few = trainer.data.store.num_episodes - len(run.data.held_out) < FEWEST_TRIED
+    few = are_too_few(run, trainer.data)
     with claim(run.path):
         run.save()
         try:

@@ -59,9 +59,9 @@ def explained(trials: Trials, answers: Sequence[TrialAnswers], folds: int) -> li
     following[inside] = np.median([x.values[np.arange(len(x.values)), x.chosen[None]] for x in answers], 0)
     targets = (estimator.rewards + log.discounts * following[log.following])[steps]
     values = [x.values[: len(steps)] for x in answers]
-    gains = effects_explained(targets, values, estimator.propensities[steps], log.store.actions[steps])
-    episodes = np.unique(log.episodes[steps], return_inverse=True)[1]
-    return [Uncertain(np.bincount(episodes, gain) * (episodes.max() + 1)) for gain in gains]
+    gains = effects_explained(targets, values, estimator.state.propensities[steps], log.store.actions[steps])
+    clusters, counts = np.unique(log.clusters[log.episodes[steps]], return_inverse=True)[1], log.counts[steps]
+    return [Uncertain.of(float(gain @ counts), gain * counts, clusters) for gain in gains]
 
 
 def effects_explained(targets: Floats, values: Sequence[Matrix], behavior: Matrix, actions: np.ndarray) -> list[Floats]:

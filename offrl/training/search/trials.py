@@ -28,7 +28,7 @@ from offrl.training.search.candidates import Settings, applied, behavior_weights
 from offrl.training.trainer import Trainer
 
 ESTIMATED = (100_000, 2**28)  # The most steps, and the most observed numbers in them.
-FEWEST_TRIED = 8  # Episodes: two for each fold.
+FEWEST_TRIED = 8  # Independent episodes: two for each fold.
 
 
 class TrialAnswers(NamedTuple):
@@ -52,12 +52,12 @@ class Trials:
         own = others(data.store.num_episodes, run.data.held_out)
         # Not the split that the verdict will use, whose folds' luck would otherwise be chosen too.
         self._folds, seed = np.full(data.store.num_episodes, -1), run.plan.split_seed + 1
-        self._folds[own] = into_folds(len(own), FOLDS, seed)
+        self._folds[own] = into_folds(data.select(own).clusters, FOLDS, seed)
         self.folds = range(1 if folds_are_costly(data, run.plan.channels) else FOLDS)
         self.estimator = estimator_for(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
         log, order = self.estimator.log, data.store.first_rows.argsort()
-        judged = order[np.searchsorted(data.store.first_rows, log.store.first_rows, sorter=order)]
-        self._folds[judged] = into_folds(len(judged), len(self.folds), seed)  # The estimator may have sampled few.
+        judged = order[np.searchsorted(data.store.first_rows, log.rows[log.starts], sorter=order)]
+        self._folds[judged] = into_folds(log.clusters, len(self.folds), seed)  # The estimator may have sampled few.
         self.fold_at = self._folds[judged][log.episodes]
         self._answers: dict[tuple[str, int], TrialAnswers | None] = {}
 
@@ -108,6 +108,11 @@ class Trials:
         return TrialAnswers(torch.cat(values).numpy(), dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True)))
 
 
+def are_too_few(run: Run, data: Dataset) -> bool:
+    """Whether the episodes that it may learn from cannot be split for trials."""
+    return len(np.unique(np.delete(data.clusters, run.data.held_out))) < FEWEST_TRIED
+
+
 def estimator_for(run: Run, data: Dataset) -> Estimator:
     """Logged propensities that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
     judge_of = partial(Estimator, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=ESTIMATED)
@@ -116,7 +121,7 @@ def estimator_for(run: Run, data: Dataset) -> Estimator:
     except DatasetError:
         estimator = judge_of(replace(data, logged=replace(data.logged, action_probs=None)))
     with suppress(DatasetError):
-        return estimator if estimator.on_policy else estimator.with_horizon
+        return estimator if estimator.on_policy else estimator.variant(limited=True)
     return estimator
 
 

@@ -1,0 +1,232 @@
+"""The state that the estimator works with, and what it learns of it before any policy is looked at.
+
+The state is the present row with its confounders. Past actions and rewards join it if they foretell the outcomes, past
+states if they foretell the actions too, and the step or a trend in time if they foretell either. A routine,
+such as the weekday, joins if it foretells the actions. Any other part would only add noise.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offrl.data.dataset import Dataset
+from offrl.data.store import Floats, Indices, Matrix
+from offrl.intervals import critical
+from offrl.ope import history
+from offrl.ope.basis import Basis, Features, Tabular
+from offrl.ope.constants import FADES, FAINT, FEW, SAMPLE, SURE, WIDTH
+from offrl.ope.inputs import Inputs, action_codes, encode, label, standardised
+from offrl.ope.networks import apply, fitted, slopes, whitening
+from offrl.ope.practice import last_change
+from offrl.ope.propensities import counted_propensities, learnt_propensities
+from offrl.ope.rows import LogRows, chunks
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class State:
+    inputs: Inputs
+    basis: Basis
+    propensities: Matrix  # [M, A], as they were fitted.
+    residuals: Matrix  # [N, 3], what it leaves unexplained of each step's end, reward and next value.
+    parts: tuple[str, ...] = ()  # Those beyond the present row.
+    change: float | None = None  # When the behaviour policy last changed.
+    present: "State | None" = None  # If the past is among the parts, the state without it.
+
+    @classmethod
+    def of_present(cls, log: LogRows, data: Dataset, window: int, seed: int, *, by_step: bool = False) -> "State":
+        """Under a deadline, a table keeps the steps apart only if it is told to."""
+        inputs, labels = encode(log, data, window), label(log, data, window, by_step=by_step)
+        if labels is None:
+            return _learnt(log, data, inputs, {}, [], seed)
+        return _counted(log, data, inputs, Tabular.of(labels, log, pooled=log.timed and not by_step))
+
+    @classmethod
+    def learn(cls, log: LogRows, data: Dataset, window: int, seed: int, *, by_step: bool = False) -> "State":
+        state, times = cls.of_present(log, data, window, seed, by_step=by_step), data.context.times(log.rows)
+        inputs, steps, change = state.inputs, history.ramps(log, log.steps), None
+        leading = apply(whitening(numbers := torch.from_numpy(inputs.numbers), FEW), numbers).numpy()
+        kept, cues = dict[str, Matrix](), list[Matrix]()
+
+        def grown(state: State, parts: dict[str, Matrix]) -> State:
+            while more := {name: x for name, x in parts.items() if name not in kept and state._needs(log, name, x)}:
+                kept.update(more)
+                state = _learnt(log, data, inputs, kept, cues, seed)
+            return state
+
+        if state.pooled and state._needs(log, history.STEP, steps):
+            state = cls.of_present(log, data, window, seed, by_step=True)
+        state = grown(state, {history.STEP: steps})
+        if times is not None:  # Before the past joins, since that would give the time away.
+            trend = history.ramps(log, times)
+            # A routine is tested apart from the trend, but joins as it is, lest it give the time away too.
+            routines = history.cycles(times, dated=data.context.dated)
+            routines = {x: y for x, y in routines.items() if state._needs(log, x, beyond(log, y, trend))}
+            kept.update(routines)
+            state = _learnt(log, data, inputs, kept, cues, seed) if routines else state
+            if (change := last_change(log, data.logged, times, state.inputs.numbers, state.propensities)) is not None:
+                trend = np.column_stack([trend, np.where(times >= change, 1, -1).astype(np.float32)])
+            if state.foretells_outcomes(log, trend):
+                kept[history.TIME] = trend
+            elif change is not None or state.foretells_actions(log, trend):
+                cues.append(trend)
+            state = _learnt(log, data, inputs, kept, cues, seed) if cues or history.TIME in kept else state
+            state = grown(state, {history.DATES: beyond(log, history.dates(log, times), trend)})
+        parts = history.past(log, leading, state.residuals[:, 1])
+        whole = grown(grown(state, {name: x for name, x in parts.items() if name != history.EARLIER}), parts)
+        return replace(whole, change=change, present=None if whole is state else state)
+
+    @property
+    def pooled(self) -> bool:
+        return isinstance(self.basis, Tabular) and self.basis.pooled
+
+    def follows_the_step(self, log: LogRows, chances: Matrix) -> bool:
+        """Whether a policy's ``[N, A]`` chances depend on the step, in like states."""
+        taken = self._beyond(log, chances @ action_codes(log, chances.shape[1]))
+        return _foretells(log, self._beyond(log, history.ramps(log, log.steps)), taken)
+
+    def _needs(self, log: LogRows, name: str, columns: Matrix) -> bool:
+        if name == history.STEP:
+            return self.foretells_actions(log, columns) or self.foretells_outcomes(log, columns)
+        if fades := history.fades(log, name):
+            repeated = history.repeats(
+                log, np.eye(self.propensities.shape[1], dtype=np.bool_)[log.store.actions], fades
+            )
+            return self.foretells_outcomes(log, columns) or self.foretells_outcomes(log, repeated, of_action=True)
+        if name not in (history.SURPRISES, history.STATES):
+            return self.foretells_actions(log, columns)
+        return self.foretells_outcomes(log, columns) and (
+            name != history.STATES or self.foretells_actions(log, columns)
+        )
+
+    def basis_for(self, log: LogRows, chances: Matrix, values: Floats | None) -> Basis:
+        """With columns that follow one policy: its ``[N, A]`` chances, and any ``[M]`` values of its own.
+
+        Where past actions matter, they also say how often the episode has had its action, and has followed it so far.
+        """
+        if isinstance(self.basis, Tabular):
+            return self.basis
+        own, shared = [chances @ action_codes(log, chances.shape[1])], self.basis.shared
+        known: list[Floats | Matrix] = [] if values is None else [values[:, None]]
+        if fades := history.fades(log, *self.parts):
+            own.append(history.repeats(log, chances, fades))
+            known.append(history.traces(log, chances[np.arange(log.acted), log.store.actions, None], fades[-1]))
+        columns = standardised(np.hstack(own).round(4))
+        # It is not asked where an episode was cut off, so there they are what the other features foresee.
+        columns = np.vstack([columns, shared[log.acted :] @ slopes(shared[: log.acted], columns)])
+        return Features(shared, np.hstack([columns, *map(standardised, known)]))
+
+    def foretells_actions(self, log: LogRows, columns: Matrix) -> bool:
+        codes = action_codes(log, self.propensities.shape[1])
+        unforeseen = codes[log.store.actions] - self.propensities[: log.acted] @ codes
+        return _foretells(log, self._beyond(log, columns), unforeseen)
+
+    def foretells_outcomes(self, log: LogRows, columns: Matrix, *, of_action: bool = False) -> bool:
+        """Columns that are functions ``of_action`` count only by what they add to the action."""
+        columns = _centred(columns, log.store.actions, log.counts) if of_action else columns
+        return _foretells(log, self._beyond(log, columns), self.residuals)
+
+    def _beyond(self, log: LogRows, columns: Matrix) -> Matrix:
+        """``[N, K]`` what the state does not say of the columns already."""
+        columns = columns[: log.acted]
+        if isinstance(self.basis, Tabular):
+            return _centred(columns, self.basis.index[: log.acted], log.counts)
+        return columns - (shared := self.basis.shared[: log.acted]) @ slopes(shared, columns)
+
+
+def beyond(log: LogRows, columns: Matrix, trend: Matrix) -> Matrix:
+    """``[M, K]`` columns less their trend."""
+    known = np.column_stack([np.ones(len(trend), np.float32), trend])
+    return np.asarray(columns - known @ slopes(known[: log.acted], columns[: log.acted]))
+
+
+def _foretells(log: LogRows, columns: Matrix, residuals: Matrix) -> bool:
+    """By a score test of each column against each residual. Any fit leaves a little, so an effect must not be faint."""
+    residuals, squares = residuals * log.counts[:, None].astype(np.float32), np.square(columns)
+    totals, sizes = np.abs(columns.T @ residuals), squares.sum(0, dtype=np.float64)[:, None]
+    # Steps that happened to miss a rare outcome look steady. The pooled noise knows better.
+    variances = np.maximum(squares.T @ np.square(residuals), sizes * np.square(residuals).mean(0))
+    clear = totals > critical(10 * SURE, max(totals.size, 1)) * np.sqrt(variances)
+    return bool((clear & (totals > FAINT * np.sqrt(sizes * log.acted)) & (sizes > FAINT**2 * log.acted)).any())
+
+
+def _counted(log: LogRows, data: Dataset, inputs: Inputs, table: Tabular) -> State:
+    targets, here, states = _targets(log), table.index[: log.acted], table.states[: log.acted]
+    propensities = counted_propensities(log, table, data.num_actions)
+    values = (np.bincount(states, targets[:, -1]) / np.bincount(states))[table.states]
+    outcomes = _centred(_outcomes(log, targets, values), here * data.num_actions + log.store.actions, log.counts)
+    return State(inputs=inputs, basis=table, propensities=propensities, residuals=outcomes)
+
+
+def _learnt(
+    log: LogRows, data: Dataset, inputs: Inputs, parts: dict[str, Matrix], cues: list[Matrix], seed: int
+) -> State:
+    """The features are the inputs, the propensities, and the hidden layer of a network that foresees the outcomes.
+
+    With the propensities among them, the solve balances whatever the behaviour policy acted on. Only they see the
+    ``cues``, which are a trend in time.
+    """
+    everything, width = torch.from_numpy(np.hstack([inputs.numbers, *parts.values(), *cues])), inputs.numbers.shape[1]
+    numbers = everything[:, : width + sum(x.shape[1] for x in parts.values())]
+    propensities, behavior = learnt_propensities(log, everything, data.num_actions, seed)
+    targets, taken = torch.from_numpy(_targets(log)), torch.tensor(log.store.actions)
+
+    def forecasts(outputs: Tensor, rows: Tensor) -> Tensor:
+        """An action's own, and a part that all share."""
+        outputs = outputs.unflatten(1, (-1, targets.shape[1]))
+        return outputs[torch.arange(len(rows)), taken[rows]] + outputs[:, -1]
+
+    size = (data.num_actions + 1) * targets.shape[1]
+    network = fitted(log, numbers, size, lambda x, rows: (forecasts(x, rows) - targets[rows]).square().sum(1), seed)
+    some = numbers[np.random.default_rng(seed).permutation(len(numbers))[:SAMPLE]]
+
+    def today(rows: Tensor) -> Tensor:
+        """The propensities at the end of the log."""
+        return torch.softmax(behavior(nn.functional.pad(rows, (0, everything.shape[1] - rows.shape[1]), value=1)), 1)
+
+    linear, chances = whitening(some[:, :width], WIDTH), whitening(today(some), FEW)
+
+    def raw(rows: Tensor) -> Tensor:
+        return torch.cat([linear(rows[:, :width]), rows[:, width:], network.hidden(rows), chances(today(rows))], 1)
+
+    white = whitening(raw(some), 4 * WIDTH)
+    shared = apply(lambda rows: torch.cat([torch.ones(len(rows), 1), white(raw(rows))], 1), numbers).numpy()
+    index = torch.arange(log.acted)
+    foreseen = torch.cat([forecasts(network(numbers[index[x]]), index[x]) for x in chunks(log.acted, size + WIDTH)])
+    values = shared @ slopes(shared[: log.acted], foreseen[:, -1:].numpy())
+    outcomes = _outcomes(log, targets.numpy(), values[:, 0])
+    known = np.hstack([foreseen.numpy(), action_codes(log)[log.store.actions], values[: log.acted]])
+    calendar = [name not in (history.STEP, *history.PAST) for name, columns in parts.items() for _ in columns.T]
+    calendar += [True] * (everything.shape[1] - numbers.shape[1])
+    names = (data.context.names("time")[0] if timed else "" for timed in calendar)
+    return State(
+        inputs=Inputs(everything.numpy(), (*inputs.names, *names)),
+        basis=Features(shared, shared[:, :0]),
+        propensities=propensities,
+        residuals=outcomes - known @ slopes(known, outcomes),
+        parts=(*parts, *[history.TIME] * len(cues)),
+    )
+
+
+def _targets(log: LogRows) -> Matrix:
+    """``[N, K]`` standard scores: the end, and the rewards to come over each horizon, the reward itself first."""
+    columns = [log.store.terminated, *(ahead(log, log.gamma * fade) for fade in FADES)]
+    return np.stack(list(map(history.standard_score, columns)), 1)
+
+
+def ahead(log: LogRows, discount: float) -> Floats:
+    """``[N]`` discounted sums of the rewards to come. An episode that was cut off goes on at the mean reward."""
+    usual = log.store.rewards.mean(dtype=np.float64) / (1 - discount * np.mean(~log.store.terminated))
+    return log.store.returns_to_go(discount, lambda *_: float(usual))
+
+
+def _outcomes(log: LogRows, targets: Matrix, values: Floats | Matrix) -> Matrix:
+    """``[N, 3]`` what each step led to: the end, the reward, and the next of the ``[M]`` values."""
+    return np.column_stack([targets[:, :2], values[log.following] * (log.discounts > 0)]).astype(np.float32)
+
+
+def _centred(columns: Matrix, groups: Indices, counts: Floats) -> Matrix:
+    groups = np.unique(groups, return_inverse=True)[1]
+    means = [np.bincount(groups, counts * x) / np.bincount(groups, counts) for x in columns.T]
+    return (columns - np.reshape(means, (-1, groups.max() + 1)).T[groups]).astype(np.float32)
