@@ -1,6 +1,6 @@
 """How often do the intervals of ``--by`` and ``--outcome`` hold the truth, on the business table?
 
-    python -m benchmarks.breakdown_coverage [--logs 20]
+    python -m benchmarks.breakdown_coverage [--logs 60]
 
 Training is the slow part, so one policy is trained, and is evaluated on that many fresh exports. It is
 also evaluated once on its own log, by its folds.
@@ -27,8 +27,8 @@ OUTCOMES = ("churned", "discount_cost")
 def intervals(policy, log, truths):
     """A row for each interval. ``truths`` are the policy's simulated customers, and the behaviour policy's."""
     (logged,) = Request(data=log).episodes_for([policy])
-    estimator, estimate, by_plan = examine(logged, Questions(OUTCOMES, "plan"), policy.gamma, 0)
-    by_country = break_down(estimator, logged.candidate, estimate, Questions(by="country"))
+    estimate, by_plan = examine(logged, Questions(OUTCOMES, "plan"), policy.gamma, Request())
+    by_country = break_down(estimate, Questions(by="country"))
     cases = [("whole", "revenue", estimate, [x.revenue for x in truths])]
     cases += [(f"--outcome {name}", name, x, [each[name] for each in truths]) for name, x in by_plan.outcomes.items()]
     for parts in (by_plan, by_country):
@@ -60,7 +60,7 @@ def summary(rows):
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--logs", type=int, default=20)
+    parser.add_argument("--logs", type=int, default=60)
     logs = parser.parse_args().logs
     quiet_on_one_thread()
     own = business.export(seed=0)

@@ -1,124 +1,88 @@
-"""What is each part and constant of the estimator worth, on the half of the problems that chose them?
+"""What is each part of the estimator worth, on the problems and draws that chose them?
 
-python -m benchmarks.estimator_ablation [--logs 4]
+python -m benchmarks.estimator_ablation [--logs 6]
 """
 
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks import RESULTS
 from benchmarks.harness.commands import parser_for, quiet_on_one_thread
-from benchmarks.harness.coverage import candidates_for, collect, numbered_log, row, summary
+from benchmarks.harness.coverage import candidates_for, case, holds, numbered_log
 from benchmarks.harness.records import named_table, record
+from benchmarks.worlds import therapy
+from benchmarks.worlds.families import Draw
 from benchmarks.worlds.problems import HALVES, Problem
+from offrl.data.loading import read_dataset
+from offrl.data.options import ReadOptions
+from offrl.evaluation.rules import from_column
 from offrl.ope import Estimator, assess
+from offrl.ope.solver import solve
 
-# These change only what is made of the solve, so they share it.
-CORRECTIONS = {
+VARIANTS = {
     "as it is": {},
-    "no bias bound for extrapolating": {"ope.estimator.MISPLACED": 0},
-    "3 visits misplaced for each negative one, not 6": {"ope.estimator.MISPLACED": 3},
-    "12 visits misplaced": {"ope.estimator.MISPLACED": 12},
-    "no simulator": {"ope.estimator.Estimator.simulable": False, "ope.estimator.Estimator.model_based": None},
-    "the simulator foresees nothing": {"ope.corrections._explained": lambda *_: 0.0},
-    "simulator never relied on": {"ope.corrections.EXTRAPOLATING": 1e9},
-    "simulator relied on from 3%, not 10%": {"ope.corrections.EXTRAPOLATING": 0.03},
-    "no check by longer stretches": {"ope.importance.DISAGREEMENT": 1e9},
-    "stretches of up to 4 steps, not 32, on 30 episodes, not 10": {
-        "ope.importance.DEPTHS": (1, 2, 4),
-        "ope.importance.FEWEST_EFFECTIVE": 30,
-    },
-    "no bias bound for unsupported steps or drift": {
-        "ope.estimator.span": lambda *_: 0.0,
-        "ope.corrections.span": lambda *_: 0.0,
-    },
-    "no unseen variance": {"ope.estimator._unseen": lambda *_: 0.0},
-    "noise and bias added": {"intervals._reach": lambda margin, bias, _: margin + bias},
-    "thin support withholds no verdict": {"ope.verdict.MOST_UNSUPPORTED": 9, "ope.verdict.MOST_NEVER_LOGGED": 1e9},
-    "tails from 8 bins and 6 resamples, not 64 and 16": {"ope.tails.BINS": 8, "ope.tails.RESAMPLES": 6},
+    "no forecast": {"estimator.solve": lambda log, basis, ratios, _: solve(log, basis, ratios)},
+    "no past in the state": {},
+    "no test by carried weights": {"weights.tested": lambda log, ratios, weights, errors: (weights, 0)},
+    "no bound for negative weights": {"weights.MISPLACED": 0},
+    "no bound for the rest of the past": {"estimator.Estimator._present": None},
+    "no bound for unsupported steps": {"weights.span": lambda *_: 0.0},
+    "no unseen variance": {"weights.Weights._unseen": lambda *_: 0.0},
 }
-# These share the networks.
-SOLVE = {
-    "2 neighbours, not 8, among a quarter of the steps": {
-        "ope.misfit.NEIGHBOURS": 2,
-        "ope.misfit.ASKED": 500,
-        "ope.misfit.SEARCHED": 2_500,
-    },
-    "penalty 0.1, not 1": {"ope.estimator.FIRM": 0.1},
-    "penalty 10, not 1": {"ope.estimator.FIRM": 10.0},
-    "penalty without a forecast 1, not 0.03": {"ope.estimator.LOOSE": 1.0},
-    "ratios not truncated": {"ope.propensities.TRUNCATION": 2.0},
-}
-NETWORKS = {
-    "networks half as wide, with a third of the updates and walks": {
-        **dict.fromkeys(("ope.basis.WIDTH", "ope.propensities.WIDTH", "ope.model_based.WIDTH"), 32),
-        **dict.fromkeys(("ope.basis.UPDATES", "ope.propensities.UPDATES"), 333),
-        **{"ope.simulator.WIDTH": 48, "ope.simulator.UPDATES": 833, "ope.model_based.UPDATES": 133},
-        **{"ope.model_based.WALKS": 85, "ope.model_based.DRAWS": 1},
-    },
-    "no tables, and the log's border at 99%, not 99.9%": {
-        "ope.estimator.TABLE_ENTRIES": 0,
-        "ope.estimator.SINGLETONS": -1,
-        "ope.model_based.FAMILIAR": 0.99,
-    },
-}
-VARIANTS = CORRECTIONS | SOLVE | NETWORKS
-
-
-def remembered(function, key):
-    answers = {}
-    return lambda *given, **named: (
-        answers.get(found := key(*given, **named)) or answers.setdefault(found, function(*given, **named))
-    )
 
 
 @contextmanager
 def changed(changes):
-    """Patch those names of offrl. Those of the ``Estimator`` are properties."""
     with ExitStack() as stack:
         for target, value in changes.items():
-            patched = property(lambda _, x=value: x) if ".Estimator." in target else value
-            stack.enter_context(patch(f"offrl.{target}", patched))
+            stack.enter_context(patch(f"offrl.ope.{target}", value))
         yield
 
 
-def ablated(problem, number):
-    data, rows = numbered_log(problem, "judged", number), []  # The word is the seed of the recorded logs.
-    both, shared = candidates_for(problem, number, data), Estimator(data, gamma=problem.world.gamma)
-    both = {role: replace(x, choose=remembered(x.choose, lambda log: log)) for role, x in both.items()}
-    if model_based := shared.model_based:
-        vars(model_based)["simulate"] = remembered(model_based.simulate, lambda policy, *_: policy.tobytes())
-    shared.weigh = remembered(shared.weigh, lambda x, correcting: (x.tobytes(), correcting, name in SOLVE and name))
-    for name, changes in VARIANTS.items():
-        with changed(changes):
-            vars(shared).pop("on_policy", None)
-            estimator = Estimator(data, gamma=problem.world.gamma) if name in NETWORKS else shared
-            for role, candidate in both.items():
-                found = assess(estimator, candidate, tails=name.startswith(("as it is", "tails"))).to_json()
-                rows.append(row(problem, number, role, found, 0) | {"variant": name})
-    return rows
+def cases(logs):
+    """Each a log, its discount, and policies with their true gains."""
+    for problem in map(Problem, HALVES["choosing"]):
+        for number in range(logs):
+            data, usual = numbered_log(problem, "judged", number), problem.behavior_truth(case(number)[0]["thin"])
+            both = candidates_for(problem, number, data).items()
+            yield data, problem.world.gamma, [(x, problem.truth[role]["value"] - usual["value"]) for role, x in both]
+    for draw in (Draw(family, f"choosing {x}") for family in ("memory", "history") for x in range(2 * logs)):
+        log, options = draw.log()
+        yield ruled(log, options.pop("gamma"), draw.truth()["gain"], **options)
+    gain = therapy.truth(therapy.likeliest).mean() - therapy.truth().mean()
+    field = {"episode": "patient", "step": "visit", "action": "drug", "observation": therapy.SIGNS}
+    for log in (therapy.trial(3000, seed=seed) for seed in range(logs)):
+        yield ruled(log.assign(rule=therapy.likeliest(log)), 1.0, gain, field=field, episode_end="terminated")
+
+
+def ruled(log, gamma, gain, **options):
+    data = read_dataset(log, ReadOptions(**options), keep=["rule"])
+    return data, gamma, [(from_column(data, "rule"), gain)]
 
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--logs", type=int, default=4, help="for each problem")
-    logs = parser.parse_args().logs
+    parser.add_argument("--logs", type=int, default=6, help="for each problem")
+    logs, found = parser.parse_args().logs, {name: [] for name in VARIANTS}
     quiet_on_one_thread()
-    rows = collect(ablated, list(map(Problem, HALVES["choosing"])), logs)
-    groups = {name: [each for each in rows if each["variant"] == name] for name in VARIANTS}
-    widths = {
-        name: np.array([np.ptp(x["gain_interval"]) for x in group if not x["thin"]]) for name, group in groups.items()
-    }
-    results = {}
-    for name, group in groups.items():
-        found = summary(group)
-        results[name] = {
-            key: found[key] for key in ("verdicts", "holds", "wrongly_better", "inconclusive", "tails_hold")
+    for data, gamma, policies in cases(logs):
+        estimator = Estimator(data, gamma=gamma)
+        for name, changes in VARIANTS.items():
+            state = estimator.state
+            own = estimator._copy(state=(state.present or state) if "no past" in name else state)
+            with changed(changes):
+                found[name] += [(assess(own, candidate, tails=False), truth) for candidate, truth in policies]
+    widths = {name: np.array([np.ptp(x.gain_interval) + 1e-9 for x, _ in each]) for name, each in found.items()}
+    results = {
+        name: {
+            "verdicts": len(each),
+            "misses": sum(not holds(x.gain_interval, truth) for x, truth in each),
+            "width": round(float(np.exp(np.log(widths[name] / widths["as it is"]).mean())), 2),
         }
-        results[name]["width"] = round(float(np.exp(np.log(widths[name] / widths["as it is"] + 1e-9).mean())), 2)
+        for name, each in found.items()
+    }
     record(RESULTS / "estimator_ablation.json", {"variants": results}, named_table(results))
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,15 @@ def record_rows(path: Path, rows: Iterable[Mapping[str, Any]], **facts: Any) -> 
         print(row, file=sys.stderr, flush=True)
         found.append(row)
     record(path, {**facts, "rows": found}, table(list(found[0]), [list(row.values()) for row in found]))
+
+
+def kept(place: Path, work: Callable[[], Any]) -> Any:
+    """What ``work`` gave when it was first asked."""
+    if not (path := place.with_name(f"{place.name}.json")).exists():
+        found = json.dumps(work())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(found)
+    return json.loads(path.read_text())
 
 
 def named_table(rows: Mapping[str, Mapping[str, Any]]) -> str:
