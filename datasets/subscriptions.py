@@ -73,10 +73,22 @@ def practice(rng: np.random.Generator) -> Policy:
     return offer
 
 
+def trial(policy: Policy, arms: pd.DataFrame) -> Policy:
+    """For those whom ``arms`` puts in the policy arm. All others get the usual practice."""
+    usual, by_id = practice(np.random.default_rng(0)), arms.set_index("customer_id").arm
+
+    def offer(seen: pd.DataFrame) -> pd.DataFrame:
+        arm = seen.customer_id.map(by_id)
+        new, old = (each(seen)[list(OFFERS)].set_axis(seen.index) for each in (policy, usual))
+        return new.where(arm == "policy", old, axis=0).assign(arm=arm)
+
+    return offer
+
+
 def export(months: int = 24, joining: int = 410, seed: int = 0, launched: Policy | None = None) -> pd.DataFrame:
     """One row for each customer and month, shuffled. Many customers are still active at the end.
 
-    A ``launched`` policy takes over from the usual practice in 2026, and any action_prob that it gives is logged.
+    A ``launched`` policy takes over from the usual practice in 2026, and any action_prob or arm that it gives is logged.
     """
     rng, customers, rows = np.random.default_rng(seed), None, []
     for number in range(months):
@@ -86,7 +98,7 @@ def export(months: int = 24, joining: int = 410, seed: int = 0, launched: Policy
             month=pd.Timestamp("2024-01-01") + pd.DateOffset(months=number)
         )
         policy = launched if launched and number >= 24 else practice(rng)
-        offers = policy(seen).filter([*OFFERS, "action_prob"]).reset_index(drop=True)
+        offers = policy(seen).filter([*OFFERS, "action_prob", "arm"]).reset_index(drop=True)
         results, customers = month(customers, offers, rng)
         rows.append(pd.concat([seen, offers, results], axis=1))
     return pd.concat(rows).sample(frac=1, random_state=seed).reset_index(drop=True)

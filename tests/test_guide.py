@@ -49,26 +49,17 @@ def test_the_guide_to_a_table_goes_round_the_whole_loop(follow):
     (commands, said), log, read = zip(*names["said"], strict=True), names["log"], names["pd"].read_csv
     launched, written = log[log.month >= "2026"], read("offers.csv")
 
-    assert commands == (
-        "inspect",
-        "train",
-        "eval",
-        "explain",
-        "report",
-        "predict",
-        "eval",
-        "train",
-        "compare",
-        "export",
-    )
+    assert " ".join(commands) == "inspect train eval explain report predict eval predict eval train compare export"
     assert all(word in said[2] for word in ("By plan", "churned", "2 fold models"))
     assert "revenue per customer" in re.sub("<.*?>", "", Path("offers.html").read_text("utf-8"))
     assert written.customer_id.tolist() == names["customers"].customer_id.tolist()
     assert written.query("plan == 'basic' and recommended_discount_pct > 10").empty
+    tried, arms = read("trial.csv").dropna(subset="arm"), read("arms.csv").set_index("customer_id").arm
+    assert tried.arm.tolist() == arms[tried.customer_id].tolist() and "however often you look" in said[6]
     # The history goes on as it was, and then the policy decides, with chances that the estimator believes.
     assert len(log) - len(launched) == len(read("subscriptions.csv"))
     assert launched.query("plan == 'basic' and discount_pct > 10").empty
     assert (launched.action_prob == 0.9).mean() == pytest.approx(0.9, abs=0.05)
-    assert "fitted logging policy" not in said[6]
-    assert "Drift in the actions" in said[7]
-    assert "trained on" not in said[8]
+    assert "fitted logging policy" not in said[8]
+    assert "Drift in the actions" in said[9]
+    assert "trained on" not in said[10]
