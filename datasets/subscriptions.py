@@ -88,7 +88,7 @@ def trial(policy: Policy, arms: pd.DataFrame) -> Policy:
 def export(months: int = 24, joining: int = 410, seed: int = 0, launched: Policy | None = None) -> pd.DataFrame:
     """One row for each customer and month, shuffled. Many customers are still active at the end.
 
-    A ``launched`` policy takes over from the usual practice in 2026, and any action_prob or arm that it gives is logged.
+    A ``launched`` policy takes over from the usual practice in 2026. Any action_prob or arm that it gives is logged.
     """
     rng, customers, rows = np.random.default_rng(seed), None, []
     for number in range(months):

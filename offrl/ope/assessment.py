@@ -33,7 +33,7 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
     found, baseline = weights.evaluate(rewards), estimator.baseline(rewards)
     value = weighed.as_served(found.value).clipped(*possible(log, rewards))
 
-    bounds = limits(weighed, rewards)
+    bounds, drift = limits(weighed, rewards), estimator.drift(rewards)
     gain, gain_interval = value - baseline, value.gain_interval(baseline, bounds)
     decision = decide(gain, gain_interval, weighed)
     hidden = sensitivity.measure(weighed, found.fitted, gain.mean)
@@ -51,7 +51,7 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
         recommendation=recommend(decision.verdict, randomised=estimator.randomised),
         trial_episodes=trial.episodes_needed(log, gain.mean, log.returns(rewards), weights.spread(found.fitted)),
         value=value.mean,
-        interval=within(value.interval(), *bounds),
+        interval=within(value.widened(value.below + drift, value.above + drift).interval(), *bounds),
         logged_value=estimator.logged_value,
         baseline=baseline.mean,
         baseline_since=None if estimator.since is None else estimator.data.context.label(estimator.since),

@@ -12,14 +12,14 @@ from offrl.data.dataset import Dataset
 from offrl.data.store import Flags, Floats, Matrix
 from offrl.errors import ConfigError, DatasetError
 from offrl.intervals import Uncertain
-from offrl.ope import constants, inputs, propensities
+from offrl.ope import constants, history, inputs, propensities
 from offrl.ope.basis import Basis, Features, Tabular
 from offrl.ope.chances import believable
 from offrl.ope.deadline import Induction
 from offrl.ope.propensities import Ratios
 from offrl.ope.rows import LogRows, sample
 from offrl.ope.solver import Solution, solve
-from offrl.ope.state import State
+from offrl.ope.state import State, beyond
 from offrl.ope.weights import Weights
 from offrl.runtime.hardware import threads
 
@@ -158,6 +158,15 @@ class Estimator:
         fitted, weights = solution.fit(rewards), solution.visits(ends)
         returns = log.returns(rewards, fitted.values) + weights @ fitted.errors
         return log.average(returns, solution.influence(ends, weights, fitted))
+
+    def drift(self, rewards: Floats) -> float:
+        """How far a trend may move every policy's value: by its standard deviation, at each step after a cut."""
+        log, times = self.log, self.data.context.times(self.log.rows)
+        if times is None or history.TIME not in self.state.parts or not len(log.cut):
+            return 0.0
+        column, ones = rewards[:, None].astype(np.float32), np.ones(log.acted)
+        trend = column - beyond(log, column, history.ramps(log, times)[: log.acted])
+        return float(trend.std() * max(self.baseline(ones).mean - log.shares @ log.returns(ones), 0))
 
     @property
     def logged_value(self) -> float:
