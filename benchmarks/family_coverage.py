@@ -19,6 +19,7 @@ from benchmarks.harness.records import kept, named_table, record
 from benchmarks.worlds.families import FAMILIES, Draw
 
 SIZES = (1, 10)
+FIRST_DRAW = 100  # Earlier ones of either purpose were looked at while the method was chosen.
 
 
 def judged(family, name):
@@ -71,7 +72,8 @@ def main():
     parser.add_argument("--families", type=lambda names: names.split(","), help="some of them, with no record kept")
     options = parser.parse_args()
     quiet_on_one_thread()
-    names, families = [f"{options.purpose} {x}" for x in range(options.draws)], options.families or FAMILIES
+    names = [f"{options.purpose} {FIRST_DRAW + x}" for x in range(options.draws)]
+    families = options.families or FAMILIES
     rows = [
         row
         for name in names

@@ -13,8 +13,9 @@ from offrl.ope.chances import believable
 from offrl.ope.constants import SAMPLE, WIDEST
 from offrl.ope.inputs import action_codes, confounders, encode, is_pictured
 from offrl.ope.propensities import learnt_propensities
+from offrl.ope.relevance import beyond
 from offrl.ope.rows import LogRows, sample
-from offrl.ope.state import State, beyond
+from offrl.ope.state import State
 from offrl.runtime.hardware import threads
 
 
@@ -55,7 +56,7 @@ def _needs(data: Dataset, window: int) -> tuple[list[str], bool]:
     if varied:
         steps, taken = np.arange(log.acted), action_codes(log)[log.store.actions]
         surprise = np.log(np.maximum(state.propensities[steps, log.store.actions], 1e-12) / chances)
-        logged = state.foretells_outcomes(log, taken * surprise[:, None], of_action=True)
+        logged = state.foretells_outcomes(log, taken * surprise[:, None], log.store.actions)
     try:
         logged = logged and believable(log, state.inputs.numbers, state.propensities, data.schema.actions.titles)
     except DatasetError:  # It is for `offrl eval` to refuse them.

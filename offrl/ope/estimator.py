@@ -17,9 +17,10 @@ from offrl.ope.basis import Basis, Features, Tabular
 from offrl.ope.chances import believable
 from offrl.ope.deadline import Induction
 from offrl.ope.propensities import Ratios
+from offrl.ope.relevance import beyond
 from offrl.ope.rows import LogRows, sample
 from offrl.ope.solver import Solution, solve
-from offrl.ope.state import State, beyond
+from offrl.ope.state import State
 from offrl.ope.weights import Weights
 from offrl.runtime.hardware import threads
 
@@ -109,7 +110,9 @@ class Estimator:
 
     def _weigh(self, policy: Matrix, values: Floats | None, ratios: Ratios, forecast: Weights | None) -> Weights | None:
         basis = forecast.solution.basis if forecast else self.state.basis_for(self.log, policy, values)
-        return self._weights(basis, ratios, forecast or self.on_policy)
+        usual = None if self.high_dimensional else self.on_policy  # From images, its values are mostly noise.
+        found = self._weights(basis, ratios, forecast or usual)
+        return replace(found, usual=self.on_policy.visits) if found and self.on_policy else None
 
     @cached_property
     def _present(self) -> "Estimator | None":

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from offrl.data.dataset import Dataset
 from offrl.data.store import Floats, Indices, Matrix
-from offrl.intervals import critical
 from offrl.ope import history
 from offrl.ope.basis import Basis, Features, Tabular
-from offrl.ope.constants import FADES, FAINT, FEW, SAMPLE, SURE, WIDTH
+from offrl.ope.constants import FADES, FEW, SAMPLE, WIDTH
 from offrl.ope.inputs import Inputs, action_codes, encode, label, standardised
 from offrl.ope.networks import apply, fitted, slopes, whitening
 from offrl.ope.practice import last_change
 from offrl.ope.propensities import counted_propensities, learnt_propensities
+from offrl.ope.relevance import beyond, centred, foretells, like_steps
 from offrl.ope.rows import LogRows, chunks
 
 
@@ -49,8 +49,10 @@ class State:
         leading = apply(whitening(numbers := torch.from_numpy(inputs.numbers), FEW), numbers).numpy()
         kept, cues = dict[str, Matrix](), list[Matrix]()
 
-        def grown(state: State, parts: dict[str, Matrix]) -> State:
-            while more := {name: x for name, x in parts.items() if name not in kept and state._needs(log, name, x)}:
+        def grown(state: State, parts: dict[str, Matrix], alike: Indices | None = None) -> State:
+            while more := {
+                name: x for name, x in parts.items() if name not in kept and state._needs(log, name, x, alike)
+            }:
                 kept.update(more)
                 state = _learnt(log, data, inputs, kept, cues, seed)
             return state
@@ -74,7 +76,10 @@ class State:
             state = _learnt(log, data, inputs, kept, cues, seed) if cues or history.TIME in kept else state
             state = grown(state, {history.DATES: beyond(log, history.dates(log, times), trend)})
         parts = history.past(log, leading, state.residuals[:, 1])
-        whole = grown(grown(state, {name: x for name, x in parts.items() if name != history.EARLIER}), parts)
+        alike = like_steps(log, leading) if parts else None
+        whole = grown(
+            grown(state, {name: x for name, x in parts.items() if name != history.EARLIER}, alike), parts, alike
+        )
         return replace(whole, change=change, present=None if whole is state else state)
 
     @property
@@ -84,19 +89,18 @@ class State:
     def follows_the_step(self, log: LogRows, chances: Matrix) -> bool:
         """Whether a policy's ``[N, A]`` chances depend on the step, in like states."""
         taken = self._beyond(log, chances @ action_codes(log, chances.shape[1]))
-        return _foretells(log, self._beyond(log, history.ramps(log, log.steps)), taken)
+        return foretells(log, self._beyond(log, history.ramps(log, log.steps)), taken)
 
-    def _needs(self, log: LogRows, name: str, columns: Matrix) -> bool:
+    def _needs(self, log: LogRows, name: str, columns: Matrix, alike: Indices | None = None) -> bool:
         if name == history.STEP:
             return self.foretells_actions(log, columns) or self.foretells_outcomes(log, columns)
-        if fades := history.fades(log, name):
-            repeated = history.repeats(
-                log, np.eye(self.propensities.shape[1], dtype=np.bool_)[log.store.actions], fades
-            )
-            return self.foretells_outcomes(log, columns) or self.foretells_outcomes(log, repeated, of_action=True)
-        if name not in (history.SURPRISES, history.STATES):
+        if name not in history.PAST:
             return self.foretells_actions(log, columns)
-        return self.foretells_outcomes(log, columns) and (
+        if fades := history.fades(log, name):
+            taken = np.eye(self.propensities.shape[1], dtype=np.bool_)[log.store.actions]
+            columns = np.hstack([columns[: log.acted], history.repeats(log, taken, fades)])
+        # Among like steps only. The past says where in the present a step is, and so would foretell any misfit.
+        return self.foretells_outcomes(log, columns, alike) and (
             name != history.STATES or self.foretells_actions(log, columns)
         )
 
@@ -108,54 +112,40 @@ class State:
         if isinstance(self.basis, Tabular):
             return self.basis
         own, shared = [chances @ action_codes(log, chances.shape[1])], self.basis.shared
-        known: list[Floats | Matrix] = [] if values is None else [values[:, None]]
+        # Its values are one column, which adds little noise, so their size all but spares them the penalty.
+        known = [] if values is None else [FEW * standardised(values[:, None])]
         if fades := history.fades(log, *self.parts):
             own.append(history.repeats(log, chances, fades))
-            known.append(history.traces(log, chances[np.arange(log.acted), log.store.actions, None], fades[-1]))
+            followed = chances[np.arange(log.acted), log.store.actions, None]
+            known.append(standardised(history.traces(log, followed, fades[-1])))
         columns = standardised(np.hstack(own).round(4))
         # It is not asked where an episode was cut off, so there they are what the other features foresee.
         columns = np.vstack([columns, shared[log.acted :] @ slopes(shared[: log.acted], columns)])
-        return Features(shared, np.hstack([columns, *map(standardised, known)]))
+        return Features(shared, np.hstack([columns, *known]))
 
     def foretells_actions(self, log: LogRows, columns: Matrix) -> bool:
         codes = action_codes(log, self.propensities.shape[1])
         unforeseen = codes[log.store.actions] - self.propensities[: log.acted] @ codes
-        return _foretells(log, self._beyond(log, columns), unforeseen)
+        return foretells(log, self._beyond(log, columns), unforeseen)
 
-    def foretells_outcomes(self, log: LogRows, columns: Matrix, *, of_action: bool = False) -> bool:
-        """Columns that are functions ``of_action`` count only by what they add to the action."""
-        columns = _centred(columns, log.store.actions, log.counts) if of_action else columns
-        return _foretells(log, self._beyond(log, columns), self.residuals)
+    def foretells_outcomes(self, log: LogRows, columns: Matrix, groups: Indices | None = None) -> bool:
+        """With ``[N]`` groups, only differences within one count."""
+        columns = self._beyond(log, columns)
+        return foretells(log, columns if groups is None else centred(columns, groups, log.counts), self.residuals)
 
     def _beyond(self, log: LogRows, columns: Matrix) -> Matrix:
         """``[N, K]`` what the state does not say of the columns already."""
         columns = columns[: log.acted]
         if isinstance(self.basis, Tabular):
-            return _centred(columns, self.basis.index[: log.acted], log.counts)
+            return centred(columns, self.basis.index[: log.acted], log.counts)
         return columns - (shared := self.basis.shared[: log.acted]) @ slopes(shared, columns)
-
-
-def beyond(log: LogRows, columns: Matrix, trend: Matrix) -> Matrix:
-    """``[M, K]`` columns less their trend."""
-    known = np.column_stack([np.ones(len(trend), np.float32), trend])
-    return np.asarray(columns - known @ slopes(known[: log.acted], columns[: log.acted]))
-
-
-def _foretells(log: LogRows, columns: Matrix, residuals: Matrix) -> bool:
-    """By a score test of each column against each residual. Any fit leaves a little, so an effect must not be faint."""
-    residuals, squares = residuals * log.counts[:, None].astype(np.float32), np.square(columns)
-    totals, sizes = np.abs(columns.T @ residuals), squares.sum(0, dtype=np.float64)[:, None]
-    # Steps that happened to miss a rare outcome look steady. The pooled noise knows better.
-    variances = np.maximum(squares.T @ np.square(residuals), sizes * np.square(residuals).mean(0))
-    clear = totals > critical(10 * SURE, max(totals.size, 1)) * np.sqrt(variances)
-    return bool((clear & (totals > FAINT * np.sqrt(sizes * log.acted)) & (sizes > FAINT**2 * log.acted)).any())
 
 
 def _counted(log: LogRows, data: Dataset, inputs: Inputs, table: Tabular) -> State:
     targets, here, states = _targets(log), table.index[: log.acted], table.states[: log.acted]
     propensities = counted_propensities(log, table, data.num_actions)
     values = (np.bincount(states, targets[:, -1]) / np.bincount(states))[table.states]
-    outcomes = _centred(_outcomes(log, targets, values), here * data.num_actions + log.store.actions, log.counts)
+    outcomes = centred(_outcomes(log, targets, values), here * data.num_actions + log.store.actions, log.counts)
     return State(inputs=inputs, basis=table, propensities=propensities, residuals=outcomes)
 
 
@@ -224,9 +214,3 @@ def ahead(log: LogRows, discount: float) -> Floats:
 def _outcomes(log: LogRows, targets: Matrix, values: Floats | Matrix) -> Matrix:
     """``[N, 3]`` what each step led to: the end, the reward, and the next of the ``[M]`` values."""
     return np.column_stack([targets[:, :2], values[log.following] * (log.discounts > 0)]).astype(np.float32)
-
-
-def _centred(columns: Matrix, groups: Indices, counts: Floats) -> Matrix:
-    groups = np.unique(groups, return_inverse=True)[1]
-    means = [np.bincount(groups, counts * x) / np.bincount(groups, counts) for x in columns.T]
-    return (columns - np.reshape(means, (-1, groups.max() + 1)).T[groups]).astype(np.float32)

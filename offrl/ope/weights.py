@@ -9,7 +9,7 @@ from offrl.data.store import Floats
 from offrl.intervals import ROUNDING, Interval, Uncertain
 from offrl.ope.basis import Features, Tabular
 from offrl.ope.bias import Neighbours, unseen_bias
-from offrl.ope.constants import MISPLACED
+from offrl.ope.constants import MISPLACED, SLIGHT
 from offrl.ope.importance import tested
 from offrl.ope.propensities import Ratios
 from offrl.ope.rows import span
@@ -30,6 +30,7 @@ class Weights:
     solution: Solution
     ratios: Ratios
     high_dimensional: bool
+    usual: Floats | None = None  # [N], the behaviour policy's visits, unless these are its weights.
     present: "Weights | None" = None  # If the state holds the past, the same without it.
 
     def evaluate(self, rewards: Floats) -> Valued:
@@ -55,7 +56,7 @@ class Weights:
         """How far below and above the truth may lie, for all that the state and the weights leave out."""
         # Where the behaviour policy stood in, nothing is known of the policy's own action.
         bias = span(self.solution.log, fitted.rewards) * (min(self.unsupported, 1) + ROUNDING)
-        bias += self.negative and MISPLACED * self.negative * self._neighbours.misfit(fitted.errors)
+        bias += self._misplaced and self._misplaced * self._neighbours.misfit(fitted.errors)
         bias += self.high_dimensional and unseen_bias(self.visits, self.ratios.used, fitted.errors)
         # The rest of the past may move it as far again as its summaries did (Oster 2019).
         moved = self.mean(fitted) - self.present.mean(self.present.solution.fit(fitted.rewards)) if self.present else 0
@@ -112,6 +113,12 @@ class Weights:
     def negative(self) -> float:
         """The negative visits that it takes to reach the policy from the log. Weights that only average have none."""
         return float(np.maximum(-self.visits, 0).sum()) * isinstance(self.solution.basis, Features)
+
+    @property
+    def _misplaced(self) -> float:
+        """The visits that features may have put in the wrong states: a slight part of those that they moved at all."""
+        moved = 0.0 if self.usual is None else float(np.abs(self.visits - self.usual).sum())
+        return MISPLACED * self.negative + SLIGHT * moved * isinstance(self.solution.basis, Features)
 
     @cached_property
     def _neighbours(self) -> Neighbours:

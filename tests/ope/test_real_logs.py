@@ -337,6 +337,16 @@ def test_the_summaries_of_the_past_are_worked_by_hand():
     assert history.ramps(log, log.steps)[5].tolist() == [1, 1, 1]  # Step 4 is as the last that was acted at.
 
 
+def test_a_trend_widens_the_value_by_its_spread_at_each_step_after_the_log():
+    # Episodes begin on each of 40 days, and a day pays its number. They are cut with 0.5 + 0.25 + ... steps to come.
+    rows = [(case, step, case // 20 + step) for case in range(800) for step in range(2)]
+    log = pd.DataFrame(rows, columns=["episode", "step", "time"]).assign(action=0, state=0)
+    estimator = Estimator(offrl.load_dataset(log.assign(reward=log.time), episode_end="truncated"), gamma=0.5)
+
+    assert estimator.drift(estimator.rewards) == pytest.approx(np.arange(40).std(), rel=0.01)
+    assert estimator.drift(0 * estimator.rewards + 3) == pytest.approx(0, abs=0.01)
+
+
 def test_those_who_left_at_once_still_count_among_the_starts():
     # Half of those in state 1 stop before their first step is whole. A state pays its number at each of two steps.
     rows = [(case, step, case % 2) for case in range(400) for step in range(1 if case % 4 == 1 else 2)]
