@@ -56,8 +56,10 @@ class Weights:
         """How far below and above the truth may lie, for all that the state and the weights leave out."""
         # Where the behaviour policy stood in, nothing is known of the policy's own action.
         bias = span(self.solution.log, fitted.rewards) * (min(self.unsupported, 1) + ROUNDING)
-        bias += self._misplaced and self._misplaced * self._neighbours.misfit(fitted.errors)
-        bias += self.high_dimensional and unseen_bias(self.visits, self.ratios.used, fitted.errors)
+        if self.high_dimensional:
+            bias += unseen_bias(self.visits, self.ratios.used, fitted.errors)
+        elif self._misplaced:
+            bias += self._misplaced * self._neighbours.misfit(fitted.errors)
         # The rest of the past may move it as far again as its summaries did (Oster 2019).
         moved = self.mean(fitted) - self.present.mean(self.present.solution.fit(fitted.rewards)) if self.present else 0
         return bias + max(-moved, 0), bias + max(moved, 0)
