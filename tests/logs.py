@@ -47,6 +47,10 @@ def learner(data, device="cpu", encoder=None, episodes=None, **options):
     episodes = np.arange(len(data.store.first_rows)) if episodes is None else np.array(episodes)
     torch.manual_seed(plan.seed)
     network = Network(plan_network(plan, data.select(episodes)), None if isinstance(encoder, str) else encoder)
+    if network.advantage:  # Any will do, so long as it is not the same for every seed.
+        network.advantage.columns.random_(2)
+        for tensor in (x for x in network.advantage.buffers() if x.is_floating_point()):
+            tensor.uniform_(0, 0.3)
     return Learner(plan, network, data.store, episodes, world.device)
 
 
@@ -81,6 +85,7 @@ def unlike_learners(data, device="cpu", **options):
 VARIANTS = {
     "default": ({}, {}),
     "a planning head, with a lasso and masks": ({"masks": True}, {"lapse": 0.2, "lasso": 0.01}),
+    "an advantage, in an ensemble": ({"masks": True}, {"advantage": "sparse", "ensemble": 2}),
     "dqn with cql and masks": ({"masks": True}, {"algo": "dqn", "cql_weight": 1.0}),
     "iqn with risk": ({}, {"algo": "iqn", "risk": "cvar:0.3", "n_step": 3}),
     "c51 with risk and a gru": ({}, {"algo": "c51", "risk": "cvar:0.5", "window": 3, "encoder": "gru"}),

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from offrl.config.limit import Limit
 from offrl.config.options import OPTIONS, Text
-from offrl.config.presets import DISTRIBUTIONAL, PRESETS
+from offrl.config.presets import BESIDE_ADVANTAGE, DISTRIBUTIONAL, PRESETS
 from offrl.errors import ConfigError
 
 
@@ -39,10 +39,17 @@ class Config:
         """The option as it was given, or else its default, or None if that is yet to be decided."""
         return self.given.get(name, None if OPTIONS[name].default is MISSING else OPTIONS[name].default)
 
+    @property
+    def against_advantage(self) -> list[str]:
+        """The given options that rule out solving for one."""
+        return [name for name, value in BESIDE_ADVANTAGE.items() if self.given.get(name, value) != value]
+
     def _conflicts(self) -> Iterable[tuple[object, str]]:
         algo, preset = self["algo"], PRESETS[self["algo"]]
         for name, value in preset.fixed.items():
             yield self.given.get(name, value) != value, f"Leave {flag(name)} out: {preset.reason}."
+        for name in self.against_advantage if self["advantage"] != "none" else ():
+            yield True, f"Leave {flag(name)} out, or give --advantage none: it acts on the present row's mean alone."
         yield algo == "c51" and self["quantiles"] == 1, "c51 needs at least 2 atoms. Raise --quantiles."
         yield (
             self["kappa"] == 0 and "kappa" in preset.defaults and not preset.distribution,

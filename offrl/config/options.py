@@ -5,6 +5,7 @@ from typing import Any
 
 from offrl.config.presets import PRESETS
 
+ADVANTAGES = ("none", "sparse", "average")
 LARGEST = 1e30  # Training is in float32, which ends at 3e38.
 
 
@@ -35,6 +36,9 @@ class Plan:
     gamma: float = option(0.99, float, "Discount.", 0, 1)
     n_step: int = option(1, int, "Logged rewards summed before bootstrapping.", 1, 1024)
     window: int = option(1, int, "Observations that the policy sees at once.", 1, 1024)
+    advantage: str = option(
+        "none", ADVANTAGES, "Solve first for what each action adds: by the features, or on average."
+    )
     behavior_weight: float = option(MISSING, float, "Preference for the log's likely actions.")
     cloning_weight: float = option(0.02, float, "Weight of the loss that learns the log's likely actions.", 1e-9)
     lapse: float = option(0.0, float, "Plan as if this share of later steps will act as the log did.", 0, 1)
@@ -76,4 +80,15 @@ OPERATIONAL = ("device", "threads", "checkpoint_every", "tensorboard")
 UNUSED = {"channels": "", "threads": 0, "checkpoint_every": 0, "eval_every": 0}
 # Where the search starts, for a log without images, and all the options that it may set.
 TUNED = {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1, "lapse": 0.5, "emphasis": True, "compile": False}
-SEARCHED = (*TUNED, "algo", "steps", "batch_size", "lasso", "behavior_weight", "polyak", "n_step", "ensemble")
+SEARCHED = (
+    *TUNED,
+    "algo",
+    "steps",
+    "batch_size",
+    "lasso",
+    "behavior_weight",
+    "polyak",
+    "n_step",
+    "ensemble",
+    "advantage",
+)

@@ -24,7 +24,7 @@ PRESETS = {
     "table": Preset(
         {"quantiles": 32, "steps": 1, "behavior_weight": 0.002},  # Its values are already drawn to the log's.
         {"kappa": 0.0, "window": 1, "ensemble": 1, "cql_weight": 0.0, "lasso": 0.0, "augment": False}
-        | {"encoder": "stack", "mean_head": False, "compile": False, "tune": False},
+        | {"encoder": "stack", "mean_head": False, "compile": False, "tune": False, "advantage": "none"},
         "a table is solved exactly, and has no network",
         distribution=True,
         solved=True,
@@ -32,8 +32,13 @@ PRESETS = {
     "bc": Preset(
         {},
         {"quantiles": 1, "kappa": 0.0, "n_step": 1, "behavior_weight": 0.0, "cql_weight": 0.0, "pessimism": 0.0}
-        | {"lapse": 0.0, "mean_head": False, "limit": "", "tune": False, "adjust": False},
+        | {"lapse": 0.0, "mean_head": False, "limit": "", "tune": False, "adjust": False, "advantage": "none"},
         "it acts on values, and bc learns none",
     ),
+}
+# An advantage that is solved for chooses the actions, by the mean and from the present row. These would do otherwise.
+BESIDE_ADVANTAGE: Mapping[str, object] = {
+    **{"cql_weight": 0.0, "lapse": 0.0, "pessimism": 0.0, "risk": "mean", "limit": ""},
+    **{"window": 1, "encoder": "stack", "augment": False},
 }
 DISTRIBUTIONAL = tuple(algo for algo, preset in PRESETS.items() if preset.distribution)

@@ -177,6 +177,23 @@ class MeanHead(Head):
         return compute_huber_loss(picked, value, kappa).squeeze(1)
 
 
+class WorthHead(MeanHead):
+    """The worth of the case alone. The actions' ``known`` advantages are the last of the features."""
+
+    def __init__(self, size: HeadSize, known: int) -> None:
+        super().__init__(size._replace(actions=1, outputs=1, dueling=False))
+        self.known, self.others = known, size.actions - known
+
+    def means(self, features: Tensor) -> Tensor:
+        advantages = features[..., -self.known :]
+        return self.linear.mean(features) + (
+            nn.functional.pad(advantages, (0, self.others)) if self.others else advantages
+        )
+
+    def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
+        return self.means(features).flatten(0, 1).gather(1, tile(action, len(features))[:, None])
+
+
 class MixtureHead(MeanHead):
     """``N`` estimates of the mean, trained through a random mixture of them (Agarwal et al. 2020)."""
 

@@ -1,6 +1,7 @@
 """A model: an encoder under heads for returns and for the logged actions. It is a network, or a lookup table."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from offrl.data.schema import Leaf, Schema, frozen
 from offrl.data.store import Store
+from offrl.models.advantage import Advantage, plain_inputs
 from offrl.models.encoder import Encoder
 from offrl.models.features import SAMPLED_VALUES
-from offrl.models.heads import HEADS, Head, HeadSize, MeanHead
+from offrl.models.heads import HEADS, Head, HeadSize, MeanHead, WorthHead
 from offrl.models.layers import Linear, Scaler
 from offrl.models.lookup import Rows, StateIndex, TableHead
 
@@ -31,6 +33,7 @@ class Architecture:
     cloning: bool = False
     mean_head: bool = False  # Whether the mean is learnt apart from the distribution.
     planning_head: bool = False  # Whether actions are chosen by other values than those that are forecast.
+    advantages: int = 0  # The actions whose advantages are solved for, and join the features.
     window: int = 1
     members: int = 1
     layer_norm: bool = False
@@ -77,6 +80,11 @@ class Model(nn.Module):
     mean: Head | None
     planning: Head | TableHead | None
     cloning: Linear | Rows | None
+    advantage: Advantage | None
+
+    def features(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
+        """``[E, B, H]``."""
+        return self.encoder.forward(observation, padding_mask)
 
     def means(self, features: Tensor) -> Tensor:
         """``[E, B, A]`` expected returns."""
@@ -107,11 +115,27 @@ class Network(Model):
             shared_embedding=plan.shared_embedding,
             custom=custom,
         )
-        size = HeadSize(plan.members, self.encoder.size, plan.actions, plan.outputs, plan.support, plan.dueling)
+        width = self.encoder.size + plan.advantages
+        size = HeadSize(plan.members, width, plan.actions, plan.outputs, plan.support, plan.dueling)
         self.head = HEADS[plan.head](size) if plan.head else None
         self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
-        self.mean = MeanHead(size._replace(outputs=1)) if plan.mean_head else None
+        self.advantage = Advantage(plan.advantages) if plan.advantages else None
+        if plan.advantages:
+            self.mean = WorthHead(size, plan.advantages)
+        else:
+            self.mean = MeanHead(size._replace(outputs=1)) if plan.mean_head else None
         self.planning = MeanHead(size._replace(outputs=1)) if plan.planning_head else None
+
+    def features(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
+        inputs = self.encoder.prepare(observation, padding_mask)
+        return self.joined(inputs, [self.encoder.encode(inputs, padding_mask)])[0]
+
+    def joined(self, inputs: list[Tensor], features: list[Tensor]) -> list[Tensor]:
+        """Each of the ``[E, B, H]`` features, followed by any advantages at the encoder's prepared inputs."""
+        if self.advantage is None:
+            return features
+        advantages = self.advantage.forward(plain_inputs(self.architecture.fields, inputs))
+        return [torch.cat([x, advantages.expand(x.shape[0], -1, -1)], 2) for x in features]
 
 
 class LookupTable(Model):
@@ -124,7 +148,7 @@ class LookupTable(Model):
         super().__init__()
         self.architecture, shape = architecture, (architecture.hidden[0], architecture.actions)
         self.encoder = StateIndex(architecture.fields, shape[0])
-        self.head, self.mean = TableHead(*shape, architecture.outputs), None
+        self.head, self.mean, self.advantage = TableHead(*shape, architecture.outputs), None, None
         self.planning = TableHead(*shape, 0) if architecture.planning_head else None
         self.cloning = Rows(*shape) if architecture.cloning else None
 
@@ -133,10 +157,10 @@ def build_model(architecture: Architecture, custom: nn.Module | None = None) -> 
     return LookupTable(architecture) if architecture.head == "table" else Network(architecture, custom)
 
 
-def fit_scalers(encoder: Encoder | StateIndex, store: Store) -> None:
+def fit_scalers(scalers: nn.ModuleList, fields: Sequence[Leaf], store: Store) -> None:
     """Set each scaler to the mean and spread of the observations that were acted on."""
     rows = store.rows
-    for scaler, field, leaf in zip(encoder.scalers, encoder.fields, store.observations.values(), strict=True):
+    for scaler, field, leaf in zip(scalers, fields, store.observations.values(), strict=True):
         if not isinstance(scaler, Scaler) or scaler.is_state:
             continue
         size = math.prod(field.shape)

@@ -25,13 +25,15 @@ def carry(old: Network, new: Network) -> None:
     """
     theirs = old.state_dict()
     for name, tensor in new.state_dict().items():
-        if (source := theirs.get(name)) is None or name.startswith("encoder.scalers."):
+        if (source := theirs.get(name)) is None or name.startswith(("encoder.scalers.", "advantage.")):
             continue
         if name == FIRST_LAYER and new.encoder.custom is None:
             _copy_named(source, list(_inputs(old)), tensor, list(_inputs(new)))
         elif name.startswith("encoder.stems.") and name.endswith(".table"):
             before, now = (_vectors(x.encoder, int(name.split(".")[2])) for x in (old, new))
             _copy_named(source.unflatten(0, (-1, len(before))), before, tensor.unflatten(0, (-1, len(now))), now)
+        elif not name.startswith("encoder.") and old.architecture.advantages != new.architecture.advantages:
+            continue  # The heads take other features.
         elif source.shape == tensor.shape or not name.startswith("encoder."):
             _copy_actions(source, tensor)
 

@@ -13,7 +13,8 @@ class Rule(nn.Module):
 
     The value is the return's mean or CVaR, as any planning head shifts it, averaged over the ensemble. The doubt is its
     standard deviation over the members. The rarity is ``sqrt(max(b) / b)``, where ``b`` is the cloned
-    logging policy: it grows as the standard error of a mean does when the rows behind it get fewer.
+    logging policy: it grows as the standard error of a mean does when the rows behind it get fewer. Its weight is
+    in spreads or, beside an advantage that was solved for, in that advantage's standard errors.
     """
 
     # The level, the pessimism and the behaviour weight. As a tensor, they can differ within a population.
@@ -49,9 +50,14 @@ class Rule(nn.Module):
         if self.pessimistic:
             scores = scores - pessimism * values.std(0)
         if logits is not None:
-            rarity = ((logits.amax(1, keepdim=True) - logits) / 2).clamp(max=40).exp()  # Kept finite.
-            scores = scores - behavior_weight * rarity
+            unit = behavior_weight if network.advantage is None else behavior_weight * network.advantage.error
+            scores = scores - unit * rarity(logits)
         return allowed(scores, action_mask)
+
+
+def rarity(logits: Tensor) -> Tensor:
+    """``sqrt(max(b) / b)`` from ``[B, A]`` logits of ``b``, and kept finite."""
+    return ((logits.amax(1, keepdim=True) - logits) / 2).clamp(max=40).exp()
 
 
 def _average(members: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offrl.config.config import Config, checked_option, flag, shown
-from offrl.config.options import OPERATIONAL, UNUSED, Plan
+from offrl.config.options import OPERATIONAL, OPTIONS, UNUSED, Plan
 from offrl.config.presets import PRESETS
 from offrl.data import splits
 from offrl.data.cells import Cells
@@ -65,6 +65,8 @@ def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("tune"):  # What the old run was not told is chosen afresh, within the shape of its weights.
         decided = {name: value for name, value in decided.items() if name in (*SHAPING, *old.config.given)}
     afresh = {*NOT_INHERITED, *({"price"} - old.config.given.keys())}
+    if _changes_advantage(old, options):
+        afresh |= {"advantage", "lapse", "behavior_weight", "steps", "polyak"} - old.config.given.keys()
     if options.keys() & {"steps", "gamma", "n_step"} and "polyak" not in old.config.given:
         afresh.add("polyak")
     if options.keys() & {"folds", "holdout", "eval_every"} or not (old.path / FINGERPRINTS).exists():
@@ -73,6 +75,14 @@ def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     for rule in (rule for rule in old.plan.forbid if rule not in rules):
         logger.warning("--forbid replaces the rules of %s, so %r no longer holds.", old.path, rule)
     return {name: value for name, value in decided.items() if name not in afresh} | dict(options)
+
+
+def _changes_advantage(old: Run, options: Mapping[str, Any]) -> bool:
+    """Whether one of the two runs solves for an advantage and the other cannot, so that their settings differ."""
+    given = Config({name: checked_option(name, x) for name, x in options.items() if name in OPTIONS})
+    if "advantage" in options:
+        return bool(given["advantage"] == "none") != (old.plan.advantage == "none")
+    return old.plan.advantage != "none" and bool(given.against_advantage)
 
 
 def asked(old: Run, config: Config, options: Mapping[str, Any]) -> Config:

@@ -105,9 +105,14 @@ def reading_of(data: Dataset) -> dict[str, Any]:
     return {name: value for name, value in asdict(data.options).items() if value not in (None, {})}
 
 
+def solves(settings: Mapping[str, Any]) -> bool:
+    """Whether these settings solve for an advantage."""
+    return bool(settings.get("advantage", "none") != "none")
+
+
 def keeps_close(settings: Mapping[str, Any]) -> bool:
     """Whether a policy with these settings all but clones the log."""
-    return bool(settings.get("behavior_weight", 0) >= CLOSE_TO_LOG)
+    return bool(settings.get("behavior_weight", 0) >= CLOSE_TO_LOG and not solves(settings))
 
 
 @dataclass(frozen=True, kw_only=True)

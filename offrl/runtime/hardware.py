@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from offrl.errors import ConfigError
 from offrl.runtime.openmp import yielding_under_load
@@ -36,7 +37,8 @@ def occupied(device: torch.device, count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
-        with torch.random.fork_rng([device] * (device.type == "cuda")):
+        # NumPy's products are small here, and its threads would only spin on the cores that torch's need.
+        with torch.random.fork_rng([device] * (device.type == "cuda")), threadpool_limits(1, "blas"):
             yield
     finally:
         torch.set_num_threads(before)

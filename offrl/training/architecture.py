@@ -13,6 +13,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.schema import Leaf
 from offrl.data.store import Floats, Store
 from offrl.errors import ConfigError
+from offrl.models.advantage import MOST_ACTIONS, takes
 from offrl.models.features import fit_encodings
 from offrl.models.layers import grid_axis
 from offrl.models.lookup import MOST_TABLE_STATES, state_counts
@@ -72,6 +73,7 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
         cloning=plan.algo == "bc" or bool(plan.behavior_weight or plan.lapse),
         mean_head=plan.mean_head,
         planning_head=bool(plan.lapse or plan.limit),
+        advantages=_advantages(architecture, plan),
         window=plan.window,
         members=plan.ensemble,
         layer_norm=plan.layer_norm,
@@ -79,6 +81,15 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
         encoder=plan.encoder,
         forbid=plan.forbid,
     )
+
+
+def _advantages(architecture: Architecture, plan: Plan) -> int:
+    if plan.advantage != "none" and not takes(architecture.fields, architecture.actions):
+        raise ConfigError(
+            f"--advantage needs 2 to {MOST_ACTIONS} actions, and features that are numbers or categories. "
+            "Give --advantage none."
+        )
+    return architecture.actions * (plan.advantage != "none")
 
 
 def _table_rows(data: Dataset) -> int:

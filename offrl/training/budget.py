@@ -19,7 +19,7 @@ from offrl.ope.estimator import Estimator
 from offrl.policy.policy import Policy
 from offrl.runs.run import Run
 from offrl.training.search.candidates import Settings
-from offrl.training.search.choice import sure
+from offrl.training.search.gains import sure
 from offrl.training.search.trials import FEWEST_TRIED, Trials, are_too_few, estimator_for
 
 logger = logging.getLogger(__name__)

@@ -20,6 +20,8 @@ COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
 # With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 TUNED_STEPS = (3_000, 25_000)  # The fewest and the most. Between them, each transition is seen about five times.
+# Behaviour weights beside an advantage. At the last, only a plain effect makes the policy leave the log's habit.
+CAUTIONS = (1.0, 4.0, 16.0)
 IMAGE_HOPS = 20  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
 LONGEST_HOP = 5  # The steps in between are the log's, and not the policy's.
 
@@ -49,14 +51,19 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
         # With more actions, more of them are rare, and each already pays a higher price.
         "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
     }
+    if config["advantage"] != "none":
+        chosen |= {"behavior_weight": CAUTIONS[0]}
     return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
 
 
-def tuned_defaults(config: Config, data: Dataset) -> dict[str, Any]:
-    """The settings from which the search starts."""
+def tuned_defaults(config: Config, data: Dataset, *, solved: bool = False) -> dict[str, Any]:
+    """Where the search starts. Beside an advantage that is ``solved`` for, the network only has to forecast."""
     reach, images = horizon(config["gamma"], int(data.store.lengths.max())), has_images(data.schema, config["channels"])
-    steps = int(config["steps"] or np.clip(round(len(data) / (11 if images else 24), -3), *TUNED_STEPS))
+    steps = int(np.clip(round(len(data) / (11 if images else 24), -3), *TUNED_STEPS))
+    steps = config["steps"] or steps // (1 + solved)
     settings: dict[str, Any] = {"steps": steps, "batch_size": 128 if len(data) < 200_000 else 256, **TUNED}
+    if solved:
+        settings |= {"advantage": "sparse", "lapse": 0.0, "emphasis": False}
     if images:
         hop = np.clip(round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS), 1, LONGEST_HOP)
         settings |= {"batch_size": 64, "n_step": config.given.get("n_step", int(hop)), "ensemble": 3}

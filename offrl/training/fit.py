@@ -21,6 +21,7 @@ from offrl.policy.policy import Policy
 from offrl.runs.folder import BEST, LAST, MetricsFile, claim, read_checkpoint, write_checkpoint
 from offrl.runs.run import Run
 from offrl.runtime.processes import ProcessGroup
+from offrl.training.advantage.solve import Solved
 from offrl.training.learner import Learner
 from offrl.training.lookup import TableLearner
 
@@ -84,10 +85,14 @@ class Fit:
         return not self.failure and self.done < self.end
 
     @contextmanager
-    def opened(self, data: Dataset, weights: Floats | None, processes: ProcessGroup) -> Iterator[None]:
+    def opened(
+        self, data: Dataset, weights: Floats | None, solved: Solved | None, processes: ProcessGroup
+    ) -> Iterator[None]:
         """With its learner at the last checkpoint, and its folder locked. ``weights`` are those of the steps."""
         run, model, store = self.run, initial_model(self.run, self.encoder), data.learnable.store
         episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, data.episode_numbers[run.data.held_out]))
+        if solved and model.advantage:
+            model.advantage.load_state_dict(getattr(solved, run.plan.advantage).state_dict())
         if isinstance(model, Network):
             self.learner = Learner(run.plan, model, store, episodes, processes.device, weights)
         elif isinstance(model, LookupTable):

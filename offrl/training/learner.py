@@ -46,7 +46,7 @@ class Learner:
         weights: Floats | None = None,
     ) -> None:
         self.plan, self.architecture, lengths = plan, online.architecture, store.lengths[episodes]
-        fit_scalers(online.train().encoder, store.take(episodes, lengths))
+        fit_scalers(online.train().encoder.scalers, online.encoder.fields, store.take(episodes, lengths))
         rows = spread(store.offsets[episodes], lengths)
         rows = rows if weights is None else resampled(rows, weights, COPIES * len(rows))
         self.source = Source(plan.seed, rows.astype(np.int32), self.architecture.center, self.architecture.scale)

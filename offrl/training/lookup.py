@@ -1,7 +1,7 @@
 """Solving a lookup table exactly, where a log repeats few states.
 
-A *cell* is a state and an action. Its value is the mean of its own targets, drawn towards the mean of its
-state's by as much as foresees left-out steps best. So noise is shrunk, and exact outcomes are kept.
+A *cell* is a state and an action. Its value is the mean of its own targets, drawn towards its state's mean
+plus its action's effect, by as much as foresees left-out steps best. So noise is shrunk, and exact outcomes kept.
 """
 
 from dataclasses import dataclass
@@ -54,9 +54,14 @@ class Tally:
         return np.bincount(self.cell, terms, self.counts.size).reshape(self.counts.shape).astype(np.float64)
 
     def shrunk(self, totals: Floats, prior: float) -> Floats:
-        """``[S, A]`` means, as if each cell had ``prior`` more rows at its state's mean."""
-        usual = totals.sum(1, keepdims=True) / self.counts.sum(1, keepdims=True)
+        """``[S, A]`` means, as if each cell had ``prior`` more rows at its state's mean and its action's effect."""
+        usual = totals.sum(1, keepdims=True) / self.counts.sum(1, keepdims=True) + self.effects(totals)
         return np.asarray((totals + prior * usual) / (self.counts + prior) - UNLOGGED * (self.counts == 0))
+
+    def effects(self, totals: Floats) -> Floats:
+        """``[A]`` how far each action's targets lie above their states' means. A rare action's is drawn far to 0."""
+        above, rows = (totals - self.chances * totals.sum(1, keepdims=True)).sum(0), self.counts.sum(0)
+        return np.asarray(above / (rows + rows.mean() / 2))
 
     def prior(self, targets: Floats) -> float:
         """That one of ``PRIORS`` with which each target is best foreseen from all the others."""
@@ -113,7 +118,7 @@ class TableLearner:
         if weights is not None:  # As many as they are worth, since copies would pass for evidence.
             self._own = resampled(self._own, weights, round(effective_size(weights[self._own])))
         self.table, self.totals, self.count = table, torch.zeros(1), torch.tensor(0)
-        fit_scalers(table.encoder, store.take(episodes, store.lengths[episodes]))
+        fit_scalers(table.encoder.scalers, table.encoder.fields, store.take(episodes, store.lengths[episodes]))
 
     def step(self, _: object, transitions: Transitions, processes: object) -> Self:
         """It shares its step with no other, and is that step itself."""
@@ -159,7 +164,10 @@ class TableLearner:
             model.head.quantiles.table.copy_(model.head.means.table[..., None])
             return
         returns = _returns(cells, rewards, cells.states * shape.actions + chosen, own.at_nodes, own.prior, rng)
-        _fill(model.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng))
+        lent = own.prior * cells.effects(cells.totals(own.targets)) / (cells.counts + own.prior)  # No draw has it.
+        _fill(
+            model.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng) + lent[..., None]
+        )
 
     def _cells(self, transitions: Transitions) -> tuple[Tally, Indices, Tensor | None]:
         """Learn the states. Gives the cells, the transitions in their order, and the nodes' masks."""

@@ -1,5 +1,7 @@
 """The one objective. An algorithm is a head and a few weights, never a subclass."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -97,10 +99,10 @@ class Objective(nn.Module):
     def encode(self, given: PolicyInput, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
         inputs = self.online.encoder.prepare(given.observation, given.padding_mask)
-        if not self.autocast:
-            return [network.encoder.encode(inputs, given.padding_mask) for network in networks]
-        with torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False):
-            return [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
+        autocast = torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False)
+        with autocast if self.autocast else nullcontext():
+            features = [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
+        return self.online.joined(inputs, features)
 
 
 def _heads(network: Network) -> list[Head]:

@@ -25,6 +25,7 @@ from offrl.runs.run import Run
 from offrl.runtime.hardware import free_bytes, threads, workers_and_threads
 from offrl.runtime.processes import ProcessGroup, StopRequest, deferred_stops
 from offrl.runtime.step import Step
+from offrl.training.advantage.solver import Solver
 from offrl.training.fit import Fit, Score, Scorer, initial_model
 
 PART_SHARE = 0.25  # Of the memory, for the models that train at once. Recording a step takes more for a moment.
@@ -49,6 +50,7 @@ class Trainer:
         self._scores: dict[Path, Score] = {}
         self._transitions = cache(partial(_transitions, data.learnable))
         self._weights = cache(partial(_weights, data.learnable))
+        self.solver = Solver(data, self._weights)
 
     def fit(self, runs: Sequence[Run], until: int | None = None, *, title: str = "") -> list[Fit]:
         """Take each run and its folds to update ``until`` or to their last, unless they diverge, and save them."""
@@ -61,10 +63,12 @@ class Trainer:
         with tqdm(desc=title, total=total, initial=done, unit=" updates", disable=hidden, leave=not title) as self._bar:
             for part in (part for part in parts if not self.signal):
                 with deferred_stops() as request, ExitStack() as stack:
+                    new = [model for model in part if model.run.architecture.advantages and not model.done]
+                    solved = dict(zip(new, (x.solved for x in self.solver([x.run for x in new])), strict=True))
                     for model in part:
                         model.score = self._score(model.run) if model in fits else None
                         weights = self._weights(model.run.plan.window, model.run.plan.adjust)
-                        stack.enter_context(model.opened(self.data, weights, self.processes))
+                        stack.enter_context(model.opened(self.data, weights, solved.get(model), self.processes))
                     while not self.signal and (going := [model for model in part if model.goes_on]):
                         # After a kill some may be ahead, and they wait for the others.
                         behind = [model for model in going if model.done == min(x.done for x in going)]

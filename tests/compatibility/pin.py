@@ -78,6 +78,7 @@ FINISHED = {
     "limited": {"limit": "cost <= 3", "forbid": FORBID, "lapse": 0.2, "emphasis": True},
     "scored": {"eval_every": 13, "score": lambda policy: 1.0},
     "inherited": {"from_run": "finished/scored"},
+    "advantage": {"advantage": "sparse", "forbid": FORBID},
     "clustered": {"field": {"cluster": "opened", "confounder": "note"}, "folds": 2, "holdout": None},
 }
 CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")

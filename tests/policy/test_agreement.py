@@ -67,13 +67,16 @@ def test_decide_predict_and_onnx_agree_on_every_row_and_keep_the_rules(seed, tmp
     true = draw(rng, 3_000, size, later=False)
     true.loc[:99, "opened"] = pd.date_range("2024-04-01", periods=100)
     log = written(rng, true, style).assign(action=rng.choice(list("abcd"), 3_000))
-    log.assign(reward=log.action.map({"a": 0, "b": 1, "c": 2, "d": 3})).to_csv(tmp_path / "log.csv", index=False)
+    log.assign(reward=log.action.map({"a": 0, "b": 1, "c": 2, "d": 3}) * (1 + true.member.astype(int))).to_csv(
+        tmp_path / "log.csv", index=False
+    )
     rules = [
         f"action == 'd' and (plan == '{plan}' or balance > {size})",
         "action in ('c', 'd') and opened >= '2024-06-01' and (score > 1.1 or missing(score))",
         "action == 'b' and store == 12 and not member",
     ]
     reading = {"field": {"observation": list(true)}, "categorical": "store", "one_step": True}
+    reading["advantage"] = ("none", "sparse")[seed % 2]
     policy = offrl.train(tmp_path / "log.csv", tmp_path / "run", forbid=rules, steps=60, lr=0.03, **reading, **TINY)
     offrl.export(policy, tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")

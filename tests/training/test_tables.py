@@ -20,13 +20,17 @@ def one_step(seen, taken, paid, **others):
     )
 
 
-def test_a_cell_is_drawn_towards_its_state_by_hand():
+def test_a_cell_is_drawn_towards_its_state_and_its_action_by_hand():
     cells = cells_of(np.array([0, 0, 0, 1]), 1, 3)
     values = cells.shrunk(cells.totals(np.array([0.0, 0, 0, 8])), prior=1)
-    assert values[0] == pytest.approx([2 / 4, (8 + 2) / 2, 2], abs=1e-3) and values[0, 2] < 2
+    # The state's mean is 2, and the actions lie -6 and 6 above it in all, over 3 and 1 rows and two thirds more.
+    assert (
+        values[0] == pytest.approx([(2 - 6 / (11 / 3)) / 4, (8 + 2 + 6 / (5 / 3)) / 2, 2], abs=1e-3)
+        and values[0, 2] < 2
+    )
 
 
-def test_draws_have_the_shrunk_mean():
+def test_draws_have_the_mean_that_is_shrunk_to_the_states():
     cells, targets = cells_of(np.array([0, 0, 0, 1, 2, 3]), 2, 2), np.array([0.0, 0, 0, 8, 1, 5])
     drawn = targets[cells.draw(np.arange(4).repeat(20_000), 1.0, np.random.default_rng(0))].reshape(4, -1)
     assert drawn.mean(1) == pytest.approx([0.5, 5, 2, 4], abs=0.1)

@@ -9,9 +9,10 @@ import numpy as np
 from offrl.config.options import Plan
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
+from offrl.models.advantage import takes
 from offrl.models.lookup import state_counts
-from offrl.runs.run import CLOSE_TO_LOG, Run, keeps_close
-from offrl.training.defaults import has_images, tuned_defaults
+from offrl.runs.run import CLOSE_TO_LOG, Run, keeps_close, solves
+from offrl.training.defaults import CAUTIONS, TUNED_STEPS, has_images, tuned_defaults
 
 Settings = Mapping[str, Any]
 
@@ -20,8 +21,14 @@ LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
 # Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
 BEHAVIOR_WEIGHTS, TABLE_WEIGHTS = (0.01, 0.03, 0.1), (0.002, 0.005)
 # The fallback keeps to the log's likeliest action, unless a common one is clearly better.
-# Its layers serve cloning, which leaves its values little room to memorise noise.
-CLONING: Settings = {"behavior_weight": CLOSE_TO_LOG, "cloning_weight": 10.0, "lasso": 0.0, "batch_size": 256}
+# Its layers serve cloning, which leaves its values little room to memorise noise. Those are the log's own.
+CLONING: Settings = {
+    "behavior_weight": CLOSE_TO_LOG,
+    "cloning_weight": 10.0,
+    "lasso": 0.0,
+    "lapse": 1.0,
+    "batch_size": 256,
+}
 CLONING_WEIGHTS = (CLOSE_TO_LOG, 1.0)
 # Images give the first layer many more inputs. Their estimator sees little, so the incumbent is as cautious as cloning.
 IMAGE_LASSOS, IMAGE_WEIGHTS = (0.0012, 0.004), (CLOSE_TO_LOG, 0.03, 1.0)
@@ -35,26 +42,46 @@ NETWORK_OPTIONS = {
 
 
 def ways_to_learn(run: Run, data: Dataset) -> list[Settings]:
-    """The ways to learn values. The first is the likeliest to serve, and the others differ from it in one way."""
-    usual, images = _usual(run, data), _has_images(run)
+    """The ways to learn values, the likeliest to serve first."""
+    images, usual, solved = _has_images(run), _usual(run, data), _usual(run, data, solved=True)
     lassos = np.array(IMAGE_LASSOS if images else LASSOS) * (LASSO_ROWS / len(data)) ** 0.5
     found = [usual | {"lasso": float(f"{lasso:.1g}")} for lasso in lassos]
     if not images:
         found[-1]["hidden"] = (128, 128)
+    kind = run.config.given.get("advantage", "sparse")
+    first: list[Settings] = [{**left_open(run, solved | {"lasso": found[0]["lasso"]}), "advantage": kind}]
+    if run.plan.advantage != "none":
+        return first
     opened = [left_open(run, settings) for settings in found]
-    return [x for index, x in enumerate(opened) if x not in opened[:index]] + [TABLE] * _suits_a_table(run, data)
+    networks = [x for index, x in enumerate(opened) if x not in opened[:index]]
+    return first * _suits_an_advantage(run) + networks + [TABLE] * _suits_a_table(run, data)
+
+
+def is_network(settings: Settings) -> bool:
+    """Whether a network's own values choose the actions."""
+    return settings != TABLE and not solves(settings)
+
+
+def single_action(run: Run, data: Dataset) -> Settings | None:
+    """The one action that is best on average, wherever it is allowed and the log has taken it."""
+    if not solves(first := ways_to_learn(run, data)[0]) or "advantage" in run.config.given:
+        return None
+    return {**first, "advantage": "average"}
 
 
 def cloning(run: Run, data: Dataset) -> Settings | None:
     """None if the user has said how cautious to be, and for images, which are cloned best by the other networks."""
     if _penalty_is_given(run) or _has_images(run):
         return None
-    return left_open(run, _usual(run, data) | dict(CLONING))
+    usual = _usual(run, data)  # A clone's small errors add up along an episode, so it learns for twice as long.
+    return left_open(run, usual | dict(CLONING) | {"steps": min(2 * usual["steps"], TUNED_STEPS[1])})
 
 
 def behavior_weights(run: Run, settings: Settings) -> tuple[float, ...]:
     if _penalty_is_given(run):
         return ()
+    if solves(settings):
+        return CAUTIONS[: 1 if settings["advantage"] == "average" else None]
     if settings == TABLE:
         return TABLE_WEIGHTS
     if _has_images(run):
@@ -84,9 +111,18 @@ def applied(plan: Plan, settings: Settings, given: Settings) -> Plan:
     return replace(plan, **settings)
 
 
-def _usual(run: Run, data: Dataset) -> dict[str, Any]:
-    usual = tuned_defaults(run.config, data)
+def _usual(run: Run, data: Dataset, *, solved: bool = False) -> dict[str, Any]:
+    usual = tuned_defaults(run.config, data, solved=solved)
     return usual | ({} if _penalty_is_given(run) else {"behavior_weight": behavior_weights(run, usual)[0]})
+
+
+def _suits_an_advantage(run: Run) -> bool:
+    """Not with options that are about how a network's own values choose."""
+    asked = (
+        run.config.given.keys() & {"advantage", "behavior_weight", "eval_every", "mean_head"}
+        or run.config.against_advantage
+    )
+    return not asked and takes(run.architecture.fields, run.architecture.actions)
 
 
 def _suits_a_table(run: Run, data: Dataset) -> bool:

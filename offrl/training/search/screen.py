@@ -12,10 +12,13 @@ import numpy as np
 
 from offrl.data.store import Floats, Matrix
 from offrl.intervals import Uncertain
-from offrl.training.search.candidates import TABLE, Settings
+from offrl.runs.run import solves
+from offrl.training.search.candidates import TABLE, Settings, is_network
+from offrl.training.search.gains import entries, is_vouched_for
 from offrl.training.search.trials import TrialAnswers, Trials
 
 CLEARLY = 1.25  # Standard errors behind the leader, at which a network leaves the race.
+PROBE = 1  # The network that meets the advantage. Its lasso is in the middle of the others'.
 TABLE_START = 1.1  # A network goes before the table if it explains this many times as much. A table's fit is exact.
 
 
@@ -26,25 +29,43 @@ class Screened(NamedTuple):
 
 
 def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], list[Screened]]:
-    """All their records, and the finalists, best first: the best network, and the table if there is one."""
-    records, racing, done = {repr(x): Screened(x, None, 0) for x in ways}, list(ways), 0
-    while done < len(trials.folds):
+    """All their records, and the finalists, best first: the best network, and any advantage and table.
+
+    Networks cost far more than an advantage. They race only if one is ahead of it on the first fold, or if the log
+    cannot vouch for it.
+    """
+    records, racing, done = dict[str, Screened](), list(ways), 0
+
+    def ranked(tried: list[Settings], folds: int) -> list[tuple[Settings, Uncertain]]:
+        answers = trials.answers(tried, trials.folds[:folds], f"Trying {len(tried)} settings up to fold {folds}")
+        records.update({repr(x): Screened(x, None, 0) for x in tried})
+        tried, sound = [x for x, found in zip(tried, answers, strict=True) if found], [x for x in answers if x]
+        scores = list(zip(tried, explained(trials, sound, folds) if sound else [], strict=True))
+        records.update({repr(x): Screened(x, score.mean, folds) for x, score in scores})
+        return sorted(scores, key=lambda pair: -_promise(*pair))
+
+    if solves(ways[0]) and (networks := list(filter(is_network, ways))):
+        bold = entries(trials, ways[:1], boldest=True)
+        sound = any(is_vouched_for(x.gain, trials.run.architecture.scale) for x in bold)
+        (best, ahead), *others = ranked([ways[0], networks[min(PROBE, len(networks) - 1)]], 1)
+        if sound and (solves(best) or ahead.mean <= 0):
+            racing = [x for x in ways if not is_network(x)]
+        elif not sound or _is_ahead(ahead, others[0][1]):
+            racing = list(ways[1:])
+    while racing and done < len(trials.folds):
         # A network with no rival cannot leave the race, so its other folds train together.
-        done = done + 1 if sum(x != TABLE for x in racing) > 1 else len(trials.folds)
-        answers = trials.answers(racing, trials.folds[:done], f"Trying {len(racing)} settings up to fold {done}")
-        racing, sound = [x for x, found in zip(racing, answers, strict=True) if found], [x for x in answers if x]
-        if not racing:
-            break
-        scores = explained(trials, sound, done)
-        records |= {repr(x): Screened(x, score.mean, done) for x, score in zip(racing, scores, strict=True)}
-        ranked = sorted(zip(racing, scores, strict=True), key=lambda pair: -_promise(*pair))
-        networks = [pair for pair in ranked if pair[0] != TABLE]
-        behind = [networks[0][1] - score for _, score in networks]
-        close = [x for (x, _), gap in zip(networks, behind, strict=True) if gap.mean <= CLEARLY * gap.error]
+        done = done + 1 if sum(map(is_network, racing)) > 1 else len(trials.folds)
+        scores = ranked(racing, done)
+        rivals = [pair for pair in scores if is_network(pair[0])]
+        close = [x for x, score in rivals if not _is_ahead(rivals[0][1], score)]
         # Of those that the log cannot tell apart, the likeliest beforehand go on.
-        kept = sorted(close, key=ways.index)[: 1 if done == len(trials.folds) else math.ceil(len(networks) / 2)]
-        racing = [x for x, _ in ranked if x in kept or x == TABLE]
+        kept = sorted(close, key=ways.index)[: 1 if done == len(trials.folds) else math.ceil(len(rivals) / 2)]
+        racing = [x for x, _ in scores if x in kept or not is_network(x)]
     return list(records.values()), [records[repr(x)] for x in racing]
+
+
+def _is_ahead(score: Uncertain, other: Uncertain) -> bool:
+    return (gap := score - other).mean > CLEARLY * gap.error
 
 
 def _promise(settings: Settings, score: Uncertain) -> float:

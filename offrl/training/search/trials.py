@@ -15,12 +15,15 @@ from offrl.data.dataset import Dataset
 from offrl.data.splits import into_folds, others
 from offrl.data.store import Indices, Matrix
 from offrl.errors import DatasetError, Interrupted
+from offrl.intervals import Uncertain
+from offrl.ope.constants import FEWEST
 from offrl.ope.estimator import Estimator
-from offrl.policy.rule import plan_rule
+from offrl.policy.rule import allowed, plan_rule, rarity
 from offrl.runs.folder import SEARCH
-from offrl.runs.run import Run
+from offrl.runs.run import Run, solves
 from offrl.runtime.hardware import threads
 from offrl.runtime.processes import StopRequest
+from offrl.training.advantage.solver import Solution
 from offrl.training.architecture import reshaped
 from offrl.training.defaults import FOLDS, folds_are_costly
 from offrl.training.fit import Fit
@@ -45,32 +48,43 @@ class Trials:
         folds: The folds that are tried. Where models are costly, that is only the first.
         estimator: Of the episodes in those. It has seen no candidate, and none of the run's own held-out episodes.
         fold_at: ``[M]`` the fold of each of its rows.
+        gains: Those that have been estimated, by the policy's actions.
     """
 
     def __init__(self, trainer: Trainer, run: Run, request: StopRequest) -> None:
         self.run, self.data, self._trainer, self._request = run, (data := trainer.data), trainer, request
         own = others(data.store.num_episodes, run.data.held_out)
-        # Not the split that the verdict will use, whose folds' luck would otherwise be chosen too.
-        self._folds, seed = np.full(data.store.num_episodes, -1), run.plan.split_seed + 1
+        # The verdict's split too, so that what was solved here is kept. It takes off the luck of the choice.
+        self._folds, seed = np.full(data.store.num_episodes, -1), run.plan.split_seed
         self._folds[own] = into_folds(data.select(own).clusters, FOLDS, seed)
         self.folds = range(1 if folds_are_costly(data, run.plan.channels) else FOLDS)
         self.estimator = estimator_for(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
         log, order = self.estimator.log, data.store.first_rows.argsort()
         judged = order[np.searchsorted(data.store.first_rows, log.rows[log.starts], sorter=order)]
-        self._folds[judged] = into_folds(log.clusters, len(self.folds), seed)  # The estimator may have sampled few.
+        if len(self.estimator.sample) < len(self.estimator.data) and log.clusters.max() < FEWEST**2:
+            self._folds[judged] = into_folds(log.clusters, len(self.folds), seed)  # It has sampled few episodes.
         self.fold_at = self._folds[judged][log.episodes]
         self._answers: dict[tuple[str, int], TrialAnswers | None] = {}
+        self.gains: dict[bytes, Uncertain | None] = {}
 
     def answers(self, tried: Sequence[Settings], folds: Sequence[int], title: str) -> list[TrialAnswers | None]:
         """For each of the settings, at the rows in those folds, in order. None if a model diverged."""
         keys = [[(repr(settings), fold) for fold in folds] for settings in tried]
         wanted = {key: x for x, row in zip(tried, keys, strict=True) for key in row if key not in self._answers}
-        runs = [] if self._request.signal else [self._run(settings, key[1]) for key, settings in wanted.items()]
-        fits = self._trainer.fit(runs, title=title)
+        runs = {} if self._request.signal else {key: self._run(settings, key[1]) for key, settings in wanted.items()}
+        solved, trained = ({key: x for key, x in runs.items() if solves(wanted[key]) == kind} for kind in (True, False))
+        solutions, fits = (
+            self._trainer.solver(list(solved.values())),
+            self._trainer.fit(list(trained.values()), title=title),
+        )
         if signal := self._trainer.signal or self._request.signal:
             raise Interrupted("", signal)
-        for (key, settings), fit in zip(wanted.items(), fits, strict=True):
-            self._answers[key] = None if fit.failure else self._ask(fit, key[1], behavior_weights(self.run, settings))
+        for key, fit in zip(trained, fits, strict=True):
+            self._answers[key] = (
+                None if fit.failure else self._ask(fit, key[1], behavior_weights(self.run, wanted[key]))
+            )
+        for (key, run), solution in zip(solved.items(), solutions, strict=True):
+            self._answers[key] = self._ask_solved(run, solution, key[1], behavior_weights(self.run, wanted[key]))
         order = np.concatenate([np.flatnonzero(self.fold_at == fold) for fold in folds]).argsort()
         return [_joined([self._answers[key] for key in row], order) for row in keys]
 
@@ -81,7 +95,7 @@ class Trials:
             plan = replace(plan, ensemble=1)
         if PRESETS[plan.algo].solved:
             plan = replace(plan, quantiles=1)
-        elif plan.risk == "mean":
+        elif plan.risk == "mean" and not solves(settings):
             plan = replace(applied(plan, {"algo": "dqn", **PRESETS["dqn"].defaults}, {}), mean_head=False)
         plan = replace(plan, folds=0, eval_every=0, checkpoint_every=0, tensorboard=False, compile=False, tune=False)
         name = zlib.crc32(repr(replace(plan, device="", threads=0)).encode())
@@ -102,10 +116,29 @@ class Trials:
         rules = {None: readout.rule} | {x: plan_rule(replace(plan, behavior_weight=x)) for x in weights}
         values, chosen = [], []
         for _, given in policy.batches(log.store, np.flatnonzero(self.fold_at == fold), log):
-            features, allowed = readout.features(given), readout.constraints.within(given)
+            features, mask = readout.features(given), readout.constraints.within(given)
             values.append(readout.q_values(features))
-            chosen.append(torch.stack([rule.choose(readout.network, features, allowed) for rule in rules.values()]))
+            chosen.append(torch.stack([rule.choose(readout.network, features, mask) for rule in rules.values()]))
         return TrialAnswers(torch.cat(values).numpy(), dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True)))
+
+    @threads(1)
+    def _ask_solved(self, run: Run, solution: Solution, fold: int, weights: Sequence[float]) -> TrialAnswers:
+        """No network is trained for it, so the estimator's propensities stand in for the cloning head."""
+        at, shape, advantage = (
+            np.flatnonzero(self.fold_at == fold),
+            run.architecture,
+            getattr(solution.solved, run.plan.advantage),
+        )
+        inputs, mask = solution.inputs(rows := self.estimator.log.rows[at]), torch.from_numpy(solution.allowed(rows))
+        logits = allowed(torch.from_numpy(self.estimator.state.propensities[at]).clamp(min=1e-30).log(), mask)
+        effects, doubt = advantage.forward(inputs), advantage.error * rarity(logits)
+        chosen = {
+            x: allowed(effects - (run.plan.behavior_weight if x is None else x) * doubt, mask).argmax(1).numpy()
+            for x in (None, *weights)
+        }
+        return TrialAnswers(
+            (shape.center + shape.scale * (solution.solved.worth_at(inputs)[:, None] + effects)).numpy(), chosen
+        )
 
 
 def are_too_few(run: Run, data: Dataset) -> bool:

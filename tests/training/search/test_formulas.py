@@ -9,7 +9,8 @@ from offrl.errors import ConfigError
 from offrl.intervals import Uncertain
 from offrl.training.budget import PricePoint, crossing
 from offrl.training.search.candidates import CLONING
-from offrl.training.search.choice import Entry, lead, scores, selection_bias
+from offrl.training.search.choice import first_choice, lead, selection_bias
+from offrl.training.search.gains import Entry
 from offrl.training.search.screen import effects_explained
 
 SIGNS = np.resize([1.0, -1.0], 10_000)  # Their mean has a standard error of 0.01.
@@ -22,30 +23,32 @@ def test_the_share_that_the_actions_explain_by_hand():
     assert [x.sum() for x in shares] == pytest.approx([1, 0.75, -3])
 
 
-def test_a_lead_takes_off_paired_noise_and_the_bias_bound_of_each():
+def test_a_lead_takes_off_paired_noise_its_own_bias_and_what_the_other_may_be_short_of():
     shared = 50 * np.roll(SIGNS, 1) * np.resize([1, 1, -1, -1], 10_000)
-    found = lead(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared, below=0.1), 2)
-    assert found == pytest.approx(1 - 0.25 + 0.1 - 0.02, abs=1e-3)
+    found = lead(Uncertain(shared + 1 + SIGNS, below=0.25), Uncertain(shared, below=7, above=0.1))
+    assert found == pytest.approx(1 - 0.25 - 0.1 - 0.0125, abs=1e-3)
 
 
-def test_the_incumbent_is_the_first_to_beat_cloning_and_only_a_clear_gain_replaces_it():
-    other = np.resize([1.0, 1, -1, -1], 10_000)
-    values = [Uncertain(2 + SIGNS, below=3), *(Uncertain(1 + SIGNS + x + other) for x in (0.01, 0.02))]
-    values.insert(1, Uncertain(1 + SIGNS))
-    entries = [*(Entry({}, value) for value in values), Entry(CLONING, Uncertain(0 * SIGNS))]
-    assert scores(entries, 0) == pytest.approx([-1.005, 0.995, 0.9925, 1.0025, 0], abs=1e-4)
+def test_no_bias_bound_hands_the_win_to_a_policy_that_is_plainly_worse():
+    assert lead(Uncertain(120 + SIGNS, below=900), Uncertain(50 + SIGNS)) == pytest.approx(10)
+    assert lead(Uncertain(80 + SIGNS, below=900), Uncertain(70 + SIGNS)) < 0
+    assert lead(Uncertain(-27 + SIGNS), Uncertain(66 + SIGNS, below=117)) < 0
 
 
-@pytest.mark.parametrize(("doubt", "expected"), [(0.5, [0.005, 0, -0.02]), (1.25, [-0.0025, 0, -0.0025])])
-def test_a_doubted_candidate_leaves_cloning_the_incumbent(doubt, expected):
-    entries = [Entry({}, Uncertain(0.01 + SIGNS), doubt), Entry(CLONING, Uncertain(0 * SIGNS))]
-    entries.append(Entry({}, Uncertain(0.01 - SIGNS)))
-    assert scores(entries, 0) == pytest.approx(expected, abs=1e-4)
-
-
-def test_doubt_about_cloning_does_not_help_a_bolder_candidate_behind_it():
-    entries = [Entry(x, Uncertain(SIGNS, below=room)) for x, room in ((CLONING, 3), ({}, 1), (dict(CLONING), 1))]
-    assert scores(entries, 0) == pytest.approx([0, -1, 2])
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [
+        ([(2, 1.0), (3, 0), (1, 0)], 0),
+        ([(2, 1.1), (1, 0.5), (3, 0)], 1),
+        ([(2, 1.1), (2, 9), (1, 9)], 2),
+        ([(-1, 0.05), (2, 0), (1, 0)], 0),
+    ],
+)
+def test_the_first_choice_is_the_first_that_the_log_vouches_for_or_else_cloning(gains, expected):
+    entries = [
+        Entry(x, Uncertain(mean + SIGNS, below=bias)) for x, (mean, bias) in zip(({}, {}, CLONING), gains, strict=True)
+    ]
+    assert first_choice(entries, 1) is entries[expected]
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])

@@ -19,8 +19,9 @@ from offrl.intervals import Uncertain
 from offrl.runs.folder import read_checkpoint
 from offrl.runtime.processes import ProcessGroup, StopRequest
 from offrl.training import budget, defaults
+from offrl.training.advantage import solver
 from offrl.training.defaults import resolve
-from offrl.training.search import candidates, choice, rounds, screen, trials
+from offrl.training.search import candidates, rounds, screen, trials
 from offrl.training.trainer import Trainer
 from offrl_cli.main import main
 from offrl_cli.train import command as train_command
@@ -59,6 +60,9 @@ def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_
     (chosen,) = (x for x in tuning["candidates"] if x["chosen"])
     assert chosen["settings"] == tuning["chosen"] and chosen["gain"] == pytest.approx(1.125 - 0.5, abs=0.05)
     assert "cloning with behavior weight 1" in [x["name"] for x in tuning["candidates"]]
+    assert re.fullmatch(
+        r"Chose .*, which is expected to earn 0\.6\d* \(give or take .*\) more than .*", tuning["reason"]
+    )
     assert decisions(offrl.load_policy(tmp_path / "a")) == [0, 1, 1, 1] and not (tmp_path / "a" / "search").exists()
     text = CliRunner().invoke(main, [*flags, "--resume", "--tune"]).stdout
     again = text.partition("next time, add: ")[2].splitlines()[0].split()
@@ -99,7 +103,7 @@ def test_a_stopped_search_goes_on_to_the_same_weights_and_never_makes_an_environ
 def test_cloning_is_chosen_where_the_values_mislead(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(candidates, "LASSOS", (1e4,))  # They are blind to the kind, and so would offer to all.
     policy = train(offers(usual=np.where(np.arange(4_000) % 4, 0.9, 0.1)), tmp_path, lr=0.03)
-    assert policy.run.tuning["reason"].startswith("Chose cloning") and decisions(policy) == [0, 1, 1, 1]
+    assert policy.run.tuning["reason"].startswith("Chose to keep to the log's") and decisions(policy) == [0, 1, 1, 1]
     offrl.load_policy(tmp_path, risk="cvar:0.25")
     assert "tuned to keep close to the log" in caplog.text
 
@@ -129,13 +133,8 @@ def test_an_image_network_is_its_own_fallback_and_an_ensemble_only_when_it_is_se
     assert run.tuning["candidates"][0]["name"] == "cloning with behavior weight 0.3"
 
 
-@pytest.mark.parametrize(
-    ("shares", "order", "doubts"),
-    [((0.105, 0.1), "tn", [0.5, 0.5]), ((0.115, 0.1), "nt", [0.5, 0.5]), ((-0.1, 0.1), "tn", [0.5, 1.25])],
-)
-def test_a_table_has_a_head_start_and_values_that_explain_nothing_are_doubted(
-    tmp_path, monkeypatch, shares, order, doubts
-):
+@pytest.mark.parametrize(("shares", "order"), [((0.105, 0.1), "tn"), ((0.115, 0.1), "nt"), ((-0.1, 0.1), "tn")])
+def test_a_table_has_a_head_start(tmp_path, monkeypatch, shares, order):
     monkeypatch.setattr(screen, "explained", lambda *_: [Uncertain(np.full(9, share)) for share in shares])
     data = random_log(shape=(), dtype="int64", rows=600)
     run = planned(data, tmp_path, behavior_weight=0.1)
@@ -143,7 +142,41 @@ def test_a_table_has_a_head_start_and_values_that_explain_nothing_are_doubted(
     tried.folds, tried.fold_at[:] = range(1), 0  # One round, so the shares keep their order.
     _, finalists = screen.screen(tried, [{"steps": 1}, candidates.TABLE])
     assert "".join("t" if x.settings == candidates.TABLE else "n" for x in finalists) == order
-    assert [x.doubt for x in choice.choose(tried, finalists).judged] == doubts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_trial_with_rare_large_sales_gets_its_best_arm_and_is_not_cloned(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    arm, traits = rng.integers(3, size=64_000), rng.normal(size=(64_000, 4))
+    sales = (rng.random(64_000) < np.array([0.006, 0.013, 0.008])[arm]) * rng.lognormal(4.4, 0.7, 64_000)
+    log = pd.DataFrame(traits).add_prefix("x").assign(action=arm, reward=sales)
+    policy = offrl.train(log, tmp_path, one_step=True, folds=0, threads=1)
+
+    assert policy.run.plan.advantage != "none" and (policy.decide(log).action == 1).mean() > 0.9
+
+
+@pytest.mark.long
+def test_networks_race_where_one_is_clearly_ahead_of_the_advantage(tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "TUNED_STEPS", (400, 400))
+    rng = np.random.default_rng(0)
+    seen, actions = rng.normal(size=(4_000, 3)).astype("f4"), rng.integers(2, size=4_000)
+    right = seen.prod(1) > 0  # No pair of features says anything of it.
+    data = offrl.Dataset.from_arrays(
+        observations=seen, actions=actions, rewards=1.0 * (actions == right), terminals=np.ones(4_000, bool)
+    )
+    policy = offrl.train(data, tmp_path, folds=0, threads=1)
+
+    assert policy.run.plan.advantage == "none" and (policy.predict(seen) == right).mean() > 0.85
+
+
+def test_the_folds_that_the_search_solved_serve_the_run(tmp_path, monkeypatch):
+    calls, solve = [], solver.solve
+    monkeypatch.setattr(solver, "solve", lambda *given: (calls.append(given[0].acted), solve(*given))[1])
+    log = offers().assign(age=np.random.default_rng(1).normal(size=4_000))
+    policy = offrl.train(log, tmp_path, field=ROLES | {"observation": "kind,age"}, one_step=True)
+
+    assert (policy.run.plan.advantage, policy.run.plan.folds) == ("sparse", 4) and calls == [3_000] * 4 + [4_000]
+    assert policy.run.tuning["candidates"][-1]["name"].startswith("the one action that is best on average")
 
 
 def test_steps_or_few_episodes_mean_no_search(tmp_path):

@@ -1,0 +1,57 @@
+"""What the estimator says of the trials' policies, on the episodes that they did not see."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offrl.data.store import Indices, Matrix
+from offrl.intervals import Uncertain
+from offrl.ope.constants import SLIGHT
+from offrl.ope.estimator import Estimator
+from offrl.runs.run import keeps_close
+from offrl.runtime.hardware import threads
+from offrl.training.search.candidates import Settings, behavior_weights
+from offrl.training.search.trials import Trials
+
+
+class Entry(NamedTuple):
+    settings: Settings
+    gain: Uncertain  # Over the log.
+    score: float = 0.0  # Its lead over the first choice, after noise and bias.
+
+    @property
+    def clones(self) -> bool:
+        return keeps_close(self.settings)
+
+
+def entries(trials: Trials, models: Sequence[Settings], *, boldest: bool = False) -> list[Entry]:
+    """Each model at each of its behaviour weights, or only at the first. Those that cannot be valued are left out."""
+    found = []
+    for settings, answers in zip(models, trials.answers(models, trials.folds, "Trying the finalists"), strict=True):
+        for weight in (behavior_weights(trials.run, settings) or (None,))[: 1 if boldest else None]:
+            if answers and (gain := _gain(trials, answers.chosen[weight])):
+                found.append(Entry(settings if weight is None else {**settings, "behavior_weight": weight}, gain))
+    return found
+
+
+def is_vouched_for(gain: Uncertain, spread: float) -> bool:
+    """Whether bias could take at most half of the gain, or is slight beside the returns' ``spread``."""
+    return 2 * gain.below <= max(gain.mean, SLIGHT * spread)
+
+
+@threads(1)
+def _gain(trials: Trials, chosen: Indices) -> Uncertain | None:
+    """Of the policy that takes the ``[M]`` actions."""
+    estimator = trials.estimator
+    if (key := chosen.tobytes()) not in trials.gains:
+        weights = estimator.weigh(sure(estimator, chosen))
+        trials.gains[key] = (
+            weights.value(estimator.rewards) - estimator.baseline(estimator.rewards) if weights else None
+        )
+    return trials.gains[key]
+
+
+def sure(estimator: Estimator, chosen: Indices) -> Matrix:
+    """``[N, A]`` chances, from the ``[M]`` actions."""
+    return np.eye(estimator.data.num_actions, dtype=np.float32)[chosen[: estimator.log.acted]]
