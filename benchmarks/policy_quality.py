@@ -1,4 +1,4 @@
-"""How good a policy does the bare ``offrl train`` learn, beside the log, cloning, the rivals and its own candidates?
+"""How good a policy does the bare ``offrl train`` learn, beside the log, cloning and the rivals?
 
 python -m benchmarks.policy_quality  # Everything that is not yet recorded. It takes hours.
 python -m benchmarks.policy_quality --tasks reporting --contenders default cloning
@@ -10,7 +10,6 @@ It needs more packages: pip install box2d pygame-ce icu-sepsis lightgbm minatar
 import ast
 import json
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +23,8 @@ from benchmarks.harness.quality import CONTENDERS, RIVALS, summary
 from benchmarks.harness.records import record, rounded
 from benchmarks.rivals.policies import d3rlpy, fitted_q
 from benchmarks.worlds.tasks import HALVES, task
-from offrl.policy.readout import Readout
-from offrl.policy.rule import plan_rule
 from offrl.replay.transitions import PolicyInput
 from offrl.training.defaults import folds_are_costly
-from offrl.training.search.candidates import behavior_weights, cloning, ways_to_learn
 
 PATH = RESULTS / "policy_quality.json"
 
@@ -66,16 +62,6 @@ def verdict(policy, data):
     return {"verdict": found["verdict"], **dict(zip(("low", "high"), found["gain_interval"], strict=True))}
 
 
-def candidates(data, gamma, seed):
-    """Every policy that the search could have chosen, each learnt from the whole log."""
-    planned = trained(data, gamma=gamma, steps=1).run
-    planned = replace(planned, config=replace(planned.config, given={}))
-    for settings in filter(None, [*ways_to_learn(planned, data), cloning(planned, data)]):
-        policy = trained(data, gamma=gamma, seed=seed, **settings)
-        for weight in behavior_weights(planned, settings):
-            yield acting(Readout(policy.readout.network, plan_rule(replace(policy.run.plan, behavior_weight=weight))))
-
-
 def measure(name, contender, seed):
     """A result for each of the contender's settings."""
     problem = task(name)
@@ -84,9 +70,7 @@ def measure(name, contender, seed):
         return [problem.logged()._asdict()]
     if contender == "default":
         return [bare(problem, data, seed)]
-    if contender == "hindsight":
-        policies = candidates(data, gamma, seed)
-    elif contender == "lightgbm":
+    if contender == "lightgbm":
         policies = fitted_q(data, gamma, seed)
     elif contender in RIVALS:
         policies = d3rlpy(contender, data, gamma, seed)

@@ -9,7 +9,7 @@ from benchmarks.harness.records import table
 from benchmarks.worlds.tasks import HALVES
 
 RIVALS = ("lightgbm", "cql", "bcq")
-CONTENDERS = ("behavior", "default", "cloning", *RIVALS, "hindsight")
+CONTENDERS = ("behavior", "default", "cloning", *RIVALS)
 
 
 def best(runs):
@@ -45,18 +45,10 @@ def holds(cell):
     return first["low"] <= true_gain(cell) <= first["high"]
 
 
-def gain_taken(cell):
-    """On the logs that the candidates were trained on."""
-    own = {seed: run for seed, run in cell["default"].items() if seed in cell["hindsight"]}
-    behavior = mean(cell["behavior"], "score")
-    return (best(own)[0] - behavior) / (best(cell["hindsight"])[0] - behavior)
-
-
 # Each needs the results of one of those contenders.
 MARKS = {
     "no worse than the behaviour policy and cloning": (("cloning",), lambda cell: level(cell, ("behavior", "cloning"))),
     "level with the best rival": (RIVALS, lambda cell: level(cell, RIVALS)),
-    "85% of the best candidate's gain": (("hindsight",), lambda cell: gain_taken(cell) >= 0.85),
     "true forecast": (("default",), forecasts_truly),
     "the interval holds the gain": (("default",), holds),
 }
@@ -68,9 +60,8 @@ def scores(cells):
     rows = []
     for name, cell in cells.items():
         others = [f"{best(cell[who])[0]:.4g}" if who in cell else "" for who in contenders]
-        taken = f"{gain_taken(cell):.0%}" if "hindsight" in cell else ""
-        rows.append([f"`{name}`", *others, "{:.4g} ± {:.2g}".format(*best(cell["default"])), taken])
-    return table(["task", *contenders, "default", "gain taken"], rows)
+        rows.append([f"`{name}`", *others, "{:.4g} ± {:.2g}".format(*best(cell["default"]))])
+    return table(["task", *contenders, "default"], rows)
 
 
 def claims(cells):

@@ -1,6 +1,5 @@
 """What a data scientist would write with LightGBM: the log's own value, then stumps for what each action adds to it."""
 
-import lightgbm
 import numpy as np
 
 TREES = {"verbose": -1, "num_threads": 1, "learning_rate": 0.1, "min_data_in_leaf": 200}
@@ -8,6 +7,8 @@ TREES = {"verbose": -1, "num_threads": 1, "learning_rate": 0.1, "min_data_in_lea
 
 def advantage_script(data, gamma):
     """A function from observations to actions, for a log with one vector of numbers."""
+    import lightgbm
+
     store, (observed,) = data.store, data.store.observations.values()
     x, following = observed[store.rows], observed[np.where(store.terminated, store.rows, store.rows + 1)]
     reward, going = store.rewards.astype(np.float64), gamma * ~store.terminated

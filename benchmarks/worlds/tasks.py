@@ -167,9 +167,13 @@ HALVES = {
 }
 
 
+def random_taxi():
+    return Simulated("taxi", toy_text("Taxi-v4", gamma=0.97, episodes=300, cut=200), randomness=(0.7, 0.9), skill=1)
+
+
 @cache
 def task(name):
-    return (HALVES["choosing"] | HALVES["reporting"])[name]()
+    return (HALVES["choosing"] | HALVES["reporting"] | {"taxi-random": random_taxi})[name]()
 
 
 def any_problem(name):

@@ -26,14 +26,18 @@ def adjustment(data: Dataset, window: int) -> Floats | None:
     if not (unseen or logged):
         return None
     log = LogRows.of(data, gamma=1)
-    seen, steps = encode(log, _as_seen(data), window).numbers, (np.arange(log.acted), log.store.actions)
-    usual = full = learnt_propensities(log, torch.from_numpy(seen), data.num_actions, 0)[0]
-    if unseen:
-        columns = np.hstack([seen, *(x for name, x in _unseen(log, data).items() if name in unseen)])
-        full = learnt_propensities(log, torch.from_numpy(columns), data.num_actions, 0)[0]
+    usual, steps = seen_propensities(log, data, window=window), (np.arange(log.acted), log.store.actions)
+    extra = [x for name, x in _unseen(log, data).items() if name in unseen]
+    full = seen_propensities(log, data, *extra, window=window) if extra else usual
     chances = np.asarray(log.store.action_probs if logged else full[steps])
     ratios = overlap(usual, full)[: log.acted] * usual[steps] / np.maximum(chances, 1e-12)
     return np.asarray(np.minimum(ratios, log.acted**0.5))
+
+
+def seen_propensities(log: LogRows, data: Dataset, *extra: Matrix, window: int) -> Matrix:
+    """``[M, A]``, given what the policy sees and any ``extra`` columns."""
+    columns = np.hstack([encode(log, _as_seen(data), window).numbers, *extra])
+    return learnt_propensities(log, torch.from_numpy(columns), data.num_actions, 0)[0]
 
 
 def overlap(usual: Matrix, full: Matrix) -> Floats:
@@ -78,5 +82,5 @@ def _unseen(log: LogRows, data: Dataset) -> dict[str, Matrix]:
     if times is None:
         return parts
     trend, routines = history.ramps(log, times), history.cycles(times, dated=data.context.dated)
-    routines[history.DATES] = history.dates(log, times)
+    routines[history.DATES] = history.dates(log, times, dated=data.context.dated)
     return parts | {history.TIME: trend} | {name: beyond(log, x, trend) for name, x in routines.items()}

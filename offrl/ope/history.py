@@ -56,10 +56,13 @@ def cycles(times: Floats, *, dated: bool) -> dict[str, Matrix]:
     }
 
 
-def dates(log: LogRows, times: Floats) -> Matrix:
-    """What was done and earned at about the same time. It shows a campaign or a holiday, which no trend follows."""
+def dates(log: LogRows, times: Floats, *, dated: bool) -> Matrix:
+    """What was done and earned at about the same time, and on the same day. It shows a campaign or a holiday."""
     edges = np.quantile(times, np.linspace(0, 1, len(times) // WIDTH + 2)[1:-1], method="lower")
-    return group_means(log, np.searchsorted(np.unique(edges), times, "right"))
+    groups = [np.searchsorted(np.unique(edges), times, "right")]
+    if dated and (times % DAY).any():
+        groups.append(np.unique(times // DAY, return_inverse=True)[1])
+    return np.hstack([group_means(log, x) for x in groups])
 
 
 def standard_score(values: Array) -> Matrix:

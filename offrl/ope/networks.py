@@ -1,6 +1,7 @@
 """The estimator's small networks, each fitted until it stops improving on episodes that it does not learn from."""
 
 import math
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -14,13 +15,15 @@ from offrl.ope.rows import LogRows, chunks
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From ``[B, O]`` outputs and their ``[B]`` row numbers to ``[B]`` losses."""
 
+_SEEDING = threading.Lock()  # All threads share torch's generator.
+
 
 class Perceptron(nn.Module):
     """Two hidden layers. The inputs also go straight to the last, so that what is linear is learnt at once."""
 
     def __init__(self, inputs: int, outputs: int, seed: int) -> None:
         super().__init__()
-        with torch.random.fork_rng([]):
+        with _SEEDING, torch.random.fork_rng([]):
             torch.manual_seed(seed)
             first, second, self.last = (
                 nn.Linear(inputs, WIDTH),
@@ -32,6 +35,11 @@ class Perceptron(nn.Module):
             layer.weight.data *= 2
         for weights in self.last.parameters():
             nn.init.zeros_(weights)
+
+    def lengths(self) -> Tensor:
+        """Of each input's weights."""
+        weights = torch.cat([self.get_parameter("hidden.0.weight"), self.last.weight[:, WIDTH:]])
+        return (weights.square().sum(0) + 1e-12).sqrt()
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = self.last(torch.cat([self.hidden(inputs), inputs], 1))
@@ -48,6 +56,8 @@ def fitted(log: LogRows, inputs: Tensor, outputs: int, loss: Loss, seed: int) ->
     learnt, checked = (np.flatnonzero(x & (log.counts > 0)) for x in (~spared, spared))
     checked = rng.permutation(checked)[: SAMPLE // 4]
     check, kept = torch.from_numpy(checked if len(checked) else learnt), network.state_dict()
+    # Without a group lasso it would memorise the idle inputs, and stop, before it had learnt the shape of the others.
+    lasso = float(counts[learnt].mean()) / len(learnt) ** 0.5
     best, done, failures = math.inf, 0, 0
     while done < min(UPDATES, len(learnt)) and failures < 3:
         # Checks come often at first, since a noisy log has taught all it can after a few updates.
@@ -56,7 +66,8 @@ def fitted(log: LogRows, inputs: Tensor, outputs: int, loss: Loss, seed: int) ->
         for rows in torch.from_numpy(batches):
             optimiser.param_groups[0]["lr"] = RATE * max(1 - done / UPDATES, 0.05) / 2**failures
             optimiser.zero_grad()
-            (loss(network(inputs[rows]), rows) * counts[rows]).mean().backward()
+            misfit = (loss(network(inputs[rows]), rows) * counts[rows]).mean()
+            (misfit + lasso * network.lengths().sum()).backward()
             optimiser.step()
             torch._foreach_add_(totals, [x.data for x in weights], alpha=1 / len(batches))
             done += 1

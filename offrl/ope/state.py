@@ -74,7 +74,8 @@ class State:
             elif change is not None or state.foretells_actions(log, trend):
                 cues.append(trend)
             state = _learnt(log, data, inputs, kept, cues, seed) if cues or history.TIME in kept else state
-            state = grown(state, {history.DATES: beyond(log, history.dates(log, times), trend)})
+            dates = history.dates(log, times, dated=data.context.dated)
+            state = grown(state, {history.DATES: beyond(log, dates, trend)})
         parts = history.past(log, leading, state.residuals[:, 1])
         alike = like_steps(log, leading) if parts else None
         whole = grown(

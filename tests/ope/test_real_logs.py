@@ -82,6 +82,18 @@ def test_an_offer_that_is_made_at_busy_times_is_not_better_and_no_change_of_prac
     assert found["baseline_since"] is None
 
 
+def test_idle_stores_do_not_hide_a_curved_rule_that_made_the_offer_to_the_best_customers():
+    errors = []
+    for random in map(rng, range(3)):
+        log = pd.DataFrame(random.normal(size=(4_000, 4))).add_prefix("x")
+        log["store"], worth = [f"s{x}" for x in random.integers(100, size=4_000)], log.x0 * log.x1
+        log["action"] = 1 * (random.random(4_000) < np.where(worth > 0, 0.9, 0.1))
+        found = once(log.assign(reward=2 * worth - 0.5 * log.action + random.normal(size=4_000), rule=1))
+        errors.append(found["gain"] + 0.5 * (1 - log.action.mean()))
+
+    assert abs(np.mean(errors)) < 0.06  # Twice their mean's standard error.
+
+
 def test_a_coin_that_was_followed_on_the_whole_but_not_on_weekends_is_not_randomised_evidence():
     log = cases.routine(rng(), "weekends")
     share = (log.action == "new").mean()

@@ -190,3 +190,23 @@ def test_images_are_refused_with_the_remedy(tmp_path):
     data = offrl.Dataset.from_arrays(observations=frames, actions=np.arange(40) % 2, rewards=1.0 * ends, terminals=ends)
     with pytest.raises(offrl.ConfigError, match="--advantage none"):
         offrl.train(data, tmp_path / "run", **QUICK)
+
+
+TARGETED = {
+    "threshold": lambda log: log.x0 > 0.37,
+    "conjunction": lambda log: (log.x0 > 0.3) & (log.x1 > 0) & (log.x2 > -0.5),
+    "distance": lambda log: np.sqrt(log.x0**2 + log.x1**2 + log.x2**2) - 1,
+    "store": lambda log: log.store.str[1:].astype(int) % 2 == 1,
+}
+
+
+@pytest.mark.parametrize("rule", TARGETED)
+def test_a_harmful_offer_that_went_to_the_best_customers_is_not_made(tmp_path, rule):
+    random = rng()
+    log = pd.DataFrame(random.normal(size=(4_000, 4))).add_prefix("x")
+    log["store"] = [f"s{x}" for x in random.integers(100, size=len(log))]
+    best = TARGETED[rule](log)
+    log["action"] = 1 * (random.random(len(log)) < np.where(best > 0.5, 0.9, 0.1))
+    log["reward"] = 4 * best - 0.5 * log.action + random.normal(size=len(log))
+
+    assert offrl.train(log, tmp_path, one_step=True, **QUICK).decide(log).action.mean() < 0.05

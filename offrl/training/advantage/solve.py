@@ -14,6 +14,7 @@ from offrl.ope.history import traces
 from offrl.ope.inputs import action_codes
 from offrl.ope.networks import slopes
 from offrl.ope.rows import LogRows
+from offrl.training.advantage.controls import controls
 from offrl.training.advantage.effects import Found, Regression
 from offrl.training.advantage.terms import Inputs, Offer, Ramp, Term, as_tensors, design
 from offrl.training.advantage.worth import FADE, Worth
@@ -36,17 +37,21 @@ class Solved:
         return self.worth @ design(self.terms, inputs)
 
 
-def solve(log: LogRows, values: Matrix, rewards: Floats, weights: Floats, allowed: Flags) -> Solved:
-    """From ``[M, F]`` scaled inputs, ``[N]`` scaled rewards and weights, and ``[N, A]`` the allowed actions."""
+def solve(
+    log: LogRows, values: Matrix, propensities: Matrix, rewards: Floats, weights: Floats, allowed: Flags
+) -> Solved:
+    """From ``[M, F]`` scaled inputs, ``[M, A]`` propensities, ``[N]`` scaled rewards and weights, ``[N, A]`` masks."""
     inputs, steps = Inputs(values, log.acted), (np.arange(log.acted), log.store.actions)
     worth, gains, parents = Worth(log, inputs), np.zeros(log.acted), list[Ramp]()
+    unforeseen = np.sum(worth.surprises(rewards, worth.weights(rewards, gains)), 0)
+    shared = controls(values[: log.acted], propensities[: log.acted], unforeseen)
     for _ in range(ROUNDS - (not worth.is_sequential)):
         # The policy earns what the log did, and at each step its own action's lead over the logged one.
         fitted = worth.weights(rewards, gains)
         parts = worth.surprises(rewards, fitted)
         counts, outcomes = weights * worth.precisions(whole := np.sum(parts, 0)), _outcomes(log, parts)
         offer = inputs.for_effects(inputs.ranked(outcomes, counts, log.store.actions), parents)
-        found = _regressed(log, inputs, offer, outcomes, counts, allowed.shape[1])
+        found = _regressed(log, inputs, offer, shared, outcomes, counts, allowed.shape[1])
         sparse, parents = _largest([(), *offer], found.weights), _parents([(), *offer], found.inclusion)
         each = (design(sparse.terms, inputs.values[: log.acted]).T @ sparse.weights).numpy()
         gains += DAMPING * (np.where(allowed, each, each.min()).max(1) - each[steps] - gains)
@@ -80,25 +85,28 @@ def later(log: LogRows, column: Floats, fade: float) -> Floats:
 
 
 def _regressed(
-    log: LogRows, inputs: Inputs, offer: Offer, outcomes: list[Floats], counts: Floats, actions: int
+    log: LogRows, inputs: Inputs, offer: Offer, shared: Tensor, outcomes: list[Floats], counts: Floats, actions: int
 ) -> Found:
     """The sum of the effects on all the ``[N]`` outcomes."""
     # A plain cost is kept while the noisy gain that it buys is shrunk, so the sum of a step's parts is fitted again.
     outcomes = [*outcomes, np.sum(outcomes[:-1], 0)] if len(outcomes) > 1 else outcomes
-    terms, size, roots = as_tensors([(), *offer]), len(offer) + 1, torch.tensor(counts).float().sqrt()
+    terms, roots = as_tensors([(), *offer]), torch.tensor(counts).float().sqrt()
+    prior = torch.tensor([*offer.values(), *[0.0] * len(shared)])
+    size = 1 + len(prior)
     columns = torch.tensor(np.stack([x - np.average(x, weights=counts) for x in outcomes])).float() * roots
     grams, sums = torch.zeros(actions, size, size), torch.zeros(len(outcomes), 3, actions, size)
     for action in range(actions):
         for rows in torch.from_numpy(np.flatnonzero(log.store.actions == action)).split(2_048):
-            block, own = design(terms, inputs.values[rows]).mul_(roots[rows]), columns[:, rows]
+            block = torch.cat([design(terms, inputs.values[rows]), shared[:, rows]]).mul_(roots[rows])
+            own = columns[:, rows]
             grams[action] += block @ block.T
             sums[:, :2, action] += torch.stack([own, own**2 * roots[rows]], 1) @ block.T
             sums[:, 2, action] += own**2 @ block.square_().T
-    regression, fits = Regression(grams, torch.tensor(list(offer.values()))), list[Found]()
+    regression, fits = Regression(grams, prior), list[Found]()
     for place, outcome in enumerate(outcomes):
         known = torch.stack([x.weights for x in fits[:-1]]).sum(0) if 0 < place == len(outcomes) - 1 else None
         fits.append(regression.fit(sums[place], noise(log, outcome, counts), known))
-    return Found(*(torch.stack(part).sum(0) for part in zip(*fits, strict=True)))
+    return Found(*(torch.stack(part).sum(0)[: 1 + len(offer)] for part in zip(*fits, strict=True)))
 
 
 def noise(log: LogRows, outcome: Floats, counts: Floats) -> float:

@@ -15,6 +15,7 @@ from offrl.data.store import Flags, Floats, Indices, Store
 from offrl.models.advantage import plain_inputs
 from offrl.models.layers import scaler
 from offrl.models.model import fit_scalers
+from offrl.ope.adjustment import seen_propensities
 from offrl.ope.rows import LogRows, chunks, sample
 from offrl.policy.compliance import permitted
 from offrl.runs.run import Run
@@ -69,7 +70,9 @@ class Solver:
         def allowed(rows: Indices) -> Flags:
             return np.ones((len(rows), shape.actions), np.bool_) if masks is None else masks[rows]
 
-        return Solution(solve(log, inputs(log.rows).numpy(), rewards, counts, allowed(log.store.rows)), inputs, allowed)
+        chances = seen_propensities(log, some, window=1)
+        solved = solve(log, inputs(log.rows).numpy(), chances, rewards, counts, allowed(log.store.rows))
+        return Solution(solved, inputs, allowed)
 
 
 def _at_rows(store: Store, column: Floats, rows: Indices) -> Floats:

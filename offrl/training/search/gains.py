@@ -25,19 +25,22 @@ class Entry(NamedTuple):
         return keeps_close(self.settings)
 
 
-def entries(trials: Trials, models: Sequence[Settings], *, boldest: bool = False) -> list[Entry]:
-    """Each model at each of its behaviour weights, or only at the first. Those that cannot be valued are left out."""
+def entries(trials: Trials, models: Sequence[Settings]) -> list[Entry]:
+    """Each model at each of its behaviour weights. Those that cannot be valued are left out."""
     found = []
     for settings, answers in zip(models, trials.answers(models, trials.folds, "Trying the finalists"), strict=True):
-        for weight in (behavior_weights(trials.run, settings) or (None,))[: 1 if boldest else None]:
+        for weight in behavior_weights(trials.run, settings) or (None,):
             if answers and (gain := _gain(trials, answers.chosen[weight])):
                 found.append(Entry(settings if weight is None else {**settings, "behavior_weight": weight}, gain))
     return found
 
 
 def is_vouched_for(gain: Uncertain, spread: float) -> bool:
-    """Whether bias could take at most half of the gain, or is slight beside the returns' ``spread``."""
-    return 2 * gain.below <= max(gain.mean, SLIGHT * spread)
+    """Whether bias could take at most half of the gain, or is slight beside the returns' ``spread``.
+
+    Nor may its noise exceed both the gain and the spread, as it does if the policy goes where the log seldom went.
+    """
+    return 2 * gain.below <= max(gain.mean, SLIGHT * spread) and gain.error <= max(gain.mean, spread)
 
 
 @threads(1)

@@ -18,6 +18,7 @@ from offrl.training.search.gains import entries, is_vouched_for
 from offrl.training.search.trials import TrialAnswers, Trials
 
 CLEARLY = 1.25  # Standard errors behind the leader, at which a network leaves the race.
+LARGE_LOSS = 0.25  # In spreads.
 PROBE = 1  # The network that meets the advantage. Its lasso is in the middle of the others'.
 TABLE_START = 1.1  # A network goes before the table if it explains this many times as much. A table's fit is exact.
 
@@ -32,7 +33,7 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
     """All their records, and the finalists, best first: the best network, and any advantage and table.
 
     Networks cost far more than an advantage. They race only if one is ahead of it on the first fold, or if the log
-    cannot vouch for it.
+    does not show it to be safe.
     """
     records, racing, done = dict[str, Screened](), list(ways), 0
 
@@ -45,12 +46,11 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
         return sorted(scores, key=lambda pair: -_promise(*pair))
 
     if solves(ways[0]) and (networks := list(filter(is_network, ways))):
-        bold = entries(trials, ways[:1], boldest=True)
-        sound = any(is_vouched_for(x.gain, trials.run.architecture.scale) for x in bold)
+        safe = any(is_safe(x.gain, trials.run.architecture.scale) for x in entries(trials, ways[:1]))
         (best, ahead), *others = ranked([ways[0], networks[min(PROBE, len(networks) - 1)]], 1)
-        if sound and (solves(best) or ahead.mean <= 0):
+        if safe and (solves(best) or ahead.mean <= 0):
             racing = [x for x in ways if not is_network(x)]
-        elif not sound or _is_ahead(ahead, others[0][1]):
+        elif not solves(best) and _is_ahead(ahead, others[0][1]):
             racing = list(ways[1:])
     while racing and done < len(trials.folds):
         # A network with no rival cannot leave the race, so its other folds train together.
@@ -62,6 +62,12 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
         kept = sorted(close, key=ways.index)[: 1 if done == len(trials.folds) else math.ceil(len(rivals) / 2)]
         racing = [x for x, _ in scores if x in kept or not is_network(x)]
     return list(records.values()), [records[repr(x)] for x in racing]
+
+
+def is_safe(gain: Uncertain, spread: float) -> bool:
+    """Whether the log vouches for the gain, does not find it a loss, and rules out a large one."""
+    margin = CLEARLY * gain.error
+    return is_vouched_for(gain, spread) and gain.mean + margin >= 0 and gain.mean - margin >= -LARGE_LOSS * spread
 
 
 def _is_ahead(score: Uncertain, other: Uncertain) -> bool:

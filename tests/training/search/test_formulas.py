@@ -11,7 +11,7 @@ from offrl.training.budget import PricePoint, crossing
 from offrl.training.search.candidates import CLONING
 from offrl.training.search.choice import first_choice, lead, selection_bias
 from offrl.training.search.gains import Entry
-from offrl.training.search.screen import effects_explained
+from offrl.training.search.screen import effects_explained, is_safe
 
 SIGNS = np.resize([1.0, -1.0], 10_000)  # Their mean has a standard error of 0.01.
 
@@ -49,6 +49,14 @@ def test_the_first_choice_is_the_first_that_the_log_vouches_for_or_else_cloning(
         Entry(x, Uncertain(mean + SIGNS, below=bias)) for x, (mean, bias) in zip(({}, {}, CLONING), gains, strict=True)
     ]
     assert first_choice(entries, 1) is entries[expected]
+
+
+@pytest.mark.parametrize(
+    ("gain", "error", "safe"),
+    [(0, 0.1, True), (-0.1, 0.1, True), (-0.1, 0.05, False), (0, 0.3, False), (1, 0.6, True)],
+)
+def test_a_gain_is_safe_unless_it_is_a_clear_loss_or_may_be_a_large_one(gain, error, safe):
+    assert is_safe(Uncertain(np.full(100, float(gain)), error**2), spread=1) == safe
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
