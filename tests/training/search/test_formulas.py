@@ -9,7 +9,7 @@ from offrl.errors import ConfigError
 from offrl.intervals import Uncertain
 from offrl.training.budget import PricePoint, crossing
 from offrl.training.search.candidates import CLONING
-from offrl.training.search.choice import first_choice, lead, selection_bias
+from offrl.training.search.choice import first_choice, has_habits, lead, selection_bias
 from offrl.training.search.gains import Entry
 from offrl.training.search.screen import effects_explained, is_safe
 
@@ -57,6 +57,13 @@ def test_the_first_choice_is_the_first_that_the_log_vouches_for_or_else_cloning(
 )
 def test_a_gain_is_safe_unless_it_is_a_clear_loss_or_may_be_a_large_one(gain, error, safe):
     assert is_safe(Uncertain(np.full(100, float(gain)), error**2), spread=1) == safe
+
+
+@pytest.mark.parametrize(
+    ("chances", "habits"), [([0.35, 0.33, 0.32], False), ([0.5, 0.5, 0], False), ([0.7, 0.3, 0], True)]
+)
+def test_a_random_log_has_nothing_to_clone(chances, habits):
+    assert has_habits(np.array([chances])) == habits
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
