@@ -10,6 +10,7 @@ noise: the verdict on a run that starts from weights which have learnt pure nois
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,12 +78,17 @@ def budget(seed, steps, folder):
     """With the bare, tuned default. The rule is tried on the settings that it chose."""
     log, options = exports(seed)[0], ONE_MODEL | {"seed": seed}
     limited = offrl.train(log, folder / "limited", limit=LIMIT, **options)
-    options |= {name: value for name, value in limited.run.tuning["chosen"].items() if name != "price"}
+    options |= limited.run.tuning["chosen"]
     free, ruled = (offrl.train(log, folder / name, **options, forbid=x) for name, x in (("free", ()), ("ruled", RULE)))
     found = {"price": limited.run.plan.price, "estimated cost": limited.run.budget["cost"]}
     for name, policy in ("within the limit", limited), ("free", free), ("with the rule", ruled):
         totals = business.truth(policy.decide, CUSTOMERS)
         found |= {f"cost {name}": totals.discount_cost.mean(), f"revenue {name}": totals.revenue.mean()}
+    explored, stated = exploring(free)
+    found |= {"true cost of exploring": found["revenue free"] - explored, "stated cost": stated}
+    found["cost within the limit, exploring"] = business.truth(
+        partial(limited.decide, explore=0.05, seed=0), CUSTOMERS
+    ).discount_cost.mean()
     return found | {"breaches": breaches(ruled, log, folder)}
 
 

@@ -117,6 +117,14 @@ def short_export(rng, n=12_000):
     return pd.DataFrame(rows, columns=["customer_id", "month", "tier", "offer", "revenue", "churned"])
 
 
+def top_fifth(rng, n=6000):
+    """--one-step --limit "action <= 0.2". Everyone gains, so the best is to treat the top fifth, which earns 0.4."""
+    x, action = rng.random(n), rng.integers(2, size=n)
+    return pd.DataFrame(
+        {"x": x, "z": rng.normal(size=n), "action": action, "reward": action * (0.2 + 2 * x) + rng.normal(size=n)}
+    )
+
+
 def countdown(rng):
     """--field episode=drive --field observation=down --episode-end terminated. The rows are already in order."""
     rows = [

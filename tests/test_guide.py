@@ -63,3 +63,15 @@ def test_the_guide_to_a_table_goes_round_the_whole_loop(follow):
     assert "fitted logging policy" not in said[8]
     assert "Drift in the actions" in said[9]
     assert "trained on" not in said[10]
+
+
+@pytest.mark.long
+def test_the_guide_to_events_ends_with_one_call_list_from_python_and_from_the_command(follow):
+    names = follow("guide-events.md", "--accounts", "500")
+    written = names["pd"].read_csv("calls.csv")
+
+    assert written.account_ref.tolist() == names["today"].account_ref.tolist() and len(names["calls"]) <= 3
+    assert written.value.tolist() == pytest.approx(names["decided"].value.tolist(), abs=1e-2)
+    assert "gamma 0.997 for each day" in names["said"][1][1] and "each day counting 0.3% less" in Path(
+        "debts.html"
+    ).read_text("utf-8")

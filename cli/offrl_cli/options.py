@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from offrl.config.periods import PERIODS
 from offrl_cli.reading import reading_options
 
 Command = Callable[..., None]
@@ -64,7 +65,15 @@ def evidence_options(function: Command) -> Command:
     @click.option("--dataset", multiple=True, metavar="PATH", help="A log to estimate from. Repeat it for several.")
     @click.option("--held-out", is_flag=True, help="Estimate from the run's own log, on episodes that were left out.")
     @click.option("--gamma", type=float, metavar="G", help="An estimate's discount. By default the run's, or 0.99.")
+    @click.option("--per", metavar="|".join(PERIODS), help="What --gamma is for. By default as for the run.")
     @click.option("--since", metavar="DATE", help="When today's practice began. By default, at its last clear change.")
+    @click.option(
+        "--capacity",
+        type=(str, float),
+        multiple=True,
+        metavar="EXPRESSION SHARE",
+        help="At most this share of the decisions, those that gain most, get such an action. Shows other shares too.",
+    )
     @reading_options
     @wraps(function)
     def command(*args: Any, dataset: tuple[str, ...], **kwargs: Any) -> None:
@@ -72,8 +81,10 @@ def evidence_options(function: Command) -> Command:
         from offrl.ope.breakdown import Questions
 
         given = {
-            name: kwargs.pop(name) for name in ("environment", "schedule", "held_out", "reading", "gamma", "since")
+            name: kwargs.pop(name)
+            for name in ("environment", "schedule", "held_out", "reading", "gamma", "per", "since")
         }
+        given["capacity"] = dict(kwargs.pop("capacity")) or None
         given["arm"] = kwargs.pop("arm", None)
         given["columns"] = kwargs.pop("policy_column", ())
         given["questions"] = Questions.of(kwargs.pop("outcome", None), kwargs.pop("by", None))

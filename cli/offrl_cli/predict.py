@@ -14,6 +14,16 @@ from offrl_cli.reading import reading_options
 @click.option("--dataset", multiple=True, required=True, metavar="PATH", help="The rows. Repeat it for several files.")
 @click.option("--out", required=True, metavar="FILE", help="The .h5 or .csv file to write.")
 @click.option("--keep", multiple=True, metavar="A,B", help="Columns of a table to copy beside the decisions.")
+@click.option(
+    "--history-from", metavar="PATH", help="A table of these episodes' earlier rows, or none if all of them are new."
+)
+@click.option(
+    "--capacity",
+    type=(str, float),
+    multiple=True,
+    metavar="EXPRESSION N",
+    help="At most N rows, those that gain most, get such an action. Below 1, N is a share. Repeatable.",
+)
 @click.option("--no-quantiles", is_flag=True, help="Leave out the quantiles, which are most of the file.")
 @click.option(
     "--explore",
@@ -42,6 +52,8 @@ def command(
     dataset: tuple[str, ...],
     out: str,
     keep: tuple[str, ...],
+    history_from: str | None,
+    capacity: tuple[tuple[str, float], ...],
     no_quantiles: bool,
     explore: float | None,
     trial: float | None,
@@ -60,15 +72,26 @@ def command(
     from offrl.data.loading import find_files
     from offrl.files import check_output
     from offrl.runs.opening import open_trained
-    from offrl.serving.predict import check_format, read_rows, write_predictions
+    from offrl.serving.predict import check_format, write_predictions
+    from offrl.serving.rows import read_rows, windows_from
 
     run = open_trained(path, unfinished=unfinished)
-    target = check_output(out, [*run.files, *find_files(dataset)])
+    earlier = find_files(history_from) if history_from and history_from != "none" else []
+    target = check_output(out, [*run.files, *find_files(dataset), *earlier])
     check_format(target)
     policy = run.policy(risk=risk)
-    data, whole = read_rows(policy, dataset, reading, keep)
+    data, whole = read_rows(policy, dataset, reading, keep, followed=bool(history_from))
     facts = write_predictions(
-        policy, data, target, logged_actions=whole, quantiles=not no_quantiles, explore=explore, trial=trial, seed=seed
+        policy,
+        data,
+        target,
+        logged_actions=whole,
+        quantiles=not no_quantiles,
+        explore=explore,
+        trial=trial,
+        seed=seed,
+        windows=windows_from(policy, data, history_from, reading) if history_from else None,
+        capacity={text: min(x for other, x in capacity if other == text) for text, _ in capacity},
     )
     facts = {"run": run.name, "out": str(target), "rows": len(data.logged.actions), **facts}
     emit(facts, _text(facts), as_json=as_json)

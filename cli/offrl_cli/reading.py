@@ -56,6 +56,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Whether an episode's last row is its end, or only where the log stops.",
     },
     "one_step": {"is_flag": True, "default": None, "help": "Every row is a whole episode."},
+    "stage": {
+        "multiple": True,
+        "callback": lambda ctx, param, stages: list(stages) or None,
+        "metavar": "FEATURES:ACTION",
+        "help": "Every row is a whole episode. Give this for each of its decisions, with the features that are new.",
+    },
     "duplicates": {
         "type": click.Choice(["drop", "keep"]),
         "help": "Whether the copies of a table's row count once, or are decisions of their own.",

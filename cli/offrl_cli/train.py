@@ -105,7 +105,9 @@ def command(
         result["best"] = {"step": best["step"], "score": best["score"]}
         summary += f"\nBest score: {best['score']:.4g} at update {best['step']:,}, kept as best.safetensors."
     if run.tuning:
-        summary += f"\n{run.tuning['reason']}\nTo skip the search next time, add: {_typed(run.tuning['chosen'])}"
+        summary += f"\n{run.tuning['reason']}"
+        summary += f"\n{advice['words']}" if (advice := run.tuning.get("history")) else ""
+        summary += f"\nTo skip the search next time, add: {_typed(run.tuning['chosen'])}"
     if "cost" in run.budget:
         summary += f"\n{_trade_off(run.plan.limit, run.budget)}"
     emit(result, f"{summary}\nRun: {run.path}", as_json=as_json)
@@ -120,11 +122,11 @@ def _typed(settings: dict[str, Any]) -> str:
 
 
 def _trade_off(limit: str, budget: dict[str, Any]) -> str:
-    lines = [f"{'price':>10} {'total':>10} {'return':>10}  (estimated on held-out episodes)"] * bool(budget["curve"])
-    lines += [f"{x['price']:>10g} {x['cost']:>10.4g} {x['value']:>10.4g}" for x in budget["curve"]]
+    lines = [f"{'price':>10} {'total':>10} {'return':>10}  (estimated)"] * bool(budget["curve"])
+    lines += [f"{x['price']:>10.4g} {x['cost']:>10.4g} {x['value']:>10.4g}" for x in budget["curve"]]
     (low, high), outcome = budget["cost_interval"], "keeps" if budget["met"] else "does not keep"
     lines.append(
-        f"At a price of {budget['price']:g}, the policy {outcome} the limit {limit}: "
+        f"At a price of {budget['price']:.4g}, the policy {outcome} the limit {limit}: "
         f"it comes to about {budget['cost']:.4g} ({low:.3g} to {high:.3g}), and the log to {budget['logged']:.4g}."
     )
     return "\n".join(lines)

@@ -49,7 +49,7 @@ class Config:
         for name, value in preset.fixed.items():
             yield self.given.get(name, value) != value, f"Leave {flag(name)} out: {preset.reason}."
         for name in self.against_advantage if self["advantage"] != "none" else ():
-            yield True, f"Leave {flag(name)} out, or give --advantage none: it acts on the present row's mean alone."
+            yield True, f"Leave {flag(name)} out, or give --advantage none: it chooses by the mean alone."
         yield algo == "c51" and self["quantiles"] == 1, "c51 needs at least 2 atoms. Raise --quantiles."
         yield (
             self["kappa"] == 0 and "kappa" in preset.defaults and not preset.distribution,
@@ -62,6 +62,13 @@ class Config:
         yield self["price"] and not self["limit"], "--price is that of the column in --limit, so give both."
         yield preset.solved and self["risk"] != "mean", "A table is solved for the mean. Give --risk when it is used."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
+        windowed = self.given.get("window", self["history"] + 1) != self["history"] + 1
+        yield self["history"] and windowed, "--history includes those steps' observations, so leave --window out."
+        yield (
+            self["history"] and self["encoder"] == "gru",
+            "--history sets its steps side by side. Leave --encoder out.",
+        )
+        yield self["history"] and self["augment"], "Past actions are not turned with the board. Leave --augment out."
         yield self["encoder"] == "gru" and self["window"] == 1, "--encoder gru needs a --window of 2 or more."
 
 

@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
+from offrl.config.periods import PERIODS
 from offrl.config.presets import PRESETS
 
 ADVANTAGES = ("none", "sparse", "average")
@@ -34,15 +35,17 @@ class Plan:
     quantiles: int = option(MISSING, int, "Quantiles, C51 atoms or REM heads.", 1, 4096)
     kappa: float = option(MISSING, float, "Huber threshold, relative to the spread of returns.")
     gamma: float = option(0.99, float, "Discount.", 0, 1)
+    per: str = option("", PERIODS, "What --gamma is for: each step, or each period of the time column.")
     n_step: int = option(1, int, "Logged rewards summed before bootstrapping.", 1, 1024)
     window: int = option(1, int, "Observations that the policy sees at once.", 1, 1024)
+    history: int = option(0, int, "Earlier steps that the policy sees, with their actions, rewards and gaps.", 0, 1023)
     advantage: str = option(
         "none", ADVANTAGES, "Solve first for what each action adds: by the features, or on average."
     )
     behavior_weight: float = option(MISSING, float, "Preference for the log's likely actions.")
     cloning_weight: float = option(0.02, float, "Weight of the loss that learns the log's likely actions.", 1e-9)
     lapse: float = option(0.0, float, "Plan as if this share of later steps will act as the log did.", 0, 1)
-    emphasis: bool = option(False, bool, "With --lapse or --limit, fit the mean chiefly where the policy acts.")
+    emphasis: bool = option(False, bool, "With --lapse, fit the mean chiefly where the policy acts.")
     lasso: float = option(0.0, float, "Penalty on each input's weights, which silences idle features.")
     mean_head: bool = option(MISSING, bool, "Learn the mean apart from the quantiles, which miss rare outcomes.")
     cql_weight: float = option(0.0, float, "Weight of the CQL penalty.")
@@ -77,7 +80,7 @@ OPTIONS = {entry.name: entry for entry in fields(Plan)}
 # These say how a run is carried out and not what it learns, so they may change when it is resumed.
 OPERATIONAL = ("device", "threads", "checkpoint_every", "tensorboard")
 # What these options hold when they are not in use.
-UNUSED = {"channels": "", "threads": 0, "checkpoint_every": 0, "eval_every": 0}
+UNUSED = {"per": "", "channels": "", "threads": 0, "checkpoint_every": 0, "eval_every": 0}
 # Where the search starts, for a log without images, and all the options that it may set.
 TUNED = {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1, "lapse": 0.5, "emphasis": True, "compile": False}
 SEARCHED = (

@@ -23,7 +23,7 @@ PRESETS = {
     "rem": Preset({"quantiles": 16, "kappa": 1000.0}),
     "table": Preset(
         {"quantiles": 32, "steps": 1, "behavior_weight": 0.002},  # Its values are already drawn to the log's.
-        {"kappa": 0.0, "window": 1, "ensemble": 1, "cql_weight": 0.0, "lasso": 0.0, "augment": False}
+        {"kappa": 0.0, "window": 1, "history": 0, "ensemble": 1, "cql_weight": 0.0, "lasso": 0.0, "augment": False}
         | {"encoder": "stack", "mean_head": False, "compile": False, "tune": False, "advantage": "none"},
         "a table is solved exactly, and has no network",
         distribution=True,
@@ -36,9 +36,9 @@ PRESETS = {
         "it acts on values, and bc learns none",
     ),
 }
-# An advantage that is solved for chooses the actions, by the mean and from the present row. These would do otherwise.
+# An advantage that is solved for chooses the actions, by the mean. These would do otherwise.
 BESIDE_ADVANTAGE: Mapping[str, object] = {
-    **{"cql_weight": 0.0, "lapse": 0.0, "pessimism": 0.0, "risk": "mean", "limit": ""},
-    **{"window": 1, "encoder": "stack", "augment": False},
+    **{"cql_weight": 0.0, "lapse": 0.0, "pessimism": 0.0, "risk": "mean"},
+    **{"encoder": "stack", "augment": False},
 }
 DISTRIBUTIONAL = tuple(algo for algo, preset in PRESETS.items() if preset.distribution)

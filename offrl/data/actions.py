@@ -1,12 +1,14 @@
 """The schema's actions: their labels in the log, and how another log's are matched to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from offrl.data.cells import Array, folded, spell
+from offrl.data.cells import Array, Cells, folded, spell
 from offrl.data.names import listing
 from offrl.errors import DatasetError
 
@@ -70,6 +72,19 @@ class Actions:
         if not new or (found.names and not self.labels):
             return self
         return replace(self, count=self.count + len(new), labels=before + new)
+
+    def numbers_in(self, columns: Sequence[Any], source: str) -> NDArray[np.int64]:
+        """Each row's action, from the columns of its labels. ``source`` begins the error for an unknown one."""
+        parts = [Cells.of("", column).as_words() for column in columns]
+        distinct, index = np.unique(np.stack([part.values for part in parts], 1), axis=0, return_inverse=True)
+        titles = ["/".join((part.words or ())[code] for part, code in zip(parts, row, strict=True)) for row in distinct]
+        known = {title_key(title): number for number, title in enumerate(self.titles)}
+        if unknown := [title for title in titles if title_key(title) not in known]:
+            raise DatasetError(
+                f"{source} {repr(unknown[0]) if unknown[0].strip('/') else 'an empty action'}, but the log's actions "
+                f"are {listing(map(repr, self.titles))}. Give one of them for every row, or list others with --actions."
+            )
+        return np.array([known[title_key(title)] for title in titles])[index.ravel()]
 
     def numbers_of(self, found: "Actions") -> NDArray[np.int64]:
         """For each of another log's actions, its number here."""

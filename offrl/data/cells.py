@@ -60,6 +60,8 @@ class Cells:
     @classmethod
     def of(cls, name: str, column: Any) -> "Cells":
         """From an array, a list, or a pandas or Polars series."""
+        if isinstance(column, cls):
+            return column
         array = np.asarray(column)
         if array.dtype.kind == "f" and "int" in str(getattr(column, "dtype", "")).lower() and loses_digits(array):
             array = np.array(column.to_list(), object)  # An empty cell has turned whole numbers into floats.

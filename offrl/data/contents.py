@@ -1,7 +1,7 @@
 """Episodes as a store, with the schema that describes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -79,6 +79,7 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
         warnings.append("Every usable reward is 0, so no policy is better than another.")
     carried = {name: getattr(episodes, name) for name in _SHARED}
     context = Context.of(episodes.context, store, episodes.file_rows) if episodes.context else NO_CONTEXT
+    store = replace(store, gaps=context.gaps(store), gammas=context.gammas())
     return Contents(logged=store, schema=schema, context=context, warnings=warnings, **carried)
 
 

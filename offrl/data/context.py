@@ -1,4 +1,4 @@
-"""What a log says of its steps that the policy does not see: their time, confounders, clusters, weights and arms."""
+"""What a log says of its steps that the policy does not see: their time, confounders, clusters, weights and so on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ import numpy as np
 
 from offrl.data import dates
 from offrl.data.cells import Array, Cells, filled, folded, level_key, parse_number
+from offrl.data.dates import DAY
 from offrl.data.limits import MAX_MAGNITUDE
 from offrl.data.names import listing
 from offrl.data.schema import Key
@@ -24,6 +25,8 @@ class Context:
     @classmethod
     def of(cls, arrays: Mapping[Key, Array], logged: Store, file_rows: Indices) -> "Context":
         columns = {key: Cells.of(key[1], array) for key, array in arrays.items()}
+        if len(gammas := [name for role, name in columns if role == "gamma"]) > 1:
+            raise ConfigError(f"A step has one discount, but --field gamma names {listing(gammas)}. Choose one.")
         steps = np.zeros(logged.rows.max() + 2, np.int64)
         steps[logged.first_rows + logged.lengths] = logged.offsets[1:] - 1
         steps[logged.rows] = np.arange(len(logged.actions))
@@ -51,6 +54,26 @@ class Context:
         cells = self.columns["time", names[0]]
         times = (cells.ranks if cells.words else cells.values).astype(np.float64)
         return np.where(np.isnan(times), np.nanmin(times), times)[self.steps[rows]]
+
+    def gaps(self, logged: Store) -> Floats | None:
+        """For ``Store.gaps``. No time follows an episode's last step, which gets the usual gap after its action."""
+        if not (names := self.names("time")) or (cells := self.columns["time", names[0]]).words:
+            return None
+        gaps = np.diff(cells.values.astype(np.float64), append=np.nan) / (DAY if self.dated else 1)
+        lasts = logged.offsets[1:] - 1
+        gaps[lasts] = np.nan
+        known = gaps >= 0
+        totals, counts = (np.bincount(logged.actions, x) for x in (np.where(known, gaps, 0), known))
+        usual = np.where(counts > 0, totals / np.maximum(counts, 1), totals.sum() / max(counts.sum(), 1))
+        gaps[lasts] = usual[logged.actions[lasts]]
+        return gaps
+
+    def gammas(self) -> Floats | None:
+        """For ``Store.gammas``. A cell may be empty where no step follows."""
+        if not (names := self.names("gamma")):
+            return None
+        gammas = self.columns["gamma", names[0]].numbers().astype(np.float64)
+        return np.where(np.isnan(gammas), np.nanmean(gammas), gammas)
 
     def moment(self, text: object) -> float:
         """The time that the user wrote, on the scale of ``times``."""
@@ -115,6 +138,14 @@ def _check(role: str, cells: Cells, logged: Store, file_rows: Indices) -> None:
             raise DatasetError(
                 f"{name} must be a finite number{' above 0' * (role == 'weight')}, but is {values[faulty][0]} at row "
                 f"{file_rows[faulty][0]:,}. Correct it, or remove that episode."
+            )
+    if role == "gamma":
+        values, last = cells.numbers(), np.append(logged.steps[1:], 0) == 0
+        faulty = ~((values >= 0) & (values <= 1)) & ~(np.isnan(values) & last & ~np.isnan(values).all())
+        if faulty.any():
+            raise DatasetError(
+                f"{name} must be a discount from 0 to 1, but is {values[faulty][0]} at row {file_rows[faulty][0]:,}. "
+                "Correct it. For a discount by the time that passes, give --per instead."
             )
     if role in ("weight", "cluster"):
         each = codes(cells)

@@ -1,6 +1,7 @@
 """A validated log of decisions."""
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from offrl.data.lookup import Lookup
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.schema import Key, Schema, Stored, align
-from offrl.data.store import Indices, Store, spread
+from offrl.data.store import Indices, Store, decays, spread
 from offrl.errors import DatasetError
 
 if TYPE_CHECKING:  # torch takes longer to import than most files take to read.
@@ -212,16 +213,19 @@ class Dataset(Contents):
         An empty cell counts as 0. A label that the log lacks is a warning, since a later log may lack a rare one.
         Be ``strict`` where a run first takes the expression: it is then an error, as it is in a rule.
         """
-        return self.lookup.amounts(expression, store or self.store, strict=strict)
+        amounts = self.lookup.amounts(expression, store := store or self.store, strict=strict)
+        # A row of stages has one of each outcome, which comes at its end.
+        once = self.options.stage and not {"action", "decision"} & {*re.findall(r"\w+", expression.casefold())}
+        return amounts * store.terminated if once else amounts
 
     def at_starts(self, column: str, store: Store | None = None) -> Cells:
         """``[E]`` a column at the first step of each of the store's episodes."""
         return self.lookup.cells(column, (store or self.store).first_rows)
 
-    def returns(self, gamma: float = 1.0) -> NDArray[np.float64]:
-        """The discounted return of each of the store's episodes, with the reward of a left-out last step."""
+    def returns(self, gamma: float | None = None) -> NDArray[np.float64]:
+        """The return of each of the store's episodes, with the reward of a left-out last step."""
         logged = self.logged
-        discounts = 1.0 if gamma == 1 else (float(gamma) ** np.arange(logged.lengths.max(initial=0)))[logged.steps]
+        discounts = 1.0 if gamma is None else decays(logged.discounts(gamma), logged.steps)
         sums = np.add.reduceat(logged.rewards.astype(np.float64) * discounts, logged.offsets[:-1])
         return sums[self.episode_numbers]
 
@@ -231,6 +235,7 @@ class Dataset(Contents):
         rows, going = store.rows, ~store.terminated
         for array in (store.actions, store.rewards, store.terminated, store.offsets, store.action_probs):
             digest.update(b"-" if array is None else np.ascontiguousarray(array).data)
+        digest.update(b"" if store.gammas is None else store.gammas.tobytes())
         masks = [] if store.action_masks is None else [(("action mask",), store.action_masks)]
         for key, leaf in [*sorted(store.observations.items()), *masks]:
             every = slice(None, None, 1 + len(rows) * leaf[:1].nbytes // _HASHED_BYTES)

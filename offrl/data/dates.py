@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 ISO, QUARTER, MONTH_DOT_YEAR = "ISO 8601", "quarter", "%m.%Y"
 
+DAY = 86_400  # Seconds.
 _LOCAL = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%y", "%m-%d-%y"),
     *("%Y/%m/%d", "%Y-%m-%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y"),

@@ -33,6 +33,7 @@ from offrl.data.tables.columnar import parts_of, refuse_versioned
 from offrl.data.tables.files import TABLE_SUFFIXES, read_table
 from offrl.data.tables.layout import Precedent, table_log
 from offrl.data.tables.shards import joined
+from offrl.data.tables.stages import STAGES, staged
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
 
@@ -56,6 +57,7 @@ def load_dataset(
     actions: Sequence[Any] | None = None,
     episode_end: str | None = None,
     one_step: bool | None = None,
+    stage: Sequence[str] | None = None,
     duplicates: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
@@ -78,6 +80,7 @@ def load_dataset(
         episode_end: Whether an episode's last row is its end (``"terminated"``) or only where the log stops
             (``"truncated"``).
         one_step: Every row is a whole episode.
+        stage: Every row is a whole episode of these decisions. Each is its new features and its action, as ``"a,b:x"``.
         duplicates: Whether the copies of a table's row count once (``"drop"``) or are decisions too (``"keep"``).
         sheet: The sheet of a workbook.
         encoding: A text file's encoding, if it is not UTF-8.
@@ -157,11 +160,11 @@ class _Reader:
 
     @property
     def field(self) -> dict[str, str]:
-        return {**self.before.pins, **(self.options.field or {})}
+        return {**({} if self.options.stage else self.before.pins), **(self.options.field or {})}
 
     def inputs(self, sources: list[Path]) -> list[tuple[list[Path], Any]]:
         """Each file, or one table for all if they continue each other's episodes."""
-        if len(sources) > 1 and all(map(is_table, sources)):
+        if len(sources) > 1 and all(map(is_table, sources)) and not self.options.stage:
             tables = [_blaming([path])(self.table)(path) for path in sources]
             if table := joined(tables, self.field, self.before.formats, one_step=bool(self.options.one_step)):
                 return [(sources, table)]
@@ -185,6 +188,8 @@ class _Reader:
         if len(root.names) == 1 and (table := lone_table(root, field)):
             owner = root if table[0] == "records" else root.group(root.names[0])
             return read_attributes(self._table_log(Table.of(*table)), owner)
+        if self.options.stage:
+            raise DatasetError("Only a table has stages side by side. Leave --stage out.")
         if self.keep:
             raise DatasetError(f"Only a table has columns to keep, such as {next(iter(self.keep))}.")
         return (read_observations if self.bare else read_log)(root, field)
@@ -199,7 +204,11 @@ class _Reader:
                 self.options = replace(self.options, field={**(self.options.field or {}), **guesses})
 
     def _table_log(self, table: Table) -> Log:
-        return table_log(table, self.options, self.before, keep=self.keep, bare=self.bare)
+        if not self.options.stage:
+            return table_log(table, self.options, self.before, keep=self.keep, bare=self.bare)
+        long = staged(table, self.options, self.before.formats, bare=self.bare)
+        log = table_log(long.table, long.options, self.before, keep=self.keep, bare=self.bare)
+        return replace(log, pins={**log.pins, STAGES: "\n".join(self.options.stage)})
 
 
 def is_table(path: Path) -> bool:

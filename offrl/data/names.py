@@ -55,7 +55,13 @@ _RANKS = {
     for plural in ("", "s")
     if len(name) > 1 or not plural
 }
-CONTEXT_ROLES = ("confounder", "cluster", "weight", "arm")  # No name suggests these: a weight may be a patient's.
+CONTEXT_ROLES = (
+    "confounder",
+    "cluster",
+    "weight",
+    "arm",
+    "gamma",
+)  # No name suggests these: a weight may be a patient's.
 ROLES = (*_NAMES, *CONTEXT_ROLES)
 ESSENTIAL_ROLES = ("observation", "action", "reward")
 FLAG_ROLES = ("terminated", "truncated", "done")

@@ -26,6 +26,7 @@ class ReadOptions:
     actions: Sequence[str] | None = None
     episode_end: str | None = None
     one_step: bool | None = None
+    stage: Sequence[str] | None = None  # For each, its new features and its action.
     duplicates: str | None = None
     sheet: str | None = None
     encoding: str | None = None
@@ -56,10 +57,30 @@ class ReadOptions:
         if self.one_step and (other := next((x for x in others if getattr(self, x) not in _ONE_STEP), None)):
             raise ConfigError(f"With one_step, every row is a whole episode, so {other} does not apply. Leave it out.")
         self._check_texts()
+        self._check_stages()
         for name in ("categorical", "actions"):
             object.__setattr__(self, name, _listed(name, getattr(self, name)))
         if self.field is not None:
             object.__setattr__(self, "field", _by_role(self.field))
+
+    def _check_stages(self) -> None:
+        stages = [self.stage] if isinstance(self.stage, str) else self.stage
+        if stages is not None and not (isinstance(stages, list | tuple) and all(isinstance(x, str) for x in stages)):
+            raise ConfigError(
+                f'stage must be a list of texts, such as ["age:first", "response:second"], got {stages!r}.'
+            )
+        object.__setattr__(self, "stage", [" ".join(x.split()) for x in stages] if stages else None)
+        others = (
+            "one_step",
+            "episode_end",
+            "max_episode_steps",
+            "autoreset",
+            "reward_alignment",
+            "actions",
+            "duplicates",
+        )
+        if stages and (other := next((x for x in others if getattr(self, x) not in (None, "keep")), None)):
+            raise ConfigError(f"With stages, every row is a whole episode, so {other} does not apply. Leave it out.")
 
     def _check_texts(self) -> None:
         for name in ("sheet", "encoding", "date_format"):
@@ -79,7 +100,7 @@ def _by_role(field: Mapping[str, str]) -> dict[str, str]:
     names: dict[str, list[str]] = {}
     for key, name in field.items():
         word = plain(str(key)).removesuffix("s")
-        if (role := word if word in CONTEXT_ROLES else role_of(str(key))) is None:
+        if (role := word if word in (*CONTEXT_ROLES, "first") else role_of(str(key))) is None:
             raise ConfigError(f"{key!r} is not the role of a field. The roles are {', '.join(ROLES)}.")
         text = name.strip() if isinstance(name, str) else join_names(_listed(role, name) or ())
         names.setdefault(role, []).append(text)

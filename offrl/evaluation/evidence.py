@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import date
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,10 +12,12 @@ from offrl.config.config import check_names, checked_option
 from offrl.config.options import Plan
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
+from offrl.data.discounting import check_discount, discounted
 from offrl.data.loading import Source, find_files, is_table
 from offrl.data.names import join_names
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
+from offrl.evaluation.capacity import CapacityCurve, Rationing
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.rules import Rule, from_column, from_function
 from offrl.evaluation.trials import Trial, read_trial
@@ -42,19 +44,27 @@ class Request:
     schedule: Schedule = field(default_factory=Schedule)
     columns: Sequence[str] = ()  # Each names the column or columns in which the log holds a rule's actions.
     gamma: float | None = None  # For estimates. By default, the first run's.
+    per: str | None = None  # What that is for. By default, as for the first run.
     questions: Questions = field(default_factory=Questions)
     since: object = None  # When today's practice began, as the user wrote it.
+    capacity: Mapping[str, float] | None = None  # An expression, and the share of the decisions that it may be true of.
     arm: str | None = None  # The column that holds a trial's arms.
 
     def __post_init__(self) -> None:
         check_names(self.reading, (entry.name for entry in fields(ReadOptions)))
         if self.gamma is not None:
             checked_option("gamma", self.gamma)
+        if self.capacity is not None and (
+            self.arm or not isinstance(self.capacity, Mapping) or len(self.capacity) != 1
+        ):
+            raise ConfigError("An estimate takes one capacity, an expression and a share, and no --arm beside it.")
+        if self.per is not None:
+            object.__setattr__(self, "per", checked_option("per", self.per))
 
     def environment_for(self, runs: Sequence[Run]) -> Environment | None:
         """None if logged episodes are to judge."""
         asks_for_logs = self.data is not None or self.held_out or bool(self.columns) or self.gamma is not None
-        asks_for_logs |= self.since is not None
+        asks_for_logs |= self.since is not None or self.per is not None or bool(self.capacity)
         if self.environment and asks_for_logs:
             raise ConfigError("Give either an environment to play or logged episodes to estimate from, not both.")
         if self.environment and self.questions:
@@ -85,6 +95,7 @@ class Request:
             data = self.read(runs[0] if runs else None)
         else:
             data = runs[0].dataset()
+        data = self.discounted(data, runs)
         chosen = choose_episodes(policies, data, held_out=self.held_out or self.data is None) if runs else []
         data, episodes = (chosen[0].data, chosen[0].episodes) if chosen else (data, None)
         return chosen + [Logged(data=data, candidate=from_column(data, x), episodes=episodes) for x in self.columns]
@@ -97,6 +108,18 @@ class Request:
             self.columns and not isinstance(source, Dataset) and (is_frame(source) or is_table(find_files(source)[0]))
         )
         return read_log(run, source, self.reading, self.columns if tabular else None)
+
+    def discounted(self, data: Dataset, runs: Sequence[Run]) -> Dataset:
+        """As the estimates discount it. A run has settled what its gamma is for."""
+        per = self.per or ((runs[0].plan.per or "step") if runs else "")
+        if self.per is None and len({run.plan.per or "step" for run in runs}) > 1:
+            logger.warning("The runs' discounts are for different periods. All are judged by the first's: a %s.", per)
+        if runs and runs[0].data.gammas and data.logged.gammas is None and self.gamma is None:
+            raise ConfigError(
+                "The run's log gave each step's discount, and this one does not. Give --field gamma= or --gamma."
+            )
+        check_discount(data, Plan.gamma if self.gamma is None else self.gamma, given=self.gamma is not None, per=per)
+        return discounted(data, per)
 
     def estimator(self, logged: Logged, gamma: float) -> Estimator:
         """Of today's practice."""
@@ -119,13 +142,16 @@ class Examined(NamedTuple):
 
     estimate: Estimate
     breakdown: Breakdown
+    capacity: CapacityCurve | None = None
 
     def text(self, *, details: bool = False) -> str:
         """Harm to a segment is said beside the verdict, and the tables come before the notes."""
         head, *rest, notes = self.estimate.text(details=details).split("\n\n")
         verdict, *advice = head.split("\n")
         head = "\n".join([verdict, *self.breakdown.warnings, *advice])
-        return "\n\n".join(filter(None, [head, *rest, self.breakdown.text(), notes]))
+        return "\n\n".join(
+            filter(None, [head, *rest, self.capacity.text() if self.capacity else None, self.breakdown.text(), notes])
+        )
 
 
 def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined | Trial, dict[str, Any]]:
@@ -139,7 +165,7 @@ def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Playe
                 "--arm compares the arms of a trial. Give its log as --dataset, and no rule or environment."
             )
         log = read_trial(runs[0] if runs else None, request.data, request.reading, request.arm)
-        trial = Trial.of(log, request.questions, request.discount(policies), request.since)
+        trial = Trial.of(request.discounted(log, runs), request.questions, request.discount(policies), request.since)
         return trial, facts | trial.to_json()
     if environment := request.environment_for(runs):
         if not runs:
@@ -151,13 +177,13 @@ def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Playe
     if policy is None or isinstance(policy, Policy):
         (logged,) = request.episodes_for(policies)
     else:
-        data, library = request.read(None), type(request.data).__module__.partition(".")[0]
+        data, library = request.discounted(request.read(None), []), type(request.data).__module__.partition(".")[0]
         logged = Logged(data=data, candidate=from_function(data, policy, library if is_frame(request.data) else None))
     gamma = request.discount(policies)
     questions = request.questions.about(runs[0].plan, logged.data, gamma) if runs else request.questions
     found = examine(logged, questions, gamma, request)
     facts |= {"source": logged.describe()} | described(logged, found.estimate)
-    return found, facts | found.breakdown.to_json()
+    return found, facts | found.breakdown.to_json() | ({"capacity": asdict(found.capacity)} if found.capacity else {})
 
 
 def examine(logged: Logged, questions: Questions, gamma: float, request: Request) -> Examined:
@@ -177,10 +203,15 @@ def examine_each(
         reading = schema.actions, window, *((leaf.key, leaf.features) for leaf in schema.leaves)
         if reading not in estimators:
             estimators[reading] = request.estimator(logged, gamma)
-        result = assess(estimators[reading], candidate)
+        rationing = None
+        if request.capacity and (logged.policy or len(each) == 1):  # Beside runs, a rule is judged as it is.
+            rationing = Rationing(logged, estimators[reading], *next(iter(request.capacity.items())))
+        result = assess(estimators[reading], rationing.candidate if rationing else candidate)
         breakdown = break_down(result, asked)
         notes = [*breakdown.notes, *logged.notes(), *result.notes]
-        results.append(Examined(replace(result, notes=notes), breakdown))
+        results.append(
+            Examined(replace(result, notes=notes), breakdown, rationing.curve(result) if rationing else None)
+        )
     return results
 
 
@@ -199,10 +230,12 @@ def evaluate(
     parallel: int = Schedule.parallel,
     seed: int = 0,
     gamma: float | None = None,
+    per: str | None = None,
     policy_column: str | Sequence[str] | None = None,
     outcome: str | Sequence[str] | None = None,
     by: str | None = None,
     since: str | float | date | None = None,
+    capacity: Mapping[str, float] | None = None,
     arm: str | None = None,
     unfinished: bool = False,
     **reading: Any,
@@ -221,10 +254,12 @@ def evaluate(
         max_steps: The step cap. By default the time limit, or 10,000 if there is none.
         parallel: The most instances of the environment at once.
         gamma: The discount of an estimate. By default the run's, or else 0.99.
+        per: What that discount is for, such as ``"day"``. By default as for the run, or else a step.
         policy_column: With a ``policy`` of None, the column or columns of ``data`` that hold the actions to judge.
         outcome: Columns or expressions whose discounted sums are estimated too.
         by: A column whose value at each episode's start puts it in a segment, which gets a verdict of its own.
         since: When today's practice began. By default, at the log's last clear change, or else at its start.
+        capacity: An expression, and the share of the decisions that get such an action: those that gain most.
         arm: The column of ``data`` that holds a trial's arms, to compare them. The ``policy`` may then be None.
         unfinished: Use a run folder even if its training has not ended.
         reading: Reading options for ``data``, in place of those that the run remembers.
@@ -243,8 +278,10 @@ def evaluate(
         schedule=schedule,
         columns=columns,
         gamma=gamma,
+        per=per,
         questions=Questions.of(outcome, by),
         since=since,
+        capacity=capacity,
         arm=arm,
     )
     return evaluation_of(policy, request)[1]

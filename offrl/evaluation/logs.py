@@ -134,7 +134,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
             logger.warning(
                 "%s was trained on these episodes, which can flatter it. Give a fresh log as --dataset.", run.name
             )
-        folds = [(_twin(fold, policy), log.store.first_rows[unseen]) for fold, unseen in found.folds]
+        folds = [(_twin(fold, policy, k), log.store.first_rows[unseen]) for k, (fold, unseen) in enumerate(found.folds)]
         selection_bias = run.tuning.get("selection_bias", 0.0) * float(found.learnt[judged].mean())
         logged = Logged(
             data=log,
@@ -166,11 +166,13 @@ def _with_new_actions(policy: Policy, data: Dataset) -> Policy:
     return RunPolicy(Readout(network, policy.readout.rule, known.count), run)
 
 
-def _twin(fold: Run, policy: Policy) -> Policy:
-    """The fold's model, with the same risk and actions as ``policy``."""
+def _twin(fold: Run, policy: Policy, place: int) -> Policy:
+    """The fold's model, with the same risk and actions as ``policy``, and a price at which it spends as much."""
     network, readout = fold.policy().readout.network, policy.readout
     network = network if readout.known is None else with_actions(network, policy.schema.actions)
-    return Policy(Readout(network, readout.rule, readout.known), gamma=policy.gamma)
+    prices = run_of(policy).budget.get("fold_prices")
+    rule = readout.rule.at_price(prices[place]) if prices else readout.rule
+    return Policy(Readout(network, rule, readout.known), gamma=policy.gamma, per=policy.per)
 
 
 class Overlap(NamedTuple):

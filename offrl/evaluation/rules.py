@@ -1,6 +1,6 @@
 """Policies that were not trained here: a function, or a column of what a rule would do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data.actions import Actions, title_key
-from offrl.data.cells import Cells
+from offrl.data.actions import Actions
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.dates import as_dates
 from offrl.data.loading import read_dataset
 from offrl.data.lookup import as_written
-from offrl.data.names import listing, match_names
+from offrl.data.names import match_names
 from offrl.data.schema import Key, as_array
 from offrl.data.store import Indices, Matrix
-from offrl.errors import ConfigError, DatasetError
+from offrl.errors import ConfigError
 from offrl.ope.candidates import Candidate, given
 from offrl.ope.rows import chunks
 
@@ -37,7 +36,7 @@ def from_column(data: Dataset, names: str) -> Candidate:
         other = read_dataset(data.sources, options)
         columns = [np.array(other.schema.actions.titles, object)[other.logged.actions]]
     by_row = np.zeros(data.logged.rows.max() + 1, np.int64)
-    by_row[data.logged.rows] = _numbers(columns, data.schema.actions, f"The column {names} holds")
+    by_row[data.logged.rows] = data.schema.actions.numbers_in(columns, f"The column {names} holds")
     sure = np.eye(data.num_actions, dtype=np.float32)
     return given(lambda rows: sure[by_row[rows]])
 
@@ -99,19 +98,5 @@ def _probabilities(answer: Any, rows: int, actions: Actions) -> Matrix:
             f"For {rows:,} rows, the function gave shape {list(np.shape(columns[0]))}. It must give one action for "
             f"each row, or [{rows}, {actions.count}] probabilities that are not negative and add up to 1 in each row."
         )
-    sure: Matrix = np.eye(actions.count, dtype=np.float32)[_numbers(columns, actions, "The function gave")]
+    sure: Matrix = np.eye(actions.count, dtype=np.float32)[actions.numbers_in(columns, "The function gave")]
     return sure
-
-
-def _numbers(columns: Sequence[Any], actions: Actions, source: str) -> Indices:
-    """Each row's action, numbered from 0."""
-    parts = [Cells.of("", column).as_words() for column in columns]
-    distinct, index = np.unique(np.stack([part.values for part in parts], 1), axis=0, return_inverse=True)
-    titles = ["/".join((part.words or ())[code] for part, code in zip(parts, row, strict=True)) for row in distinct]
-    known = {title_key(title): number for number, title in enumerate(actions.titles)}
-    if unknown := [title for title in titles if title_key(title) not in known]:
-        raise DatasetError(
-            f"{source} {repr(unknown[0]) if unknown[0].strip('/') else 'an empty action'}, but the log's actions are "
-            f"{listing(map(repr, actions.titles))}. Give one of them for every row, or list others with --actions."
-        )
-    return np.array([known[title_key(title)] for title in titles])[index.ravel()]

@@ -10,10 +10,11 @@ import numpy as np
 from offrl.data.cells import Cells, folded
 from offrl.data.context import codes
 from offrl.data.dataset import Dataset
+from offrl.data.discounting import described, period_of
 from offrl.data.loading import Source, read_dataset
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
-from offrl.data.store import Flags, Floats, Indices, spread
+from offrl.data.store import Flags, Floats, Indices, decays, spread
 from offrl.data.tables.association import associated, binned
 from offrl.data.tables.identifiers import codes_of
 from offrl.errors import ConfigError, DatasetError
@@ -93,7 +94,7 @@ class Arms:
             strata=_strata(data, rows[firsts]),
             steps=steps,
             owners=owners,
-            decay=gamma ** (steps - firsts[owners]).astype(np.float64),
+            decay=decays(logged.discounts(gamma)[steps], steps - firsts[owners]),
         )
 
     def effect(self, amounts: Floats, among: Flags, tests: int = 1) -> Effect:
@@ -140,6 +141,7 @@ class Trial:
     effect: Effect
     arms: dict[str, int]  # Their episodes.
     gamma: float
+    per: str
     since: str | float | None
     breakdown: Breakdown
     notes: list[str]
@@ -178,6 +180,7 @@ class Trial:
             effect=effect,
             arms={"policy": int(arms.treated.sum()), "control": int((~arms.treated).sum())},
             gamma=float(gamma),
+            per=period_of(data.logged, dated=data.context.dated),
             since=None if moment is None else data.context.label(moment),
             breakdown=_break_down(arms, questions, judging=not uneven),
             notes=[note for note, applies in notes.items() if applies],
@@ -195,6 +198,7 @@ class Trial:
             "trial_episodes": None,
             "baseline_since": self.since,
             "gamma": self.gamma,
+            "per": self.per,
             "episodes": sum(self.arms.values()),
             "arms": self.arms,
             "notes": self.notes,
@@ -207,7 +211,8 @@ class Trial:
         table = [
             f"Gain         {shown(effect.gain)}" + f"  (95%: {span(effect.gain_interval, shown)})" * effect.judged,
             f"Policy       {shown(effect.value)}  ({self.arms['policy']:,} episodes)",
-            f"Control      {shown(effect.baseline)}  ({self.arms['control']:,} episodes, gamma {self.gamma:g})",
+            f"Control      {shown(effect.baseline)}  ({self.arms['control']:,} episodes, "
+            f"{described(self.gamma, self.per)})",
         ]
         head = [f"Verdict: {verdict}. {reason}", f"Recommendation: {step}", *self.breakdown.warnings]
         blocks = [head, table, [self.breakdown.text()], [printable(f"- {note}") for note in self.notes]]

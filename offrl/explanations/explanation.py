@@ -17,7 +17,7 @@ from offrl.evaluation.evidence import Request
 from offrl.evaluation.logs import Logged, run_of
 from offrl.explanations.bins import binned, partition
 from offrl.explanations.distiller import Distiller
-from offrl.explanations.regrets import importance, regrets_at
+from offrl.explanations.regrets import importance, past_names, regrets_at
 from offrl.explanations.result import Explanation, RowGroup, ShortRule, limit_json
 from offrl.explanations.rules import worded
 from offrl.explanations.variables import Variable, variables
@@ -49,12 +49,12 @@ def explanation(
     store = sample(logged.data, steps=steps, values=values // policy.window, seed=seed).store
     regrets = regrets_at(policy, store, np.arange(len(store.actions)))
     costs, allowed = importance(policy, store, regrets, rng), regrets.allowed
-    shares = costs / costs.sum() if costs.any() else np.full(len(each), 1 / len(each))
-    order = np.argsort(-shares, kind="stable")
+    shares = costs / costs.sum() if costs.any() else np.full(len(costs), 1 / len(costs))
+    order, names = np.argsort(-shares, kind="stable"), [*(x.feature.name for x in each), *past_names(policy)]
     group = partial(RowGroup.of, chosen=regrets.chosen, logged=store.actions, actions=actions.count)
-    leading = [each[x] for x in order if each[x].single and costs[x]][:GROUPED]
+    leading = [each[x] for x in order if x < len(each) and each[x].single and costs[x]][:GROUPED]
     found = Explanation(
-        importance={each[x].feature.name: float(shares[x]) for x in order},
+        importance={names[x]: float(shares[x]) for x in order},
         actions=actions.titles,
         everyone=group("All rows", np.ones(len(store.actions), bool)),
         groups={variable.feature.name: tuple(_groups(variable, store, group)) for variable in leading},

@@ -62,10 +62,11 @@ def takes(fields: Sequence[Leaf], actions: int) -> bool:
     return plain and 1 < actions <= MOST_ACTIONS and sum(map(_width, fields)) > 0
 
 
-def plain_inputs(fields: Sequence[Leaf], scaled: Sequence[Tensor]) -> Tensor:
-    """``[B, F]`` from each leaf's scaled row, less the categories that are so large as to have learnt vectors."""
-    rows = (x.reshape(-1, _width(leaf, learnt=True)) for leaf, x in zip(fields, scaled, strict=True))
-    return torch.cat([x[:, : _width(leaf)] for leaf, x in zip(fields, rows, strict=True)], 1)
+def plain_inputs(fields: Sequence[Leaf], prepared: Sequence[Tensor], window: int) -> Tensor:
+    """``[B, F]`` from an encoder's prepared inputs, less the categories that are so large as to have learnt vectors."""
+    pairs = zip(fields, prepared, strict=False)
+    rows = [x.reshape(-1, window, _width(leaf, learnt=True))[..., : _width(leaf)].flatten(1) for leaf, x in pairs]
+    return torch.cat([*rows, *prepared[len(fields) :]], 1)
 
 
 def _width(leaf: Leaf, *, learnt: bool = False) -> int:

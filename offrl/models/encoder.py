@@ -1,14 +1,20 @@
 """A window of raw observations to one feature vector per ensemble member."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from offrl.data.schema import Leaf
-from offrl.models.features import FeatureEncoder
-from offrl.models.layers import GRU, Dense, scaler, stem
+from offrl.data.store import Store
+from offrl.models.features import SAMPLED_VALUES, FeatureEncoder
+from offrl.models.layers import GRU, Dense, Scaler, scaler, stem
+from offrl.models.past import PastEncoder
+
+_CHUNK_VALUES = 2**21
 
 
 class Encoder(nn.Module):
@@ -29,33 +35,45 @@ class Encoder(nn.Module):
         recurrent: bool = False,
         shared_embedding: bool = False,
         custom: nn.Module | None = None,
+        past: PastEncoder | None = None,
     ) -> None:
         super().__init__()
         self.fields, self.size = tuple(fields), hidden[-1]
         self.scalers = nn.ModuleList(scaler(field) for field in fields)
-        self.custom = custom
+        self.custom, self.past = custom, past
         frames = 1 if recurrent else window
         stems = [] if custom is not None else [stem(field, frames, members, shared_embedding) for field in fields]
         self.stems: Any = nn.ModuleList(stems)
         self.sees_padding = window > 1 and not recurrent
-        inputs = sum(module.size for module in stems) + window * self.sees_padding
+        inputs = sum(module.size for module in stems) + window * self.sees_padding + (past.size if past else 0)
         if custom is not None:
             inputs += self._custom_size(custom, window)
         sizes = zip((inputs, *hidden), hidden, strict=False)
         self.layers = nn.ModuleList(Dense(members, a, b, layer_norm=layer_norm) for a, b in sizes)
         self.gru = GRU(members, hidden[0]) if recurrent else None
 
+    def fit(self, store: Store) -> None:
+        """Scale the inputs as those steps have them."""
+        fit_scalers(self.scalers, self.fields, store)
+        if self.past:
+            self.past.fit(store)
+
     @property
     def first_weights(self) -> Tensor:
         """``[E, inputs, H]``."""
         return cast(Dense, self.layers[0]).weight
 
-    def forward(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
+    def forward(self, observation: Sequence[Tensor], padding_mask: Tensor | None, past: Tensor | None = None) -> Tensor:
         """Leaves ``[B, W, ...]`` with a ``[B, W]`` mask, or ``[B, ...]`` with None, give ``[E, B, H]``."""
-        return self.encode(self.prepare(observation, padding_mask), padding_mask)
+        return self.encode(self.prepare(observation, padding_mask, past), padding_mask)
 
-    def prepare(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> list[Tensor]:
-        """Scale the leaves and lay them out. No weight takes part, so two networks can share the result."""
+    def prepare(
+        self, observation: Sequence[Tensor], padding_mask: Tensor | None, past: Tensor | None = None
+    ) -> list[Tensor]:
+        """The leaves scaled and laid out, and then any past. No weight takes part, so two networks can share them."""
+        return self._arranged(observation, padding_mask) + ([self.past(past, padding_mask)] if self.past else [])
+
+    def _arranged(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> list[Tensor]:
         if padding_mask is None:
             observation = [leaf.unsqueeze(1) for leaf in observation]
         leaves = [scale(leaf, padding_mask) for scale, leaf in zip(self.scalers, observation, strict=True)]
@@ -67,12 +85,14 @@ class Encoder(nn.Module):
         return [module.arrange(leaf) for module, leaf in zip(self.stems, leaves, strict=True)]
 
     def encode(self, leaves: list[Tensor], padding_mask: Tensor | None) -> Tensor:
+        leaves, past = leaves[: len(self.fields)], [x.unsqueeze(0) for x in leaves[len(self.fields) :]]
         if self.custom is None:
             parts = [module(leaf) for module, leaf in zip(self.stems, leaves, strict=True)]
         else:
             parts = [self._run_custom(self.custom, leaves, padding_mask).unsqueeze(0)]
         if self.sees_padding and padding_mask is not None:
             parts.append(padding_mask.unsqueeze(0).to(parts[0].dtype))
+        parts += past
         members = max(part.shape[0] for part in parts)
         x = parts[0] if len(parts) == 1 else torch.cat([part.expand(members, -1, -1) for part in parts], 2)
         for depth, layer in enumerate(self.layers):
@@ -105,3 +125,24 @@ class Encoder(nn.Module):
         if features.ndim != 2 or len(features) != 2:
             raise ValueError(f"the encoder must return [B, features]; for B = 2 it gave {list(features.shape)}")
         return features.shape[1]
+
+
+def fit_scalers(scalers: nn.ModuleList, fields: Sequence[Leaf], store: Store) -> None:
+    """Set each scaler to the mean and spread of the observations that were acted on."""
+    rows = store.rows
+    for own, field, leaf in zip(scalers, fields, store.observations.values(), strict=True):
+        if not isinstance(own, Scaler) or own.is_state:
+            continue
+        size = math.prod(field.shape)
+        sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_VALUES // size + 1)).astype(np.int64)]
+        axes = (0,) if field.grid_axis is None else (0, field.grid_axis + 1, field.grid_axis + 2)
+        # Sums are taken about the first row's level, where a large offset cannot swamp them.
+        origin = leaf[sample[:1]].astype(np.float64).mean(axes, keepdims=True)
+        first = second = np.zeros_like(origin)
+        for chunk in np.array_split(sample, min(len(sample) * size // _CHUNK_VALUES + 1, len(sample))):
+            values, share = leaf[chunk] - origin, len(chunk) / len(sample)
+            first = first + share * values.mean(axes, keepdims=True)
+            second = second + share * np.square(values).mean(axes, keepdims=True)
+        mean, spread = (origin + first)[0], np.sqrt(np.maximum(second - first**2, 0))[0]
+        own.mean.copy_(torch.as_tensor(mean))
+        own.gain.copy_(torch.as_tensor(1 / np.where(spread > 1e-30, spread, np.maximum(np.abs(mean), 1))))

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from offrl.data.schema import Leaf, Schema, frozen
-from offrl.data.store import Store
+from offrl.data.tables.history import Past
 from offrl.models.advantage import Advantage, plain_inputs
 from offrl.models.encoder import Encoder
-from offrl.models.features import SAMPLED_VALUES
 from offrl.models.heads import HEADS, Head, HeadSize, MeanHead, WorthHead
-from offrl.models.layers import Linear, Scaler
+from offrl.models.layers import Linear
 from offrl.models.lookup import Rows, StateIndex, TableHead
+from offrl.models.past import PastEncoder
 
-_CHUNK_VALUES = 2**21
 UNLIMITED = 1e30  # JSON has no infinity.
 
 
@@ -34,7 +32,10 @@ class Architecture:
     mean_head: bool = False  # Whether the mean is learnt apart from the distribution.
     planning_head: bool = False  # Whether actions are chosen by other values than those that are forecast.
     advantages: int = 0  # The actions whose advantages are solved for, and join the features.
+    # If it learns the values of a limited column too: their centre and their spread, both in spreads of the return.
+    cost: tuple[float, float] | None = None
     window: int = 1
+    past: Past | None = None  # If it sees the actions, rewards and gaps of the window's earlier steps too.
     members: int = 1
     layer_norm: bool = False
     dueling: bool = False
@@ -49,7 +50,8 @@ class Architecture:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Architecture":
-        return cls(**frozen(values) | {"schema": Schema.from_json(values["schema"])})
+        past = Past(**frozen(values["past"])) if values.get("past") else None
+        return cls(**frozen(values) | {"schema": Schema.from_json(values["schema"]), "past": past})
 
     @property
     def fields(self) -> tuple[Leaf, ...]:
@@ -58,6 +60,11 @@ class Architecture:
     @property
     def actions(self) -> int:
         return self.schema.actions.count
+
+    @property
+    def joined(self) -> int:
+        """The advantages among the features: any cost's, and then the reward's."""
+        return self.advantages * (1 + bool(self.cost))
 
     def count_weights(self) -> int:
         with torch.device("meta"):
@@ -79,10 +86,14 @@ class Model(nn.Module):
     head: Head | TableHead | None
     mean: Head | None
     planning: Head | TableHead | None
+    cost: Head | TableHead | None
     cloning: Linear | Rows | None
     advantage: Advantage | None
+    cost_advantage: Advantage | None
 
-    def features(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
+    def features(
+        self, observation: Sequence[Tensor], padding_mask: Tensor | None, past: Tensor | None = None
+    ) -> Tensor:
         """``[E, B, H]``."""
         return self.encoder.forward(observation, padding_mask)
 
@@ -96,11 +107,21 @@ class Model(nn.Module):
         """``[E, B, A]``: the values that actions are chosen by."""
         return self.planning.means(features) if self.planning else self.means(features)
 
+    def costs(self, features: Tensor) -> Tensor:
+        """``[E, B, A]`` the limited column's values, in spreads of the return. Only their differences have meaning."""
+        shape = self.architecture
+        assert shape.cost is not None
+        if self.cost:
+            return shape.cost[1] * self.cost.means(features)
+        known = features[..., -2 * shape.advantages : -shape.advantages]
+        return shape.cost[1] * nn.functional.pad(known, (0, shape.actions - shape.advantages))
+
 
 class Network(Model):
     encoder: Encoder
     head: Head | None
     planning: Head | None
+    cost: Head | None
 
     def __init__(self, architecture: Architecture, custom: nn.Module | None = None) -> None:
         super().__init__()
@@ -114,8 +135,9 @@ class Network(Model):
             recurrent=plan.encoder == "gru",
             shared_embedding=plan.shared_embedding,
             custom=custom,
+            past=PastEncoder(plan.window - 1, plan.actions) if plan.past else None,
         )
-        width = self.encoder.size + plan.advantages
+        width = self.encoder.size + plan.joined
         size = HeadSize(plan.members, width, plan.actions, plan.outputs, plan.support, plan.dueling)
         self.head = HEADS[plan.head](size) if plan.head else None
         self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
@@ -125,16 +147,21 @@ class Network(Model):
         else:
             self.mean = MeanHead(size._replace(outputs=1)) if plan.mean_head else None
         self.planning = MeanHead(size._replace(outputs=1)) if plan.planning_head else None
+        self.cost = MeanHead(size._replace(outputs=1)) if plan.cost and not plan.advantages else None
+        self.cost_advantage = Advantage(plan.advantages) if plan.cost and plan.advantages else None
 
-    def features(self, observation: Sequence[Tensor], padding_mask: Tensor | None) -> Tensor:
-        inputs = self.encoder.prepare(observation, padding_mask)
+    def features(
+        self, observation: Sequence[Tensor], padding_mask: Tensor | None, past: Tensor | None = None
+    ) -> Tensor:
+        inputs = self.encoder.prepare(observation, padding_mask, past)
         return self.joined(inputs, [self.encoder.encode(inputs, padding_mask)])[0]
 
     def joined(self, inputs: list[Tensor], features: list[Tensor]) -> list[Tensor]:
         """Each of the ``[E, B, H]`` features, followed by any advantages at the encoder's prepared inputs."""
         if self.advantage is None:
             return features
-        advantages = self.advantage.forward(plain_inputs(self.architecture.fields, inputs))
+        plain = plain_inputs(self.architecture.fields, inputs, self.architecture.window)
+        advantages = torch.cat([x.forward(plain) for x in (self.cost_advantage, self.advantage) if x], 1)
         return [torch.cat([x, advantages.expand(x.shape[0], -1, -1)], 2) for x in features]
 
 
@@ -142,6 +169,7 @@ class LookupTable(Model):
     encoder: StateIndex
     head: TableHead
     planning: TableHead | None
+    cost: TableHead | None
     cloning: Rows | None
 
     def __init__(self, architecture: Architecture) -> None:
@@ -150,29 +178,9 @@ class LookupTable(Model):
         self.encoder = StateIndex(architecture.fields, shape[0])
         self.head, self.mean, self.advantage = TableHead(*shape, architecture.outputs), None, None
         self.planning = TableHead(*shape, 0) if architecture.planning_head else None
+        self.cost, self.cost_advantage = TableHead(*shape, 0) if architecture.cost else None, None
         self.cloning = Rows(*shape) if architecture.cloning else None
 
 
 def build_model(architecture: Architecture, custom: nn.Module | None = None) -> Model:
     return LookupTable(architecture) if architecture.head == "table" else Network(architecture, custom)
-
-
-def fit_scalers(scalers: nn.ModuleList, fields: Sequence[Leaf], store: Store) -> None:
-    """Set each scaler to the mean and spread of the observations that were acted on."""
-    rows = store.rows
-    for scaler, field, leaf in zip(scalers, fields, store.observations.values(), strict=True):
-        if not isinstance(scaler, Scaler) or scaler.is_state:
-            continue
-        size = math.prod(field.shape)
-        sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_VALUES // size + 1)).astype(np.int64)]
-        axes = (0,) if field.grid_axis is None else (0, field.grid_axis + 1, field.grid_axis + 2)
-        # Sums are taken about the first row's level, where a large offset cannot swamp them.
-        origin = leaf[sample[:1]].astype(np.float64).mean(axes, keepdims=True)
-        first = second = np.zeros_like(origin)
-        for chunk in np.array_split(sample, min(len(sample) * size // _CHUNK_VALUES + 1, len(sample))):
-            values, share = leaf[chunk] - origin, len(chunk) / len(sample)
-            first = first + share * values.mean(axes, keepdims=True)
-            second = second + share * np.square(values).mean(axes, keepdims=True)
-        mean, spread = (origin + first)[0], np.sqrt(np.maximum(second - first**2, 0))[0]
-        scaler.mean.copy_(torch.as_tensor(mean))
-        scaler.gain.copy_(torch.as_tensor(1 / np.where(spread > 1e-30, spread, np.maximum(np.abs(mean), 1))))

@@ -25,14 +25,16 @@ def carry(old: Network, new: Network) -> None:
     """
     theirs = old.state_dict()
     for name, tensor in new.state_dict().items():
-        if (source := theirs.get(name)) is None or name.startswith(("encoder.scalers.", "advantage.")):
+        if (source := theirs.get(name)) is None or name.startswith(
+            ("encoder.scalers.", "encoder.past.", "advantage.", "cost_advantage.")
+        ):
             continue
         if name == FIRST_LAYER and new.encoder.custom is None:
             _copy_named(source, list(_inputs(old)), tensor, list(_inputs(new)))
         elif name.startswith("encoder.stems.") and name.endswith(".table"):
             before, now = (_vectors(x.encoder, int(name.split(".")[2])) for x in (old, new))
             _copy_named(source.unflatten(0, (-1, len(before))), before, tensor.unflatten(0, (-1, len(now))), now)
-        elif not name.startswith("encoder.") and old.architecture.advantages != new.architecture.advantages:
+        elif not name.startswith("encoder.") and old.architecture.joined != new.architecture.joined:
             continue  # The heads take other features.
         elif source.shape == tensor.shape or not name.startswith("encoder."):
             _copy_actions(source, tensor)
@@ -80,6 +82,7 @@ def _inputs(network: Network) -> Iterator[Hashable]:
         frames = stem.size // sum(map(len, groups))
         yield from ((index, frame, name) for group in groups for frame in range(frames) for name in group)
     yield from range(network.architecture.window * encoder.sees_padding)
+    yield from encoder.past.input_names() if encoder.past else ()
 
 
 def _vectors(encoder: Encoder, index: int) -> Sequence[Hashable]:

@@ -68,6 +68,8 @@ def play(
     quiet: bool = False,
 ) -> list[Episode]:
     """The episodes of ``policy``, which takes a random allowed action with chance ``epsilon``. None always does."""
+    if policy is not None and policy.architecture.past and policy.architecture.past.clock:
+        raise ConfigError("The policy looks at the time between steps, which an environment does not give. Use a log.")
     episodes = [Episode() for _ in range(schedule.episodes)]
     waiting = iter(enumerate(episodes))
     with (
@@ -109,6 +111,7 @@ class _Game:
         self.env, self.record, self.count, self.first = env, record, int(space.n), int(space.start)
         self.fields = policy.architecture.fields if policy else ()
         self.history: deque[list[NDArray[Any]]] = deque(maxlen=policy.window if policy else 1)
+        self.outcomes: list[tuple[float, float, float]] = []  # Of the steps in the history.
 
     def start(self, numbered: tuple[int, Episode] | None, seed: int) -> bool:
         if numbered is None:
@@ -116,6 +119,7 @@ class _Game:
         number, self.episode = numbered
         self.random = np.random.default_rng([seed, number])
         self.history.clear()
+        self.outcomes = []
         outcome = self.env.reset(seed=int(self.random.integers(2**31)))
         if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], Mapping)):
             raise ValueError("reset must return (observation, info), as in Gymnasium.")
@@ -135,6 +139,7 @@ class _Game:
         episode.rewards.append(float(np.asarray(reward).item()))
         if not math.isfinite(episode.rewards[-1]):
             raise ValueError(f"it paid {reward} at step {len(episode.rewards)}, and a reward must be finite.")
+        self.outcomes[-1:] = [(action, episode.rewards[-1], 0.0)]
         if self.record:
             episode.actions.append(action)
             episode.action_probs.append(propensity)
@@ -159,6 +164,7 @@ class _Game:
         if len(others) == 1 and not self.fields[0].key:  # One array beside its mask, and the log held just that.
             observation = others[0]
         self.history.append([np.array(leaf) for leaf in leaves_of(observation, self.fields)])
+        self.outcomes = [*self.outcomes, (0.0, 0.0, 0.0)][-len(self.history) :]
 
 
 @torch.inference_mode()
@@ -173,7 +179,8 @@ def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
         free = np.ones(policy.num_actions, np.bool_)
         mask = torch.from_numpy(np.stack([free if game.mask is None else game.mask for game in games]))
     lengths = torch.tensor([len(game.history) for game in games])
-    given = PolicyInput.at(leaves, lengths.cumsum(0) - 1, lengths - 1, policy.window, mask)
+    outcomes = torch.tensor([step for game in games for step in game.outcomes]) if policy.history else None
+    given = PolicyInput.at(leaves, lengths.cumsum(0) - 1, lengths - 1, policy.window, mask, outcomes)
     if policy.readout.constraints and (allowed := policy.readout.allowed(given)) is not None:
         for game, row in zip(games, allowed.numpy(), strict=True):
             game.allowed = row

@@ -54,6 +54,7 @@ class Played:
 def score(environment: Environment, policy: Policy, schedule: Schedule, logged: float | None = None) -> Played:
     """Play ``policy``, whose log had the mean return ``logged``."""
     head, scale = policy.architecture.head, policy.architecture.scale
+    head = head if policy.per == "step" else None  # An environment gives no times, so no forecast can be checked.
     episodes = play(environment, policy, schedule, forecasts=head is not None)
     returns = [sum(episode.rewards) for episode in episodes]
     capped = [len(episode.rewards) for episode in episodes if episode.capped]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from offrl.data.dataset import Dataset
+from offrl.data.discounting import period_of
 from offrl.intervals import within
 from offrl.ope import sensitivity, trial
 from offrl.ope.candidates import Candidate, Choices, trained
@@ -58,6 +59,7 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
         gain=gain.mean,
         gain_interval=gain_interval,
         gamma=float(estimator.gamma),
+        per=period_of(log.store, dated=estimator.data.context.dated),
         horizon=int(log.store.lengths.max()) if log.timed else None,
         episodes=log.counted,
         tails=worst,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from offrl.config.periods import DAYS
 from offrl.data.store import Floats, Indices, Matrix
 from offrl.ope.rows import LogRows
 from offrl.policy.policy import Policy
@@ -35,7 +36,7 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
     def choose(log: LogRows) -> Choices:
         served, forecasts = _ask(policy, log, np.arange(len(log.rows)))
         # Values that were learnt from these episodes, or at another discount, could flatter the policy.
-        fair = not trained_on and log.gamma == policy.gamma
+        fair = not trained_on and (log.gamma, log.store.period) == (policy.gamma, DAYS.get(policy.per))
         chosen, values = served.copy(), forecasts[0].copy() if forecasts is not None and fair else None
         for model, first_rows in folds:
             at = np.flatnonzero(np.isin(log.rows[log.starts], first_rows)[log.episodes])

@@ -6,6 +6,7 @@ All these columns are bounded, so that no trend is carried past the end of the l
 import numpy as np
 
 from offrl.data.cells import Array
+from offrl.data.dates import DAY
 from offrl.data.store import Flags, Floats, Matrix
 from offrl.ope.constants import FADES, FEW, WIDTH
 from offrl.ope.inputs import action_codes, group_means, standardised
@@ -14,7 +15,6 @@ from offrl.ope.rows import LogRows
 STEP, TIME, ACTIONS, EARLIER = "the step", "a trend in time", "past actions", "earlier actions"
 SURPRISES, STATES, DATES = "past rewards", "past states", "each date"
 PAST = (ACTIONS, EARLIER, SURPRISES, STATES)
-DAY = 86_400
 
 
 def past(log: LogRows, leading: Matrix, surprises: Matrix) -> dict[str, Matrix]:

@@ -68,7 +68,7 @@ def _ladder(log: LogRows, ratios: Floats, weights: Floats) -> Iterator[tuple[Flo
     yield weights, 0
     firsts, longest = log.store.offsets[:-1], min(int(log.store.lengths.max()), WIDTH // 2)
     for depth in range(1, longest + 1):
-        carried = log.gamma * np.roll(weights, 1)
+        carried = np.roll(log.gammas * weights, 1)
         carried[firsts] = log.shares[: len(firsts)]
         weights = carried * ratios
         if depth.bit_count() == 1 or depth == longest:

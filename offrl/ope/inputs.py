@@ -46,6 +46,7 @@ def label(log: LogRows, data: Dataset, window: int, *, by_step: bool = False) ->
                 return None
         frames = _pair(frames, np.array(found))
     labels = frames
+    frames = _pair(frames, np.pad(store.actions, (0, len(log.cut)))) if window > 1 else frames
     for age in range(1, window):
         frames = frames[log.previous]
         labels = _pair(labels, np.where(log.steps >= age, frames + 1, 0))

@@ -62,8 +62,8 @@ def ratios(log: LogRows, basis: Basis, policy: Matrix, fitted: Matrix, logged: M
         return Ratios(plain, np.minimum(plain, cap) + lacking, lacking)
     # In a table the weights of a state's steps can add up to just what they should.
     index, kept, counts = basis.index[steps], np.minimum(plain, cap), np.maximum(log.counts, ROUNDING)
-    if (
-        log.gamma == 1 and not log.timed
+    if not (
+        log.is_discounted or log.timed
     ):  # Nothing else ends a stay, and a few episodes without an exit do not show that there is none.
         stays = np.unique((index * len(log.starts) + store.episodes)[kept > 0]) // len(log.starts)
         trapped = _trapped(log, basis, kept + lacking > 0) & (np.bincount(stays, minlength=basis.size) < FEWEST)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from offrl.data.discounting import described
 from offrl.intervals import Uncertain
 from offrl.ope.weighing import Weighed
 from offrl.printing import in_words, percent, printable
@@ -33,6 +34,7 @@ class Estimate:
     gain: float
     gain_interval: tuple[float, float]
     gamma: float
+    per: str  # What gamma is for, or "column" if each step has its own discount.
     horizon: int | None  # The steps that values are summed over, if there is a limit.
     episodes: int
     episodes_needed: int | None  # To end an inconclusive verdict, if more can and the gain is as estimated.
@@ -56,12 +58,12 @@ class Estimate:
         def ranged(value: float, interval: Sequence[float]) -> str:
             return f"{number(value)}  (95%: {number(interval[0])} to {number(interval[1])})"
 
-        so_far = number(self.logged_value)
+        so_far, discount = number(self.logged_value), described(self.gamma, self.per)
         continued = f"; {so_far} up to the cuts" * (so_far != number(self.baseline))
         rows = {
             "Gain": ranged(self.gain, self.gain_interval),
             "Policy": ranged(self.value, self.interval),
-            "Log": f"{number(self.baseline)}  ({self.episodes:,} episodes, gamma {self.gamma:g}{continued})",
+            "Log": f"{number(self.baseline)}  ({self.episodes:,} episodes, {discount}{continued})",
         }
         for level, tail in (self.tails or {}).items():
             if details or level == "0.1":

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.data.store import Flags, Floats, Indices, Store
+from offrl.data.store import Flags, Floats, Indices, Store, decays, highest_return
 from offrl.intervals import Interval, Uncertain, effective_size
 from offrl.ope.constants import FEWEST, FOLDS, LONGEST
 
@@ -22,6 +22,7 @@ class LogRows:
 
     store: Store
     gamma: float
+    gammas: Floats  # [N], each transition's discount, even at a termination.
     timed: bool  # Whether episodes have a deadline, so that the step number is always part of the state.
     rows: Indices  # [M], of the store's observations.
     steps: Indices  # [M]
@@ -45,6 +46,7 @@ class LogRows:
         return cls(
             store=store,
             gamma=gamma,
+            gammas=store.discounts(gamma),
             timed=timed,
             rows=np.concatenate([store.rows, store.rows[cut] + 1, waiting]),
             steps=np.concatenate([store.steps, store.steps[cut] + 1, 0 * extra]),
@@ -84,13 +86,18 @@ class LogRows:
 
     @cached_property
     def discounts(self) -> Floats:
-        """``[N]`` gamma, or 0 at a termination."""
-        return np.where(self.store.terminated, 0.0, self.gamma)
+        """``[N]`` the gammas, but 0 at a termination."""
+        return np.where(self.store.terminated, 0.0, self.gammas)
+
+    @cached_property
+    def is_discounted(self) -> bool:
+        return bool(self.gammas.min() < 1)
 
     @cached_property
     def decay(self) -> Floats:
-        """``[M]`` gamma to the power of the step number."""
-        return self.gamma ** self.steps.astype(np.float64)
+        """``[M]`` the product of the earlier steps' gammas."""
+        own, before = decays(self.gammas, self.steps[: self.acted]), self.previous[self.acted :]
+        return np.append(own, np.where(self.steps[self.acted :] > 0, (own * self.gammas)[before], 1))
 
     @cached_property
     def folds(self) -> Indices:
@@ -127,21 +134,15 @@ def chunks(count: int, width: int) -> Iterator[slice]:
 
 def possible(log: LogRows, rewards: Floats) -> Interval:
     """The least and the most that any sequence of the ``[N]`` rewards can return."""
-    store, gamma = log.store, log.gamma
-    longest = int(store.lengths.max()) * (1 if log.timed else LONGEST)
-    steps = 1 / (1 - gamma) if gamma < 1 else longest
-
-    def most(rewards: Floats) -> float:
-        last, step = (float(rewards[rows].max(initial=-math.inf)) for rows in (store.terminated, ~store.terminated))
-        return max(last, step * steps + (max(last, 0) if gamma == 1 else 0))
-
-    return -most(-rewards), most(rewards)
+    longest = int(log.store.lengths.max()) * (1 if log.timed else LONGEST)
+    least, most = (highest_return(sign * rewards, log.store.terminated, log.gammas, longest) for sign in (-1, 1))
+    return -least, most
 
 
 def span(log: LogRows, rewards: Floats) -> float:
     """What a step that the log cannot vouch for may cost or gain: all that is usually earned, or a very bad episode."""
     returns = log.returns(rewards)
-    endless = rewards.mean() / (1 - log.discounts.mean()) if log.gamma < 1 else 0
+    endless = rewards.mean() / (1 - log.discounts.mean()) if log.is_discounted else 0
     return float(max(abs(returns.mean()), 2 * returns.std(), abs(endless), np.abs(rewards).mean())) or 1.0
 
 

@@ -90,7 +90,7 @@ def solve(log: LogRows, basis: Basis, ratios: Floats, forecast: Solution | None 
     ]
     grams = np.stack([basis.products(weights[x], x, x) for x in parts])
     going = (x[log.discounts[x] > 0] for x in parts)
-    systems = grams - log.gamma * np.stack([basis.products(weights[x], x, log.following[x]) for x in going])
+    systems = grams - np.stack([basis.products(weights[x] * log.gammas[x], x, log.following[x]) for x in going])
     try:
         inverses = np.linalg.inv(systems) if tabular else _penalised(log, weights, *map(_leave_out, (grams, systems)))
     except np.linalg.LinAlgError:
@@ -102,7 +102,7 @@ def solve(log: LogRows, basis: Basis, ratios: Floats, forecast: Solution | None 
         inverses=inverses.astype(np.float64),
         forecast=None if tabular else forecast,
     )
-    if log.gamma < 1:
+    if log.is_discounted:
         return solution
     lengths = solution.fit(np.ones(log.acted)).values[log.starts]
     ends = (log.store.terminated & (weights > 0)).any()

@@ -202,14 +202,14 @@ def _learnt(
 
 def _targets(log: LogRows) -> Matrix:
     """``[N, K]`` standard scores: the end, and the rewards to come over each horizon, the reward itself first."""
-    columns = [log.store.terminated, *(ahead(log, log.gamma * fade) for fade in FADES)]
+    columns = [log.store.terminated, *(ahead(log, fade) for fade in FADES)]
     return np.stack(list(map(history.standard_score, columns)), 1)
 
 
-def ahead(log: LogRows, discount: float) -> Floats:
-    """``[N]`` discounted sums of the rewards to come. An episode that was cut off goes on at the mean reward."""
-    usual = log.store.rewards.mean(dtype=np.float64) / (1 - discount * np.mean(~log.store.terminated))
-    return log.store.returns_to_go(discount, lambda *_: float(usual))
+def ahead(log: LogRows, fade: float) -> Floats:
+    """``[N]`` sums of the rewards to come, discounted and faded. An episode that was cut off goes on at the mean."""
+    usual = log.store.rewards.mean(dtype=np.float64) / (1 - fade * log.discounts.mean())
+    return log.store.returns_to_go(fade * log.gammas, lambda *_: float(usual))
 
 
 def _outcomes(log: LogRows, targets: Matrix, values: Floats | Matrix) -> Matrix:

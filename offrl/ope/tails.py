@@ -64,15 +64,15 @@ class Chain:
             tables.append(np.repeat(order.astype(np.int32), np.diff(ends.astype(np.int64), prepend=0)))
         table, leads_to = np.concatenate(tables), np.where(log.discounts > 0, self.leads_to, size)
         left = np.where(log.timed, log.store.lengths.max() - log.steps[starts.ravel()], np.inf)
-        returns, walks, weight = np.zeros(starts.size), np.arange(starts.size), 1.0
+        returns, walks, weight = np.zeros(starts.size), np.arange(starts.size), np.ones(starts.size)
         at, shift = self.cells[starts.ravel()], walks // starts.shape[1] * slots.sum()
         for taken in range(1, max(LONGEST * log.store.lengths.max(), WIDEST)):
             step = table[shift + floors[at] + (rng.random(len(at)) * slots[at]).astype(np.int64)]
             returns[walks] += weight * self.rewards[step]
-            at, weight = leads_to[1 * (left[walks] == taken + 1), step], weight * log.gamma
+            at, weight = leads_to[1 * (left[walks] == taken + 1), step], weight * log.gammas[step]
             if not (going := (at < size) & (left[walks] > taken)).all():
-                at, walks, shift, step = at[going], walks[going], shift[going], step[going]
-            if not len(walks) or weight < 0.05:  # What is left holds a four-hundredth of the variance.
+                at, walks, shift, step, weight = (x[going] for x in (at, walks, shift, step, weight))
+            if not len(walks) or weight.mean() < 0.05:  # What is left holds a four-hundredth of the variance.
                 break
         returns[walks] += weight * self.values[log.following[step]]
         return returns.reshape(starts.shape)

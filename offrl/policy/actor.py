@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offrl.errors import ConfigError
 from offrl.policy.input_warnings import UNMASKED, input_warnings
-from offrl.policy.observations import checked, checked_mask, leaves_of
+from offrl.policy.observations import checked, checked_mask, checked_past, leaves_of
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 
@@ -16,21 +17,46 @@ logger = logging.getLogger(__name__)
 
 
 class Actor:
-    """Keeps the recent observations of one episode, for a policy that was trained with a window."""
+    """Keeps the recent steps of one episode, for a policy that was trained with a window or a history."""
 
     def __init__(self, readout: Readout) -> None:
         self._readout, self._answers = readout, readout.network.architecture.schema.actions.answers.tolist()
         self._said: set[str] = set()  # Each warning is given once, and not at every step.
         self._history: deque[list[Tensor]] = deque(maxlen=readout.network.architecture.window)
+        self._outcomes: deque[list[float]] = deque(maxlen=readout.network.architecture.window)
 
     def reset(self) -> None:
         """Forget the episode. Call this before each new one."""
         self._history.clear()
+        self._outcomes.clear()
 
-    def act(self, observation: Any, action_mask: Any = None) -> int:
-        """The action for one observation, in the log's own numbering. ``action_mask`` is ``[A]``."""
-        action: int = self._answers[int(self._readout.action(self._observe(observation, action_mask)))]
-        return action
+    def act(
+        self,
+        observation: Any,
+        action_mask: Any = None,
+        *,
+        reward: float | None = None,
+        gap: float | None = None,
+        action: float | None = None,
+    ) -> int:
+        """The action for one observation, in the log's own numbering. ``action_mask`` is ``[A]``.
+
+        After an episode's first step, a policy with a history needs the last step's ``reward``, and the ``gap`` since
+        it if the log had times. Give its ``action`` too, if another was taken than the one recommended.
+        """
+        if (past := self._readout.network.architecture.past) and self._outcomes:
+            if reward is None or (past.clock and gap is None):
+                needed = "reward= and gap=, the time since it" if past.clock else "reward="
+                raise ConfigError(
+                    f"The policy looks back, so give the last step's {needed}. For a new episode, reset()."
+                )
+            taken = self._answers[int(self._outcomes[-1][0])] if action is None else action
+            actions, padding = self._readout.network.architecture.schema.actions, torch.zeros(1, 2, dtype=torch.bool)
+            self._outcomes[-1] = checked_past([[[taken, reward, gap or 0]]], padding, actions)[0, 0].tolist()
+        chosen = int(self._readout.action(self._observe(observation, action_mask)))
+        self._outcomes[-1][0] = chosen
+        answer: int = self._answers[chosen]
+        return answer
 
     def _observe(self, observation: Any, action_mask: Any) -> PolicyInput:
         architecture = self._readout.network.architecture
@@ -44,5 +70,7 @@ class Actor:
             logger.warning("%s", warnings[subject])
             self._said.add(subject)
         self._history.append(leaves)
-        last = torch.tensor([len(self._history) - 1])
-        return PolicyInput.at(map(torch.stack, zip(*self._history, strict=True)), last, last, architecture.window, mask)
+        self._outcomes.append([0.0, 0.0, 0.0])
+        last, stacked = torch.tensor([len(self._history) - 1]), map(torch.stack, zip(*self._history, strict=True))
+        outcomes = torch.tensor(list(self._outcomes)) if architecture.past else None
+        return PolicyInput.at(stacked, last, last, architecture.window, mask, outcomes)

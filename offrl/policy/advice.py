@@ -13,7 +13,7 @@ from offrl.policy.explorer import Explorer
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 
-REASONS = ("", "forbidden", "rarely logged", "too risky", "too costly", "needs follow-up", "exploring")
+REASONS = ("", "forbidden", "rarely logged", "too risky", "too costly", "needs follow-up", "exploring", "no capacity")
 
 
 class Advice(NamedTuple):
@@ -36,8 +36,13 @@ class Advice(NamedTuple):
         return {"highest_value_action": labels[self.highest.numpy()], "why_not": reasons[self.reason.numpy()]}
 
 
-def advise(readout: Readout, given: PolicyInput, features: Tensor, explorer: Explorer | None) -> Advice:
-    mask = readout.allowed(given)
+def advise(
+    readout: Readout, given: PolicyInput, features: Tensor, explorer: Explorer | None, room: Tensor | None = None
+) -> Advice:
+    """``room`` is ``[B, A]``: the actions for which there is capacity."""
+    mask = lawful = readout.allowed(given)
+    if room is not None:
+        mask = room if mask is None else mask & room
     scores = readout.rule.scores(readout.network, features, mask)
     allowed = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
     action = usual = scores.argmax(1)
@@ -49,7 +54,9 @@ def advise(readout: Readout, given: PolicyInput, features: Tensor, explorer: Exp
     values = readout.q_values(features)
     highest = torch.where(_at(values, action) == values.amax(1), action, values.argmax(1))
     reason = _objection(readout, features, mask, scores, usual, highest)
-    overriding = {"exploring": highest == usual, "forbidden": ~_at(allowed, highest), "": highest == action}
+    overriding = {"exploring": highest == usual, "no capacity": ~_at(allowed, highest)}
+    overriding |= {} if lawful is None else {"forbidden": ~_at(lawful, highest)}
+    overriding[""] = highest == action
     for name, applies in overriding.items():  # Of several, the last counts.
         reason[applies] = REASONS.index(name)
     cost = _at(values, usual) - (propensities * values).sum(1)
@@ -61,7 +68,7 @@ def _objection(
 ) -> Tensor:
     """The reason that did the most to put ``highest`` behind ``usual``."""
     network, rule = readout.network, readout.rule
-    risk_adjusted = planned = network.preferences(features).mean(0)
+    risk_adjusted = planned = rule.preferences(network, features).mean(0)
     if rule.level < 1 or rule.pessimistic:
         without_rarity = copy.deepcopy(rule)
         without_rarity.numbers[2] = 0

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.data.actions import Actions
 from offrl.data.cells import Cells
 from offrl.data.columns import index_levels
-from offrl.data.names import match_names
+from offrl.data.names import listing, match_names
 from offrl.data.schema import Leaf, align, as_array
 from offrl.errors import DatasetError
 
@@ -79,3 +80,18 @@ def checked_mask(value: Any, shape: tuple[int, ...]) -> Tensor:
     if empty.any():
         raise DatasetError(f"action_mask allows no action in row {int(empty.nonzero()[0])}.")
     return mask.bool()
+
+
+def checked_past(value: Any, padding_mask: Tensor | None, actions: Actions) -> Tensor:
+    """``[B, W - 1, 3]`` with the actions numbered from 0. They are given as the policy answers them."""
+    assert padding_mask is not None
+    past, real = as_tensor(value, "past").double(), ~padding_mask[:, :-1]
+    if past.shape != (*real.shape, 3):
+        raise DatasetError(f"past has shape {list(past.shape)}, but must have {[*real.shape, 3]}.")
+    matches = past[..., :1] == torch.from_numpy(actions.answers)
+    if not (matches.any(2) & past.float().isfinite().all(2) & (past[..., 2] >= 0))[real].all():
+        raise DatasetError(
+            f"Each earlier step needs one of the actions {listing(actions.answers.tolist())}, a finite reward, and a "
+            "gap of 0 or more."
+        )
+    return torch.cat([matches.long().argmax(2, keepdim=True), past[..., 1:]], 2).where(real[..., None], 0).float()

@@ -2,22 +2,32 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from offrl.data.columns import is_frame
+from offrl.data.options import ReadOptions
 from offrl.data.store import Indices, Store
+from offrl.data.tables.stages import staged, stages_in
+from offrl.data.tables.table import read_frame
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
 from offrl.policy.advice import Advice, advise
+from offrl.policy.capacity import Capacity
 from offrl.policy.explorer import Explorer, digested
+from offrl.policy.frames import decision_columns, like, widened
 from offrl.policy.input_warnings import UNMASKED, warn_of_inputs
-from offrl.policy.observations import checked, checked_mask, leaves_of, mask_in, unpadded, with_index
+from offrl.policy.observations import checked, checked_mask, checked_past, leaves_of, mask_in, unpadded, with_index
 from offrl.policy.readout import Readout
+from offrl.policy.windows import with_history
 from offrl.replay.transitions import PolicyInput, logged_inputs
+
+UNSAID: Any = object()  # A history of None says that every episode is new, and none at all is more likely a mistake.
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +39,8 @@ class Policy:
 
     Observations are a batch ``[B, ...]``, or a dict, tuple or TensorDict of batches. A policy with a
     window takes ``[B, W, ...]``, oldest first, and a ``[B, W]`` ``padding_mask`` that is true before the
-    episode's start, or the two together as a padded view gives them; its ``actor`` keeps both. A data
+    episode's start, or the two together as a padded view gives them; its ``actor`` keeps both. One with a
+    history also takes ``past``: ``[B, W - 1, 3]``, each earlier step's action, its reward and the gap after it. A data
     frame's columns are matched by name. Tensors are answered with tensors, and all else with NumPy arrays.
 
     Attributes:
@@ -38,21 +49,25 @@ class Policy:
         action_names: The log's names for the actions, if it has any.
         feature_names: The columns of an observation in order, if the log named them.
         window: How many steps the policy sees.
+        history: How many earlier steps it sees with their actions, rewards and gaps.
         gamma: The discount of its values.
+        per: What that discount is for: a step, a period such as a day, or "column" if the log gave each step's own.
         uses_masks: Whether it was trained with action masks.
     """
 
-    def __init__(self, readout: Readout, *, gamma: float) -> None:
-        self.readout, self.gamma = readout.eval().requires_grad_(False), gamma
+    def __init__(self, readout: Readout, *, gamma: float, per: str = "") -> None:
+        self.readout, self.gamma, self.per = readout.eval().requires_grad_(False), gamma, per or "step"
         self.architecture = readout.network.architecture
         self.schema = schema = self.architecture.schema
         self.num_actions, self.window, self.uses_masks = schema.actions.count, self.architecture.window, schema.masked
         self.action_base, self.action_names = schema.actions.base, schema.actions.names
-        self.feature_names = schema.feature_names
+        self.feature_names, self.history = schema.feature_names, self.window - 1 if self.architecture.past else 0
 
-    def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None) -> Any:
+    def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None, past: Any = None) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
-        return self._answer(self._labelled, observations, self._input(observations, padding_mask, action_mask, True))
+        return self._answer(
+            self._labelled, observations, self._input(observations, padding_mask, past, action_mask, True)
+        )
 
     def explore(
         self,
@@ -61,10 +76,11 @@ class Policy:
         action_mask: Any = None,
         *,
         padding_mask: Any = None,
+        past: Any = None,
         seed: int | None = None,
     ) -> tuple[Any, Any]:
         """As ``predict``, but with the chance ``share`` another allowed action. Also gives ``[B]`` chances to log."""
-        advice = self._advice(self._input(observations, padding_mask, action_mask, True), share, seed)
+        advice = self._advice(self._input(observations, padding_mask, past, action_mask, True), share, seed)
         actions = torch.from_numpy(self.schema.actions.answers)[advice.action]
         return self._like(observations, actions), self._like(observations, advice.chance)
 
@@ -73,6 +89,8 @@ class Policy:
         frame: Any,
         action_mask: Any = None,
         *,
+        history: Any = UNSAID,
+        capacity: Mapping[str, float] | None = None,
         explore: float | None = None,
         seed: int | None = None,
         why: bool = False,
@@ -83,39 +101,49 @@ class Policy:
         as ``value``. Features and masks are found by name, and other columns are ignored.
 
         Args:
+            history: For a policy that looks back, those episodes' earlier rows, as the log has them and in any order.
+                None says that every episode is new.
+            capacity: For each expression, such as ``"action == 'call'"``, the most rows that get such an action.
+                They are those that gain most by it. A number below 1 is a share.
             explore: The chance of another allowed action. It adds ``action_prob``, the chance of the one decided.
             seed: Makes exploring repeatable for the same rows.
             why: Adds ``highest_value_action``, and ``why_not`` if that is not the decision.
         """
         if not is_frame(frame):
             raise DatasetError(f"decide takes a data frame, got {type(frame).__name__}. For arrays, use predict.")
-        if self.window > 1:
-            raise ConfigError(
-                f"The policy looks back over {self.window} rows, so one row is not enough. "
-                "Use `offrl predict`, which follows each episode, or policy.actor()."
-            )
         frame = frame.collect() if hasattr(type(frame), "collect") else frame
-        rows = with_index(frame)
+        rows, long = with_index(frame), None
+        counted: Any = slice(None)
         if action_mask is None:
             action_mask = mask_in(rows, dict(self.schema.pins).get("action_mask", ""))
-        advice = self._advice(self._input(rows, None, action_mask, True), explore, seed)
-        columns = {name: labels[advice.action.numpy()] for name, labels in self.schema.actions.by_column().items()}
-        if advice.value is not None:
-            columns["expected_value" if "value" in columns else "value"] = advice.value.numpy()
-        if explore is not None:
-            columns["action_prob"] = advice.chance.numpy()
-        columns |= advice.why_not(self.schema.actions) if why else {}
-        if hasattr(type(frame), "iloc"):
-            return type(frame)(columns, index=frame.index)
-        return type(frame)({name: x.tolist() if x.dtype == object else x for name, x in columns.items()})
+        if (stages := stages_in(self.schema)) and len(frame):
+            long = staged(read_frame(frame), ReadOptions(stage=stages), {}, bare=True)
+            rows, counted = long.table.columns, long.table.columns["terminated"].values
+        given = self._with_history(self._checked(rows, ("B",), action_mask, True), frame, history)
+        advice = self._advice(given, explore, seed, None if capacity is None else self.room([given], capacity, counted))
+        columns = decision_columns(advice, self.schema.actions, chances=explore is not None, why=why)
+        return like(frame, widened(columns, long) if long else columns)
 
-    def q_values(self, observations: Any, *, padding_mask: Any = None) -> Any:
+    def room(self, batches: Iterable[PolicyInput], capacity: Mapping[str, float], counted: Any = slice(None)) -> Tensor:
+        """``[B, A]`` the actions for which there is capacity in the batches' rows, of which some are ``counted``."""
+        scarce = Capacity(self.schema, capacity)
+        parts = [scarce.options(self.readout, x) for batch in batches for x in self._chunks(batch)]
+        scores, bits = (np.concatenate(x) for x in zip(*parts, strict=True))
+        room = np.ones(scores.shape, np.bool_)
+        room[counted] = scarce.within(scores[counted], bits[counted])
+        return torch.from_numpy(room)
+
+    def exploring(self, share: float) -> Readout:
+        """What acts while it explores so often."""
+        return self.readout
+
+    def q_values(self, observations: Any, *, padding_mask: Any = None, past: Any = None) -> Any:
         """``[B, A]`` expected returns."""
-        return self._values(self.readout.q_values, observations, padding_mask)
+        return self._values(self.readout.q_values, observations, padding_mask, past)
 
-    def quantiles(self, observations: Any, *, padding_mask: Any = None) -> Any:
+    def quantiles(self, observations: Any, *, padding_mask: Any = None, past: Any = None) -> Any:
         """``[B, A, N]`` quantiles of the return, ascending, at the levels ``(i + 0.5) / N``."""
-        return self._values(self.readout.quantiles, observations, padding_mask)
+        return self._values(self.readout.quantiles, observations, padding_mask, past)
 
     def actor(self) -> Actor:
         """An actor for one episode at a time."""
@@ -129,7 +157,7 @@ class Policy:
         rows, steps = (among or store).rows, (among or store).steps
         for start in range(0, len(at), self._batch_rows):
             index = at[start : start + self._batch_rows]
-            yield index, logged_inputs(store, rows[index], steps[index], self.window)
+            yield index, logged_inputs(store, rows[index], steps[index], self.window, history=self.history > 0)
 
     @property
     def _batch_rows(self) -> int:
@@ -140,18 +168,36 @@ class Policy:
     def _labelled(self, given: PolicyInput) -> Tensor:
         return torch.from_numpy(self.schema.actions.answers)[self.readout.action(given)]
 
-    def _advice(self, given: PolicyInput, share: float | None, seed: int | None) -> Advice:
+    def _advice(self, given: PolicyInput, share: float | None, seed: int | None, room: Tensor | None = None) -> Advice:
         if share is None and seed is not None:
             raise ConfigError("A seed changes nothing without explore. Give both, or neither.")
         present = (leaf if self.window == 1 else leaf[:, -1] for leaf in given.observation)
         explorer = None if share is None else Explorer(share, seed, (x[digested(len(x))] for x in present))
-        parts = [advise(self.readout, x, self.readout.features(x), explorer) for x in self._chunks(given)]
+        readout = self.exploring(explorer.share) if explorer else self.readout
+        rooms = repeat(None) if room is None else room.split(self._batch_rows)
+        pairs = zip(self._chunks(given), rooms, strict=False)
+        parts = [advise(readout, x, readout.features(x), explorer, own) for x, own in pairs]
         return Advice(*(torch.cat(column) for column in zip(*parts, strict=True) if column[0] is not None))
 
-    def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any) -> Any:
+    def _with_history(self, present: PolicyInput, frame: Any, history: Any) -> PolicyInput:
+        if self.window == 1:  # So that one script serves a policy with a history and one without.
+            return present
+        if history is UNSAID:
+            raise ConfigError(
+                f"The policy looks back over {self.window} rows, so one row is not enough. Give history=, with these "
+                "episodes' earlier rows, or history=None if all are new."
+            )
+        if not (history is None or is_frame(history)):
+            raise DatasetError(f"history must be a data frame, or None; got {type(history).__name__}.")
+        history = history.collect() if hasattr(type(history), "collect") else history
+        if history is None or not (len(history) and len(frame)):
+            return with_history(self.readout, present, None, None)
+        return with_history(self.readout, present, read_frame(frame), read_frame(history))
+
+    def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any, past: Any) -> Any:
         if self.readout.network.head is None:
             raise ConfigError("A bc policy only clones the log and has no values. Train another algo for them.")
-        given = self._input(observations, padding_mask, None, False)
+        given = self._input(observations, padding_mask, past, None, False)
         return self._answer(lambda batch: read(self.readout.features(batch)), observations, given)
 
     def _answer(self, read: Callable[[PolicyInput], Tensor], observations: Any, given: PolicyInput) -> Any:
@@ -161,17 +207,30 @@ class Policy:
         (first,), _ = unpadded(leaves_of(observations, self.architecture.fields[:1]), None)
         return answer.to(first.device) if isinstance(first, Tensor) else answer.numpy()
 
-    def _input(self, observations: Any, padding_mask: Any, action_mask: Any, acts: bool) -> PolicyInput:
-        plan = self.architecture
-        given = leaves_of(observations, plan.fields)
-        given, padding_mask = unpadded(given, padding_mask)
+    def _input(self, observations: Any, padding_mask: Any, past: Any, action_mask: Any, acts: bool) -> PolicyInput:
         leading: tuple[str | int, ...] = ("B",) if self.window == 1 else ("B", self.window)
+        given = self._checked(observations, leading, action_mask, acts, padding_mask)
+        if (past is None) == (self.history > 0):
+            raise ConfigError(
+                "The policy looks at earlier actions and rewards. Give them as past=, or use decide or policy.actor()."
+                if self.history
+                else "past= is for a policy that was trained with --history."
+            )
+        return (
+            given if past is None else given._replace(past=checked_past(past, given.padding_mask, self.schema.actions))
+        )
+
+    def _checked(
+        self, observations: Any, leading: tuple[str | int, ...], action_mask: Any, acts: bool, padding_mask: Any = None
+    ) -> PolicyInput:
+        plan = self.architecture
+        given, padding_mask = unpadded(leaves_of(observations, plan.fields), padding_mask)
         advice = "For one observation at a time, use policy.actor()."
         leaves = [checked(leaf, field, leading, advice) for leaf, field in zip(given, self.readout.fields, strict=True)]
         rows = len(leaves[0])
         if any(len(leaf) != rows for leaf in leaves):
             raise DatasetError(f"The observation's parts have {[len(leaf) for leaf in leaves]} rows.")
-        padding = self._padding(padding_mask, rows)
+        padding = self._padding(padding_mask, rows) if len(leading) > 1 or padding_mask is not None else None
         mask = None if action_mask is None else checked_mask(action_mask, (rows, self.num_actions))
         if acts:
             self.readout.constraints.checked(
@@ -185,10 +244,8 @@ class Policy:
 
     def _chunks(self, given: PolicyInput) -> Iterator[PolicyInput]:
         """So that a whole log can be passed at once."""
-        leaves, masks, size = given.observation, (given.padding_mask, given.action_mask), self._batch_rows
-        for start in range(0, max(len(leaves[0]), 1), size):
-            parts = [None if x is None else x[start : start + size] for x in masks]
-            yield PolicyInput(tuple(leaf[start : start + size] for leaf in leaves), *parts)
+        size = self._batch_rows
+        return (given.rows(slice(start, start + size)) for start in range(0, max(len(given.observation[0]), 1), size))
 
     def _padding(self, padding: Tensor | None, rows: int) -> Tensor | None:
         if padding is None:

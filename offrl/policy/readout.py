@@ -53,7 +53,7 @@ class Readout(nn.Module):
 
     def features(self, given: PolicyInput) -> Tensor:
         """``[E, B, H]``."""
-        return self.network.features(given.observation, given.padding_mask)
+        return self.network.features(given.observation, given.padding_mask, given.past)
 
     def action(self, given: PolicyInput) -> Tensor:
         """``[B]`` actions, numbered from 0."""

@@ -9,7 +9,7 @@ from offrl.models.model import Model
 
 
 class Rule(nn.Module):
-    """Take the allowed action with the highest ``value - pessimism * doubt - behavior_weight * rarity``.
+    """Take the allowed action with the highest ``value - price * cost - pessimism * doubt - behavior_weight * rarity``.
 
     The value is the return's mean or CVaR, as any planning head shifts it, averaged over the ensemble. The doubt is its
     standard deviation over the members. The rarity is ``sqrt(max(b) / b)``, where ``b`` is the cloned
@@ -17,20 +17,33 @@ class Rule(nn.Module):
     in spreads or, beside an advantage that was solved for, in that advantage's standard errors.
     """
 
-    # The level, the pessimism and the behaviour weight. As a tensor, they can differ within a population.
+    # The level, the pessimism, the behaviour weight and the price. As a tensor, they can differ within a population.
     numbers: Tensor
 
     def __init__(
-        self, *, level: float = 1.0, pessimism: float = 0.0, behavior_weight: float = 0.0, priced: bool = False
+        self, *, level: float = 1.0, pessimism: float = 0.0, behavior_weight: float = 0.0, price: float = 0.0
     ) -> None:
-        """``level`` is the CVaR's, and 1 is the mean. ``priced`` says that the planning head bears a price."""
+        """``level`` is the CVaR's, and 1 is the mean."""
         super().__init__()
-        self.level, self.pessimistic, self.priced = level, pessimism > 0, priced
-        self.register_buffer("numbers", torch.tensor([level, pessimism, behavior_weight]).float(), persistent=False)
+        self.level, self.pessimistic, self.priced = level, pessimism > 0, price > 0
+        self.register_buffer(
+            "numbers", torch.tensor([level, pessimism, behavior_weight, price]).float(), persistent=False
+        )
 
     def choose(self, network: Model, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[E, B, H]`` features and a ``[B, A]`` mask give ``[B]`` actions, numbered from 0."""
         return self.scores(network, features, action_mask).argmax(1)
+
+    def preferences(self, network: Model, features: Tensor) -> Tensor:
+        """``[E, B, A]`` after the price. In run format 2, the planning head has already borne it."""
+        values = network.preferences(features)
+        return values - self.numbers[3] * network.costs(features) if network.architecture.cost else values
+
+    def at_price(self, price: float) -> "Rule":
+        level, pessimism, behavior_weight, _ = self.numbers.tolist()
+        other = Rule(level=level, pessimism=pessimism, behavior_weight=behavior_weight, price=price)
+        other.level = self.level
+        return other
 
     def scores(self, network: Model, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[B, A]``."""
@@ -39,13 +52,13 @@ class Rule(nn.Module):
         if head is None:
             assert logits is not None
             return logits
-        level, pessimism, behavior_weight = self.numbers.unbind()
+        level, pessimism, behavior_weight, _ = self.numbers.unbind()
         if self.level == 1:
-            values = network.preferences(features)
+            values = self.preferences(network, features)
         else:
             values = cvar(head.quantiles(features).sort(3).values, level)
-            if network.planning is not None:  # Its prices and lapses hold whatever the risk.
-                values = values + network.preferences(features) - network.means(features)
+            if network.planning is not None or network.architecture.cost:  # Prices and lapses hold whatever the risk.
+                values = values + self.preferences(network, features) - network.means(features)
         scores = _average(values)
         if self.pessimistic:
             scores = scores - pessimism * values.std(0)
@@ -82,4 +95,4 @@ def cvar(quantiles: Tensor, level: float | Tensor) -> Tensor:
 
 def plan_rule(plan: Plan) -> Rule:
     level = risk_level(plan.risk, plan.algo)
-    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight, priced=bool(plan.price))
+    return Rule(level=level, pessimism=plan.pessimism, behavior_weight=plan.behavior_weight, price=plan.price)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,12 +20,28 @@ class PolicyInput(NamedTuple):
     observation: tuple[Tensor, ...]  # Raw leaves, [B, ...] or with a window [B, W, ...].
     padding_mask: Tensor | None  # [B, W], true before the episode's start.
     action_mask: Tensor | None  # [B, A], true where allowed.
+    past: Tensor | None = None  # [B, W - 1, 3], the earlier steps as ``Store.outcomes`` has them.
 
     @classmethod
-    def at(cls, leaves: Iterable[Tensor], rows: Tensor, steps: Tensor, window: int, mask: Tensor | None) -> Self:
+    def at(
+        cls,
+        leaves: Iterable[Tensor],
+        rows: Tensor,
+        steps: Tensor,
+        window: int,
+        mask: Tensor | None,
+        outcomes: Tensor | None,
+    ) -> Self:
         """The windows that end at ``[B]`` ``rows`` of the leaves, each at that one of its episode's ``steps``."""
-        windows, paddings = zip(*(ViewRequirement(window - 1).apply_at(x, rows, steps) for x in leaves), strict=True)
-        return cls(tuple(x.double() if x.dtype in WIDE_UNSIGNED else x for x in windows), paddings[0], mask)
+        view = ViewRequirement(window - 1)
+        windows, paddings = zip(*(view.apply_at(x, rows, steps) for x in leaves), strict=True)
+        past = None if outcomes is None else view.apply_at(outcomes, rows, steps)[0][:, :-1]
+        return cls(tuple(x.double() if x.dtype in WIDE_UNSIGNED else x for x in windows), paddings[0], mask, past)
+
+    def rows(self, index: Tensor | slice) -> "PolicyInput":
+        return PolicyInput(
+            tuple(x[index] for x in self.observation), *(None if x is None else x[index] for x in self[1:])
+        )
 
 
 class Batch(NamedTuple):
@@ -33,7 +50,7 @@ class Batch(NamedTuple):
     before: PolicyInput
     action: Tensor  # [B]
     reward: Tensor  # [B], the discounted sum of up to n rewards.
-    discount: Tensor  # [B], gamma to the number of rewards summed.
+    discount: Tensor  # [B], the product of those steps' discounts.
     terminated: Tensor  # [B]
     after: PolicyInput
     cost: Tensor | None = None  # [B], summed and scaled as the reward is.
@@ -50,6 +67,7 @@ class Transitions(nn.Module):
     masks: Tensor | None
     permitted: Tensor | None
     costs: Tensor | None
+    outcomes: Tensor | None
 
     def __init__(
         self,
@@ -58,6 +76,7 @@ class Transitions(nn.Module):
         gamma: float = 1.0,
         n_step: int = 1,
         window: int = 1,
+        history: bool = False,
         permitted: NDArray[np.bool_] | None = None,
         costs: NDArray[np.float64] | None = None,
     ) -> None:
@@ -75,12 +94,12 @@ class Transitions(nn.Module):
         # After a termination there may be no row to read, and any valid one will do.
         ahead = np.where(terminated, 0, span)
         links = np.stack([rows, steps, rows + ahead, steps + ahead, store.actions], 1)
-        rewards = _sums(torch.tensor(store.rewards), torch.from_numpy(span), gamma, n_step).numpy()
-        returns = np.stack([rewards, float(gamma) ** span, terminated], 1)
+        summed = partial(_sums, discounts=torch.tensor(store.discounts(gamma)), span=torch.from_numpy(span))
+        returns = np.stack([*summed(torch.tensor(store.rewards)), terminated], 1)
         self.register_buffer("links", torch.from_numpy(links))
         self.register_buffer("returns", torch.from_numpy(returns))
-        summed = None if costs is None else _sums(torch.tensor(costs), torch.from_numpy(span), gamma, n_step)
-        self.register_buffer("costs", summed)
+        self.register_buffer("costs", None if costs is None else summed(torch.tensor(costs))[0])
+        self.register_buffer("outcomes", torch.from_numpy(store.outcomes) if history else None)
         self.window = window
         for name, masks in {"masks": store.action_masks, "permitted": permitted}.items():
             self.register_buffer(name, None if masks is None else _usable(masks))
@@ -107,14 +126,17 @@ class Transitions(nn.Module):
     def _input(self, row: Tensor, step: Tensor) -> PolicyInput:
         """The windows that end at ``[B]`` observation rows, each at that ``step`` of its episode."""
         mask = None if self.masks is None else self.masks.index_select(0, row)
-        return PolicyInput.at((getattr(self, name) for name in self.leaves), row, step, self.window, mask)
+        return PolicyInput.at(
+            (getattr(self, name) for name in self.leaves), row, step, self.window, mask, self.outcomes
+        )
 
 
-def logged_inputs(store: Store, rows: Indices, steps: Indices, window: int) -> PolicyInput:
+def logged_inputs(store: Store, rows: Indices, steps: Indices, window: int, *, history: bool = False) -> PolicyInput:
     """What a policy saw at ``[B]`` rows of the observations, each at that one of its episode's ``steps``."""
     mask = None if store.action_masks is None else _usable(store.action_masks[rows])
     leaves = map(_share, store.observations.values())
-    return PolicyInput.at(leaves, torch.from_numpy(rows), torch.from_numpy(steps), window, mask)
+    outcomes = torch.from_numpy(store.outcomes) if history else None
+    return PolicyInput.at(leaves, torch.from_numpy(rows), torch.from_numpy(steps), window, mask, outcomes)
 
 
 def _usable(masks: NDArray[np.bool_]) -> Tensor:
@@ -122,14 +144,15 @@ def _usable(masks: NDArray[np.bool_]) -> Tensor:
     return _share(masks | ~masks.any(1, keepdims=True))
 
 
-def _sums(rewards: Tensor, span: Tensor, gamma: float, n_step: int) -> Tensor:
-    """``[N]`` discounted sums of the ``span`` rewards that start at each transition."""
-    n_step = min(n_step, int(span.max()))
-    ahead = rolling_window(nn.functional.pad(rewards, (0, n_step - 1))[None], n_step)[0]
-    total = torch.zeros(len(rewards), dtype=torch.float64)
-    for k in range(n_step):
-        total += gamma**k * ahead[:, k] * (k < span)
-    return total
+def _sums(rewards: Tensor, discounts: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+    """``[N]`` discounted sums of the ``span`` rewards that start at each transition, and the discounts after them."""
+    size = int(span.max())
+    ahead, later = (rolling_window(nn.functional.pad(x, (0, size - 1))[None], size)[0] for x in (rewards, discounts))
+    total, decay = torch.zeros_like(discounts), torch.ones_like(discounts)
+    for k in range(size):
+        total += decay * ahead[:, k] * (k < span)
+        decay *= torch.where(k < span, later[:, k], 1)
+    return total, decay
 
 
 def _share(array: NDArray[Any]) -> Tensor:

@@ -17,7 +17,7 @@ FEATURES_SHOWN, COLOURS = 10, 8
 
 def sections(found: Findings) -> Child:
     """In the page's order. One that has nothing to say is None."""
-    return [part(found) for part in (segments, outcomes, forbidden, budget, behaviour, reasons, bad_cases)]
+    return [part(found) for part in (segments, outcomes, forbidden, budget, capacity, behaviour, reasons, bad_cases)]
 
 
 def segments(found: Findings) -> Element | None:
@@ -38,7 +38,10 @@ def outcomes(found: Findings) -> Element | None:
         return None
     rows = [(name(text), *_effect(x, None)) for text, x in effects.items()]
     heads = (f"Per {found.terms.episode}", "Today", "New policy", "Change", "Likely range", "", "")
-    note = f"Each is {found.terms.total(found.gamma)}. " * found.sequential + "A likely range is a 95% interval."
+    note = (
+        f"Each is {found.terms.total(found.gamma, found.per)}. " * found.sequential
+        + "A likely range is a 95% interval."
+    )
     return section("What else would change", note, table(heads, rows, "effects cards"))
 
 
@@ -89,6 +92,28 @@ def budget(found: Findings) -> Element | None:
     caption = "What other budgets would earn, as training estimated"
     plot = figure(plots.image(plots.trade_off, curve, chosen, limit, terms), caption)
     return section("The budget", note, columns(plot, table((name(limit.expression), name(terms.reward), ""), rows)))
+
+
+def capacity(found: Findings) -> Element | None:
+    if (curve := found.capacity) is None:
+        return None
+    note: list[Child] = [f"At most {curve.share:.1%} of the decisions get ", name(curve.expression)]
+    note.append(f", and they are those that gain most. The policy would give it to {curve.wanted:.1%}. The gain above ")
+    note.append("allows for this. The sections on how it decides, below, show the policy without a capacity.")
+    rows = [
+        (
+            tag("span", f"{x['share']:.1%} ", chip("Yours", "higher") if x["share"] == curve.share else None),
+            found.shown(x["gain"], "+"),
+            span(x["gain_interval"], found.shown, "+"),
+            number(x["slot_worth"]),
+        )
+        for x in curve.levels
+    ]
+    caption = "The gain at each capacity. A slot's worth is the policy's own forecast, for the next case in line"
+    plot = figure(plots.image(plots.capacity, curve.levels, curve.share, found.terms), caption)
+    return section(
+        "What capacity is worth", note, columns(plot, table(("Share", "Gain", "Likely range", "One more slot"), rows))
+    )
 
 
 def behaviour(found: Findings) -> Element | None:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offrl.data.discounting import described
 from offrl.data.summary import summarise
 from offrl.errors import OffrlError
+from offrl.evaluation.capacity import CapacityCurve
 from offrl.evaluation.evidence import Request, examine
 from offrl.evaluation.logs import Logged, file_names, run_of
 from offrl.explanations import Explanation, explanation
@@ -41,6 +43,7 @@ class Findings:
     played: bool  # In an environment, and not estimated from a log.
     evidence: str
     gamma: float  # That of the figures.
+    per: str = "step"
     verdict: Verdict
     estimate: Estimate | None = None  # Unless it was played.
     reason: str
@@ -52,6 +55,7 @@ class Findings:
     gain_interval: tuple[float, float] | None
     unsupported: float = 0.0  # The share of the policy's steps for which the log has little like them.
     breakdown: Breakdown = field(default_factory=Breakdown)
+    capacity: CapacityCurve | None = None
     details: dict[str, str]
     notes: list[str]
     distribution: dict[str, Any] | None  # Quantiles and CVaR, of the policy and of the log.
@@ -111,7 +115,7 @@ def _from_log(policy: Policy, request: Request) -> Findings:
     (logged,), seed, gamma = request.episodes_for([policy]), request.schedule.seed, request.discount([policy])
     policy = logged.policy or policy
     questions = replace(request.questions.about(run_of(policy).plan, logged.data, gamma), discreet=True)
-    result, breakdown = examine(logged, questions, gamma, request)
+    result, breakdown, capacity = examine(logged, questions, gamma, request)
     estimator = result.weighed.estimator
     figures = result.estimators | {"effective_episodes": result.support["effective_episodes"]}
     details = {name.replace("_", " ").capitalize(): number(x) for name, x in figures.items() if x is not None}
@@ -124,6 +128,7 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         played=False,
         evidence=f"Estimated from {result.episodes:,} {Terms.of(policy.schema).episode}s in {log}",
         gamma=result.gamma,
+        per=result.per,
         verdict=result.verdict,
         estimate=result,
         reason=result.reason,
@@ -135,11 +140,12 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         gain_interval=result.gain_interval,
         unsupported=result.weighed.unseen,
         breakdown=breakdown,
+        capacity=capacity,
         details={title.replace(" q", " Q"): text for title, text in details.items()},
         notes=result.notes,
         distribution=result.distribution,
         tails=result.tails,
-        forecast=_forecast(policy, estimator, result),
+        forecast="The policy forecasts without the capacity" if capacity else _forecast(policy, estimator, result),
         own_returns=own_returns(policy, logged.chosen),
         summary=summarise(logged.data),
         departures=departures_of(policy, logged.chosen),
@@ -150,8 +156,9 @@ def _from_log(policy: Policy, request: Request) -> Findings:
 def _forecast(policy: Policy, estimator: Estimator, result: Estimate) -> Forecast | str:
     if (own := result.diagnostics["start_value"]) is None:
         return "A bc policy makes no forecast"
-    if result.gamma != policy.gamma:
-        return f"The policy forecasts with a discount of {policy.gamma:g}, and the estimate's is {result.gamma:g}"
+    if (result.gamma, result.per) != (policy.gamma, policy.per):
+        trained_with, other = described(policy.gamma, policy.per), described(result.gamma, result.per)
+        return f"The policy forecasts with {trained_with}, and the estimate has {other}"
     if estimator.limited:
         return f"The estimate stops at {result.horizon:,} steps, and the policy's forecast does not"
     return Forecast(own, result.value, result.interval)

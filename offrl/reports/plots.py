@@ -89,6 +89,15 @@ def trade_off(axes: Axes, curve: Sequence[Mapping[str, Any]], chosen: list[bool]
     _legend(axes)
 
 
+def capacity(axes: Axes, levels: Sequence[Mapping[str, Any]], share: float, terms: Terms) -> None:
+    shares, gains, ends = (np.array([level[key] for level in levels]) for key in ("share", "gain", "gain_interval"))
+    axes.vlines(100 * shares, *ends.T, color=POLICY, alpha=0.2, lw=4)
+    axes.plot(100 * shares, gains, color=POLICY, marker="o", markersize=4, label="Gain over today")
+    axes.axvline(100 * share, color=LOG, ls="--", label="Your capacity")
+    axes.set(xlabel="% of decisions", ylabel=f"{_short(terms.reward)} per {terms.episode}")
+    _legend(axes)
+
+
 def _short(name: str) -> str:
     return printable(name if len(name) <= 36 else f"{name[:35]}…")
 

@@ -41,7 +41,7 @@ def first_screen(found: Findings) -> Element:
         tag("div", tiles, kind="figures"),
         tag("div", answers, kind="answers"),
         terms.formula and tag("p", f"The {terms.reward} is ", name(terms.formula), ".", kind="note small"),
-        tag("p", f"Each figure is {terms.total(found.gamma)}." * found.sequential, kind="note small"),
+        tag("p", f"Each figure is {terms.total(found.gamma, found.per)}." * found.sequential, kind="note small"),
         kind=f"verdict {kind}",
     )
 

@@ -26,7 +26,9 @@ class Terms:
         reward, formula = ("reward", reward) if len(reward) > LONGEST_NAME else (reward, "")
         return cls(reward, owner[1] if owner else "episode", period[0] if period else "step", formula)
 
-    def total(self, gamma: float) -> str:
+    def total(self, gamma: float, per: str) -> str:
         """What a figure for one episode adds up."""
-        later = f", with each {self.step} counting {100 * (1 - gamma):.3g}% less than the one before" * (gamma < 1)
+        period = {"step": self.step, "unit": "unit of time"}.get(per, per)
+        later = f", with each {period} counting {100 * (1 - gamma):.3g}% less than the one before" * (gamma < 1)
+        later = ", discounted as the log says" if per == "column" else later
         return f"a total over all of one {self.episode}'s {self.step}s{later}"

@@ -22,6 +22,7 @@ from offrl.data.dataset import Dataset, aligned
 from offrl.data.names import listing, plain, split_names
 from offrl.data.schema import Feature, Leaf, feature_order
 from offrl.data.store import Indices
+from offrl.data.tables.stages import stage_rules
 from offrl.errors import ConfigError, DatasetError, RunError
 from offrl.runs.backfill import fingerprints_of
 from offrl.runs.fingerprints import Fingerprints
@@ -32,7 +33,18 @@ from offrl.runs.run import DataRecord, Run
 logger = logging.getLogger(__name__)
 
 # Weights fit only a network that is alike in these.
-SHAPING = ("algo", "hidden", "quantiles", "window", "ensemble", "encoder", "layer_norm", "dueling", "channels")
+SHAPING = (
+    "algo",
+    "hidden",
+    "quantiles",
+    "window",
+    "history",
+    "ensemble",
+    "encoder",
+    "layer_norm",
+    "dueling",
+    "channels",
+)
 # These belong to one call, or to the machine that it ran on.
 NOT_INHERITED = (*OPERATIONAL, "compile", "eval_every", "tune", "adjust")
 
@@ -67,12 +79,12 @@ def inherited(old: Run, options: Mapping[str, Any]) -> dict[str, Any]:
     afresh = {*NOT_INHERITED, *({"price"} - old.config.given.keys())}
     if _changes_advantage(old, options):
         afresh |= {"advantage", "lapse", "behavior_weight", "steps", "polyak"} - old.config.given.keys()
-    if options.keys() & {"steps", "gamma", "n_step"} and "polyak" not in old.config.given:
+    if options.keys() & {"steps", "gamma", "per", "n_step"} and "polyak" not in old.config.given:
         afresh.add("polyak")
     if options.keys() & {"folds", "holdout", "eval_every"} or not (old.path / FINGERPRINTS).exists():
         afresh |= {"folds", "holdout"}
     rules = checked_option("forbid", options.get("forbid", old.plan.forbid))
-    for rule in (rule for rule in old.plan.forbid if rule not in rules):
+    for rule in (rule for rule in old.plan.forbid if rule not in (*rules, *stage_rules(old.architecture.schema))):
         logger.warning("--forbid replaces the rules of %s, so %r no longer holds.", old.path, rule)
     return {name: value for name, value in decided.items() if name not in afresh} | dict(options)
 

@@ -7,6 +7,8 @@ from typing import Any
 from offrl.config.config import Config, flag, shown
 from offrl.config.options import OPERATIONAL
 from offrl.data.dataset import Dataset
+from offrl.data.discounting import discounted
+from offrl.data.tables.stages import stage_rules
 from offrl.errors import DatasetError, RunError
 from offrl.runs.run import Run, reading_of
 
@@ -16,6 +18,8 @@ def resumed(run: Run, options: Mapping[str, Any]) -> Run:
     config, old = Config.of({**run.config.given, **options}), run.plan
     # The command that began the run must also continue it, even if what it asked for failed.
     again = {name: config[name] for name in options if not (name == "compile" and run.compile_failed)}
+    if "forbid" in again:
+        again["forbid"] = tuple(dict.fromkeys((*again["forbid"], *stage_rules(run.architecture.schema))))
     changes = [
         f"{flag(name)} was {shown(getattr(old, name)) or 'not set'} and is now {shown(value) or 'not set'}"
         for name, value in again.items()
@@ -42,7 +46,7 @@ def continued(run: Run, data: Dataset) -> tuple[Run, Dataset]:
     }
     changes = [f"it had {was:,} {name} and now has {now:,}" for name, (was, now) in facts.items() if was != now]
     try:
-        data = run.aligned(data)
+        data = discounted(run.aligned(data), run.plan.per)
     except DatasetError as error:
         changes.append(str(error).partition(". ")[0])
     if not changes and data.fingerprint() != old.fingerprint:

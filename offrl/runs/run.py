@@ -9,6 +9,7 @@ import shlex
 import shutil
 import time
 import zlib
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch import nn
 from offrl.config.config import Config
 from offrl.config.options import Plan
 from offrl.data.dataset import Dataset, aligned
+from offrl.data.discounting import discounted
 from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.schema import frozen
@@ -60,6 +62,7 @@ class DataRecord:
     fold_origins: list[str] = field(default_factory=list)  # The run that each fold started from, if any did.
     breaches: dict[str, dict[str, int]] = field(default_factory=dict)  # What each rule of `forbid` found in the log.
     evenly_cut: bool = True  # Whether it learns from ``Dataset.learnable``.
+    gammas: bool = False  # Whether the log gave each step's own discount.
     action_counts: list[int] = field(default_factory=list)
     reward: list[float] = field(default_factory=list)  # The mean and the standard deviation, of one step's.
 
@@ -77,6 +80,7 @@ class DataRecord:
             env_id=data.env_id,
             env_setup=data.env_setup,
             evenly_cut=data.censoring is not None,
+            gammas=data.logged.gammas is not None,
             action_counts=np.bincount(data.store.actions, minlength=data.num_actions).tolist(),
             reward=[float(measure(data.store.rewards, dtype=np.float64)) for measure in (np.mean, np.std)],
         )
@@ -287,10 +291,9 @@ class Run:
         if not self.data.sources:
             raise RunError(f"{self.path} was trained on data in memory and not on a file. Give --dataset.")
         try:
-            data = self.aligned(
-                read_dataset(
-                    self.data.sources, ReadOptions(**self.data.options), like=self.architecture.schema, same=True
-                )
+            options, schema = ReadOptions(**self.data.options), self.architecture.schema
+            data = discounted(
+                self.aligned(read_dataset(self.data.sources, options, like=schema, same=True)), self.plan.per
             )
         except DatasetError as error:
             raise DatasetError(
@@ -308,8 +311,24 @@ class RunPolicy(Policy):
     """A policy with its run, from which evaluation learns what it was trained on."""
 
     def __init__(self, readout: Readout, run: Run) -> None:
-        super().__init__(readout, gamma=run.plan.gamma)
+        super().__init__(readout, gamma=run.plan.gamma, per="column" if run.data.gammas else run.plan.per)
         self.run = run
+
+    def exploring(self, share: float) -> Readout:
+        """With a limit, at a price that leaves room for what exploring spends."""
+        run, readout = self.run, self.readout
+        if not (run.plan.limit and share):
+            return readout
+        if "exploring" not in run.budget:
+            logger.warning(
+                "The limit %s does not allow for exploring, which may break it. Train again.", run.plan.limit
+            )
+            return readout
+        chances, prices = zip(*run.budget["exploring"], strict=True)
+        if None in (prices := prices[: 1 + bisect_left(chances, share)]):
+            most = f"Give at most {chances[first - 1]:g}" if (first := prices.index(None)) else "Leave it out"
+            raise ConfigError(f"With --explore {share:g}, no policy keeps the limit {run.plan.limit}. {most}.")
+        return Readout(readout.network, readout.rule.at_price(max(prices)), readout.known)
 
 
 def _metrics_row(line: bytes) -> dict[str, float]:

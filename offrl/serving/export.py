@@ -24,14 +24,17 @@ from offrl.serving.trial_rows import trial_rows
 
 CHECKED_BATCHES = (1, 7, 504)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
-REFUSAL = "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action, or the rules none"
+REFUSAL = (
+    "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action, or the rules none, "
+    "or a past step is faulty"
+)
 
 Rows = dict[str, Any]  # As ``trial_rows`` gives them.
 Runner = Callable[[Rows], Sequence[Tensor]]
 
 
 class Served(nn.Module):
-    """The observation's leaves, then any ``padding_mask``, then any ``action_mask``, to the outputs."""
+    """The observation's leaves, then any ``padding_mask``, then any ``action_mask``, then any past, to the outputs."""
 
     answers: Tensor
 
@@ -43,8 +46,10 @@ class Served(nn.Module):
         self.indexes = self.fields[0].is_mixed or answers.dtype.kind == "f" or bool(policy.action_names)
         self.register_buffer("answers", torch.arange(len(answers)) if self.indexes else torch.tensor(answers))
         self.refusal = min(int(self.answers.min()), 0) - 1
-        self.masks = ["padding_mask"] * (policy.window > 1) + ["action_mask"] * policy.uses_masks
-        self.inputs = [*(field.label for field in self.fields), *self.masks]
+        self.others = ["padding_mask"] * (policy.window > 1) + ["action_mask"] * policy.uses_masks
+        past = policy.architecture.past
+        self.others += ["past_action", "past_reward", *["past_gap"] * bool(past.clock)] if past else []
+        self.inputs = [*(field.label for field in self.fields), *self.others]
         self.outputs = ["action", "quantiles", "value"] if policy.architecture.head else ["action"]
         self.columns = column_inputs(policy)
         self.leading: tuple[str | int, ...] = ("B", policy.window) if policy.window > 1 else ("B",)
@@ -52,11 +57,17 @@ class Served(nn.Module):
     def read(self, rows: Rows) -> tuple[Tensor, ...]:
         """The inputs for raw rows, by the code that reads them for ``decide``."""
         leaves = (checked(rows[field.label], field, self.leading) for field in self.fields)
-        return (*leaves, *(torch.from_numpy(rows[name]) for name in self.masks))
+        return (*leaves, *(torch.from_numpy(rows[name]) for name in self.others))
 
     def policy_input(self, inputs: Sequence[Tensor]) -> PolicyInput:
-        masks = dict(zip(self.masks, inputs[len(self.fields) :], strict=True))
-        return PolicyInput(tuple(inputs[: len(self.fields)]), masks.get("padding_mask"), masks.get("action_mask"))
+        others = dict(zip(self.others, inputs[len(self.fields) :], strict=True))
+        past = None
+        if "past_action" in others:
+            taken = (others["past_action"][..., None] == self.answers).long().argmax(2).float()
+            past = torch.stack([taken, others["past_reward"], others.get("past_gap", 0 * taken)], 2)
+        return PolicyInput(
+            tuple(inputs[: len(self.fields)]), others.get("padding_mask"), others.get("action_mask"), past
+        )
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = self.policy_input(inputs)
@@ -69,6 +80,10 @@ class Served(nn.Module):
             elif leaf.is_floating_point():
                 bad = leaf.float().isinf() if field.is_mixed else leaf.float().isnan() | leaf.float().isinf()
                 faults = faults | bad.unsqueeze(1).flatten(1).any(1)
+        if given.past is not None and given.padding_mask is not None:
+            known = (inputs[self.inputs.index("past_action")][..., None] == self.answers).any(2)
+            bad = ~known | (given.past.isnan() | given.past.isinf()).any(2) | (given.past[..., 2] < 0)
+            faults = faults | (bad & ~given.padding_mask[:, :-1]).any(1)
         torch._assert_async(~faults.any(), REFUSAL)
         # ONNX has no assertion, but an index out of range is an error. A runtime that lets that pass
         # still answers with a number that is no action.
@@ -126,7 +141,12 @@ def _metadata(policy: Policy, served: Served) -> str:
         if x.feature.levels
     }
     facts: dict[str, Any] = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
-    facts |= {"action_base": policy.action_base, "action_is_index": served.indexes}
+    facts |= {
+        "per": policy.per,
+        "history": policy.history,
+        "action_base": policy.action_base,
+        "action_is_index": served.indexes,
+    }
     facts |= {"action_names": policy.action_names, "feature_names": policy.feature_names}
     facts |= {"action_columns": actions.columns, "action_labels": labels, "categories": categories}
     facts["date_formats"] = {x.feature.name: x.feature.format for x in served.columns if x.feature.kind == "time"}
@@ -178,8 +198,8 @@ def _pt2(program: torch.export.ExportedProgram, served: Served, metadata: str) -
 def _open_rows(policy: Policy, served: Served, count: int, rng: np.random.Generator) -> Rows:
     """Random rows in which the rules allow an action."""
     if not policy.readout.constraints:
-        return trial_rows(policy, count, rng)
-    rows = trial_rows(policy, 4 * max(CHECKED_BATCHES), rng)
+        return trial_rows(policy, served.answers.numpy(), count, rng)
+    rows = trial_rows(policy, served.answers.numpy(), 4 * max(CHECKED_BATCHES), rng)
     mask = policy.readout.constraints.within(served.policy_input(served.read(rows)))
     assert mask is not None
     if not len(found := np.flatnonzero(mask.any(1))):

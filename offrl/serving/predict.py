@@ -4,30 +4,30 @@ import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from tqdm import tqdm
 
 from offrl.data.cells import FORMULA, NUMBERS, spell
 from offrl.data.dataset import Dataset
-from offrl.data.loading import HDF5_SUFFIXES, Paths, read_dataset
-from offrl.data.names import MissingFieldError
-from offrl.data.options import ReadOptions
+from offrl.data.loading import HDF5_SUFFIXES
 from offrl.data.store import Flags, Indices
+from offrl.data.tables.stages import stages_in
 from offrl.data.writing import write_batches
-from offrl.errors import ConfigError, Question
-from offrl.evaluation.logs import align, all_actions, read_log, run_of
+from offrl.errors import ConfigError
+from offrl.evaluation.logs import run_of
 from offrl.files import atomic_path
 from offrl.policy.advice import REASONS, advise
 from offrl.policy.explorer import Explorer, digested
 from offrl.policy.input_warnings import UNMASKED
 from offrl.policy.policy import Policy
+from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
 from offrl.serving.arms import in_policy_arm
 
@@ -35,36 +35,11 @@ logger = logging.getLogger(__name__)
 
 Columns = dict[str, NDArray[Any]]
 LARGE_BYTES = 10**8
-_BARE = ("field", "max_episode_steps", "one_step", "sheet", "encoding", "date_format")  # Reading options.
 
 
 def check_format(path: Path) -> None:
     if path.suffix.lower() not in (*HDF5_SUFFIXES[:4], ".csv"):
         raise ConfigError(f"The name {path.name} does not say which format to write. End it in .h5 or .csv.")
-
-
-def read_rows(
-    policy: Policy, paths: Paths, reading: Mapping[str, Any], keep: Sequence[str] = ()
-) -> tuple[Dataset, bool]:
-    """The rows to score, aligned with the policy, and whether they are a whole log with actions of its own."""
-    run, like = run_of(policy), replace(policy.schema, leaves=policy.readout.fields)
-    with suppress(MissingFieldError, Question):  # What only matters to a verdict need not be settled.
-        data = read_log(run, paths, {**reading, "duplicates": "keep"}, keep, like)
-        if all_actions(policy, data) == policy.schema.actions:
-            return align(data, policy), True
-    given = run.data.reading_with(reading)
-    options = ReadOptions(**{name: given.get(name) for name in _BARE})
-    data = read_dataset(paths, options, like=like, keep=keep, bare=True)
-    logger.info(
-        "This is not a whole log with the run's actions, rewards and ends, so only its observations are scored."
-    )
-    if policy.window > 1 and data.num_episodes == len(data.sources):
-        logger.warning(
-            "The policy looks back over %d rows, and each file is read as one episode. If it holds several, name "
-            "their column with --field episode=NAME.",
-            policy.window,
-        )
-    return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy), False
 
 
 def write_predictions(
@@ -77,8 +52,10 @@ def write_predictions(
     explore: float | None = None,
     trial: float | None = None,
     seed: int | None = None,
+    windows: PolicyInput | None = None,
+    capacity: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
-    """One row for each logged step of ``data``, which is aligned with the policy.
+    """One row for each logged step of ``data``, which is aligned with the policy, and may have other ``windows``.
 
     Gives the count of each reason in ``why_not``, and any facts about exploring and the trial.
     """
@@ -98,10 +75,21 @@ def write_predictions(
     if logged_actions:
         places["logged_actions"] = policy.schema.actions.answers[store.actions]
 
+    def batches() -> Iterator[tuple[Indices, PolicyInput]]:
+        return ((at, windows.rows(torch.from_numpy(at)) if windows else x) for at, x in policy.batches(store, order))
+
+    readout, room = policy.exploring(explorer.share) if explorer else policy.readout, None
+    if capacity:  # Control rows are treated as today, and so take none of it.
+        counted = np.ones(len(order), np.bool_) if treated is None else treated
+        counted = counted & (store.terminated if stages_in(policy.schema) else True)
+        room = policy.room((x for _, x in batches()), capacity, counted[order])[order.argsort()]
+
     def predictions() -> Iterator[Columns]:
         with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
-            for index, given in policy.batches(store, order):
-                action, answers = _answers(policy, given, explorer, totals, quantiles)
+            for index, given in batches():
+                action, answers = _answers(
+                    readout, given, explorer, None if room is None else room[index], totals, quantiles
+                )
                 own = {name: column[index] for name, column in places.items()}
                 yield _arranged(
                     policy, data, index, action, own, answers, as_table, None if treated is None else treated[index]
@@ -110,8 +98,6 @@ def write_predictions(
 
     if policy.uses_masks and data.logged.action_masks is None:
         logger.warning(UNMASKED)
-    if explore and (limit := run.plan.limit):
-        logger.warning("The limit %s does not allow for exploring, which may break it.", limit)
     if as_table:
         _write_table(path, predictions())
     else:
@@ -134,11 +120,16 @@ def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
 
 
 def _answers(
-    policy: Policy, given: PolicyInput, explorer: Explorer | None, totals: Counter[str], quantiles: bool
+    readout: Readout,
+    given: PolicyInput,
+    explorer: Explorer | None,
+    room: Tensor | None,
+    totals: Counter[str],
+    quantiles: bool,
 ) -> tuple[Indices, Columns]:
     """A batch's actions, numbered from 0, and its columns. It adds to ``totals``."""
-    actions, readout = policy.schema.actions, policy.readout
-    advice = advise(readout, given, features := readout.features(given), explorer)
+    actions = readout.network.architecture.schema.actions
+    advice = advise(readout, given, features := readout.features(given), explorer, room)
     action = advice.action.numpy()
     columns = {"actions": actions.answers[action]}
     if actions.names:

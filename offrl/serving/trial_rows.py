@@ -8,14 +8,15 @@ import numpy as np
 from offrl.data.cells import Array
 from offrl.data.lookup import column_features
 from offrl.data.schema import Encoding, Leaf
+from offrl.models.encoder import Encoder
 from offrl.policy.policy import Policy
 from offrl.serving.columns import Input, column_inputs
 
 _UNKNOWN = "a label that no log holds"
 
 
-def trial_rows(policy: Policy, rows: int, rng: np.random.Generator) -> dict[str, Any]:
-    """By the name of each leaf, its array or a table's raw columns; and then any masks."""
+def trial_rows(policy: Policy, answers: Array, rows: int, rng: np.random.Generator) -> dict[str, Any]:
+    """By the name of each leaf, its array or a table's raw columns; then any masks, and any past."""
     leading, readout = (rows, policy.window) if policy.window > 1 else (rows,), policy.readout
     given: dict[str, Any] = {}
 
@@ -40,6 +41,12 @@ def trial_rows(policy: Policy, rows: int, rng: np.random.Generator) -> dict[str,
     if policy.uses_masks:
         draws = rng.random((rows, policy.num_actions))
         given["action_mask"] = draws >= np.median(draws, axis=1, keepdims=True)
+    if isinstance(encoder := readout.network.encoder, Encoder) and encoder.past and policy.architecture.past:
+        center, gain = encoder.past.center.numpy(), encoder.past.gain.numpy()
+        spread = np.divide(1, gain, out=np.zeros_like(gain), where=gain > 0)
+        drawn = (center + spread * rng.normal(size=(rows, policy.history, 2))).astype(np.float32)
+        given |= {"past_action": rng.choice(answers, drawn.shape[:2]), "past_reward": drawn[..., 0].copy()}
+        given |= {"past_gap": np.expm1(drawn[..., 1].clip(0, 20))} if policy.architecture.past.clock else {}
     return given
 
 

@@ -1,17 +1,20 @@
 """The model that fits a plan and a log. Returns are scaled, so that one set of defaults fits any units."""
 
-import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from offrl.config.limit import Limit
 from offrl.config.options import Plan
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
+from offrl.data.expressions import expressions_in
+from offrl.data.names import match_names
 from offrl.data.schema import Leaf
-from offrl.data.store import Floats, Store
+from offrl.data.store import Floats, Store, highest_return
+from offrl.data.tables.history import Past
 from offrl.errors import ConfigError
 from offrl.models.advantage import MOST_ACTIONS, takes
 from offrl.models.features import fit_encodings
@@ -29,7 +32,9 @@ class ReturnScale(NamedTuple):
 
 def returns_to_go(store: Store, gamma: float) -> Floats:
     """An episode that was cut off goes on at one value for all: the mean of the result itself."""
-    return store.returns_to_go(gamma, lambda sums, x: sums.mean() / (1 - x.mean()) if x.mean() < 1 - 1e-6 else 0)
+    return store.returns_to_go(
+        store.discounts(gamma), lambda sums, x: sums.mean() / (1 - x.mean()) if x.mean() < 1 - 1e-6 else 0
+    )
 
 
 def return_scale(store: Store, gamma: float) -> ReturnScale:
@@ -39,7 +44,8 @@ def return_scale(store: Store, gamma: float) -> ReturnScale:
     scale = max(float(returns.std()), 0.01 * abs(center)) or 1.0
     # A policy may beat the log's best episode, but not what the rewards allow.
     margin = max(float(np.ptp(returns)) / 4, scale)
-    least, most = -_highest(-store.rewards, store.terminated, gamma), _highest(store.rewards, store.terminated, gamma)
+    highest = partial(highest_return, terminated=store.terminated, discounts=store.discounts(gamma))
+    least, most = -highest(-store.rewards), highest(store.rewards)
     low, high = max(returns.min() - margin, least), min(returns.max() + margin, most)
     if high - low < scale:
         low, high = center - scale, center + scale
@@ -47,20 +53,23 @@ def return_scale(store: Store, gamma: float) -> ReturnScale:
     return ReturnScale(center, scale, (scaled[0], scaled[1]), (scaled[2], scaled[3]))
 
 
-def _highest(rewards: NDArray[np.float32], terminated: NDArray[np.bool_], gamma: float) -> float:
-    """The most that any sequence of these rewards can return."""
-    last, step = (float(rewards[rows].max(initial=-math.inf)) for rows in (terminated, ~terminated))
-    if gamma < 1:
-        return max(last, step / (1 - gamma))
-    return math.inf if step > 0 else max(last, 0.0)
-
-
 def plan_network(plan: Plan, data: Dataset) -> Architecture:
     schema = replace(data.schema, leaves=plan_fields(data, plan.channels))
     measured = Architecture(
         schema=schema, hidden=(), head=None, **return_scale(data.learnable.store, plan.gamma)._asdict()
     )
+    if plan.limit:
+        store = data.learnable.store
+        spent = return_scale(
+            replace(store, rewards=limited_costs(data.learnable, plan.limit).astype(np.float32)), plan.gamma
+        )
+        measured = replace(measured, cost=(spent.center / measured.scale, spent.scale / measured.scale))
     return reshaped(measured, plan, data)
+
+
+def limited_costs(data: Dataset, limit: str, store: Store | None = None) -> Floats:
+    """``[N]`` the limit's column, negated if the limit is a floor."""
+    return Limit.of(limit).sign * data.amounts(Limit.of(limit).expression, store)
 
 
 def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architecture:
@@ -72,15 +81,33 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
         outputs=plan.quantiles,
         cloning=plan.algo == "bc" or bool(plan.behavior_weight or plan.lapse),
         mean_head=plan.mean_head,
-        planning_head=bool(plan.lapse or plan.limit),
+        planning_head=bool(plan.lapse),
         advantages=_advantages(architecture, plan),
+        cost=architecture.cost if plan.limit else None,
         window=plan.window,
+        past=_past(data) if plan.history else None,
         members=plan.ensemble,
         layer_norm=plan.layer_norm,
         dueling=plan.dueling,
         encoder=plan.encoder,
         forbid=plan.forbid,
     )
+
+
+def _past(data: Dataset) -> Past:
+    logged, reward = data.logged, dict(data.schema.pins).get("reward", "")
+    if logged.lengths.max() == 1:
+        raise ConfigError("Every episode is one step, so there is no past to see. Leave --history out.")
+    followed, names = logged.rows[np.append(logged.steps[1:], 0) > 0], data.lookup.names
+    columns = _reward_columns(reward, names) if data.is_table else []
+    final = tuple(name for name in columns if data.lookup.cells(name, followed).empty_rows.all())
+    return Past(clock="" if logged.gaps is None else "dates" if data.context.dated else "numbers", final=final)
+
+
+def _reward_columns(reward: str, names: list[str]) -> list[str]:
+    """Those that the reward is, or is computed from."""
+    expression = expressions_in({"reward": reward}, names).get("reward")
+    return list(expression.columns.values()) if expression else match_names(names, reward)
 
 
 def _advantages(architecture: Architecture, plan: Plan) -> int:

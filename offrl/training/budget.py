@@ -1,116 +1,203 @@
 """Keeping a limit: the lowest price on its column at which the policy stays within it.
 
-The policy earns the most of ``reward - price * column``. So no other earns more reward for as little of the column.
+The policy earns the most of ``reward - price * column``, so no other earns more for as little of the column. It learns
+the values of both, so any price can be tried on the trained model.
 """
 
 import logging
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
-from offrl.data.store import Floats, Matrix
+from offrl.data.store import Floats, Indices
 from offrl.errors import ConfigError, RunError
 from offrl.intervals import ROUNDING, Uncertain
 from offrl.ope.candidates import trained
 from offrl.ope.estimator import Estimator
-from offrl.policy.policy import Policy
+from offrl.ope.weights import Weights
+from offrl.runs.folder import SEARCH
 from offrl.runs.run import Run
-from offrl.training.search.candidates import Settings
+from offrl.runtime.hardware import threads
+from offrl.training.architecture import limited_costs
+from offrl.training.demand import Demand
+from offrl.training.fit import Fit
 from offrl.training.search.gains import sure
-from offrl.training.search.trials import FEWEST_TRIED, Trials, are_too_few, estimator_for
+from offrl.training.search.trials import FEWEST_TRIED, are_too_few
+from offrl.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-# In spreads of the return for one spread of the column's sum. A round is tried only if none before kept the limit.
-ROUNDS = ((0.0,), (1 / 32, 1 / 8, 1 / 2), (2.0, 8.0, 32.0))
-REFINEMENTS = 3  # Further prices between those, until one is within a standard error of the limit.
+TRIES = 7  # Of prices, each with one solve. Three or four usually come within the tolerance.
+TOLERANCE = 0.01  # The share of the limit that may go unused.
+EXPLORING = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1.0)  # The chances that get a price of their own.
 
 
 class PricePoint(NamedTuple):
     price: float
-    value: Uncertain
+    used: float  # As ``Demand.used`` has it.
     cost: Uncertain  # Negated, if the limit is a floor.
+    weights: Weights
 
     @property
     def likely_cost(self) -> float:
-        """One standard error high, so that the limit is kept more often than not."""
+        """One standard error high, so that the limit is kept far more often than not."""
         return self.cost.mean + self.cost.error
 
 
-def priced(trials: Trials, settings: Settings) -> dict[str, Any]:
-    """The run's record of its budget: the ``price``, whether the limit is ``met``, and the ``curve`` of those tried."""
-    estimator, limit = trials.estimator, Limit.of(trials.run.plan.limit)
-    costs, bound = limit.sign * estimator.data.amounts(limit.expression, estimator.log.store), limit.sign * limit.bound
-    size = estimator.log.returns(costs).std() or np.abs(costs).mean() or 1
-    unit, curve = trials.run.architecture.scale / size, list[PricePoint]()
-    bound += ROUNDING * size
-    for prices in ROUNDS:
-        if not any(point.likely_cost <= bound for point in curve):
-            curve += _price_points(trials, settings, [unit * price for price in prices], costs)
-    # The cost may jump between two prices, so only one that was tried is chosen.
-    for _ in range(REFINEMENTS):
-        kept, price = [point for point in curve if point.likely_cost <= bound], crossing(curve, bound)
-        if price is None or price in [point.price for point in curve]:
-            break
-        if kept[0].likely_cost + kept[0].cost.error >= bound:
-            break
-        curve = sorted(curve + _price_points(trials, settings, [price], costs), key=lambda point: point.price)
-    if not curve:
-        raise RunError(f"The log cannot tell what {limit.expression} comes to. Use a --gamma below 1, or give --price.")
-    chosen = next((x for x in curve if x.likely_cost <= bound), min(curve, key=lambda x: x.cost.mean))
-    rows = [
-        {"price": x.price, "value": x.value.mean, "interval": x.value.interval()} | _total(limit, x.cost) for x in curve
-    ]
-    return {
-        "price": chosen.price,
-        "met": bool(chosen.cost.mean <= bound),
-        "logged": limit.sign * estimator.baseline(costs).mean,
-        "curve": rows,
-    }
+@dataclass(frozen=True, eq=False)
+class Budget:
+    """A run's limit, on the log that it learns from."""
+
+    limit: Limit
+    estimator: Estimator
+    costs: Floats  # [N]
+    bound: float  # Negated, if it is a floor.
+    scale: float  # The spread of the return.
+
+    @classmethod
+    def of(cls, trainer: Trainer, run: Run) -> "Budget":
+        estimator, limit = trainer.estimators(run, np.arange(trainer.data.store.num_episodes)), Limit.of(run.plan.limit)
+        costs = limited_costs(estimator.data, run.plan.limit, estimator.log.store)
+        return cls(
+            limit, estimator, costs, limit.sign * limit.bound + ROUNDING * np.abs(costs).mean(), run.architecture.scale
+        )
+
+    def point(self, chosen: Indices, price: float, used: float = 0.0) -> PricePoint | None:
+        weights = self.estimator.weigh(sure(self.estimator, chosen))
+        return PricePoint(price, used, weights.value(self.costs), weights) if weights else None
+
+    def tried(self, demand: Demand) -> list[PricePoint]:
+        """By price. The total is nearly a straight line in what the model uses, so each try is where that says."""
+        points, price = list[PricePoint](), 0.0
+        while len(points) < TRIES and price not in [x.price for x in points]:
+            if (point := self.point(demand.chosen(price), price, demand.used(price))) is None:
+                break
+            points = sorted([*points, point], key=lambda x: x.price)
+            kept = next((x for x in points if x.likely_cost <= self.bound), None)
+            slack = max(TOLERANCE * abs(self.bound), point.cost.error / 4)
+            if kept and (not kept.price or kept.likely_cost >= self.bound - slack):
+                break
+            over = [x for x in points if not kept or x.price < kept.price][-1]
+            slope = self.scale * max(float(over.weights.visits.sum()), 1)
+            slope = (over.likely_cost - kept.likely_cost) / (over.used - kept.used or 1) if kept else slope
+            price = demand.price_for(over.used - (over.likely_cost - self.bound + slack / 2) / slope)
+            if kept and not over.price < price < kept.price:  # The cost jumps, so look just short of that.
+                price = demand.price_for(kept.used + (over.used - kept.used) * 0.999)
+        return points
+
+    def best(self, points: Sequence[PricePoint]) -> PricePoint:
+        if not points:
+            raise RunError(
+                f"The log cannot tell what {self.limit.expression} comes to. Use a --gamma below 1, or give --price."
+            )
+        return next((x for x in points if x.likely_cost <= self.bound), min(points, key=lambda x: x.cost.mean))
+
+    def exploring(self, demand: Demand, point: PricePoint) -> list[tuple[float, float | None]]:
+        """For each chance of exploring, the price that leaves room for it. None if no price does."""
+        visits = self.scale * np.maximum(point.weights.visits, 0)
+        most = visits @ demand.spent(point.price) + max(self.bound - point.likely_cost, 0)
+
+        def price(chance: float) -> float | None:
+            found = demand.lowest(lambda x: visits @ demand.spent(max(x, point.price), chance) <= most)
+            return None if found is None else max(found * (1 + 1e-4), point.price)
+
+        return [(chance, price(chance)) for chance in EXPLORING]
+
+    def total(self, cost: Uncertain) -> dict[str, Any]:
+        sign = self.limit.sign
+        return {"cost": sign * cost.mean, "cost_interval": sorted(sign * end for end in cost.interval())}
 
 
-def audited(run: Run, data: Dataset, policy: Policy) -> Run:
-    """With what the served policy itself comes to, which can differ from the trial models at its price."""
-    estimator, limit = estimator_for(run, data), Limit.of(run.plan.limit)
-    costs = limit.sign * estimator.data.amounts(limit.expression, estimator.log.store)
-    if (point := _point(estimator, trained(policy).choose(estimator.log).chances, run.plan.price, costs)) is None:
+def with_first_price(trainer: Trainer, run: Run) -> Run:
+    """With a price to train at, so that the values are those of a policy that is much like the one served."""
+    if run.architecture.advantages:
+        return replace(run, plan=replace(run.plan, price=trainer.solver([run])[0].solved.price))
+    if trainer.data.store.terminated.all():
         return run
-    met = bool(point.cost.mean <= limit.sign * limit.bound + ROUNDING * np.abs(costs).mean())
-    facts = {"price": point.price, "met": met, "logged": limit.sign * estimator.baseline(costs).mean}
-    return replace(run, budget={"curve": []} | run.budget | facts | _total(limit, point.cost))
+    plan = replace(run.plan, price=0.0, folds=0, eval_every=0, checkpoint_every=0, tensorboard=False)
+    (free,) = trainer.fit([replace(run, path=run.path / SEARCH / "price", plan=plan)], title="Learning without a price")
+    if free.failure or trainer.signal:
+        return run
+    with threads(1):
+        budget = Budget.of(trainer, run)
+        price = budget.best(budget.tried(Demand.of(free.policy(), budget.estimator.log))).price
+    return replace(run, plan=replace(run.plan, price=price))
 
 
-def checked_against_limit(before: Run, data: Dataset, policy: Policy) -> tuple[Run, bool]:
-    """The run as it is now stored, and whether to train it again.
+@threads(1)
+def settled(trainer: Trainer, fit: Fit) -> Run:
+    """The trained run as it is now stored, with the price that its own weights need, and what it then comes to."""
+    run, policy = fit.run, fit.policy()
+    budget, record = Budget.of(trainer, run), dict[str, Any](curve=run.budget.get("curve", []))
+    estimator, demand = budget.estimator, Demand.of(policy, budget.estimator.log) if run.architecture.cost else None
+    if demand is None or "price" in run.config.given:
+        point = budget.point(trained(policy).choose(estimator.log).chances.argmax(1), run.plan.price)
+    else:
+        point = budget.best(points := budget.tried(demand))
+        folds = [(x.run, Demand.of(x.policy(), estimator.log)) for x in fit.folds]
+        record["curve"] = _curve(budget, trainer.data, demand, folds, points[0], point)
+        record["fold_prices"] = [_matching(own, demand, point.price) for _, own in folds]
+    if point is None:
+        return run
+    record |= {"price": point.price, "met": bool(point.cost.mean <= budget.bound)} | budget.total(point.cost)
+    record["logged"] = budget.limit.sign * estimator.baseline(budget.costs).mean
+    record |= {"exploring": budget.exploring(demand, point)} if demand else {}
+    if not record["met"]:
+        cause = (
+            "No policy that the log supports meets"
+            if "fold_prices" in record
+            else "At this --price, the policy does not meet"
+        )
+        logger.warning("%s the limit %s. It comes to about %.4g.", cause, run.plan.limit, record["cost"])
+    (run := replace(run, plan=replace(run.plan, price=point.price), budget=record)).save()
+    return run
 
-    A new run that breaks its limit gets the next price whose trial models kept it. One that was extended is only told.
-    """
-    run = audited(before, data, policy)
-    if "cost" in run.budget and not run.budget["met"]:
-        kept = [x["price"] for x in run.budget["curve"] if Limit.of(run.plan.limit).holds(x["cost"])]
-        if "cost" not in before.budget and (price := next((x for x in kept if x > run.plan.price), None)):
-            logger.info("At a price of %g the model breaks the limit, so it is trained at %g.", run.plan.price, price)
-            tuning = before.tuning and before.tuning | {"chosen": before.tuning["chosen"] | {"price": price}}
-            (run := replace(before, plan=replace(before.plan, price=price), tuning=tuning)).clear()
-            return run, True
-        unmet = run.budget["curve"] and not kept
-        cause = "No policy that the log supports meets" if unmet else "At this --price, the policy does not meet"
-        logger.warning("%s the limit %s. It comes to about %.4g.", cause, run.plan.limit, run.budget["cost"])
-    run.save()
-    return run, False
+
+def _matching(fold: Demand, served: Demand, price: float) -> float:
+    """The price at which a fold's model uses as much as the served one, both by the served one's costs."""
+    most, steps = served.used(price), np.arange(len(served.costs))
+    found = fold.lowest(lambda x: served.costs[steps, fold.chosen(x)].mean(dtype=np.float64) <= most * (1 + ROUNDING))
+    return price if found is None or not price else found * (1 + 1e-4)
+
+
+def _curve(
+    budget: Budget,
+    data: Dataset,
+    served: Demand,
+    folds: Sequence[tuple[Run, Demand]],
+    free: PricePoint,
+    chosen: PricePoint,
+) -> list[dict[str, Any]]:
+    """What a few other budgets would earn. Each episode is decided by a fold's model that did not learn from it."""
+    log, rows = budget.estimator.log, []
+    least = served.used(served.highest)
+    levels = (free.used + chosen.used) / 2, (chosen.used + least) / 2
+    for price in sorted({free.price, chosen.price, *map(served.price_for, levels)}):
+        actions = served.chosen(price)
+        for run, own in folds:
+            unseen = np.isin(log.rows[log.starts], data.store.first_rows[run.data.held_out])[log.episodes[: log.acted]]
+            actions[unseen] = own.chosen(_matching(own, served, price))[unseen]
+        if point := budget.point(actions, price):
+            value, cost = (
+                point.weights.value(budget.estimator.rewards),
+                chosen.cost if price == chosen.price else point.cost,
+            )
+            rows.append({"price": price, "value": value.mean, "interval": value.interval()} | budget.total(cost))
+    return rows
 
 
 def needs_price(run: Run) -> bool:
-    return bool(run.plan.limit) and "price" not in run.config.given and not run.budget
+    """Whether it is yet to get the price that it trains at."""
+    return bool(run.architecture.cost) and "price" not in run.config.given and not (run.plan.price or run.saved_steps())
 
 
 def check_limit(run: Run, data: Dataset) -> None:
     limit = Limit.of(run.plan.limit)
-    data.amounts(limit.expression, strict=not (run.origin or run.saved_steps()))  # A later log may lack a label.
-    if needs_price(run) and are_too_few(run, data):
+    if "price" not in run.config.given and are_too_few(run, data):
         raise ConfigError(f"Finding a price for --limit needs {FEWEST_TRIED} episodes or more. Give --price.")
     if limit.expression.casefold() in map(str.casefold, data.feature_names):
         logger.warning(
@@ -118,33 +205,3 @@ def check_limit(run: Run, data: Dataset) -> None:
             "list the features without it, in --field observation=.",
             limit.expression,
         )
-
-
-def crossing(curve: list[PricePoint], bound: float) -> float | None:
-    """The price at which the likely cost first falls to ``bound``, by a straight line. The prices ascend."""
-    for before, point in zip([None, *curve], curve, strict=False):
-        if point.likely_cost <= bound:
-            if before is None:
-                return point.price
-            share = (before.likely_cost - bound) / (before.likely_cost - point.likely_cost)
-            return float(f"{before.price + share * (point.price - before.price):.3g}")
-    return None
-
-
-def _price_points(trials: Trials, settings: Settings, prices: list[float], costs: Floats) -> list[PricePoint]:
-    estimator, prices = trials.estimator, [float(f"{price:.3g}") for price in prices]
-    tried = [{**settings, "price": price} if price else settings for price in prices]
-    answers = zip(prices, trials.answers(tried, trials.folds, "Trying prices"), strict=True)
-    return list(
-        filter(None, (_point(estimator, sure(estimator, x.chosen[None]), price, costs) for price, x in answers if x))
-    )
-
-
-def _point(estimator: Estimator, chances: Matrix, price: float, costs: Floats) -> PricePoint | None:
-    if (weights := estimator.weigh(chances)) is None:
-        return None
-    return PricePoint(price, weights.value(estimator.rewards), weights.value(costs))
-
-
-def _total(limit: Limit, cost: Uncertain) -> dict[str, Any]:
-    return {"cost": limit.sign * cost.mean, "cost_interval": sorted(limit.sign * end for end in cost.interval())}

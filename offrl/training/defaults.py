@@ -9,6 +9,7 @@ from offrl.config.options import TUNED, UNUSED, Plan
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
 from offrl.data.schema import Schema
+from offrl.data.tables.stages import stage_rules
 from offrl.errors import ConfigError
 from offrl.models.layers import grid_axis
 from offrl.runtime.processes import ProcessGroup
@@ -43,22 +44,29 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
         # CQL acts through the values that it lowers, whatever the risk, so those must be the only ones.
         "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
         "batch_size": -(-batch_size // processes.size) * processes.size,
+        "window": config["history"] + 1,
         "split_seed": config["seed"],
-        "polyak": polyak(steps, config["gamma"], config["n_step"], int(data.store.lengths.max())),
+        "polyak": polyak(
+            steps, data.store.usual_discount(config["gamma"]), config["n_step"], int(data.store.lengths.max())
+        ),
         "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[processes.device.type],
         "folds": folds,
         "holdout": 0.1 if data.num_clusters >= HOLDOUT_EPISODES and not folds else 0.0,
         # With more actions, more of them are rare, and each already pays a higher price.
         "behavior_weight": float(f"{0.2 / data.num_actions**0.5:.2g}"),
     }
+    if data.store.gammas is not None:  # For the record. Each step has its own.
+        chosen |= {"gamma": data.store.usual_discount(1)}
     if config["advantage"] != "none":
         chosen |= {"behavior_weight": CAUTIONS[0]}
-    return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given})
+    rules = {"forbid": tuple(dict.fromkeys((*config["forbid"], *stage_rules(data.schema))))}
+    return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given, **rules})
 
 
 def tuned_defaults(config: Config, data: Dataset, *, solved: bool = False) -> dict[str, Any]:
     """Where the search starts. Beside an advantage that is ``solved`` for, the network only has to forecast."""
-    reach, images = horizon(config["gamma"], int(data.store.lengths.max())), has_images(data.schema, config["channels"])
+    reach = horizon(data.store.usual_discount(config["gamma"]), int(data.store.lengths.max()))
+    images = has_images(data.schema, config["channels"])
     steps = int(np.clip(round(len(data) / (11 if images else 24), -3), *TUNED_STEPS))
     steps = config["steps"] or steps // (1 + solved)
     settings: dict[str, Any] = {"steps": steps, "batch_size": 128 if len(data) < 200_000 else 256, **TUNED}

@@ -93,6 +93,8 @@ class Fit:
         episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, data.episode_numbers[run.data.held_out]))
         if solved and model.advantage:
             model.advantage.load_state_dict(getattr(solved, run.plan.advantage).state_dict())
+        if solved and solved.cost and model.cost_advantage:
+            model.cost_advantage.load_state_dict(solved.cost.state_dict())
         if isinstance(model, Network):
             self.learner = Learner(run.plan, model, store, episodes, processes.device, weights)
         elif isinstance(model, LookupTable):

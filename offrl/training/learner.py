@@ -11,7 +11,7 @@ from torch import Tensor
 from offrl.config.options import Plan
 from offrl.data.store import Floats, Indices, Store, spread
 from offrl.models.layers import grid
-from offrl.models.model import Model, Network, fit_scalers
+from offrl.models.model import Model, Network
 from offrl.policy.rule import plan_rule
 from offrl.replay.augment import board_augment
 from offrl.replay.sampler import Source, resampled
@@ -46,7 +46,7 @@ class Learner:
         weights: Floats | None = None,
     ) -> None:
         self.plan, self.architecture, lengths = plan, online.architecture, store.lengths[episodes]
-        fit_scalers(online.train().encoder.scalers, online.encoder.fields, store.take(episodes, lengths))
+        online.train().encoder.fit(store.take(episodes, lengths))
         rows = spread(store.offsets[episodes], lengths)
         rows = rows if weights is None else resampled(rows, weights, COPIES * len(rows))
         self.source = Source(plan.seed, rows.astype(np.int32), self.architecture.center, self.architecture.scale)

@@ -16,12 +16,14 @@ from torch import Tensor
 from offrl.config.options import Plan
 from offrl.data.store import Floats, Indices, Store, spread
 from offrl.intervals import effective_size
+from offrl.models.encoder import fit_scalers
 from offrl.models.heads import midpoints
 from offrl.models.lookup import Rows, TableHead, distinct
-from offrl.models.model import LookupTable, Model, fit_scalers
+from offrl.models.model import LookupTable, Model
 from offrl.policy.rule import plan_rule
 from offrl.replay.sampler import resampled
 from offrl.replay.transitions import Transitions
+from offrl.training.objective import borne_price
 
 ROUNDS, SWEEPS, SETTLED = 300, 10, 1e-5  # Each round chooses the actions anew, then backs the values up.
 PRIORS = np.array([1e-6, *2.0 ** np.arange(-3, 9)])
@@ -147,10 +149,14 @@ class TableLearner:
         if model.cloning:
             _fill(model.cloning, np.log(np.maximum(cells.chances, 1e-30)))
         tables = [Values(cells, model.head, rewards, 0.0, shape.limits)]
+        costs = 0 if transitions.costs is None else transitions.costs.cpu().numpy()[order] / shape.scale
         if model.planning:
-            costs = 0 if transitions.costs is None else transitions.costs.cpu().numpy()[order] / shape.scale
-            limits = (-np.inf, np.inf) if self.plan.price else shape.limits
-            tables.append(Values(cells, model.planning, rewards - self.plan.price * costs, self.plan.lapse, limits))
+            price = borne_price(self.plan, shape)
+            limits = (-np.inf, np.inf) if price else shape.limits
+            tables.append(Values(cells, model.planning, rewards - price * costs, self.plan.lapse, limits))
+        if model.cost and shape.cost:
+            spent = (costs - shape.cost[0] * (1 - discount * (1 - ended))) / shape.cost[1]
+            tables.append(Values(cells, model.cost, spent, 0.0, (-np.inf, np.inf)))
         rule, features = plan_rule(self.plan), torch.from_numpy(cells.states).float()[None, :, None]
         chosen = rule.choose(model, features, mask).numpy()
         for _ in range(ROUNDS):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from offrl.config.options import Plan
 from offrl.losses import compute_reduce, pick_value_by_action
 from offrl.models.heads import Head, Target, tile
-from offrl.models.model import UNLIMITED, Network
+from offrl.models.model import UNLIMITED, Architecture, Network
 from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, PolicyInput
 
@@ -31,6 +31,7 @@ class Objective(nn.Module):
             "bellman": 1.0 if online.head else 0,
             "mean": 1.0 if online.mean else 0,
             "planning": 1.0 if online.planning else 0,
+            "cost": 1.0 if online.cost else 0,
             "cql": plan.cql_weight if online.head else 0,
             "cloning": 0 if online.cloning is None else plan.cloning_weight if online.head else 1.0,
             "lasso": plan.lasso,
@@ -40,8 +41,9 @@ class Objective(nn.Module):
         new_tensor = next(online.parameters()).new_tensor
         self.register_buffer("weights", new_tensor([weights[name] for name in self.names]))
         self.register_buffer("limits", new_tensor(online.architecture.limits))
-        limits = (-UNLIMITED, UNLIMITED) if plan.price else online.architecture.limits
-        self.register_buffer("planning_terms", new_tensor([plan.lapse, plan.price, *limits]))
+        price = borne_price(plan, online.architecture)
+        limits = (-UNLIMITED, UNLIMITED) if price else online.architecture.limits
+        self.register_buffer("planning_terms", new_tensor([plan.lapse, price, *limits]))
 
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms before weighting, in the order of ``names``."""
@@ -83,7 +85,7 @@ class Objective(nn.Module):
         targets = [
             Target(reward, discount, terminated, head.limited(head.picked(target, action, noise), *self.limits))
             for head in _heads(self.target)
-            if head is not planning
+            if head not in (planning, self.target.cost)
         ]
         if planning is not None:
             lapse, price, low, high = self.planning_terms.unbind()
@@ -94,19 +96,28 @@ class Objective(nn.Module):
                 following = following + lapse * ((logged * values).sum(2).flatten() - following)
             priced = reward if batch.cost is None else reward - price * tile(batch.cost, len(target))
             targets.append(Target(priced, discount, terminated, following.clamp(low, high)[:, None]))
+        if self.target.cost and batch.cost is not None and self.target.architecture.cost:
+            center, spread = self.target.architecture.cost
+            paid = (tile(batch.cost, len(target)) - center * (1 - discount * ~terminated)) / spread
+            targets.append(Target(paid, discount, terminated, self.target.cost.picked(target, action, noise)))
         return targets
 
     def encode(self, given: PolicyInput, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
-        inputs = self.online.encoder.prepare(given.observation, given.padding_mask)
+        inputs = self.online.encoder.prepare(given.observation, given.padding_mask, given.past)
         autocast = torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False)
         with autocast if self.autocast else nullcontext():
             features = [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
         return self.online.joined(inputs, features)
 
 
+def borne_price(plan: Plan, architecture: Architecture) -> float:
+    """That which the planning head takes off the rewards. Only a run of format 2, which has no cost head, has one."""
+    return 0.0 if architecture.cost else plan.price
+
+
 def _heads(network: Network) -> list[Head]:
-    return [head for head in (network.head, network.mean, network.planning) if head is not None]
+    return [head for head in (network.head, network.mean, network.planning, network.cost) if head is not None]
 
 
 def group_lasso(weight: Tensor) -> Tensor:

@@ -16,12 +16,15 @@ from torch import nn
 from offrl import __version__
 from offrl.config.config import Config, check_names
 from offrl.config.file import read_config_file
+from offrl.config.limit import Limit
 from offrl.config.options import OPERATIONAL, OPTIONS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
+from offrl.data.discounting import check_discount, discounted
 from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.splits import held_out, into_folds, others
+from offrl.data.tables.stages import stage_rules
 from offrl.errors import ConfigError, RunError, require
 from offrl.policy.compliance import announce, breaches, check_choices, check_rules
 from offrl.replay.augment import board_augment
@@ -126,12 +129,16 @@ def prepare(
     data = next((job for job in jobs if job.previous), jobs[0]).read()
     for warning in () if quiet else data.warnings:
         logger.warning("%s", warning)
+    if len({job.config["per"] for job in jobs}) > 1:
+        raise ConfigError("The runs of a sweep share one --per. Sweep each apart.")
     runs = {}
     for job in jobs:
         if job.previous:
             runs[job], data = continued(job.previous, data)
     if new := [job for job in jobs if job not in runs]:
-        data = _in_own_schema(new[0], data)
+        data = discounted(_in_own_schema(new[0], data), new[0].config["per"])
+        for job in new:
+            check_discount(data, job.config["gamma"], given="gamma" in job.asked.given, per=job.config["per"])
         record = DataRecord.of(data)
         runs |= {job: _new_run(job, data, record, scorer, processes) for job in new}
     for run in runs.values():
@@ -175,9 +182,11 @@ def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None,
     record, facts = replace(record, held_out=held_out(data.clusters, plan.holdout, plan.split_seed).tolist()), {}
     if plan.folds and data.num_clusters < episodes:
         record = replace(record, folds=into_folds(data.clusters, plan.folds, plan.split_seed).tolist())
+    if plan.limit:  # A later log may lack a label.
+        data.amounts(Limit.of(plan.limit).expression, strict=not job.origin)
     if plan.forbid:
         check_choices(data, plan.forbid)
-        record = replace(record, breaches=breaches(data, plan.forbid))
+        record = replace(record, breaches=breaches(data, [x for x in plan.forbid if x not in stage_rules(data.schema)]))
     if job.origin:
         record, facts = descended(job.origin, plan, data, record), drift(job.origin, data)
     versions = {name: version(name) for name in ("torch", "numpy", "numba")}

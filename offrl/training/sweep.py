@@ -18,6 +18,7 @@ from offrl.runs.folder import RECORD, check_sweep_out, new_name
 from offrl.runs.run import Run
 from offrl.runtime.hardware import choose_device, occupied
 from offrl.runtime.processes import ProcessGroup, join
+from offrl.training.budget import settled
 from offrl.training.defaults import check_search
 from offrl.training.fit import Fit, Scorer
 from offrl.training.preparation import Job, Location, gathered, prepare, stored
@@ -168,6 +169,9 @@ def _race(
         if signal := processes.highest(trainer.signal):
             advice = "Stopped and saved. To go on, repeat the command with --resume, or the call with resume=True."
             raise Interrupted(advice * processes.leads, signal)
+        for fit in (x for x in fits.values() if x.run.plan.limit and not x.failure):
+            if fit.updates or "cost" not in fit.run.budget:
+                settled(trainer, fit)
         summed = processes.summed([_score_at(fits[place], until) if place in fits else 0.0 for place in racing])
         scores = dict(zip(racing, summed, strict=True))
         diverged |= {place for place in racing if math.isnan(scores[place])}

@@ -15,7 +15,7 @@ from offrl.runs.run import Run
 from offrl.runtime.hardware import choose_device, occupied
 from offrl.runtime.kernels.ops import kernel_name
 from offrl.runtime.processes import join
-from offrl.training.budget import checked_against_limit
+from offrl.training.budget import settled
 from offrl.training.fit import Fit, Scorer
 from offrl.training.preparation import Job, Location, gathered, prepare, stored
 from offrl.training.search.rounds import searched
@@ -75,11 +75,8 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
         run = stored(job, run, data) if processes.leads else run
         trainer = Trainer(data, processes, job.encoder, scorer, quiet=not processes.leads)
         done = _finish(trainer, searched(trainer, run) if run.plan.tune or run.plan.limit else run)
-        while run.plan.limit and processes.leads and (done.updates or "cost" not in done.run.budget):
-            done.run, again = checked_against_limit(done.run, data, done.policy())
-            if not again:
-                break
-            done = _finish(trainer, done.run)
+        if run.plan.limit and processes.leads and (done.updates or "cost" not in done.run.budget):
+            done.run = settled(trainer, done)
     return Outcome(
         run=done.run,
         policy=done.policy(),

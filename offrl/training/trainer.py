@@ -15,7 +15,6 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
 from offrl.data.store import Floats
 from offrl.ope.adjustment import adjustment
@@ -26,6 +25,8 @@ from offrl.runtime.hardware import free_bytes, threads, workers_and_threads
 from offrl.runtime.processes import ProcessGroup, StopRequest, deferred_stops
 from offrl.runtime.step import Step
 from offrl.training.advantage.solver import Solver
+from offrl.training.architecture import limited_costs
+from offrl.training.estimators import Estimators
 from offrl.training.fit import Fit, Score, Scorer, initial_model
 
 PART_SHARE = 0.25  # Of the memory, for the models that train at once. Recording a step takes more for a moment.
@@ -50,7 +51,7 @@ class Trainer:
         self._scores: dict[Path, Score] = {}
         self._transitions = cache(partial(_transitions, data.learnable))
         self._weights = cache(partial(_weights, data.learnable))
-        self.solver = Solver(data, self._weights)
+        self.solver, self.estimators = Solver(data, self._weights), Estimators(data)
 
     def fit(self, runs: Sequence[Run], until: int | None = None, *, title: str = "") -> list[Fit]:
         """Take each run and its folds to update ``until`` or to their last, unless they diverge, and save them."""
@@ -125,7 +126,9 @@ class Trainer:
             alike[fit.learner.shape].append(fit)
         for population in filter(None, (same[place::workers] for same in alike.values() for place in range(workers))):
             learners, plan = [fit.learner for fit in population], population[0].run.plan
-            transitions = self._transitions(plan.gamma, plan.n_step, plan.window, plan.forbid, plan.limit)
+            transitions = self._transitions(
+                plan.gamma, plan.n_step, plan.window, bool(plan.history), plan.forbid, plan.limit
+            )
             step = learners[0].step(learners, transitions, self.processes)
             for fit in population:
                 fit.note_compiling(step.compiled)
@@ -159,8 +162,10 @@ def _weights(data: Dataset, window: int, adjust: bool) -> Floats | None:
 
 
 def _transitions(
-    data: Dataset, gamma: float, n_step: int, window: int, rules: Sequence[str], limit: str
+    data: Dataset, gamma: float, n_step: int, window: int, history: bool, rules: Sequence[str], limit: str
 ) -> Transitions:
-    costs = Limit.of(limit).sign * data.amounts(Limit.of(limit).expression) if limit else None
+    costs = limited_costs(data, limit) if limit else None
     allowed = permitted(data, rules) if rules else None
-    return Transitions(data.store, gamma=gamma, n_step=n_step, window=window, permitted=allowed, costs=costs)
+    return Transitions(
+        data.store, gamma=gamma, n_step=n_step, window=window, history=history, permitted=allowed, costs=costs
+    )

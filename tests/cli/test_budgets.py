@@ -45,10 +45,10 @@ def test_a_comparison_says_that_its_winner_breaks_the_limit(runs):
     assert text.endswith("lavish is the best, but its limit is broken.\n")
 
 
-def test_exploring_is_said_to_be_outside_the_budget(runs, tmp_path):
+def test_exploring_is_refused_where_the_budget_has_no_room_for_it(runs, tmp_path):
     command = "predict", runs / "thrifty", "--dataset", runs / "log.csv", "--out", tmp_path / "a.csv"
-    assert "cost <= 0.5 does not allow for exploring" in run(*command, "--explore", 0.1).stderr
-    assert "exploring" not in run(*command).stderr
+    assert facts(*command, "--explore", 0.1)["explore"]["rows"] > 0
+    assert "no policy keeps the limit cost <= 0.5" in refusal(*command, "--explore", 0.7)
 
 
 def test_a_report_gives_what_training_found_and_blames_the_log_only_if_no_price_kept_the_limit(runs):

@@ -79,6 +79,7 @@ FINISHED = {
     "scored": {"eval_every": 13, "score": lambda policy: 1.0},
     "inherited": {"from_run": "finished/scored"},
     "advantage": {"advantage": "sparse", "forbid": FORBID},
+    "events": {"per": "day", "history": 2, "advantage": "sparse", "limit": "cost <= 3", "folds": 2, "holdout": None},
     "clustered": {"field": {"cluster": "opened", "confounder": "note"}, "folds": 2, "holdout": None},
 }
 CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")
@@ -255,7 +256,12 @@ def write_loans(path):
 
 def decisions(run, log):
     """What a run decides for every row of a table."""
-    return offrl.load_policy(run).decide(pd.read_csv(log)).to_dict("list")
+    policy, rows = offrl.load_policy(run), pd.read_csv(log)
+    if policy.window == 1:
+        return policy.decide(rows).to_dict("list")
+    days = pd.to_datetime(rows.day)
+    last = days == days.groupby(rows.who).transform("max")
+    return policy.decide(rows[last], history=rows[~last]).to_dict("list")
 
 
 def pin_finished(name, home):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import offrl
-from benchmarks.worlds import debts
+from benchmarks.worlds.world import recipe
 from offrl import DatasetError, load_dataset
 from offrl.data.tables.association import associated, binned, ranks, unexplained
 from tests import cases
@@ -86,7 +86,7 @@ def test_a_noisy_copy_of_the_reward_and_what_a_collector_fills_in_later_are_aske
     field["reward"] = "amount_paid * (not missing(amount_paid)) - contact_cost"
 
     assert doubted(case("invoices"), one_step=True) == ["invoice"]
-    assert doubted(debts.make_log(600), field=field) == ["balance_after", "days_to_next"]
+    assert doubted(recipe("debts").make_log(600), field=field) == ["balance_after", "days_to_next"]
 
 
 def by_customer(log, column):

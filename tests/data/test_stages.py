@@ -1,58 +1,98 @@
-import sys
-from pathlib import Path
+"""Rows that are whole episodes of two decisions."""
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import offrl
-from offrl import Dataset, load_dataset
-from offrl.data.names import find_roles
-from tests.data.logs import flat, write
-from tests.logs import TINY
+from tests import cases
+from tests.evaluation.toys import facts
 
-FRAME = pd.DataFrame({"age": [1.0, 2, 3, 4], "dose": [40, 30, 20, 10]})
-STEPS = {"actions": [0, 1, 0, 1], "rewards": [1, 0, 0, 1], "terminals": [1, 1, 1, 1]}
+READING = {"stage": ["o11,o12:a1", "r,o21,o22:a2"], "field": {"reward": "y"}}
 
 
-def test_a_flat_file_passes_through_at_most_twelve_source_files(tmp_path):
-    path, package, visited = write(tmp_path / "log.h5", flat()), Path(offrl.__file__).parent, set()
-    find_roles.cache_clear()
-    sys.setprofile(lambda frame, *_: visited.add(Path(frame.f_code.co_filename)))
-    try:
-        load_dataset(path)
-    finally:
-        sys.setprofile(None)
-
-    own = sorted(file.name for file in visited if package in file.parents)
-    assert 5 < len(own) <= 12, own
+def log(count=300):
+    return cases.two_stages(np.random.default_rng(0), count)
 
 
-def test_episodes_of_records_are_matched_by_name(read):
-    first = np.array([(1, 2, 0, 1, 1)], [(name, "f4") for name in ("obs_a", "obs_b", "action", "reward", "done")])
-    second = np.array([(4, 3, 1, 1, 1)], [(name, "f4") for name in ("obs_b", "obs_a", "action", "reward", "done")])
-    data = read({"episode_0": first, "episode_1": second})
+def test_each_row_gives_two_steps_and_neither_sees_the_future():
+    rows = log()
+    data, later = offrl.load_dataset(rows, **READING), ["r", "o21", "o22"]
+    steps = data.transitions()
+    first, second = (pd.DataFrame(steps["observation"][k::2].numpy(), columns=data.feature_names) for k in (0, 1))
+    changed = rows.assign(r=1 - rows.r, o21=0, o22=rows.o22 + 1, a1=-rows.a1, a2=-rows.a2, y=0.0)
 
-    assert (data.feature_names, data.transitions()["observation"].tolist()) == (("obs_a", "obs_b"), [[1, 2], [3, 4]])
+    assert (len(data), data.num_episodes) == (600, 300) and not {"a2", "y", "id"} & {*data.feature_names}
+    assert steps["reward"].reshape(-1, 2).numpy() == pytest.approx(np.column_stack([0 * rows.y, rows.y]))
+    assert first[later].isna().all().all() and second[later].to_numpy() == pytest.approx(rows[later].to_numpy())
+    assert [data.action_names[x] for x in steps["action"][:2]] == [f"a1/{rows.a1[0]}", f"a2/{rows.a2[0]}"]
+    other = offrl.load_dataset(changed, **READING).transitions()["observation"][::2]
+    np.testing.assert_array_equal(other, steps["observation"][::2])
 
 
-def test_next_observations_in_a_frame_are_matched_by_name():
-    following = FRAME.shift(-1, fill_value=7)[["dose", "age"]]
-    data = Dataset.from_arrays(observations=FRAME, next_observations=following, **STEPS)
+def test_an_episode_may_end_early_and_its_reward_and_outcomes_count_once():
+    rows = log().assign(cost=2.0)
+    rows["a2"] = np.where(rows.r == 1, None, np.where(rows.a2 > 0, "switch", "add"))
+    data = offrl.load_dataset(rows, **READING | {"field": {"reward": "y - 1"}})
 
-    assert data.transitions()["next_observation"].tolist() == [[2, 30], [3, 20], [4, 10], [7, 7]]
+    assert data.store.lengths.tolist() == (2 - rows.r).tolist() and data.returns() == pytest.approx(
+        rows.y - 1, abs=1e-5
+    )
+    assert {*data.action_names} == {"a1/-1", "a1/1", "a2/add", "a2/switch"} and data.amounts("cost").sum() == 600
 
 
-@pytest.mark.parametrize("given", [FRAME, FRAME.to_records(index=False)], ids=["frame", "records"])
-def test_every_container_with_names_is_matched_by_them(given, tmp_path):
-    policy = offrl.train(Dataset.from_arrays(observations=given, **STEPS), tmp_path, steps=100, lr=0.02, **TINY)
-    swapped, expected = FRAME[["dose", "age"]], policy.q_values(FRAME.to_numpy())
-    actions = policy.predict(FRAME.to_numpy()).tolist()
+@pytest.mark.parametrize(
+    ("changes", "reading", "said"),
+    [
+        ({"a1": lambda x: x.a1.mask(x.id == 7)}, {}, "a1 is empty in row 7"),
+        ({"y": lambda x: x.y.mask(x.id == 7)}, {}, "row 7"),
+        ({}, {"stage": ["o11,o12", "r:a2"]}, "a colon and one action"),
+        ({}, {"stage": ["o11,o13:a1", "r:a2"]}, "needs o13"),
+        ({}, {"stage": ["o11:a1", "o11,r:a2"]}, "listed twice"),
+        ({}, {"stage": ["o11:a1", "r,y:a2"]}, "is the outcome"),
+        ({}, {"field": {}}, "--field reward=NAME"),
+        ({}, {"one_step": True}, "does not apply"),
+    ],
+)
+def test_stages_that_cannot_be_read_are_refused(changes, reading, said):
+    with pytest.raises(offrl.OffrlError, match=said):
+        offrl.load_dataset(log().assign(**changes), **READING | reading)
 
-    for rows in swapped, swapped.to_records(index=False), swapped.to_dict("list"):
-        np.testing.assert_array_equal(policy.q_values(rows), expected)
-    assert [policy.actor().act(row) for _, row in swapped.iterrows()] == actions
-    assert [policy.actor().act(row) for row in swapped.to_records(index=False)] == actions
-    assert policy.predict(swapped.to_numpy()).tolist() != actions
-    with pytest.raises(offrl.DatasetError, match="age, dose, but these are dose, weight"):
-        policy.actor().act(pd.Series({"dose": 1, "weight": 2}))
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The second action should match the flag r, and the first of 1 raises the outcome by 0.6."""
+    folder, rows = tmp_path_factory.mktemp("stages"), log(3_000)
+    rows.assign(y=rows.y + rows.a2 * (2 * rows.r - 1)).to_csv(folder / "log.csv", index=False)
+    stages = [word for stage in READING["stage"] for word in ("--stage", stage)]
+    options = ["--field", "reward=y", "--gamma", 1, "--advantage", "sparse", "--steps", 300, "--lr", 0.02, "--folds", 2]
+    facts("train", "--dataset", folder / "log.csv", *stages, *options, "--out", folder / "run")
+    return folder
+
+
+def test_it_learns_both_stages_and_the_estimate_holds(folder):
+    found = facts("eval", folder / "run")
+
+    assert found["verdict"] == "better" and found["interval"][0] < 3 + 0.8 + 1 < found["interval"][1]
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame])
+def test_a_row_gets_each_stage_that_it_has_reached(folder, library):
+    policy, new = offrl.load_policy(folder / "run"), {"o11": [0, 1], "o12": [0.3, -1.0]}
+    later = {"a1": [None, -1], "r": [None, 0], "o21": [None, 1], "o22": [None, 0.0]}
+    first, both = (policy.decide(library(x)) for x in (new, new | later))
+
+    assert list(first["a1"]) == list(both["a1"]) == [1, 1]
+    np.testing.assert_array_equal(np.array([first["a2"], both["a2"]]), [[np.nan, np.nan], [np.nan, -1]])
+    assert both["value"][1] == pytest.approx(3 + 1 + 1, abs=0.4)
+
+
+def test_predict_and_an_export_take_stages(folder, tmp_path):
+    log(20).drop(columns=["a2", "y"]).to_csv(tmp_path / "new.csv", index=False)
+    facts("predict", folder / "run", "--dataset", tmp_path / "new.csv", "--out", tmp_path / "out.csv")
+    out = pd.read_csv(tmp_path / "out.csv")
+
+    assert out.recommended_decision.tolist() == ["a1", "a2"] * 20
+    assert out.recommended_action[1::2].tolist() == (2 * log(20).r - 1).tolist()
+    assert "stage" in facts("export", folder / "run", "--out", tmp_path / "p.onnx")["inputs"]

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import offrl
-from benchmarks.worlds import debts, therapy
+from benchmarks.worlds import therapy
+from benchmarks.worlds.world import recipe
 from offrl.ope import Estimator, history
 from offrl.ope.rows import LogRows
 from offrl.ope.sensitivity import bias_variance, strength
@@ -14,13 +15,7 @@ from tests.evaluation.toys import facts, refusal, run
 from tests.ope.logs import holds
 from tests.ope.logs import log as written
 
-DEBTS = {
-    "episode": "account_ref",
-    "action": "treatment",
-    "terminated": "status != 'OPEN'",
-    "reward": "amount_paid * (not missing(amount_paid)) - contact_cost",
-    "observation": "product,region,bureau_score,placed_balance,balance,days_placed,contact_no",
-}
+debts = recipe("debts")
 
 
 def judged(log, **options):
@@ -169,7 +164,7 @@ def test_a_change_in_who_is_chosen_is_found_among_many_features():
 def test_a_change_of_strategy_is_found_among_episodes_that_span_it():
     log = debts.make_log(heed=0)
     today = debts.practice("new")(log.assign(_day=0, _note=False, _heed=0, _u=rng().random(len(log))))
-    found = judged(log.assign(rule=today), field=DEBTS)
+    found = judged(log.assign(rule=today), field=debts.FIELDS, per="step")
 
     assert found["baseline_since"] == "2024-11-16"
     assert found["verdict"] == "inconclusive" and holds(found["gain_interval"], 0)

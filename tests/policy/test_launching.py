@@ -163,9 +163,9 @@ def test_explored_months_load_as_the_next_log_with_their_propensities(policy, tm
         ({"level": 0.5, "behavior_weight": 1}, None, 1, "too risky"),
         ({"level": 0.5, "behavior_weight": 3}, None, 1, "rarely logged"),
         ({"planning": 1.5}, None, 1, "needs follow-up"),
-        ({"planning": 1.5, "priced": True}, None, 1, "too costly"),
-        ({"planning": 5, "priced": True, "level": 0.5, "behavior_weight": 1}, None, 1, "too costly"),
-        ({"planning": 3, "priced": True, "level": 0.5}, None, 1, "too risky"),
+        ({"planning": 1.5, "price": 1}, None, 1, "too costly"),
+        ({"planning": 5, "price": 1, "level": 0.5, "behavior_weight": 1}, None, 1, "too costly"),
+        ({"planning": 3, "price": 1, "level": 0.5}, None, 1, "too risky"),
     ],
 )
 def test_the_larger_price_is_the_reason(rule, mask, action, reason):

@@ -178,7 +178,9 @@ def test_a_later_run_starts_from_it_with_a_new_action_or_without_an_advantage(tm
     assert offrl.evaluate(old, data=newer.assign(x4=newer.x5))["episodes"] == 600
 
 
-@pytest.mark.parametrize("options", [{"window": 2}, {"risk": "cvar:0.5"}, {"algo": "bc"}, {"cql_weight": 1}])
+@pytest.mark.parametrize(
+    "options", [{"window": 2, "encoder": "gru"}, {"risk": "cvar:0.5"}, {"algo": "bc"}, {"cql_weight": 1}]
+)
 def test_options_that_would_choose_otherwise_are_refused(tmp_path, options):
     with pytest.raises(offrl.ConfigError, match="Leave --"):
         offrl.train(customers(count=50)[0], tmp_path / "run", one_step=True, **QUICK | options)

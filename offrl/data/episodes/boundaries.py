@@ -208,8 +208,8 @@ def _check_discounts(column: Column, places: Places) -> None:
     if len(rows := np.flatnonzero((going > 0) & (going < min(np.fmax.reduce(going), 1)))):
         raise DatasetError(
             f"{column.name} varies from step to step: it is {going[rows[0]]:g} at {places.describe(int(rows[0]))}, and "
-            f"{np.fmax.reduce(going):g} elsewhere. offrl has one discount, --gamma. To use that for every step, leave "
-            "the field out with --field not_done=, and flag the terminations in another."
+            f"{np.fmax.reduce(going):g} elsewhere. If it is each step's own discount, give --field "
+            f"gamma={column.name} --field not_done=, and flag the terminations in another field."
         )
 
 

@@ -150,7 +150,7 @@ def _values(table: Table, cells: Cells, role: str, declared: bool) -> Array:
     if role in ("cluster", "arm") or declared:
         return cells.text()
     check_marks(table, cells)
-    kind = "number" if role == "weight" else kind_of(cells, False)
+    kind = "number" if role in ("weight", "gamma") else kind_of(cells, False)
     if kind == "time" and cells.times is not None:
         return cells.times
     return cells.numbers() if kind == "number" and not is_named_like_an_id(cells.name) else cells.text()

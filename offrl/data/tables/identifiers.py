@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offrl.data.cells import Array, Cells
+from offrl.data.dates import DAY
 from offrl.data.names import role_of
 from offrl.data.tables.association import is_function_of
 
@@ -54,8 +55,8 @@ def calendar_seconds(numbers: Array) -> Array:
         days = (
             (12 * (year - 1970) + month - 1).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64) + day - 1
         )
-        return np.where(np.isnan(numbers), np.nan, 86_400.0 * days)
-    return np.asarray((numbers - 25_569) * 86_400 if kind == 0 else numbers / 1e3 ** (kind - 2))
+        return np.where(np.isnan(numbers), np.nan, float(DAY) * days)
+    return np.asarray((numbers - 25_569) * DAY if kind == 0 else numbers / 1e3 ** (kind - 2))
 
 
 def is_calendar(cells: Cells) -> bool:

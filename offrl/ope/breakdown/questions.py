@@ -8,6 +8,7 @@ import numpy as np
 
 from offrl.config.limit import Limit
 from offrl.config.options import Plan
+from offrl.config.periods import DAYS
 from offrl.data.cells import Cells
 from offrl.data.dataset import Dataset
 from offrl.data.names import plain
@@ -51,8 +52,8 @@ class Questions:
         expression = Limit.of(plan.limit).expression
         try:
             Questions((expression,)).check(data)
-            if gamma != plan.gamma:
-                raise DatasetError(f"It is a sum with the discount {plan.gamma:g}.")
+            if (gamma, data.logged.period) != (plan.gamma, DAYS.get(plan.per)):
+                raise DatasetError(f"It is a sum with the discount {plan.gamma:g} for each {plan.per or 'step'}.")
         except DatasetError as error:
             logger.warning("The limit %s is not checked. %s", plan.limit, error)
             return self

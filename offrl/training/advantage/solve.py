@@ -1,13 +1,14 @@
 """Policy iteration on a log: the worth of each case, then each action's effect on what that leaves, in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from offrl.data.store import Flags, Floats, Matrix
+from offrl.data.store import Flags, Floats, Indices, Matrix
 from offrl.models.advantage import TERMS, Advantage, Terms
 from offrl.ope.constants import FADES
 from offrl.ope.history import traces
@@ -31,21 +32,38 @@ class Solved:
     average: Advantage  # Each action's mean effect alone.
     terms: Terms
     worth: Tensor  # [K], of the terms, under the policy of the last round but one.
+    cost: Advantage | None = None  # On a limited column, in its own spreads.
+    price: float = 0.0  # At which that policy keeps the limit, by these two alone.
 
     def worth_at(self, inputs: Tensor) -> Tensor:
         """``[B]``. With an action's advantage, it is that action's value."""
         return self.worth @ design(self.terms, inputs)
 
 
-def solve(
-    log: LogRows, values: Matrix, propensities: Matrix, rewards: Floats, weights: Floats, allowed: Flags
-) -> Solved:
-    """From ``[M, F]`` scaled inputs, ``[M, A]`` propensities, ``[N]`` scaled rewards and weights, ``[N, A]`` masks."""
-    inputs, steps = Inputs(values, log.acted), (np.arange(log.acted), log.store.actions)
-    worth, gains, parents = Worth(log, inputs), np.zeros(log.acted), list[Ramp]()
+class Evidence(NamedTuple):
+    """A log, as a solve needs it."""
+
+    log: LogRows
+    inputs: Inputs
+    propensities: Matrix  # [N, A]
+    weights: Floats  # [N]
+    allowed: Flags  # [N, A]
+
+    def at_steps(self, advantage: Advantage) -> Matrix:
+        """``[N, A]``."""
+        return (design(advantage.terms, self.inputs.values[: self.log.acted]).T @ advantage.weights).numpy()
+
+    def best(self, each: Matrix) -> Indices:
+        return np.asarray(np.where(self.allowed, each, -np.inf).argmax(1))
+
+
+def solve(evidence: Evidence, rewards: Floats, choose: Callable[[Matrix], Indices], rounds: int = ROUNDS) -> Solved:
+    """For the ``[N]`` scaled rewards, and the policy that gets its ``[N]`` actions from their ``[N, A]`` advantages."""
+    log, inputs, propensities, weights, allowed = evidence
+    worth, gains, parents, steps = Worth(log, inputs), np.zeros(log.acted), list[Ramp](), np.arange(log.acted)
     unforeseen = np.sum(worth.surprises(rewards, worth.weights(rewards, gains)), 0)
-    shared = controls(values[: log.acted], propensities[: log.acted], unforeseen)
-    for _ in range(ROUNDS - (not worth.is_sequential)):
+    shared = controls(inputs.values[: log.acted].numpy(), propensities, unforeseen)
+    for _ in range(max(rounds - (not worth.is_sequential), 1)):
         # The policy earns what the log did, and at each step its own action's lead over the logged one.
         fitted = worth.weights(rewards, gains)
         parts = worth.surprises(rewards, fitted)
@@ -53,12 +71,12 @@ def solve(
         offer = inputs.for_effects(inputs.ranked(outcomes, counts, log.store.actions), parents)
         found = _regressed(log, inputs, offer, shared, outcomes, counts, allowed.shape[1])
         sparse, parents = _largest([(), *offer], found.weights), _parents([(), *offer], found.inclusion)
-        each = (design(sparse.terms, inputs.values[: log.acted]).T @ sparse.weights).numpy()
-        gains += DAMPING * (np.where(allowed, each, each.min()).max(1) - each[steps] - gains)
+        each = evidence.at_steps(sparse)
+        gains += DAMPING * (each[steps, choose(each)] - each[steps, log.store.actions] - gains)
     average = _largest([()], torch.tensor(np.average(each, 0, weights))[None].float())
     for advantage in sparse, average:
         advantage.error.fill_(max(float(whole.std()), QUIETEST) / log.acted**0.5)
-    fitted[0] -= worth.means @ fitted + each[steps].mean() + gains.mean()
+    fitted[0] -= worth.means @ fitted + each[steps, log.store.actions].mean() + gains.mean()
     return Solved(sparse, average, worth.terms, fitted)
 
 
@@ -76,10 +94,11 @@ def _outcomes(log: LogRows, parts: list[Floats]) -> list[Floats]:
 
 def later(log: LogRows, column: Floats, fade: float) -> Floats:
     """``[N]`` discounted sums over each episode's later steps. After the first they fade too."""
-    store, rate = log.store, log.gamma * fade
+    store, rates = log.store, log.gammas * fade
     totals, left, span = column.copy(), np.repeat(store.lengths, store.lengths) - store.steps, 1
-    while rate**span > 0.01 and len(index := np.flatnonzero(left > span)):  # Each pass doubles the steps summed.
-        totals[index] += rate**span * totals[index + span]
+    while fade**span > 0.01 and len(index := np.flatnonzero(left > span)):  # Each pass doubles the steps summed.
+        totals[index] += rates[index] * totals[index + span]
+        rates[index] *= rates[index + span]
         span *= 2
     return (totals - column) / fade
 

@@ -1,26 +1,33 @@
 """The advantages of runs on one log. Each set of episodes is solved once, so a search's folds serve its run too."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from offrl.config.limit import Limit
 from offrl.data.dataset import Dataset
 from offrl.data.splits import others
-from offrl.data.store import Flags, Floats, Indices, Store
+from offrl.data.store import Flags, Floats, Indices, Matrix, Store
 from offrl.models.advantage import plain_inputs
-from offrl.models.layers import scaler
-from offrl.models.model import fit_scalers
+from offrl.models.encoder import Encoder
+from offrl.models.model import Network
 from offrl.ope.adjustment import seen_propensities
 from offrl.ope.rows import LogRows, chunks, sample
 from offrl.policy.compliance import permitted
+from offrl.replay.transitions import logged_inputs
 from offrl.runs.run import Run
 from offrl.runtime.hardware import threads
-from offrl.training.advantage.solve import Solved, solve
+from offrl.training.advantage.solve import Evidence, Solved, solve
+from offrl.training.advantage.terms import Inputs
+from offrl.training.architecture import limited_costs
+from offrl.training.demand import Demand
 
 LARGEST = (1_000_000, 2**28)  # The most steps, and observed numbers in them. Their terms then take about 1 GB.
 HIGHEST_GAMMA = 0.999  # Without any discount, values that never end would have no solution.
@@ -41,28 +48,37 @@ class Solver:
 
     def __call__(self, runs: Sequence[Run]) -> list[Solution]:
         """Side by side, each on one thread, so that the results do not depend on their number."""
-        new = {_key(run): (run, self._weights(1, run.plan.adjust)) for run in runs if _key(run) not in self._known}
+        new = {_key(run): self._job(run) for run in runs if _key(run) not in self._known}
         cores = torch.get_num_threads()
         with threads(1), ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             self._known |= zip(new, pool.map(lambda job: self._solve(*job), new.values()), strict=True)
         return [self._known[_key(run)] for run in runs]
 
+    def _job(self, run: Run) -> tuple[Run, Encoder, Floats | None]:
+        """What the threads must not work out side by side."""
+        with torch.random.fork_rng([]):
+            encoder = Network(run.architecture).encoder
+        return run, encoder, self._weights(run.plan.window, run.plan.adjust)
+
     @torch.no_grad()
-    def _solve(self, run: Run, weights: Floats | None) -> Solution:
+    def _solve(self, run: Run, encoder: Encoder, weights: Floats | None) -> Solution:
         whole, shape = self._data.learnable, run.architecture
         numbers = self._data.episode_numbers[others(self._data.store.num_episodes, run.data.held_out)]
         own = whole.select(np.flatnonzero(np.isin(whole.episode_numbers, numbers)))
-        scalers = nn.ModuleList(scaler(leaf) for leaf in shape.fields)
-        fit_scalers(scalers, shape.fields, own.store)
+        encoder.fit(own.store)
+        steps = np.zeros(whole.logged.rows.max() + 2, np.int64)
+        steps[whole.logged.rows + 1] = whole.logged.steps + 1  # A final observation's too.
+        steps[whole.logged.rows] = whole.logged.steps
 
         def inputs(rows: Indices) -> Tensor:
-            leaves, width = own.store.observations.values(), sum(int(np.prod(leaf.shape)) for leaf in shape.fields)
-            parts = ([torch.from_numpy(leaf[rows[part], None]) for leaf in leaves] for part in chunks(len(rows), width))
-            scaled = ([scale(x, None) for scale, x in zip(scalers, part, strict=True)] for part in parts)
-            return torch.cat([plain_inputs(shape.fields, part) for part in scaled])
+            parts = (rows[part] for part in chunks(len(rows), encoder.first_weights.shape[1]))
+            given = (logged_inputs(whole.logged, x, steps[x], shape.window, history=bool(shape.past)) for x in parts)
+            prepared = (encoder.prepare(x.observation, x.padding_mask, x.past) for x in given)
+            return torch.cat([plain_inputs(shape.fields, x, shape.window) for x in prepared])
 
-        some = sample(own, steps=LARGEST[0], values=LARGEST[1], seed=0)
-        log = LogRows.of(some, gamma=min(run.plan.gamma, HIGHEST_GAMMA))
+        some = sample(own, steps=LARGEST[0], values=LARGEST[1] // shape.window, seed=0)
+        log = LogRows.of(some, gamma=run.plan.gamma)
+        log = replace(log, gammas=np.minimum(log.gammas, HIGHEST_GAMMA))
         rewards = (log.store.rewards - shape.center * (1 - log.discounts)) / shape.scale
         counts = np.ones(log.acted) if weights is None else _at_rows(whole.store, weights, log.store.rows)
         masks = self._permitted(run.plan.forbid) if run.plan.forbid else log.store.action_masks
@@ -70,9 +86,40 @@ class Solver:
         def allowed(rows: Indices) -> Flags:
             return np.ones((len(rows), shape.actions), np.bool_) if masks is None else masks[rows]
 
-        chances = seen_propensities(log, some, window=1)
-        solved = solve(log, inputs(log.rows).numpy(), chances, rewards, counts, allowed(log.store.rows))
+        chances, values = seen_propensities(log, some, window=shape.window), Inputs(inputs(log.rows).numpy(), log.acted)
+        evidence = Evidence(log, values, chances[: log.acted], counts, allowed(log.store.rows))
+        solved = _within_limit(run, some, evidence, rewards) if shape.cost else solve(evidence, rewards, evidence.best)
         return Solution(solved, inputs, allowed)
+
+
+def _within_limit(run: Run, data: Dataset, evidence: Evidence, rewards: Floats) -> Solved:
+    """The cost is solved for first, under the log's own policy. Each round then has the price that keeps the limit."""
+    log, scale, limit, prices = evidence.log, run.architecture.scale, Limit.of(run.plan.limit), [0.0]
+    center, spread = run.architecture.cost or (0, 1)
+    paid = (limited_costs(data, run.plan.limit, log.store) / scale - center * (1 - log.discounts)) / spread
+    cost = solve(
+        evidence._replace(log=replace(log, store=replace(log.store, rewards=paid.astype(np.float32)))),
+        paid,
+        evidence.best,
+        1,
+    )
+    costs = spread * evidence.at_steps(cost.sparse)
+    visits = (log.shares[log.episodes] * log.decay)[: log.acted]
+    logged = visits @ costs[np.arange(log.acted), log.store.actions]
+    worth = cost.worth_at(evidence.inputs.values).double().numpy()
+    room = limit.sign * limit.bound / scale - center - spread * log.shares @ log.returns(paid, worth)
+
+    def choose(each: Matrix) -> Indices:
+        demand = Demand(each, costs, evidence.allowed)
+        found = (
+            run.plan.price
+            if "price" in run.config.given
+            else demand.lowest(lambda x: visits @ demand.spent(x) - logged <= room)
+        )
+        prices.append(demand.price_for(-math.inf) if found is None else found)
+        return demand.chosen(prices[-1])
+
+    return replace(solve(evidence, rewards, choose), cost=cost.sparse, price=prices[-1])
 
 
 def _at_rows(store: Store, column: Floats, rows: Indices) -> Floats:
@@ -82,4 +129,5 @@ def _at_rows(store: Store, column: Floats, rows: Indices) -> Floats:
 
 def _key(run: Run) -> Hashable:
     plan, shape = run.plan, run.architecture
-    return tuple(run.data.held_out), plan.gamma, plan.forbid, plan.adjust, shape.center, shape.scale
+    options = plan.gamma, plan.forbid, plan.adjust, plan.limit, run.config.given.get("price")
+    return tuple(run.data.held_out), *options, shape.window, shape.past, shape.center, shape.scale

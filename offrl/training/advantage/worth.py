@@ -22,7 +22,7 @@ class Worth:
     """
 
     def __init__(self, log: LogRows, inputs: Inputs) -> None:
-        ranked = inputs.ranked([ahead(log, 0.9 * log.gamma)], np.ones(log.acted), np.zeros(log.acted, np.int64))
+        ranked = inputs.ranked([ahead(log, 0.9)], np.ones(log.acted), np.zeros(log.acted, np.int64))
         self._log, self.terms = log, as_tensors(inputs.for_values(ranked))
         self._design = design(self.terms, inputs.values)
         self.means = self._design.mean(1) * (torch.arange(size := len(self._design)) > 0)

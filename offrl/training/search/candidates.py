@@ -63,8 +63,8 @@ def is_network(settings: Settings) -> bool:
 
 
 def single_action(run: Run, data: Dataset) -> Settings | None:
-    """The one action that is best on average, wherever it is allowed and the log has taken it."""
-    if not solves(first := ways_to_learn(run, data)[0]) or "advantage" in run.config.given:
+    """The one action that is best on average, wherever it is allowed and was logged. It cannot share a budget."""
+    if not solves(first := ways_to_learn(run, data)[0]) or "advantage" in run.config.given or run.plan.limit:
         return None
     return {**first, "advantage": "average"}
 

@@ -25,11 +25,11 @@ class Entry(NamedTuple):
         return keeps_close(self.settings)
 
 
-def entries(trials: Trials, models: Sequence[Settings]) -> list[Entry]:
-    """Each model at each of its behaviour weights. Those that cannot be valued are left out."""
+def entries(trials: Trials, models: Sequence[Settings], weights: int | None = None) -> list[Entry]:
+    """Each model at each of its first ``weights`` behaviour weights. Those that cannot be valued are left out."""
     found = []
     for settings, answers in zip(models, trials.answers(models, trials.folds, "Trying the finalists"), strict=True):
-        for weight in behavior_weights(trials.run, settings) or (None,):
+        for weight in behavior_weights(trials.run, settings)[:weights] or (None,):
             if answers and (gain := _gain(trials, answers.chosen[weight])):
                 found.append(Entry(settings if weight is None else {**settings, "behavior_weight": weight}, gain))
     return found

@@ -10,9 +10,10 @@ from offrl.runs.folder import SEARCH, claim
 from offrl.runs.run import Run
 from offrl.runtime.processes import deferred_stops
 from offrl.training.architecture import reshaped
-from offrl.training.budget import needs_price, priced
+from offrl.training.budget import needs_price, with_first_price
 from offrl.training.search.candidates import Settings, applied, ways_to_learn
 from offrl.training.search.choice import choose
+from offrl.training.search.history import history_advice
 from offrl.training.search.record import summary
 from offrl.training.search.screen import screen
 from offrl.training.search.trials import FEWEST_TRIED, Trials, are_too_few
@@ -21,15 +22,19 @@ from offrl.training.trainer import Trainer
 
 def searched(trainer: Trainer, run: Run) -> Run:
     """``run`` as it is, if nothing is left to search for. Otherwise its folder holds the new record afterwards."""
-    tunes, prices = run.plan.tune and not run.tuning, needs_price(run)
-    if not (tunes or prices):
+    if not ((tunes := run.plan.tune and not run.tuning) or needs_price(run)):
         return run
-    few = are_too_few(run, trainer.data)
     with claim(run.path):
         run.save()
         try:
             with deferred_stops() as request:
-                run = _unsearched(run, trainer.data) if few else _search(Trials(trainer, run, request), tunes, prices)
+                if tunes:
+                    few = are_too_few(run, trainer.data)
+                    run = _unsearched(run, trainer.data) if few else _search(Trials(trainer, run, request))
+                    run.save()
+                run = with_first_price(trainer, run) if needs_price(run) and not request.signal else run
+                if trainer.signal:
+                    raise Interrupted("", trainer.signal)
             run.save()
             shutil.rmtree(run.path / SEARCH, ignore_errors=True)
             if request.signal:
@@ -39,22 +44,16 @@ def searched(trainer: Trainer, run: Run) -> Run:
     return run
 
 
-def _search(trials: Trials, tunes: bool, prices: bool) -> Run:
-    run, settings, tuning, budget = trials.run, {}, trials.run.tuning, trials.run.budget
-    if tunes:
-        screened, finalists = screen(trials, ways_to_learn(run, trials.data))
-        if not finalists:
-            raise RunError(
-                "Every candidate diverged. Try a lower --lr, and look for extreme values with `offrl inspect`."
-            )
-        choice = choose(trials, finalists)
-        settings = dict(choice.chosen.settings if choice else finalists[0].settings)
-        tuning = summary(trials.estimator, screened, choice, settings, run.architecture.scale)
-    if prices:
-        budget = priced(trials, settings)
-        settings = settings | {"price": budget["price"]}
-        tuning = tuning and tuning | {"chosen": settings, "reason": f"Before the limit: {tuning['reason']}"}
-    return _decided(run, trials.data, settings, tuning=tuning, budget=budget)
+def _search(trials: Trials) -> Run:
+    run = trials.run
+    screened, finalists = screen(trials, ways_to_learn(run, trials.data))
+    if not finalists:
+        raise RunError("Every candidate diverged. Try a lower --lr, and look for extreme values with `offrl inspect`.")
+    choice = choose(trials, finalists)
+    settings = dict(choice.chosen.settings if choice else finalists[0].settings)
+    tuning = summary(trials.estimator, screened, choice, settings, run.architecture.scale)
+    tuning["reason"] = "Before the limit: " * bool(run.plan.limit) + tuning["reason"]
+    return _decided(run, trials.data, settings, tuning=tuning | {"history": choice and history_advice(trials, choice)})
 
 
 def _unsearched(run: Run, data: Dataset) -> Run:

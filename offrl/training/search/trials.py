@@ -2,9 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +12,9 @@ from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
 from offrl.data.splits import into_folds, others
 from offrl.data.store import Indices, Matrix
-from offrl.errors import DatasetError, Interrupted
+from offrl.errors import Interrupted
 from offrl.intervals import Uncertain
 from offrl.ope.constants import FEWEST
-from offrl.ope.estimator import Estimator
 from offrl.policy.rule import allowed, plan_rule, rarity
 from offrl.runs.folder import SEARCH
 from offrl.runs.run import Run, solves
@@ -30,7 +27,6 @@ from offrl.training.fit import Fit
 from offrl.training.search.candidates import Settings, applied, behavior_weights
 from offrl.training.trainer import Trainer
 
-ESTIMATED = (100_000, 2**28)  # The most steps, and the most observed numbers in them.
 FEWEST_TRIED = 8  # Independent episodes: two for each fold.
 
 
@@ -58,7 +54,7 @@ class Trials:
         self._folds, seed = np.full(data.store.num_episodes, -1), run.plan.split_seed
         self._folds[own] = into_folds(data.select(own).clusters, FOLDS, seed)
         self.folds = range(1 if folds_are_costly(data, run.plan.channels) else FOLDS)
-        self.estimator = estimator_for(run, data.select(np.flatnonzero(np.isin(self._folds, self.folds))))
+        self.estimator = trainer.estimators(run, np.flatnonzero(np.isin(self._folds, self.folds)))
         log, order = self.estimator.log, data.store.first_rows.argsort()
         judged = order[np.searchsorted(data.store.first_rows, log.rows[log.starts], sorter=order)]
         if len(self.estimator.sample) < len(self.estimator.data) and log.clusters.max() < FEWEST**2:
@@ -91,6 +87,8 @@ class Trials:
     def _run(self, settings: Settings, fold: int) -> Run:
         """It learns no quantiles, unless it acts on them, and is no ensemble, unless one was asked for."""
         run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
+        if not solves(settings):  # Candidates are compared before any limit.
+            plan = replace(plan, limit="", price=0.0)
         if "ensemble" not in run.config.given:
             plan = replace(plan, ensemble=1)
         if PRESETS[plan.algo].solved:
@@ -144,18 +142,6 @@ class Trials:
 def are_too_few(run: Run, data: Dataset) -> bool:
     """Whether the episodes that it may learn from cannot be split for trials."""
     return len(np.unique(np.delete(data.clusters, run.data.held_out))) < FEWEST_TRIED
-
-
-def estimator_for(run: Run, data: Dataset) -> Estimator:
-    """Logged propensities that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
-    judge_of = partial(Estimator, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=ESTIMATED)
-    try:
-        estimator = judge_of(data)
-    except DatasetError:
-        estimator = judge_of(replace(data, logged=replace(data.logged, action_probs=None)))
-    with suppress(DatasetError):
-        return estimator if estimator.on_policy else estimator.variant(limited=True)
-    return estimator
 
 
 def _joined(parts: Sequence[TrialAnswers | None], order: Indices) -> TrialAnswers | None:

@@ -7,7 +7,6 @@ from offrl.config.config import Config
 from offrl.config.limit import Limit
 from offrl.errors import ConfigError
 from offrl.intervals import Uncertain
-from offrl.training.budget import PricePoint, crossing
 from offrl.training.search.candidates import CLONING
 from offrl.training.search.choice import first_choice, has_habits, lead, selection_bias
 from offrl.training.search.gains import Entry
@@ -71,12 +70,6 @@ def test_only_a_close_choice_flatters(gap, expected):
     values = Uncertain(SIGNS), Uncertain(np.resize([1.0, 1, -1, -1], 10_000))
     judged = [Entry({}, value, score=score) for value, score in zip(values, (gap, 0), strict=True)]
     assert selection_bias(judged, np.random.default_rng(0)) == pytest.approx(expected, abs=3e-4)
-
-
-@pytest.mark.parametrize(("bound", "price"), [(9, 0), (5, 1.5), (1.01, 4), (0.5, None)])
-def test_the_price_is_where_the_cost_and_one_standard_error_cross_the_limit(bound, price):
-    curve = [PricePoint(x, Uncertain(SIGNS), Uncertain(y - 0.01 + SIGNS)) for x, y in ((0, 8), (2, 4), (4, 1))]
-    assert crossing(curve, bound) == (price and pytest.approx(price, abs=0.01))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from offrl.config.options import OPTIONS, SEARCHED
 from offrl.intervals import Uncertain
 from offrl.runs.folder import read_checkpoint
 from offrl.runtime.processes import ProcessGroup, StopRequest
-from offrl.training import budget, defaults
+from offrl.training import defaults, estimators
 from offrl.training.advantage import solver
 from offrl.training.defaults import resolve
 from offrl.training.search import candidates, rounds, screen, trials
@@ -59,7 +59,7 @@ def test_the_command_finds_the_best_policy_says_why_and_leaves_only_the_run(tmp_
     tuning = json.loads(CliRunner().invoke(main, [*flags, "--json"], catch_exceptions=False).stdout)["tuning"]
     (chosen,) = (x for x in tuning["candidates"] if x["chosen"])
     assert chosen["settings"] == tuning["chosen"] and chosen["gain"] == pytest.approx(1.125 - 0.5, abs=0.05)
-    assert "cloning with behavior weight 1" in [x["name"] for x in tuning["candidates"]]
+    assert not any("cloning" in x["name"] for x in tuning["candidates"])  # The log is random.
     assert re.fullmatch(
         r"Chose .*, which is expected to earn 0\.6\d* \(give or take .*\) more than .*", tuning["reason"]
     )
@@ -171,7 +171,7 @@ def test_networks_race_where_one_is_clearly_ahead_of_the_advantage(tmp_path, mon
 
 def test_the_folds_that_the_search_solved_serve_the_run(tmp_path, monkeypatch):
     calls, solve = [], solver.solve
-    monkeypatch.setattr(solver, "solve", lambda *given: (calls.append(given[0].acted), solve(*given))[1])
+    monkeypatch.setattr(solver, "solve", lambda *given: (calls.append(given[0].log.acted), solve(*given))[1])
     log = offers().assign(age=np.random.default_rng(1).normal(size=4_000))
     policy = offrl.train(log, tmp_path, field=ROLES | {"observation": "kind,age"}, one_step=True)
 
@@ -205,15 +205,15 @@ def test_a_mistaken_limit_names_the_nearest_column_and_leaves_nothing(tmp_path):
 
 
 def test_every_fold_has_episodes_although_the_estimator_samples_few(tmp_path, monkeypatch):
-    monkeypatch.setattr(trials, "ESTIMATED", (120, 2**28))
+    monkeypatch.setattr(estimators, "ESTIMATED", (120, 2**28))
     data = random_log(shape=(), dtype="int64", rows=600)
     run, world = offrl.train(data, tmp_path, steps=1, folds=0, holdout=0).run, ProcessGroup(torch.device("cpu"))
     found = trials.Trials(Trainer(data, world, None, None, quiet=True), run, StopRequest())
     assert np.ptp(np.bincount(found.fold_at[found.estimator.log.starts], minlength=4)) <= 1
 
 
-def test_a_model_that_breaks_the_limit_is_trained_again_at_the_next_price(tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "priced", lambda *given: budget.priced(*given) | {"price": 0.0})
+def test_a_model_that_was_trained_at_the_wrong_price_is_served_at_the_right_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "with_first_price", lambda _, run: replace(run, plan=replace(run.plan, price=9.0)))
     policy = train(offers(), tmp_path, algo="table", limit="cost <= 0.55")
     assert decisions(policy) == [0, 0, 1, 1] and policy.run.budget["cost"] == pytest.approx(0.5, abs=0.03)
 

@@ -4,6 +4,9 @@ make_log() gives the warehouse's export. true_value(policy) gives any policy's m
 A policy takes a frame of today's due accounts and gives their treatments, or (treatments, priority for a call).
 """
 
+import argparse
+from collections import defaultdict
+
 import numpy as np
 import pandas as pd
 
@@ -13,6 +16,14 @@ GAP = np.array([[1, 10], [30, 60], [15, 40], [3, 20]])  # Days until the next de
 DAILY = 0.997  # The discount for one day.
 CONTACTS, PLACING, SWITCH, EXPORT = 12, 600, 320, 660
 START = pd.Timestamp("2024-01-01")
+FIELDS = {
+    "episode": "account_ref",
+    "time": "contact_date",
+    "action": "treatment",
+    "terminated": "status != 'OPEN'",
+    "reward": "amount_paid * (not missing(amount_paid)) - contact_cost",
+    "observation": "product,region,bureau_score,placed_balance,balance,days_placed,contact_no",
+}
 
 
 def practice(era=None):
@@ -31,8 +42,11 @@ def practice(era=None):
     return policy
 
 
-def simulate(policy, accounts, seed, capacity=None, heed=1.0, days=None):
-    """Plays day by day. Calls beyond the capacity become texts. Columns that start with _ are the agents' alone."""
+def simulate(policy, accounts, seed, capacity=None, heed=1.0, days=None, watch=None):
+    """Plays day by day. Calls beyond the capacity become texts. Columns that start with _ are the agents' alone.
+
+    ``watch`` gets each day's rows once their outcomes are known.
+    """
     rng = np.random.default_rng(seed)
     placed = rng.integers(0, PLACING, accounts)
     owed = np.round(rng.lognormal(6.5, 0.7, accounts), 2)
@@ -91,6 +105,8 @@ def simulate(policy, accounts, seed, capacity=None, heed=1.0, days=None):
         out.append(
             rows.assign(treatment=ACTIONS[a], wanted_call=wanted, paid=paid, cost=COST[a], gap=gap, status=status)
         )
+        if watch:
+            watch(out[-1])
     return pd.concat(out, ignore_index=True)
 
 
@@ -113,12 +129,44 @@ def make_log(accounts=4000, seed=0, capacity=18, heed=1.0):
     return table.iloc[rng.permutation(len(table))].reset_index(drop=True)
 
 
-def true_value(policy, accounts=20000, seed=99, capacity=None, heed=1.0, gamma=None):
-    """Mean NPV per account, discounted by day (or by `gamma` per contact). A seed fixes the luck, so values pair up."""
-    log = simulate(policy, accounts, seed, capacity, heed)
-    weight = DAILY**log.days_placed if gamma is None else gamma ** (log.contact_no - 1)
-    return ((log.paid - log.cost) * weight).groupby(log.account).sum().mean()
+def play(policy, accounts=20000, heed=1.0):
+    """``policy`` gets today's rows and their accounts' earlier ones, both with the export's names."""
+    past = defaultdict(list)
+
+    def named(rows):
+        known = {"account_ref": rows.account, "contact_date": START + pd.Timedelta(days=int(rows["_day"].iloc[0]))}
+        return rows.rename(columns={"paid": "amount_paid", "cost": "contact_cost"}).assign(**known)
+
+    def watch(rows):
+        for row in named(rows)[columns].to_numpy().tolist():
+            past[row[0]].append(row)
+
+    def decide(rows):
+        earlier = [row for account in rows.account for row in past[account]]
+        return policy(named(rows), pd.DataFrame(earlier, columns=columns) if earlier else None)
+
+    columns = [
+        "account_ref",
+        "contact_date",
+        "treatment",
+        "amount_paid",
+        "contact_cost",
+        *FIELDS["observation"].split(","),
+    ]
+    return simulate(decide, accounts, 99, heed=heed, watch=watch)
+
+
+def worth(log):
+    """Mean net present value per account."""
+    return float(((log.paid - log.cost) * DAILY**log.days_placed).groupby(log.account).sum().mean())
+
+
+def true_value(policy, accounts=20000, heed=1.0):
+    """One seed fixes the luck, so values pair up."""
+    return worth(simulate(policy, accounts, 99, heed=heed))
 
 
 if __name__ == "__main__":
-    make_log().to_csv("debts.csv", index=False)
+    parser = argparse.ArgumentParser(description="Write debts.csv, in which the agents ignore their notes.")
+    parser.add_argument("--accounts", type=int, default=4000)
+    make_log(parser.parse_args().accounts, heed=0).to_csv("debts.csv", index=False)

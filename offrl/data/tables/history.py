@@ -1,0 +1,173 @@
+"""The rows that came before today's, in the log's own form and any order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from offrl.data.cells import Array, Cells, filled, level_key
+from offrl.data.dates import DAY
+from offrl.data.layouts.bare import has_field
+from offrl.data.names import plain
+from offrl.data.schema import CONSTANT, Leaf, Schema, align
+from offrl.data.store import Floats, Indices, Matrix
+from offrl.data.tables.formats import check_marks, with_date_formats, with_decimal_mark
+from offrl.data.tables.identifiers import calendar_seconds, holds_dates
+from offrl.data.tables.roles import Roles, clock_of, named_roles
+from offrl.data.tables.table import Table
+from offrl.errors import ConfigError, DatasetError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Past:
+    """What a policy sees of earlier steps beside their observations. It is made of JSON values."""
+
+    clock: str = ""  # Whether the gaps come from "dates" or "numbers". Empty if there are none.
+    final: tuple[str, ...] = ()  # The reward's columns that are empty until an episode's last row.
+
+
+class Earlier(NamedTuple):
+    """Each of ``B`` rows' last ``K`` steps, oldest first. Those before an episode's start are zeros."""
+
+    observations: Array  # [B, K, ...]
+    outcomes: Matrix  # [B, K, 3], as ``Store.outcomes`` has them.
+    padding: Array  # [B, K]
+
+
+def earlier_steps(
+    today: Table, history: Table, schema: Schema, steps: int, past: Past | None, date_format: str | None = None
+) -> Earlier:
+    """With no ``past``, only their observations are read."""
+    pins, (leaf,) = dict(schema.pins), schema.leaves
+    if "episode" not in pins:
+        raise ConfigError("The run's log had no column of episodes, so no history can be matched. Use policy.actor().")
+    labels = [role for role in ("episode", "step", "time") if role in pins]
+    now = _Rows.of(today, "Today's rows", schema, labels, date_format)
+    then = _Rows.of(history, "The history", schema, labels + ["action", "reward"] * bool(past), date_format)
+    owners, theirs = _episodes(now.columns("episode"), then.columns("episode"))
+    rows = np.flatnonzero(np.isin(theirs, owners))
+    clocks = {role: _clocks(now.columns(role), then.columns(role)) for role in labels[1:]}
+    rows = rows[np.lexsort([*(x[rows] for _, x in list(clocks.values())[::-1]), theirs[rows]])]
+    firsts, ends = (np.searchsorted(theirs[rows], owners, side) for side in ("left", "right"))
+    places = ends[:, None] + np.arange(-steps, 0)
+    padding = places < firsts[:, None]
+    observations, outcomes = (
+        np.zeros((*places.shape, *leaf.shape), leaf.dtype),
+        np.zeros((*places.shape, 3), np.float32),
+    )
+    if len(rows):
+        for role, clock in clocks.items():  # Where steps are counted, several may share a date.
+            _check_order(pins[role], clock, rows, theirs, ends - 1, ends > firsts, strictly=role == labels[1])
+        used = rows[places[~padding]]
+        observations[~padding] = then.observations(leaf, used)
+        if past:
+            outcomes[~padding, :2] = np.column_stack([then.actions(schema, used), then.rewards(past, used)])
+        if past and past.clock:
+            times = np.column_stack([clocks["time"][1][rows[places.clip(min=0)]], clocks["time"][0]])
+            outcomes[~padding, 2] = np.diff(times)[~padding] / (DAY if past.clock == "dates" else 1)
+    return Earlier(observations, outcomes, padding)
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    table: Table
+    roles: Roles
+
+    @classmethod
+    def of(cls, table: Table, name: str, schema: Schema, wanted: Sequence[str], date_format: str | None) -> "_Rows":
+        pins = {role: dict(schema.pins)[role] for role in wanted}
+        if lacking := [
+            f"{text} (the {role})" for role, text in pins.items() if not has_field(table.columns, role, text)
+        ]:
+            raise DatasetError(
+                f"{name} must have {' and '.join(lacking)}, as the log had, to look back over an episode."
+            )
+        roles = named_roles(table, pins | {"observation": ""})
+        written = [*schema.formats, *((x.name, x.format) for x in schema.leaves[0].features if x.format)]
+        known = {plain(column): form for column, form in written}
+        table = with_date_formats(table, roles.names("time", "step"), date_format, known, day_first=None)
+        return cls(with_decimal_mark(table, roles.names("episode", "time"), known), roles)
+
+    def columns(self, role: str) -> list[Cells]:
+        return [filled(self.table.columns[name]) for name in self.roles.columns[role]]
+
+    def observations(self, leaf: Leaf, rows: Indices) -> Array:
+        if leaf.features == (CONSTANT,):
+            return np.zeros((len(rows), *leaf.shape))
+        return align(leaf, {name: cells.take(rows) for name, cells in self.table.columns.items()})
+
+    def actions(self, schema: Schema, rows: Indices) -> Indices:
+        columns = [self.table.columns[name].take(rows) for name in self.roles.columns["action"]]
+        return schema.actions.numbers_in(columns, "The history holds")
+
+    def rewards(self, past: Past, rows: Indices) -> Floats:
+        columns: Mapping[str, Cells] = self.table.columns
+        expression, names = self.roles.expressions.get("reward"), self.roles.columns["reward"]
+        for cells in (columns[name] for name in (expression.summed if expression else names)):
+            check_marks(self.table, cells)
+            if plain(cells.name) not in map(plain, past.final) and cells.empty_rows[rows].any():
+                raise DatasetError(
+                    f"{cells.name} is empty in row {rows[cells.empty_rows[rows]].min():,} of the history (counting "
+                    "from 0), and the policy looks at past rewards. Fill it in."
+                )
+        values = expression.evaluate(columns.__getitem__) if expression else columns[names[0]].numbers()
+        values = np.nan_to_num(np.broadcast_to(values, len(self.table))[rows], posinf=np.inf, neginf=-np.inf)
+        if (faulty := ~(np.abs(values) <= np.finfo(np.float32).max)).any():
+            raise DatasetError(f"The reward is not finite in row {rows[faulty].min():,} of the history. Correct it.")
+        return np.asarray(values)
+
+
+def _episodes(now: Sequence[Cells], then: Sequence[Cells]) -> tuple[Indices, Indices]:
+    """One number for each episode, the same in both."""
+    codes = np.zeros(len(now[0]) + len(then[0]), np.int64)
+    for pair in zip(now, then, strict=True):
+        numbers: dict[str, int] = {}
+        # An id may have lost its zeros on one side, as it does in pandas.
+        key = level_key if all(x.words for x in pair) else lambda word: level_key(word).lstrip("0")
+        parts = [x.as_words() for x in pair]
+        own = [x.by_row([numbers.setdefault(key(word), len(numbers)) for word in x.words or ()]) for x in parts]
+        codes = np.unique(codes * len(numbers) + np.concatenate(own), return_inverse=True)[1]
+    return codes[: len(now[0])], codes[len(now[0]) :]
+
+
+def _clocks(now: Sequence[Cells], then: Sequence[Cells]) -> tuple[Array, Array]:
+    """Numbers that rise with time, on one scale for both. Dates are seconds."""
+    own = [_moments(x[0]) for x in (now, then)] if len(now) == 1 else [None, None]
+    if own[0] is not None and own[1] is not None:
+        return own[0], own[1]
+    joined = [Cells.of(x.name, np.concatenate([x.text(), y.text()])) for x, y in zip(now, then, strict=True)]
+    ranks = Cells.of("", clock_of(joined)).ranks
+    return ranks[: len(now[0])], ranks[len(now[0]) :]
+
+
+def _moments(cells: Cells) -> Array | None:
+    if cells.times is not None:
+        return cells.times
+    if cells.text_rows.any():
+        return None
+    return calendar_seconds(cells.numbers()) if holds_dates(cells) else cells.numbers().astype(np.float64)
+
+
+def _check_order(
+    name: str,
+    clock: tuple[Array, Array],
+    rows: Indices,
+    theirs: Indices,
+    lasts: Indices,
+    known: Array,
+    *,
+    strictly: bool,
+) -> None:
+    """``rows`` of the history are in order, and each of today's that is ``known`` there follows one of ``lasts``."""
+    (now, then), late = clock, np.greater_equal if strictly else np.greater
+    if len(faulty := np.flatnonzero(known & late(then[rows[lasts]], now))):
+        raise DatasetError(
+            f"By {name}, row {rows[lasts[faulty[0]]]:,} of the history is not earlier than the decision in row "
+            f"{faulty[0]:,} (both counting from 0). A policy may see only the past: leave such rows out of the history."
+        )
+    if len(faulty := np.flatnonzero((np.diff(theirs[rows]) == 0) & late(then[rows[:-1]], then[rows[1:]]))):
+        raise DatasetError(
+            f"Rows {rows[faulty[0]]:,} and {rows[faulty[0] + 1]:,} of the history (counting from 0) are of one "
+            f"episode, and {name} does not put them in order. Keep one row for each decision."
+        )
