@@ -18,7 +18,7 @@ def discounted(data: Dataset, per: str) -> Dataset:
     logged, names = data.logged, data.context.names("time")
     if per in DAYS:
         if logged.gammas is not None:
-            raise ConfigError(f"{data.context.names('gamma')[0]} gives each step's discount. Leave --per {per} out.")
+            raise ConfigError(f"{data.context.names('gamma')[0]} gives each step's discount. Give --per step, or none.")
         if logged.lengths.max() == 1 and logged.terminated.all():
             return data
         if logged.gaps is None:

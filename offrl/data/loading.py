@@ -33,7 +33,7 @@ from offrl.data.tables.columnar import parts_of, refuse_versioned
 from offrl.data.tables.files import TABLE_SUFFIXES, read_table
 from offrl.data.tables.layout import Precedent, table_log
 from offrl.data.tables.shards import joined
-from offrl.data.tables.stages import STAGES, staged
+from offrl.data.tables.stages import STAGES, first_roles, staged
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
 
@@ -160,7 +160,10 @@ class _Reader:
 
     @property
     def field(self) -> dict[str, str]:
-        return {**({} if self.options.stage else self.before.pins), **(self.options.field or {})}
+        return {
+            **(first_roles(self.options.stage) if self.options.stage else self.before.pins),
+            **(self.options.field or {}),
+        }
 
     def inputs(self, sources: list[Path]) -> list[tuple[list[Path], Any]]:
         """Each file, or one table for all if they continue each other's episodes."""
@@ -188,7 +191,7 @@ class _Reader:
         if len(root.names) == 1 and (table := lone_table(root, field)):
             owner = root if table[0] == "records" else root.group(root.names[0])
             return read_attributes(self._table_log(Table.of(*table)), owner)
-        if self.options.stage:
+        if self.options.stage and not self.before.leaf:  # A run's own stages may have been converted.
             raise DatasetError("Only a table has stages side by side. Leave --stage out.")
         if self.keep:
             raise DatasetError(f"Only a table has columns to keep, such as {next(iter(self.keep))}.")
@@ -208,7 +211,8 @@ class _Reader:
             return table_log(table, self.options, self.before, keep=self.keep, bare=self.bare)
         long = staged(table, self.options, self.before.formats, bare=self.bare)
         log = table_log(long.table, long.options, self.before, keep=self.keep, bare=self.bare)
-        return replace(log, pins={**log.pins, STAGES: "\n".join(self.options.stage)})
+        warnings = tuple(x for x in log.warnings if " feature stage " not in x)  # The user did not choose that.
+        return replace(log, pins={**log.pins, STAGES: "\n".join(self.options.stage)}, warnings=warnings)
 
 
 def is_table(path: Path) -> bool:

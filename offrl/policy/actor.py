@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -36,8 +37,8 @@ class Actor:
         action_mask: Any = None,
         *,
         reward: float | None = None,
-        gap: float | None = None,
-        action: float | None = None,
+        gap: float | timedelta | None = None,
+        action: float | str | None = None,
     ) -> int:
         """The action for one observation, in the log's own numbering. ``action_mask`` is ``[A]``.
 
@@ -52,6 +53,8 @@ class Actor:
                 )
             taken = self._answers[int(self._outcomes[-1][0])] if action is None else action
             actions, padding = self._readout.network.architecture.schema.actions, torch.zeros(1, 2, dtype=torch.bool)
+            taken = self._answers[actions.numbers_in([[taken]], "action is")[0]] if isinstance(taken, str) else taken
+            gap = gap / timedelta(days=1) if isinstance(gap, timedelta) else gap
             self._outcomes[-1] = checked_past([[[taken, reward, gap or 0]]], padding, actions)[0, 0].tolist()
         chosen = int(self._readout.action(self._observe(observation, action_mask)))
         self._outcomes[-1][0] = chosen

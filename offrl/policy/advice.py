@@ -11,6 +11,7 @@ from offrl.data.actions import Actions
 from offrl.data.cells import Array
 from offrl.policy.explorer import Explorer
 from offrl.policy.readout import Readout
+from offrl.policy.rule import allowed as masked
 from offrl.replay.transitions import PolicyInput
 
 REASONS = ("", "forbidden", "rarely logged", "too risky", "too costly", "needs follow-up", "exploring", "no capacity")
@@ -52,7 +53,8 @@ def advise(
     if readout.network.head is None:
         return Advice(action, usual, _at(propensities, action))
     values = readout.q_values(features)
-    highest = torch.where(_at(values, action) == values.amax(1), action, values.argmax(1))
+    rivals = masked(values, readout.stages.within(given._replace(action_mask=None)))  # Not another stage's actions.
+    highest = torch.where(_at(values, action) == rivals.amax(1), action, rivals.argmax(1))
     reason = _objection(readout, features, mask, scores, usual, highest)
     overriding = {"exploring": highest == usual, "no capacity": ~_at(allowed, highest)}
     overriding |= {} if lawful is None else {"forbidden": ~_at(lawful, highest)}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.actions import Actions
-from offrl.data.cells import Array, Cells
+from offrl.data.cells import Array, parse_number, spell
 from offrl.data.tables.stages import Staged
 from offrl.policy.advice import Advice
 
@@ -26,8 +26,9 @@ def widened(columns: Mapping[str, Array], long: Staged) -> dict[str, Array]:
     for place, name in enumerate(long.table.columns["decision"].words or ()):
         own = long.stages == place
         labels = columns["action"][own]
-        if not (cells := Cells.of(name, labels)).text_rows.any():  # Only another stage's may have been text.
-            labels = cells.numbers()
+        # They are text if any stage's are.
+        if labels.dtype == object and all(x and spell(parse_number(x)) == x for x in map(str, set(labels))):
+            labels = labels.astype(np.float64)
         if own.sum() < last.sum():
             wide[name] = np.full(last.sum(), None if labels.dtype == object else np.nan)
             wide[name][long.rows[own]] = labels

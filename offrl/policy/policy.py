@@ -13,7 +13,7 @@ from torch import Tensor
 from offrl.data.columns import is_frame
 from offrl.data.options import ReadOptions
 from offrl.data.store import Indices, Store
-from offrl.data.tables.stages import staged, stages_in
+from offrl.data.tables.stages import decisions_in, staged, stages_in
 from offrl.data.tables.table import read_frame
 from offrl.errors import ConfigError, DatasetError
 from offrl.policy.actor import Actor
@@ -113,14 +113,15 @@ class Policy:
             raise DatasetError(f"decide takes a data frame, got {type(frame).__name__}. For arrays, use predict.")
         frame = frame.collect() if hasattr(type(frame), "collect") else frame
         rows, long = with_index(frame), None
-        counted: Any = slice(None)
         if action_mask is None:
             action_mask = mask_in(rows, dict(self.schema.pins).get("action_mask", ""))
-        if (stages := stages_in(self.schema)) and len(frame):
+        if stages := stages_in(self.schema):
+            if not len(frame):
+                return like(frame, dict.fromkeys([*decisions_in(self.schema), "value"], np.empty(0)))
             long = staged(read_frame(frame), ReadOptions(stage=stages), {}, bare=True)
-            rows, counted = long.table.columns, long.table.columns["terminated"].values
+            rows = long.table.columns
         given = self._with_history(self._checked(rows, ("B",), action_mask, True), frame, history)
-        advice = self._advice(given, explore, seed, None if capacity is None else self.room([given], capacity, counted))
+        advice = self._advice(given, explore, seed, None if capacity is None else self.room([given], capacity))
         columns = decision_columns(advice, self.schema.actions, chances=explore is not None, why=why)
         return like(frame, widened(columns, long) if long else columns)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from offrl.data.tables.stages import stage_rules
 from offrl.models.model import Model
 from offrl.policy.constraints import Constraints
 from offrl.policy.rule import Rule
@@ -32,6 +33,7 @@ class Readout(nn.Module):
         super().__init__()
         self.network, self.rule, self.known = network, rule, known
         self.constraints = Constraints(network.architecture.schema, network.architecture.forbid)
+        self.stages = Constraints(network.architecture.schema, stage_rules(network.architecture.schema))
         self.fields = tuple(
             replace(x, dtype="float64") if x.features and x.dtype == "float32" and self.constraints.wide else x
             for x in network.architecture.fields

@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -28,7 +27,7 @@ def with_history(
         found = earlier_steps(today, history, shape.schema, steps, shape.past, date_format)
         before = [as_tensor(found.observations, "The history").to(before[0].dtype)]
         outcomes, padding = torch.from_numpy(found.outcomes), torch.from_numpy(found.padding)
-        if np.all(found.padding):
+        if not found.known.any():
             logger.warning("The history has none of these episodes, so all are taken as new.")
     leaves = tuple(torch.cat([x, own[:, None]], 1) for x, own in zip(before, present.observation, strict=True))
     return PolicyInput(leaves, pad(padding, (0, 1)), present.action_mask, outcomes if shape.past else None)

@@ -18,7 +18,6 @@ from offrl.data.cells import FORMULA, NUMBERS, spell
 from offrl.data.dataset import Dataset
 from offrl.data.loading import HDF5_SUFFIXES
 from offrl.data.store import Flags, Indices
-from offrl.data.tables.stages import stages_in
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import run_of
@@ -81,7 +80,6 @@ def write_predictions(
     readout, room = policy.exploring(explorer.share) if explorer else policy.readout, None
     if capacity:  # Control rows are treated as today, and so take none of it.
         counted = np.ones(len(order), np.bool_) if treated is None else treated
-        counted = counted & (store.terminated if stages_in(policy.schema) else True)
         room = policy.room((x for _, x in batches()), capacity, counted[order])[order.argsort()]
 
     def predictions() -> Iterator[Columns]:

@@ -12,7 +12,7 @@ from offrl.data.loading import Paths, find_files, is_table, read_dataset
 from offrl.data.names import MissingFieldError, join_names, match_names
 from offrl.data.options import ReadOptions
 from offrl.data.tables.files import read_table
-from offrl.data.tables.table import Table
+from offrl.data.tables.table import NoRowsError, Table
 from offrl.errors import ConfigError, DatasetError, Question
 from offrl.evaluation.logs import align, all_actions, read_log, run_of
 from offrl.policy.policy import Policy
@@ -74,7 +74,9 @@ def windows_from(policy: Policy, data: Dataset, path: str, reading: Mapping[str,
     spelt = [join_names([x.name]) for x in policy.schema.leaves[0].features if x.levels]
     labels = (x for role in ("episode", "step", "time") for x in match_names(data.lookup.names, pins.get(role, "")))
     columns = {name: data.lookup.cells(name, store.rows) for name in labels} or {"": Cells("", store.rows)}
-    today, history = Table(layout="", columns=columns), read_table(files[0], options, pins, spelt)
+    today, history = Table(layout="", columns=columns), None
+    with suppress(NoRowsError):
+        history = read_table(files[0], options, pins, spelt)
     found = with_history(policy.readout, present, today, history, options.date_format)
     if store.lengths.max() > 1:
         raise DatasetError("With --history-from, each episode has one row to decide. Move the others to the history.")

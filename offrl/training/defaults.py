@@ -21,6 +21,7 @@ COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
 # With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 TUNED_STEPS = (3_000, 25_000)  # The fewest and the most. Between them, each transition is seen about five times.
+FORECAST_STEPS = 6_000  # The most beside an advantage, where the network only forecasts.
 # Behaviour weights beside an advantage. At the last, only a plain effect makes the policy leave the log's habit.
 CAUTIONS = (1.0, 4.0, 16.0)
 IMAGE_HOPS = 20  # Convolutions learn too slowly for values to cross the horizon in more backups than this.
@@ -68,7 +69,7 @@ def tuned_defaults(config: Config, data: Dataset, *, solved: bool = False) -> di
     reach = horizon(data.store.usual_discount(config["gamma"]), int(data.store.lengths.max()))
     images = has_images(data.schema, config["channels"])
     steps = int(np.clip(round(len(data) / (11 if images else 24), -3), *TUNED_STEPS))
-    steps = config["steps"] or steps // (1 + solved)
+    steps = config["steps"] or (min(steps // 2, FORECAST_STEPS) if solved else steps)
     settings: dict[str, Any] = {"steps": steps, "batch_size": 128 if len(data) < 200_000 else 256, **TUNED}
     if solved:
         settings |= {"advantage": "sparse", "lapse": 0.0, "emphasis": False}

@@ -109,7 +109,7 @@ def test_it_asks_what_gamma_is_for_only_where_the_gaps_depend_on_the_action(tmp_
         ({}, ["--per", "unit"], "holds dates"),
         ({"date": [1, 2, 3, 1, 2]}, ["--per", "day"], "Give --per unit"),
         ({}, ["--per", "day", "--field", "time="], "--field time=NAME"),
-        ({"g": 0.9}, ["--per", "day", "--field", "gamma=g"], "Leave --per day out"),
+        ({"g": 0.9}, ["--per", "day", "--field", "gamma=g"], "Give --per step, or none"),
         ({"g": 0.9}, ["--gamma", "0.9", "--field", "gamma=g"], "Leave --gamma out"),
         ({"g": [0.9, 1.5, 1, 1, 1]}, ["--field", "gamma=g"], "is 1.5 at row 1"),
         ({"g": [0.9, None, 1, 1, 1]}, ["--field", "gamma=g"], "is nan at row 1"),

@@ -96,3 +96,29 @@ def test_predict_and_an_export_take_stages(folder, tmp_path):
     assert out.recommended_decision.tolist() == ["a1", "a2"] * 20
     assert out.recommended_action[1::2].tolist() == (2 * log(20).r - 1).tolist()
     assert "stage" in facts("export", folder / "run", "--out", tmp_path / "p.onnx")["inputs"]
+
+
+@pytest.mark.parametrize("labels", [("no", "yes"), ("A", "S"), ("01", "02"), ("0,5", "1,5")])
+def test_an_earlier_action_keeps_its_labels_and_informs_the_next(tmp_path, labels):
+    rows = log(400).drop(columns=["o12", "o22"])
+    rows = rows.assign(y=1 * (rows.a1 == rows.a2), a1=np.where(rows.a1 > 0, *labels), site="S")
+    rows.assign(a2=np.where(rows.a2 > 0, "up", "down")).to_csv(tmp_path / "log.csv", index=False, sep=";")
+    reading = READING | {"stage": ["o11:a1", "r:a2"]}
+    policy = offrl.train(tmp_path / "log.csv", tmp_path / "run", algo="table", gamma=1, folds=0, **reading)
+    found = policy.decide(rows, why=True)
+
+    assert (found.a2 == "up").tolist() == (rows.a1 == labels[0]).tolist() and set(found.a1) <= set(labels)
+    assert (
+        set(found.why_not) == {""}
+        and not any("stage" in x or "limit" in x for x in policy.run.data.warnings)
+        and len(policy.decide(rows[:0])) == 0
+    )
+    assert (policy.decide(rows, capacity={"action == 'up'": 5}).a2 == "up").sum() == 5
+
+
+@pytest.mark.parametrize("declared", [{"categorical": "member"}, {}])
+def test_a_category_of_yes_and_no_has_two_labels(declared):
+    rows = pd.DataFrame({"member": ["yes", "no"] * 20, "action": [0, 0, 1, 1] * 10, "reward": np.arange(40.0)})
+    data = offrl.load_dataset(rows if declared else rows.astype({"member": "category"}), one_step=True, **declared)
+
+    assert data.transitions()["observation"][:2, 0].tolist() == [1, 0]

@@ -115,8 +115,8 @@ def test_every_way_of_serving_gives_the_same_values(folder, tmp_path):
 
     actor, acted, last = policy.actor(), [], None
     for _, row in log.iterrows():
-        before = {} if last is None else {"reward": last.paid - last.cost, "gap": (row.day - last.day).days}
-        before |= {} if last is None else {"action": policy.action_names.index(last.contact)}
+        before = {} if last is None else {"reward": last.paid - last.cost, "gap": row.day - last.day}
+        before |= {} if last is None else {"action": last.contact}
         acted.append(actor.act(row[["size", "plan"]].to_dict(), **before))
         last = actor.reset() if row.terminated else row
     assert acted == whole.action.tolist()
@@ -156,6 +156,24 @@ def test_a_history_that_is_not_the_past_is_refused(folder, spoil, said):
         offrl.load_policy(folder / "run").decide(today, history=spoil(earlier, log))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda log: log.assign(who=[["ka", "kA"][int(x) % 2] + str(int(x) // 2) for x in log.who]),
+        lambda log: log.assign(terminated=log.terminated | (log.index % 5 == 1)),
+        lambda log: log.assign(day=log.day.mask(log.index % 5 == 1, log.day.shift())),
+    ],
+    ids=["ids that differ in case", "ids that go on after an end", "two contacts on a day"],
+)
+def test_a_history_is_read_as_the_log_was(folder, tmp_path, change):
+    log = change(contacts(10))
+    log.to_csv(tmp_path / "log.csv", index=False)
+    facts("predict", folder / "run", "--dataset", tmp_path / "log.csv", "--out", tmp_path / "out.csv")
+    found = offrl.load_policy(folder / "run").decide(log[3::5], history=log[log.index % 5 < 3])
+
+    assert found.value.to_numpy() == pytest.approx(pd.read_csv(tmp_path / "out.csv").value[3::5].to_numpy(), abs=1e-4)
+
+
 def test_it_never_takes_an_episode_for_new_without_being_told(folder, tmp_path):
     policy, (today, _) = offrl.load_policy(folder / "run"), split(contacts(10))
     today.to_csv(tmp_path / "today.csv", index=False)
@@ -163,6 +181,8 @@ def test_it_never_takes_an_episode_for_new_without_being_told(folder, tmp_path):
     (actor := policy.actor()).act({"size": 0, "plan": "a"})
 
     assert "--history-from" in refusal(*command) and facts(*command, "--history-from", "none")["rows"] == 10
+    contacts(1)[:0].to_csv(tmp_path / "none.csv", index=False)
+    assert facts(*command, "--history-from", tmp_path / "none.csv")["rows"] == 10
     with pytest.raises(offrl.ConfigError, match="history=None"):
         policy.decide(today)
     with pytest.raises(offrl.ConfigError, match="reward= and gap="):

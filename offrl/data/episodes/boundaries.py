@@ -287,7 +287,7 @@ def doubts_about_ends(
             f"the first is {places.describe(int(early.argmax()))}. Each ends an episode. Check that the rows are "
             "in order, and that only an episode's last row is flagged."
         )
-    told = options.max_episode_steps or options.episode_end or _tells_time_limits(log)
+    told = options.max_episode_steps or options.episode_end or options.stage or _tells_time_limits(log)
     if told or (log.episodic and not terminated.all()):
         return warnings
     longest = np.count_nonzero(terminated & (lengths == lengths.max()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offrl.data.cells import FLAGS, Array, Cells, folded, level_key
+from offrl.data.cells import FLAGS, Array, Cells, folded, level_key, spell
 from offrl.data.columns import Column
 from offrl.data.layouts.flat import gather
 from offrl.data.limits import MAX_MAGNITUDE
@@ -43,6 +43,9 @@ def kind_of(cells: Cells, declared: bool) -> str:
     if declared or cells.kind == "code":
         spelt = cells.filled_words
         blurred = any(len(x) > 15 for x in spelt) or len({*map(folded, spelt)}) < len({*map(level_key, spelt)})
+        # Such as yes, or 1,5: it can be read as a number, but is not that number's own spelling.
+        numbers = (FLAGS.get(word.casefold(), x) for word, x in zip(cells.words or (), cells.parsed, strict=True))
+        blurred |= any(x == x and folded(word) != spell(x) for word, x in zip(cells.words or (), numbers, strict=True))
         return "text" if blurred or cells.kind == "time" or cells.text_rows.any() else "code"
     if cells.readings:
         return "time"

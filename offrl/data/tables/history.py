@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offrl.data.cells import Array, Cells, filled, level_key
+from offrl.data.cells import Array, Cells, filled
 from offrl.data.dates import DAY
 from offrl.data.layouts.bare import has_field
 from offrl.data.names import plain
 from offrl.data.schema import CONSTANT, Leaf, Schema, align
-from offrl.data.store import Floats, Indices, Matrix
+from offrl.data.store import Flags, Floats, Indices, Matrix
 from offrl.data.tables.formats import check_marks, with_date_formats, with_decimal_mark
 from offrl.data.tables.identifiers import calendar_seconds, holds_dates
 from offrl.data.tables.roles import Roles, clock_of, named_roles
+from offrl.data.tables.rows import copies
 from offrl.data.tables.table import Table
 from offrl.errors import ConfigError, DatasetError
 
@@ -32,7 +33,8 @@ class Earlier(NamedTuple):
 
     observations: Array  # [B, K, ...]
     outcomes: Matrix  # [B, K, 3], as ``Store.outcomes`` has them.
-    padding: Array  # [B, K]
+    padding: Flags  # [B, K]
+    known: Flags  # [B], whether the history has the row's id.
 
 
 def earlier_steps(
@@ -43,14 +45,19 @@ def earlier_steps(
     if "episode" not in pins:
         raise ConfigError("The run's log had no column of episodes, so no history can be matched. Use policy.actor().")
     labels = [role for role in ("episode", "step", "time") if role in pins]
+    ends = [x for x in ("terminated", "done") if x in pins and has_field(history.columns, x, pins[x])]
     now = _Rows.of(today, "Today's rows", schema, labels, date_format)
-    then = _Rows.of(history, "The history", schema, labels + ["action", "reward"] * bool(past), date_format)
+    then = _Rows.of(history, "The history", schema, labels + ends + ["action", "reward"] * bool(past), date_format)
     owners, theirs = _episodes(now.columns("episode"), then.columns("episode"))
     rows = np.flatnonzero(np.isin(theirs, owners))
     clocks = {role: _clocks(now.columns(role), then.columns(role)) for role in labels[1:]}
     rows = rows[np.lexsort([*(x[rows] for _, x in list(clocks.values())[::-1]), theirs[rows]])]
-    firsts, ends = (np.searchsorted(theirs[rows], owners, side) for side in ("left", "right"))
-    places = ends[:, None] + np.arange(-steps, 0)
+    firsts, stops = (np.searchsorted(theirs[rows], owners, side) for side in ("left", "right"))
+    known = stops > firsts
+    if ends and len(rows):  # As in training, an id that goes on after its end begins a new episode.
+        restarts = np.maximum.accumulate(then.flags(ends)[rows] * np.arange(1, len(rows) + 1))
+        firsts = np.maximum(firsts, np.append(0, restarts)[stops])
+    places = stops[:, None] + np.arange(-steps, 0)
     padding = places < firsts[:, None]
     observations, outcomes = (
         np.zeros((*places.shape, *leaf.shape), leaf.dtype),
@@ -58,7 +65,9 @@ def earlier_steps(
     )
     if len(rows):
         for role, clock in clocks.items():  # Where steps are counted, several may share a date.
-            _check_order(pins[role], clock, rows, theirs, ends - 1, ends > firsts, strictly=role == labels[1])
+            _check_earlier(pins[role], clock, rows[stops - 1], known, strictly=role == labels[1])
+        _check_order(history, rows, theirs, {pins[role]: x for role, (_, x) in clocks.items()}, counted="step" in pins)
+    if not padding.all():
         used = rows[places[~padding]]
         observations[~padding] = then.observations(leaf, used)
         if past:
@@ -66,7 +75,7 @@ def earlier_steps(
         if past and past.clock:
             times = np.column_stack([clocks["time"][1][rows[places.clip(min=0)]], clocks["time"][0]])
             outcomes[~padding, 2] = np.diff(times)[~padding] / (DAY if past.clock == "dates" else 1)
-    return Earlier(observations, outcomes, padding)
+    return Earlier(observations, outcomes, padding, known)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +110,17 @@ class _Rows:
         columns = [self.table.columns[name].take(rows) for name in self.roles.columns["action"]]
         return schema.actions.numbers_in(columns, "The history holds")
 
+    def flags(self, roles: Sequence[str]) -> Flags:
+        """Whether any of those end flags is set."""
+        columns, expressions = self.table.columns, self.roles.expressions
+        each = (
+            expressions[x].evaluate(columns.__getitem__)
+            if x in expressions
+            else columns[self.roles.columns[x][0]].numbers()
+            for x in roles
+        )
+        return np.asarray(np.any([np.broadcast_to(x, len(self.table)) == 1 for x in each], 0))
+
     def rewards(self, past: Past, rows: Indices) -> Floats:
         columns: Mapping[str, Cells] = self.table.columns
         expression, names = self.roles.expressions.get("reward"), self.roles.columns["reward"]
@@ -122,12 +142,14 @@ def _episodes(now: Sequence[Cells], then: Sequence[Cells]) -> tuple[Indices, Ind
     """One number for each episode, the same in both."""
     codes = np.zeros(len(now[0]) + len(then[0]), np.int64)
     for pair in zip(now, then, strict=True):
-        numbers: dict[str, int] = {}
-        # An id may have lost its zeros on one side, as it does in pandas.
-        key = level_key if all(x.words for x in pair) else lambda word: level_key(word).lstrip("0")
         parts = [x.as_words() for x in pair]
-        own = [x.by_row([numbers.setdefault(key(word), len(numbers)) for word in x.words or ()]) for x in parts]
-        codes = np.unique(codes * len(numbers) + np.concatenate(own), return_inverse=True)[1]
+        words = [list(x.words or ()) for x in parts]
+        # An id may have lost its zeros on one side, as it does in pandas. They count only where they tell two apart.
+        bare = [[x.lstrip("0") if x.isdecimal() else x for x in side] for side in words]
+        words = bare if all(len({*x}) == len({*y}) for x, y in zip(bare, words, strict=True)) else words
+        places = np.concatenate([parts[0].values, parts[1].values + len(words[0])])
+        own = Cells("", places, (*words[0], *words[1])).groups
+        codes = np.unique(codes * (own.max() + 1) + own, return_inverse=True)[1]
     return codes[: len(now[0])], codes[len(now[0]) :]
 
 
@@ -149,25 +171,27 @@ def _moments(cells: Cells) -> Array | None:
     return calendar_seconds(cells.numbers()) if holds_dates(cells) else cells.numbers().astype(np.float64)
 
 
-def _check_order(
-    name: str,
-    clock: tuple[Array, Array],
-    rows: Indices,
-    theirs: Indices,
-    lasts: Indices,
-    known: Array,
-    *,
-    strictly: bool,
-) -> None:
-    """``rows`` of the history are in order, and each of today's that is ``known`` there follows one of ``lasts``."""
+def _check_earlier(name: str, clock: tuple[Array, Array], lasts: Indices, known: Flags, *, strictly: bool) -> None:
+    """Each of today's rows that is ``known`` in the history follows that one of its ``lasts``."""
     (now, then), late = clock, np.greater_equal if strictly else np.greater
-    if len(faulty := np.flatnonzero(known & late(then[rows[lasts]], now))):
+    if len(faulty := np.flatnonzero(known & late(then[lasts], now))):
         raise DatasetError(
-            f"By {name}, row {rows[lasts[faulty[0]]]:,} of the history is not earlier than the decision in row "
+            f"By {name}, row {lasts[faulty[0]]:,} of the history is not earlier than the decision in row "
             f"{faulty[0]:,} (both counting from 0). A policy may see only the past: leave such rows out of the history."
         )
-    if len(faulty := np.flatnonzero((np.diff(theirs[rows]) == 0) & late(then[rows[:-1]], then[rows[1:]]))):
-        raise DatasetError(
-            f"Rows {rows[faulty[0]]:,} and {rows[faulty[0] + 1]:,} of the history (counting from 0) are of one "
-            f"episode, and {name} does not put them in order. Keep one row for each decision."
-        )
+
+
+def _check_order(history: Table, rows: Indices, theirs: Indices, clocks: Mapping[str, Array], *, counted: bool) -> None:
+    """The ``rows`` are sorted. Two at one time keep their order, as in training, unless one is a copy of the other."""
+    together = np.diff(theirs[rows]) == 0
+    for place, (name, clock) in enumerate(clocks.items()):
+        rise = np.diff(clock[rows])
+        faulty = together & (rise <= 0 if counted and not place else rise < 0)
+        if (tied := together & (rise == 0)).any():
+            faulty |= tied & (copies(history)[rows[1:]] != rows[1:])
+        if faulty.any():
+            first, second = rows[faulty.argmax() :][:2]
+            raise DatasetError(
+                f"Rows {first:,} and {second:,} of the history (counting from 0) are of one episode, and {name} does "
+                "not put them in order. Keep one row for each decision."
+            )

@@ -37,10 +37,20 @@ def stages_in(schema: Schema) -> list[str]:
     return dict(schema.pins).get(STAGES, "").splitlines()
 
 
+def decisions_in(schema: Schema) -> list[str]:
+    """Each stage's column of actions."""
+    return [_parsed(text).action for text in stages_in(schema)]
+
+
+def first_roles(stages: Sequence[str]) -> dict[str, str]:
+    """The first stage's columns, by which a file's header is known."""
+    features, action = _parsed(stages[0])
+    return {"observation": join_names(features), "action": join_names([action])}
+
+
 def stage_rules(schema: Schema) -> tuple[str, ...]:
     """For ``--forbid``, so that each stage has only its own actions."""
-    decisions = (_parsed(text).action for text in stages_in(schema))
-    return tuple(f"stage == {number} and decision != {name!r}" for number, name in enumerate(decisions, 1))
+    return tuple(f"stage == {number} and decision != {name!r}" for number, name in enumerate(decisions_in(schema), 1))
 
 
 def staged(table: Table, options: ReadOptions, known: Mapping[str, str], *, bare: bool) -> Staged:

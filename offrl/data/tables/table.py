@@ -13,6 +13,10 @@ from offrl.errors import DatasetError
 _TOTAL = re.compile(r"(?i)((grand|sub)\s?)?(totals?|sum|summe|gesamt|totale|totaal):?")
 
 
+class NoRowsError(DatasetError):
+    """A table has only its header."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Table:
     layout: str
@@ -29,7 +33,7 @@ class Table:
     def of(cls, layout: str, columns: list[Cells], **facts: Any) -> "Table":
         check_width(len(columns))
         if not columns or not len(columns[0]):
-            raise DatasetError("There are no transitions: the table has 0 rows.")
+            raise NoRowsError("There are no transitions: the table has 0 rows.")
         if word := _total(columns):
             facts["warnings"] = (f"The last row is left out, since it says {word!r} and so is not a decision.",)
             columns = [cells.take(slice(-1)) for cells in columns]
