@@ -144,6 +144,7 @@ HALVES = {
         "machine": lambda: Simulated("machine", trials=2_000),
         "taxi": lambda: Simulated("taxi", toy_text("Taxi-v4", gamma=0.97, episodes=600, cut=100)),
         "mountaincar": lambda: Simulated("mountaincar", limit=300, trials=60),
+        "long": lambda: Simulated("long", trials=1_000),
         "catch": lambda: Simulated("catch", images.Catch()),
     },
     "reporting": {
@@ -156,7 +157,6 @@ HALVES = {
             trials=600_000,
         ),
         "deadline": lambda: Simulated("deadline"),
-        "long": lambda: Simulated("long", trials=1_000),
         "cliff": lambda: Simulated(
             "cliff", toy_text("CliffWalking-v1", is_slippery=True, gamma=0.97, episodes=300, cut=100)
         ),

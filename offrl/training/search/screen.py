@@ -43,7 +43,7 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
         tried, sound = [x for x, found in zip(tried, answers, strict=True) if found], [x for x in answers if x]
         scores = list(zip(tried, explained(trials, sound, folds) if sound else [], strict=True))
         records.update({repr(x): Screened(x, score.mean, folds) for x, score in scores})
-        return sorted(scores, key=lambda pair: -_promise(*pair))
+        return in_order(scores)
 
     if solves(ways[0]) and (networks := list(filter(is_network, ways))):
         safe = any(is_safe(x.gain, trials.run.architecture.scale) for x in entries(trials, ways[:1]))
@@ -74,8 +74,16 @@ def _is_ahead(score: Uncertain, other: Uncertain) -> bool:
     return (gap := score - other).mean > CLEARLY * gap.error
 
 
-def _promise(settings: Settings, score: Uncertain) -> float:
-    return score.mean * (TABLE_START if settings == TABLE and score.mean > 0 else 1)
+def in_order(scores: Sequence[tuple[Settings, Uncertain]]) -> list[tuple[Settings, Uncertain]]:
+    """The likeliest to serve first. A table plans to the end, so an advantage goes before it only if clearly ahead."""
+    table = next((score for settings, score in scores if settings == TABLE), None)
+
+    def promise(settings: Settings, score: Uncertain) -> tuple[float, bool]:
+        if table and solves(settings) and not _is_ahead(score, table):
+            return min(score.mean, promise(TABLE, table)[0]), False
+        return score.mean * (TABLE_START if settings == TABLE and score.mean > 0 else 1), settings == TABLE
+
+    return sorted(scores, key=lambda pair: promise(*pair), reverse=True)
 
 
 def explained(trials: Trials, answers: Sequence[TrialAnswers], folds: int) -> list[Uncertain]:

@@ -7,10 +7,10 @@ from offrl.config.config import Config
 from offrl.config.limit import Limit
 from offrl.errors import ConfigError
 from offrl.intervals import Uncertain
-from offrl.training.search.candidates import CLONING
+from offrl.training.search.candidates import CLONING, TABLE
 from offrl.training.search.choice import first_choice, has_habits, lead, selection_bias
 from offrl.training.search.gains import Entry
-from offrl.training.search.screen import effects_explained, is_safe
+from offrl.training.search.screen import effects_explained, in_order, is_safe
 
 SIGNS = np.resize([1.0, -1.0], 10_000)  # Their mean has a standard error of 0.01.
 
@@ -63,6 +63,12 @@ def test_a_gain_is_safe_unless_it_is_a_clear_loss_or_may_be_a_large_one(gain, er
 )
 def test_a_random_log_has_nothing_to_clone(chances, habits):
     assert has_habits(np.array([chances])) == habits
+
+
+@pytest.mark.parametrize(("lead", "first"), [(0.005, "table"), (0.1, None)])
+def test_an_advantage_goes_before_a_table_only_if_it_clearly_explains_more(lead, first):
+    scores = [({"advantage": "sparse"}, Uncertain(lead + SIGNS)), (TABLE, Uncertain(0 * SIGNS))]
+    assert in_order(scores)[0][0].get("algo") == first
 
 
 @pytest.mark.parametrize(("gap", "expected"), [(0, 0.01 / math.sqrt(math.pi)), (1, 0)])
