@@ -9,7 +9,7 @@ from offrl.models.model import Network
 from offrl.replay.transitions import Transitions
 from offrl.runtime.processes import ProcessGroup
 from offrl.runtime.step import Step
-from offrl.training.architecture import plan_network
+from offrl.training.architecture import limited_costs, plan_network
 from offrl.training.defaults import resolve
 from offrl.training.learner import Learner
 
@@ -54,10 +54,16 @@ def learner(data, device="cpu", encoder=None, episodes=None, **options):
     return Learner(plan, network, data.store, episodes, world.device)
 
 
+def transitions_for(data, plan):
+    costs = limited_costs(data, plan.limit) if plan.limit else None
+    shape = {"n_step": plan.n_step, "window": plan.window, "history": plan.history > 0}
+    return Transitions(data.store, gamma=plan.gamma, costs=costs, **shape)
+
+
 def step_of(data, *learners, capture=True):
-    plan = learners[0].plan
-    transitions = Transitions(data.store, gamma=plan.gamma, n_step=plan.n_step, window=plan.window)
-    return Step(learners, transitions, ProcessGroup(learners[0].totals.device), capture=capture)
+    return Step(
+        learners, transitions_for(data, learners[0].plan), ProcessGroup(learners[0].totals.device), capture=capture
+    )
 
 
 def single_step(data, device="cpu", **options):
@@ -95,4 +101,9 @@ VARIANTS = {
         {"shape": (5, 5, 2), "dtype": "bool", "actions": 26, "masks": True},
         {"augment": True, "ensemble": 2, "kappa": 0.0},
     ),
+}
+# For the tests of a step. To be served, these need more than observations.
+STEP_VARIANTS = VARIANTS | {
+    "a history and a limit": ({}, {"history": 2, "limit": "action <= 2", "price": 0.5, "n_step": 2}),
+    "both beside an advantage": ({}, {"history": 1, "limit": "action <= 2", "price": 0.5, "advantage": "sparse"}),
 }

@@ -90,6 +90,13 @@ class Model(nn.Module):
     cloning: Linear | Rows | None
     advantage: Advantage | None
     cost_advantage: Advantage | None
+    cost_units: Tensor  # As the architecture's ``cost``. As a tensor, they can differ within a population.
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        if architecture.cost:
+            self.register_buffer("cost_units", torch.tensor(architecture.cost), persistent=False)
 
     def features(
         self, observation: Sequence[Tensor], padding_mask: Tensor | None, past: Tensor | None = None
@@ -109,12 +116,11 @@ class Model(nn.Module):
 
     def costs(self, features: Tensor) -> Tensor:
         """``[E, B, A]`` the limited column's values, in spreads of the return. Only their differences have meaning."""
-        shape = self.architecture
-        assert shape.cost is not None
+        shape, spread = self.architecture, self.cost_units[1]
         if self.cost:
-            return shape.cost[1] * self.cost.means(features)
+            return spread * self.cost.means(features)
         known = features[..., -2 * shape.advantages : -shape.advantages]
-        return shape.cost[1] * nn.functional.pad(known, (0, shape.actions - shape.advantages))
+        return spread * nn.functional.pad(known, (0, shape.actions - shape.advantages))
 
 
 class Network(Model):
@@ -124,8 +130,7 @@ class Network(Model):
     cost: Head | None
 
     def __init__(self, architecture: Architecture, custom: nn.Module | None = None) -> None:
-        super().__init__()
-        self.architecture = plan = architecture
+        super().__init__(plan := architecture)
         self.encoder = Encoder(
             plan.fields,
             hidden=plan.hidden,
@@ -173,8 +178,8 @@ class LookupTable(Model):
     cloning: Rows | None
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture, shape = architecture, (architecture.hidden[0], architecture.actions)
+        super().__init__(architecture)
+        shape = architecture.hidden[0], architecture.actions
         self.encoder = StateIndex(architecture.fields, shape[0])
         self.head, self.mean, self.advantage = TableHead(*shape, architecture.outputs), None, None
         self.planning = TableHead(*shape, 0) if architecture.planning_head else None

@@ -71,7 +71,7 @@ class Learner:
         terms = plan.cql_weight > 0, plan.pessimism > 0, plan.lasso > 0, plan.risk == "mean"
         # Of a column's encoding, only whether it has knots shows in the shapes.
         leaves = [(replace(x, encodings=()), *(bool(each.knots) for each in x.encodings)) for x in sizes.fields]
-        unscaled = replace(sizes, center=0, scale=1, support=(0, 0), limits=(0, 0))
+        unscaled = replace(sizes, center=0, scale=1, support=(0, 0), limits=(0, 0), cost=sizes.cost and (0, 1))
         return shared, terms, *leaves, replace(unscaled, schema=replace(sizes.schema, leaves=()))
 
     @property

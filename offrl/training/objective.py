@@ -96,8 +96,8 @@ class Objective(nn.Module):
                 following = following + lapse * ((logged * values).sum(2).flatten() - following)
             priced = reward if batch.cost is None else reward - price * tile(batch.cost, len(target))
             targets.append(Target(priced, discount, terminated, following.clamp(low, high)[:, None]))
-        if self.target.cost and batch.cost is not None and self.target.architecture.cost:
-            center, spread = self.target.architecture.cost
+        if self.target.cost and batch.cost is not None:
+            center, spread = self.online.cost_units.unbind()
             paid = (tile(batch.cost, len(target)) - center * (1 - discount * ~terminated)) / spread
             targets.append(Target(paid, discount, terminated, self.target.cost.picked(target, action, noise)))
         return targets

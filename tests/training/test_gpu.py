@@ -13,7 +13,7 @@ from offrl.runtime import step as step_module
 from offrl.runtime.kernels import library, ops
 from offrl.runtime.processes import ProcessGroup
 from offrl.training.train import fit
-from tests.logs import VARIANTS, bandit, learner, random_log, single_step, step_of, unlike_learners
+from tests.logs import STEP_VARIANTS, bandit, learner, random_log, single_step, step_of, unlike_learners
 from tests.runtime.kernels.checks import SIZES, check_adam, check_loss
 
 pytestmark = pytest.mark.gpu
@@ -50,9 +50,9 @@ def test_the_loss_stores_no_pairs():
     assert torch.cuda.max_memory_allocated() - before < 5 * y.nbytes
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", STEP_VARIANTS)
 def test_a_captured_step_makes_the_cpus_updates_and_never_waits(variant):
-    log, options = VARIANTS[variant]
+    log, options = STEP_VARIANTS[variant]
     data = random_log(**log)
     step = single_step(data, "cuda", **options)
     assert step.captured
@@ -64,9 +64,9 @@ def test_a_captured_step_makes_the_cpus_updates_and_never_waits(variant):
     torch.testing.assert_close(losses_after(step, 11), losses_after(single_step(data, **options)), rtol=2e-3, atol=0)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", STEP_VARIANTS)
 def test_a_captured_population_makes_the_cpus_updates(variant):
-    log, options = VARIANTS[variant]
+    log, options = STEP_VARIANTS[variant]
     data = random_log(**log)
     gpu, cpu = (step_of(data, *unlike_learners(data, device, **options)) for device in ("cuda", "cpu"))
     assert gpu.captured
@@ -74,7 +74,7 @@ def test_a_captured_population_makes_the_cpus_updates(variant):
 
 
 def test_a_compiled_step_makes_the_cpus_updates():
-    log, options = VARIANTS["board ensemble"]
+    log, options = STEP_VARIANTS["board ensemble"]
     data = random_log(**log)
     step = single_step(data, "cuda", compile=True, **options)
     assert step.compiled and step.captured

@@ -4,7 +4,7 @@ import torch
 
 import offrl
 from offrl.runtime import hardware
-from tests.logs import VARIANTS, learner, random_log, step_of, unlike_learners
+from tests.logs import STEP_VARIANTS, learner, random_log, step_of, unlike_learners
 
 
 def state_after(updates, data, *learners):
@@ -17,7 +17,9 @@ def state_after(updates, data, *learners):
 LARGE_TABLE = {"an ensemble with embeddings": ({"shape": (), "dtype": "int64", "highest": 90}, {"ensemble": 2})}
 
 
-@pytest.mark.parametrize(("log", "options"), [*VARIANTS.values(), *LARGE_TABLE.values()], ids=[*VARIANTS, *LARGE_TABLE])
+@pytest.mark.parametrize(
+    ("log", "options"), [*STEP_VARIANTS.values(), *LARGE_TABLE.values()], ids=[*STEP_VARIANTS, *LARGE_TABLE]
+)
 def test_each_member_makes_the_updates_that_it_would_make_alone(log, options):
     data = random_log(**log)
     together, apart = unlike_learners(data, **options), unlike_learners(data, **options)

@@ -5,24 +5,23 @@ import torch
 
 from offrl.models import heads
 from offrl.replay.sampler import tensors
-from offrl.replay.transitions import Transitions
 from offrl.runtime import step as step_module
 from offrl.runtime.compiler import trace
 from offrl.runtime.kernels import ops
 from offrl.runtime.population import Population
 from offrl.runtime.processes import ProcessGroup
 from offrl.runtime.tape import taped
-from tests.logs import VARIANTS, learner, random_log, single_step, step_of, unlike_learners
+from tests.logs import STEP_VARIANTS, learner, random_log, single_step, step_of, transitions_for, unlike_learners
 
 
-@pytest.mark.parametrize(("variant", "members"), [*((name, 3) for name in VARIANTS), ("default", 1)])
+@pytest.mark.parametrize(("variant", "members"), [*((name, 3) for name in STEP_VARIANTS), ("default", 1)])
 def test_a_gpus_step_has_no_host_read_and_no_shape_that_depends_on_data(variant, members, monkeypatch):
     for module in ops, heads:  # A GPU's layers are plain torch.
         monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
-    log, options = VARIANTS[variant]
+    log, options = STEP_VARIANTS[variant]
     data = random_log(**log)
     learners = unlike_learners(data, **options)[:members]
-    transitions = Transitions(data.store, n_step=learners[0].plan.n_step, window=learners[0].plan.window)
+    transitions = transitions_for(data, learners[0].plan)
     sampler = step_module._sampler(learners, transitions, ProcessGroup(torch.device("cpu")))
     module = Population(learners, sampler(torch.tensor(0)), sampler)
 
@@ -49,9 +48,9 @@ def test_a_compiled_population_makes_the_eager_ones_updates():
     torch.testing.assert_close(compiled.population.state[:, 0], eager.population.state[:, 0], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", STEP_VARIANTS)
 def test_the_tape_and_the_kernels_make_plain_torchs_updates(variant, monkeypatch):
-    log, options = VARIANTS[variant]
+    log, options = STEP_VARIANTS[variant]
     data = random_log(**log)
     taped, untaped, plain = (step_of(data, learner(data, **options), capture=choice) for choice in (True, False, False))
     for _ in range(5):
