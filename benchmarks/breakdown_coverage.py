@@ -27,7 +27,7 @@ OUTCOMES = ("churned", "discount_cost")
 def intervals(policy, log, truths):
     """A row for each interval. ``truths`` are the policy's simulated customers, and the behaviour policy's."""
     (logged,) = Request(data=log).episodes_for([policy])
-    estimate, by_plan = examine(logged, Questions(OUTCOMES, "plan"), policy.gamma, Request())
+    estimate, by_plan, _ = examine(logged, Questions(OUTCOMES, "plan"), policy.gamma, Request())
     by_country = break_down(estimate, Questions(by="country"))
     cases = [("whole", "revenue", estimate, [x.revenue for x in truths])]
     cases += [(f"--outcome {name}", name, x, [each[name] for each in truths]) for name, x in by_plan.outcomes.items()]

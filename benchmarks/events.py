@@ -116,7 +116,7 @@ def budget(seed):
     }
 
 
-PARTS = {"debts": (collections, 5), "therapy": (treatment, 2), "budgets": (budget, 20)}
+PARTS = {"debts": (collections, 5), "therapy": (treatment, 1), "budgets": (budget, 20)}
 
 
 def main():
