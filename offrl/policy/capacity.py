@@ -49,8 +49,7 @@ class Capacity:
         mask = readout.allowed(given)
         scores = readout.rule.scores(readout.network, readout.features(given), mask).double()
         scores = scores.clamp(min=scores.amax(1, keepdim=True) - FARTHEST)
-        present = given.observation if given.padding_mask is None else [x[:, -1] for x in given.observation]
-        bits = torch.stack([x.long() << place for place, x in enumerate(self._uses.broken(present))]).sum(0)
+        bits = torch.stack([x.long() << place for place, x in enumerate(self._uses.broken(given.present))]).sum(0)
         return (scores if mask is None else scores.where(mask, -math.inf)).numpy(), bits.numpy()
 
     def within(self, scores: Floats, bits: Indices) -> Flags:

@@ -94,7 +94,7 @@ class Constraints:
         """``[B, A]``: what both the rules and the given mask allow at the present step. A row may allow nothing."""
         if not self.rules:
             return given.action_mask
-        allowed = ~reduce(torch.logical_or, self.broken(_present(given)))
+        allowed = ~reduce(torch.logical_or, self.broken(given.present))
         return allowed if given.action_mask is None else allowed & given.action_mask
 
     def checked(self, given: PolicyInput, name: Callable[[int], str] = lambda _: "a row") -> Tensor | None:
@@ -103,7 +103,7 @@ class Constraints:
         if not self.rules or mask is None or (some := mask.any(1)).all():
             return mask
         row = int((~some).nonzero()[0])
-        leaves = [leaf[row : row + 1] for leaf in _present(given)]
+        leaves = [leaf[row : row + 1] for leaf in given.present]
         rules = [repr(rule) for rule, broken in zip(self.rules, self.broken(leaves), strict=True) if broken.any()]
         cells = [x.feature.decode(leaves[x.leaf].numpy().reshape(-1)[[x.place or 0]]) for x in self.columns.values()]
         facts = listing(f"{each.name} is {each.text()[0] or 'missing'}" for each in cells)
@@ -307,10 +307,6 @@ def _columns(schema: Schema) -> Iterator[tuple[str, FeatureColumn]]:
 def _has_gaps(feature: Feature) -> bool:
     """In the log, where an empty level sorts first. One that ``with_empty_levels`` added is last."""
     return feature.missing or feature.levels[:1] == ("",)
-
-
-def _present(given: PolicyInput) -> Sequence[Tensor]:
-    return given.observation if given.padding_mask is None else [leaf[:, -1] for leaf in given.observation]
 
 
 def _literal(node: ast.AST) -> str | None:

@@ -172,8 +172,7 @@ class Policy:
     def _advice(self, given: PolicyInput, share: float | None, seed: int | None, room: Tensor | None = None) -> Advice:
         if share is None and seed is not None:
             raise ConfigError("A seed changes nothing without explore. Give both, or neither.")
-        present = (leaf if self.window == 1 else leaf[:, -1] for leaf in given.observation)
-        explorer = None if share is None else Explorer(share, seed, (x[digested(len(x))] for x in present))
+        explorer = None if share is None else Explorer(share, seed, (x[digested(len(x))] for x in given.present))
         readout = self.exploring(explorer.share) if explorer else self.readout
         rooms = repeat(None) if room is None else room.split(self._batch_rows)
         pairs = zip(self._chunks(given), rooms, strict=False)

@@ -38,6 +38,11 @@ class PolicyInput(NamedTuple):
         past = None if outcomes is None else view.apply_at(outcomes, rows, steps)[0][:, :-1]
         return cls(tuple(x.double() if x.dtype in WIDE_UNSIGNED else x for x in windows), paddings[0], mask, past)
 
+    @property
+    def present(self) -> tuple[Tensor, ...]:
+        """The leaves at the present step, as ``[B, ...]``."""
+        return self.observation if self.padding_mask is None else tuple(x[:, -1] for x in self.observation)
+
     def rows(self, index: Tensor | slice) -> "PolicyInput":
         return PolicyInput(
             tuple(x[index] for x in self.observation), *(None if x is None else x[index] for x in self[1:])

@@ -13,7 +13,7 @@ from offrl.data.store import Matrix
 from offrl.intervals import Uncertain
 from offrl.ope.constants import SLIGHT
 from offrl.training.search.candidates import cloning, is_network, single_action
-from offrl.training.search.gains import Entry, entries, is_vouched_for
+from offrl.training.search.gains import Entry, entries, is_vouched_for, paired
 from offrl.training.search.screen import Screened
 from offrl.training.search.trials import Trials
 
@@ -58,8 +58,8 @@ def first_choice(candidates: Sequence[Entry], spread: float) -> Entry:
 
 def lead(gain: Uncertain, other: Uncertain) -> float:
     """Over ``other`` at its best. Bias takes at most half of a gain, so no bound can favour what is plainly worse."""
-    paired = Uncertain(gain.terms - other.terms, abs(gain.variance - other.variance))
-    return paired.mean - min(gain.below, max(gain.mean, 0) / 2) - other.above - min(HURDLE * paired.error, 1e30)
+    gap = paired(gain, other)
+    return gap.mean - min(gain.below, max(gain.mean, 0) / 2) - other.above - min(HURDLE * gap.error, 1e30)
 
 
 def selection_bias(judged: Sequence[Entry], rng: np.random.Generator, draws: int = 4_000) -> float:

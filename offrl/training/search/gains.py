@@ -35,6 +35,11 @@ def entries(trials: Trials, models: Sequence[Settings], weights: int | None = No
     return found
 
 
+def paired(gain: Uncertain, other: Uncertain) -> Uncertain:
+    """Their difference on the same episodes, with its noise alone."""
+    return Uncertain(gain.terms - other.terms, abs(gain.variance - other.variance))
+
+
 def is_vouched_for(gain: Uncertain, spread: float) -> bool:
     """Whether bias could take at most half of the gain, or is slight beside the returns' ``spread``.
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from offrl.intervals import Uncertain
 from offrl.ope import history
 from offrl.ope.constants import FADES, FEW
 from offrl.ope.estimator import Estimator
@@ -13,7 +12,7 @@ from offrl.ope.relevance import centred, foretells
 from offrl.printing import rounding
 from offrl.training.search.candidates import TABLE, ways_to_learn
 from offrl.training.search.choice import Choice
-from offrl.training.search.gains import entries
+from offrl.training.search.gains import entries, paired
 from offrl.training.search.trials import Trials
 
 STEPS = 5
@@ -29,7 +28,7 @@ def history_advice(trials: Trials, choice: Choice) -> dict[str, Any] | None:
     base = {**base, "advantage": "sparse"} if base.get("advantage") == "average" else base
     if not (found := entries(trials, [{**base, "history": steps, "window": steps + 1}], weights=1)):
         return None
-    gain = Uncertain(found[0].gain.terms - chosen.gain.terms, abs(found[0].gain.variance - chosen.gain.variance))
+    gain = paired(found[0].gain, chosen.gain)
     low, high = gain.interval()
     if low <= 0:
         return None
