@@ -27,7 +27,7 @@ VARIANTS = {
     "no past in the state": {},
     "no test by carried weights": {"weights.tested": lambda log, ratios, weights, errors: (weights, 0)},
     "no bound for misplaced weights": {"weights.Weights._misplaced": 0},
-    "no bound for the rest of the past": {"estimator.Estimator._present": None},
+    "no bound for the rest of the past": {"estimator.Estimator._coarser": None},
     "no bound for unsupported steps": {"weights.span": lambda *_: 0.0},
     "no unseen variance": {"weights.Weights._unseen": lambda *_: 0.0},
 }

@@ -1,6 +1,6 @@
-"""Does the verdict hold on logs with trends, changes of practice, clusters, hidden state, drop-out or hidden causes?
+"""Does the verdict hold with trends, changes of practice, clusters, hidden state, drop-out, tiers or hidden causes?
 
-    python -m benchmarks.family_coverage [--draws 35] [--purpose reporting|choosing] [--families NAME,NAME]
+    python -m benchmarks.family_coverage [--draws 30] [--purpose reporting|choosing] [--families NAME,NAME]
 
 Each draw is evaluated at its usual size, about 6,000 rows, and at ten times that.
 """
@@ -67,7 +67,7 @@ def summary(rows):
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("--draws", type=int, default=35, help="for each family")
+    parser.add_argument("--draws", type=int, default=30, help="for each family")
     parser.add_argument("--purpose", choices=["reporting", "choosing"], default="reporting")
     parser.add_argument("--families", type=lambda names: names.split(","), help="some of them, with no record kept")
     options = parser.parse_args()

@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 
 from benchmarks.worlds.world import draw
 
-FAMILIES = ("trend", "change", "clusters", "memory", "history", "dropout", "confounding")
+FAMILIES = ("trend", "change", "clusters", "memory", "history", "dropout", "boundary", "confounding")
 MEMORIES = ("fatigue", "responders", "delay")
 DAYS, GAP, START = 240, 7, pd.Timestamp("2025-01-01")  # Decisions come a week apart.
 ROWS, TRIALS = 6_000, 100_000  # In a log of the usual size, and the episodes that measure a truth.
@@ -23,7 +23,7 @@ class Draw:
     def __init__(self, family, seed):
         self.family, self.seed = family, zlib.crc32(f"{family} {seed}".encode())
         rng = np.random.default_rng(self.seed)
-        single = family in ("trend", "change", "clusters", "confounding") and rng.random() < 0.5
+        single = family in ("trend", "change", "clusters", "boundary", "confounding") and rng.random() < 0.5
         self.steps = 1 if single else int(rng.integers(3, 9))
         self.actions, self.features = int(rng.integers(2, 5)), int(rng.integers(2, 7))
         self.gamma, self.strength, self.shape = rng.choice([0.9, 1.0]), rng.uniform(0.2, 1), int(rng.integers(3))
@@ -51,6 +51,16 @@ class Draw:
         time = np.minimum(day, DAYS) / DAYS
         return self.rising * (3 * time, 1.5 * np.sin(5 * time), 2.0 * (time > self.switch))[self.shape]
 
+    def tier(self, x):
+        """Whether a case is inside a sharp boundary, at which both the log's habit and the reward jump."""
+        one, other = x[:, 0] + self.pushes[0], x[:, 1] + self.pushes[1]
+        inside = (
+            one**2 + other**2 < 2 * self.switch + 0.5,
+            (one > 0) & (other < self.switch),
+            one + other > self.switch,
+        )
+        return inside[self.shape] * (self.family == "boundary")
+
     def practice(self, x, day, cases, note):
         """``[B, A]`` chances."""
         time, first = np.minimum(day, DAYS)[:, None] / DAYS, np.arange(self.actions) == 1
@@ -58,6 +68,7 @@ class Draw:
         changed = (time > self.switch) * (self.has("change") > 0) * (0.6 + self.strength)
         logits += changed * ((self.shape > 0) * (first + 0.5 * self.shift) + (self.shape < 2) * 2 * x @ self.suits)
         logits += self.has("confounding") * note[:, None] * first
+        logits += (self.has("boundary") > 0) * 6 * self.decay * (self.tier(x)[:, None] - 0.5) * first
         usual = np.eye(self.actions + 1)[cases["last"], : self.actions]
         cue = (np.tanh(cases["paid"])[:, None] * first, usual * np.sign(cases["paid"])[:, None], usual)[self.shape]
         logits += 1.5 * self.has("history") * cue
@@ -92,6 +103,7 @@ class Draw:
             doses = cases["doses"][each, action]
             reward = np.tanh(x) @ self.worth + (x @ self.suits)[each, action] + cases["level"] + 1
             reward += self.has("trend") * self.season(day) + self.has("confounding") * self.rising * 0.7 * note
+            reward += 4 * self.strength * self.rising * self.tier(x)
             reward += self.strength * self.offered[action] * (memory == "fatigue") * (0.5 - 0.5 * doses)
             reward += self.strength * (memory == "delay") * 0.4 * self.rising * cases["doses"][:, 1]
             cured = (memory == "responders") & (rng.random(size) < self.strength * 0.8 * (action == cases["type"]))

@@ -36,6 +36,9 @@ LONGEST = 25
 MISPLACED = 6.0
 """The visits that are taken to be misplaced for each negative one. At least 2 are, and control tasks need this many."""
 
+BLUR = 2.0
+"""The bias that a fitted boundary may leave, over what it removed. On a small log a curved one removes only a third."""
+
 UNSEEN = 0.75
 """From images, the share of the return's unforeseen spread that bounds the bias. Catch and Forage need this much."""
 

@@ -21,6 +21,7 @@ from offrl.ope.relevance import beyond
 from offrl.ope.rows import LogRows, sample
 from offrl.ope.solver import Solution, solve
 from offrl.ope.state import State
+from offrl.ope.trees import BOUNDARIES
 from offrl.ope.weights import Weights
 from offrl.runtime.hardware import threads
 
@@ -94,36 +95,41 @@ class Estimator:
 
         The solve corrects the behaviour policy's values, or a ``forecast``: this policy's own, from a wider log.
         """
-        log, state = self.log, self.state
         if self.on_policy is None:
             return None
-        logged = log.store.action_probs if self.believed else None
-        ratios = propensities.ratios(log, state.basis, policy, state.propensities, logged)
+        ratios = self._ratios(policy)
         found = self._weigh(policy, values, ratios, forecast)
         if found is None and self.limited:  # Too few steps show the deadline, so the behaviour policy stands in.
-            return replace(self.on_policy, ratios=Ratios(ratios.plain, self.on_policy.ratios.used, np.ones(log.acted)))
-        if found and (present := self._present):
-            return replace(
-                found, present=present._weigh(policy, values, ratios, forecast.present if forecast else None)
-            )
+            lacking = np.ones(self.log.acted)
+            return replace(self.on_policy, ratios=Ratios(ratios.plain, self.on_policy.ratios.used, lacking))
         return found
+
+    def _ratios(self, policy: Matrix) -> Ratios:
+        logged = self.log.store.action_probs if self.believed else None
+        return propensities.ratios(self.log, self.state.basis, policy, self.state.propensities, logged)
 
     def _weigh(self, policy: Matrix, values: Floats | None, ratios: Ratios, forecast: Weights | None) -> Weights | None:
         basis = forecast.solution.basis if forecast else self.state.basis_for(self.log, policy, values)
         usual = None if self.high_dimensional else self.on_policy  # From images, its values are mostly noise.
-        found = self._weights(basis, ratios, forecast or usual)
-        return replace(found, usual=self.on_policy.visits) if found and self.on_policy else None
+        if not ((found := self._weights(basis, ratios, forecast or usual)) and self.on_policy):
+            return None
+        if coarser := self._coarser:
+            # The log's past actions are known exactly. A boundary is not, so its part in the ratios is in doubt too.
+            blurred = BOUNDARIES in {*self.state.parts} - {*coarser.state.parts}
+            own = coarser._ratios(policy) if blurred else ratios
+            before = coarser._weigh(policy, values, own, forecast.coarser if forecast else None)
+            found = replace(found, coarser=before, further=constants.BLUR if blurred else 1.0)
+        return replace(found, usual=self.on_policy.visits)
 
     @cached_property
-    def _present(self) -> "Estimator | None":
-        """The same without the past."""
-        if self.state.present is None:
+    def _coarser(self) -> "Estimator | None":
+        if self.state.coarser is None:
             return None
-        return self._copy(state=self.state.present, _whole=self._whole._present if self._whole else None)
+        return self._copy(state=self.state.coarser, _whole=self._whole._coarser if self._whole else None)
 
     def _copy(self, **changes: Any) -> "Estimator":
         other = copy.copy(self)
-        other.__dict__ = {x: y for x, y in vars(self).items() if x not in ("on_policy", "_present")} | changes
+        other.__dict__ = {x: y for x, y in vars(self).items() if x not in ("on_policy", "_coarser")} | changes
         other._variants = {}
         return other
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from offrl.data.cells import Array
 from offrl.data.dates import DAY
-from offrl.data.store import Flags, Floats, Matrix
+from offrl.data.store import Flags, Floats, Indices, Matrix
 from offrl.ope.constants import FADES, FEW, WIDTH
 from offrl.ope.inputs import action_codes, group_means, standardised
 from offrl.ope.rows import LogRows
@@ -41,18 +41,23 @@ def fades(log: LogRows, *parts: str) -> list[float]:
     return [*FADES[:near] * (ACTIONS in parts), *FADES[near:] * (EARLIER in parts)]
 
 
+def days(times: Floats, *, dated: bool) -> Indices:
+    """Plain numbers may count days."""
+    return (times // DAY if dated else times // 1).astype(np.int64)
+
+
 def cycles(times: Floats, *, dated: bool) -> dict[str, Matrix]:
-    """``[M, K]`` flags for the places in each routine that the ``[M]`` times go round. Plain numbers may count days."""
-    days = (times // DAY if dated else times // 1).astype(np.int64)
-    places = {"the weekday": (days % 7, 7)}
+    """``[M, K]`` flags for the places in each routine that the ``[M]`` times go round."""
+    whole = days(times, dated=dated)
+    places = {"the weekday": (whole % 7, 7)}
     if dated:
-        dates = days.astype("datetime64[D]")
+        dates = whole.astype("datetime64[D]")
         places["the hour"] = (times % DAY // (DAY // 12)).astype(np.int64), 1
         places["the day of the month"] = (dates - dates.astype("datetime64[M]")).astype(np.int64), 31
     return {
         name: 2 * (x[:, None] == np.unique(x)).astype(np.float32)
         for name, (x, period) in places.items()
-        if np.ptp(days) >= 2 * period and np.ptp(x)
+        if np.ptp(whole) >= 2 * period and np.ptp(x)
     }
 
 

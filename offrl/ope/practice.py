@@ -63,8 +63,17 @@ def _splits(columns: Matrix, bins: Indices, clusters: Indices) -> Floats:
     before = np.bincount(bins).cumsum()[:-1, None]
     after, squares = len(bins) - before, sums(bins, np.square(columns)).cumsum(0)
     shifts, total = sums(bins, columns).cumsum(0)[:-1] * (1 / before + 1 / after), squares[-1] + SLIGHT
-    # The variance is the largest of three: as if the sides were alike, by each side's own, and by whole clusters.
-    pooled = np.maximum(total, np.square(sums(clusters, columns)).sum(0)) / len(bins) * (1 / before + 1 / after)
+    # The variance is the largest of four: as if the sides were alike, by whole clusters, by stretches of time, which
+    # a campaign moves as a whole, and by each side's own.
+    stretches = np.unique(np.append(0, before)[bins] * WIDTH // len(bins), return_inverse=True)[1]
+    each = np.maximum(total, np.square(sums(clusters, columns)).sum(0)) / len(bins)
+    pooled = np.maximum(each, _unrest(sums(stretches, columns), np.bincount(stretches))) * (1 / before + 1 / after)
     variances = np.maximum(pooled, squares[:-1] / before**2 + (total - squares[:-1]) / after**2)
     scores = shifts / np.sqrt(variances) * (np.minimum(before, after) >= FEWEST)
     return np.stack([np.abs(shifts) / np.sqrt(total / len(bins)), scores])
+
+
+def _unrest(sums: Floats, counts: Indices) -> Floats:
+    """``[J]`` a step's variance, from successive stretches' ``[B, J]`` sums. The two largest moves may be changes."""
+    squares = np.square(np.diff(sums / counts[:, None], axis=0)) / (1 / counts[1:] + 1 / counts[:-1])[:, None]
+    return np.asarray(np.sort(squares, 0)[:-2].sum(0) / max(len(squares) - 2, 1))

@@ -34,6 +34,15 @@ def foretells(log: LogRows, columns: Matrix, residuals: Matrix) -> bool:
     return bool((clear & (totals > FAINT * np.sqrt(sizes * log.acted)) & (sizes > FAINT**2 * log.acted)).any())
 
 
+def recurs(columns: Matrix, residuals: Matrix, days: Indices) -> bool:
+    """Whether a routine's columns foretell the residuals on more of their ``[N]`` days than chance would give."""
+    groups = np.unique(days, return_inverse=True)[1]
+    roots = np.sqrt(np.bincount(groups))[:, None]
+    x, y = (np.stack([np.bincount(groups, c) for c in each.T], 1) / roots for each in (columns, residuals))
+    variances = np.square(x).sum(0)[:, None] * np.square(y).mean(0)
+    return bool((np.abs(x.T @ y) > critical(10 * SURE, variances.size) * np.sqrt(variances)).any())
+
+
 def centred(columns: Matrix, groups: Indices, counts: Floats) -> Matrix:
     groups = np.unique(groups, return_inverse=True)[1]
     means = [np.bincount(groups, counts * x) / np.bincount(groups, counts) for x in columns.T]

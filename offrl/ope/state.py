@@ -2,7 +2,8 @@
 
 The state is the present row with its confounders. Past actions and rewards join it if they foretell the outcomes, past
 states if they foretell the actions too, and the step or a trend in time if they foretell either. A routine,
-such as the weekday, joins if it foretells the actions. Any other part would only add noise.
+such as the weekday, joins if it foretells the actions, and sharp boundaries if they foretell both.
+Any other part would only add noise.
 """
 
 from dataclasses import dataclass, replace
@@ -13,14 +14,14 @@ from torch import Tensor, nn
 
 from offrl.data.dataset import Dataset
 from offrl.data.store import Floats, Indices, Matrix
-from offrl.ope import history
+from offrl.ope import history, trees
 from offrl.ope.basis import Basis, Features, Tabular
 from offrl.ope.constants import FADES, FEW, SAMPLE, WIDTH
-from offrl.ope.inputs import Inputs, action_codes, encode, label, standardised
+from offrl.ope.inputs import Inputs, action_codes, encode, is_pictured, label, standardised
 from offrl.ope.networks import apply, fitted, slopes, whitening
 from offrl.ope.practice import last_change
 from offrl.ope.propensities import counted_propensities, learnt_propensities
-from offrl.ope.relevance import beyond, centred, foretells, like_steps
+from offrl.ope.relevance import beyond, centred, foretells, like_steps, recurs
 from offrl.ope.rows import LogRows, chunks
 
 
@@ -32,7 +33,7 @@ class State:
     residuals: Matrix  # [N, 3], what it leaves unexplained of each step's end, reward and next value.
     parts: tuple[str, ...] = ()  # Those beyond the present row.
     change: float | None = None  # When the behaviour policy last changed.
-    present: "State | None" = None  # If the past is among the parts, the state without it.
+    coarser: "State | None" = None  # The state before the past joined it, or else before sharp boundaries did.
 
     @classmethod
     def of_present(cls, log: LogRows, data: Dataset, window: int, seed: int, *, by_step: bool = False) -> "State":
@@ -64,7 +65,8 @@ class State:
             trend = history.ramps(log, times)
             # A routine is tested apart from the trend, but joins as it is, lest it give the time away too.
             routines = history.cycles(times, dated=data.context.dated)
-            routines = {x: y for x, y in routines.items() if state._needs(log, x, beyond(log, y, trend))}
+            days = history.days(times, dated=data.context.dated)
+            routines = {x: y for x, y in routines.items() if state._follows(log, y, trend, days)}
             kept.update(routines)
             state = _learnt(log, data, inputs, kept, cues, seed) if routines else state
             if (change := last_change(log, data.logged, times, state.inputs.numbers, state.propensities)) is not None:
@@ -76,12 +78,20 @@ class State:
             state = _learnt(log, data, inputs, kept, cues, seed) if cues or history.TIME in kept else state
             dates = history.dates(log, times, dated=data.context.dated)
             state = grown(state, {history.DATES: beyond(log, dates, trend)})
+        if (sharp := state._boundaries(log, data)) is not None:
+            kept[trees.BOUNDARIES] = sharp
+            state = replace(_learnt(log, data, inputs, kept, cues, seed), coarser=state)
         parts = history.past(log, leading, state.residuals[:, 1])
         alike = like_steps(log, leading) if parts else None
         whole = grown(
             grown(state, {name: x for name, x in parts.items() if name != history.EARLIER}, alike), parts, alike
         )
-        return replace(whole, change=change, present=None if whole is state else state)
+        return replace(whole, change=change, coarser=state.coarser if whole is state else state)
+
+    @property
+    def present(self) -> "State | None":
+        """If the past is among the parts, the state without it."""
+        return self.coarser if {*self.parts} & {*history.PAST} else None
 
     @property
     def pooled(self) -> bool:
@@ -105,6 +115,25 @@ class State:
             name != history.STATES or self.foretells_actions(log, columns)
         )
 
+    def _boundaries(self, log: LogRows, data: Dataset) -> Matrix | None:
+        """``[M, 2]`` what trees foresee of the rewards and the actions, if the smooth fits miss a part of it in both.
+
+        The trees also see those fits, since a threshold on one of them can follow a curved boundary.
+        """
+        if isinstance(self.basis, Tabular) or any(map(is_pictured, data.schema.leaves)):
+            return None
+        shared, rewards = self.basis.shared, history.standard_score(ahead(log, FADES[1]))
+        forecasts = shared @ slopes(shared[: log.acted], rewards[:, None])
+        codes = action_codes(log, self.propensities.shape[1])
+        chances = self.propensities @ codes
+        # Of many actions, only the contrast that goes with the rewards can pass for an effect.
+        contrast = (chances - chances.mean(0)).T @ forecasts[:, 0]
+        inputs = np.hstack([self.inputs.numbers, forecasts, chances])
+        actions = history.standard_score((codes @ contrast)[log.store.actions])
+        found = np.stack([trees.foreseen(log, inputs, x) for x in (rewards, actions)], 1)
+        needed = self.foretells_outcomes(log, found) and self.foretells_actions(log, found)
+        return standardised(found) if needed else None
+
     def basis_for(self, log: LogRows, chances: Matrix, values: Floats | None) -> Basis:
         """With columns that follow one policy: its ``[N, A]`` chances, and any ``[M]`` values of its own.
 
@@ -125,9 +154,19 @@ class State:
         return Features(shared, np.hstack([columns, *known]))
 
     def foretells_actions(self, log: LogRows, columns: Matrix) -> bool:
+        return foretells(log, self._beyond(log, columns), self._unforeseen(log))
+
+    def _follows(self, log: LogRows, routine: Matrix, trend: Matrix, days: Indices) -> bool:
+        """Whether the actions follow it. A campaign moves a whole day's steps, and so counts once."""
+        columns, unforeseen = self._beyond(log, beyond(log, routine, trend)), self._unforeseen(log)
+        occasions = (days * routine.shape[1] + routine.argmax(1))[: log.acted]
+        return foretells(log, columns, unforeseen) and recurs(
+            columns, beyond(log, unforeseen, trend[: log.acted]), occasions
+        )
+
+    def _unforeseen(self, log: LogRows) -> Matrix:
         codes = action_codes(log, self.propensities.shape[1])
-        unforeseen = codes[log.store.actions] - self.propensities[: log.acted] @ codes
-        return foretells(log, self._beyond(log, columns), unforeseen)
+        return np.asarray(codes[log.store.actions] - self.propensities[: log.acted] @ codes)
 
     def foretells_outcomes(self, log: LogRows, columns: Matrix, groups: Indices | None = None) -> bool:
         """With ``[N]`` groups, only differences within one count."""
@@ -188,7 +227,11 @@ def _learnt(
     values = shared @ slopes(shared[: log.acted], foreseen[:, -1:].numpy())
     outcomes = _outcomes(log, targets.numpy(), values[:, 0])
     known = np.hstack([foreseen.numpy(), action_codes(log)[log.store.actions], values[: log.acted]])
-    calendar = [name not in (history.STEP, *history.PAST) for name, columns in parts.items() for _ in columns.T]
+    calendar = [
+        name not in (history.STEP, trees.BOUNDARIES, *history.PAST)
+        for name, columns in parts.items()
+        for _ in columns.T
+    ]
     calendar += [True] * (everything.shape[1] - numbers.shape[1])
     names = (data.context.names("time")[0] if timed else "" for timed in calendar)
     return State(

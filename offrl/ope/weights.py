@@ -31,7 +31,8 @@ class Weights:
     ratios: Ratios
     high_dimensional: bool
     usual: Floats | None = None  # [N], the behaviour policy's visits, unless these are its weights.
-    present: "Weights | None" = None  # If the state holds the past, the same without it.
+    coarser: "Weights | None" = None  # The same in the state before the past, or sharp boundaries, joined it.
+    further: float = 1.0  # How far what that part misses may move the estimate, over how far the part did.
 
     def evaluate(self, rewards: Floats) -> Valued:
         """The expected discounted sum of the ``[N]`` rewards."""
@@ -60,9 +61,16 @@ class Weights:
             bias += unseen_bias(self.visits, self.ratios.used, fitted.errors)
         elif self._misplaced:
             bias += self._misplaced * self._neighbours.misfit(fitted.errors)
-        # The rest of the past may move it as far again as its summaries did (Oster 2019).
-        moved = self.mean(fitted) - self.present.mean(self.present.solution.fit(fitted.rewards)) if self.present else 0
-        return bias + max(-moved, 0), bias + max(moved, 0)
+        below, above = self._moves(fitted)
+        return bias + below, bias + above
+
+    def _moves(self, fitted: Fitted) -> Interval:
+        """What a summary of the past or a fitted boundary misses may move it on in the same direction (Oster 2019)."""
+        if self.coarser is None:
+            return 0.0, 0.0
+        other = self.coarser.solution.fit(fitted.rewards)
+        moved, (below, above) = self.mean(fitted) - self.coarser.mean(other), self.coarser._moves(other)
+        return below + self.further * max(-moved, 0), above + self.further * max(moved, 0)
 
     def _unseen(self, weights: Floats, errors: Floats) -> float:
         """The variance that the errors cannot show.

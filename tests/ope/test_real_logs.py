@@ -8,6 +8,7 @@ import offrl
 from benchmarks.worlds import therapy
 from benchmarks.worlds.world import recipe
 from offrl.ope import Estimator, history
+from offrl.ope.practice import _unrest
 from offrl.ope.rows import LogRows
 from offrl.ope.sensitivity import bias_variance, strength
 from tests import cases
@@ -370,3 +371,43 @@ def test_a_log_of_more_than_300_000_steps_is_used_whole():
     )
 
     assert Estimator(data, gamma=1).log.acted == 320_000
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda x: x[:, 0] > 0.2,
+        lambda x: x[:, 0] ** 2 + x[:, 1] ** 2 < 1.4,
+        lambda x: (x[:, 0] > 0) ^ (x[:, 1] > 0),
+        lambda x: x[:, 0] + x[:, 1] - x[:, 2] > 0.2,
+    ],
+    ids=["threshold", "ring", "xor", "diagonal"],
+)
+def test_a_useless_offer_that_went_to_a_better_tier_is_not_better(inside):
+    random = rng()
+    tier = inside(x := random.normal(size=(4_000, 5)))
+    action = 1 * (random.random(len(x)) < np.where(tier, 0.9, 0.1))
+    log = pd.DataFrame(x, columns=list("uvwyz")).assign(action=action, reward=4 * tier + random.normal(size=len(x)))
+
+    found = once(log.assign(rule=1))
+
+    assert holds(found["gain_interval"], 0) and abs(found["gain"]) < 0.3  # The plain difference is about 1.7.
+    assert "The estimates adjust for sharp boundaries." in found["notes"]
+
+
+@pytest.mark.parametrize("shift", [0, 0.3])
+def test_campaigns_on_odd_days_are_no_change_of_practice_and_hide_none(shift):
+    random = rng()
+    day, campaign = random.integers(120, size=6_000), random.random(120) < 0.25
+    action = 1 * (random.random(len(day)) < np.where(campaign[day], 0.6, 0.2) + shift * (day >= 80))
+    log = pd.DataFrame({"date": pd.Timestamp("2025-01-01") + pd.to_timedelta(day, "D"), "action": action, "rule": 1})
+
+    since = once(log.assign(age=random.normal(size=len(day)), reward=random.normal(size=len(day))))["baseline_since"]
+
+    assert "2025-03-12" <= since <= "2025-04-01" if shift else since is None
+
+
+def test_the_unrest_between_stretches_leaves_out_the_two_largest_moves():
+    means, counts = np.array([[0.0], [1], [0], [9], [0]]), np.full(5, 4)
+
+    assert _unrest(means * 4, counts) == pytest.approx([1 / (1 / 4 + 1 / 4)])
