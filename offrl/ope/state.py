@@ -130,7 +130,7 @@ class State:
         contrast = (chances - chances.mean(0)).T @ forecasts[:, 0]
         inputs = np.hstack([self.inputs.numbers, forecasts, chances])
         actions = history.standard_score((codes @ contrast)[log.store.actions])
-        found = np.stack([trees.foreseen(log, inputs, x) for x in (rewards, actions)], 1)
+        found = trees.cross_fitted(log, inputs, [rewards, actions])
         needed = self.foretells_outcomes(log, found) and self.foretells_actions(log, found)
         return standardised(found) if needed else None
 

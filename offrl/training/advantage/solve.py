@@ -22,6 +22,8 @@ from offrl.training.advantage.worth import FADE, Worth
 
 ROUNDS = 3  # Single decisions need one fewer, since only the pairs are new in the second.
 DAMPING = 0.5  # Whole steps overshoot: an action that looks worth waiting for makes waiting look less so.
+DRAFT = 100_000  # The most steps in a round that only prepares the next.
+BLOCK = 2_048  # Steps whose terms fit in the cache.
 PARENTS = 6  # The inputs that are offered in pairs.
 QUIETEST = 0.1  # In spreads, the least noise that caution assumes. An exact log still shows nothing of other actions.
 
@@ -51,7 +53,9 @@ class Evidence(NamedTuple):
 
     def at_steps(self, advantage: Advantage) -> Matrix:
         """``[N, A]``."""
-        return (design(advantage.terms, self.inputs.values[: self.log.acted]).T @ advantage.weights).numpy()
+        used = advantage.weights.any(1)
+        terms, parts = Terms(*(x[:, used] for x in advantage.terms)), self.inputs.values[: self.log.acted].split(BLOCK)
+        return torch.cat([design(terms, x).T @ advantage.weights[used] for x in parts]).numpy()
 
     def best(self, each: Matrix) -> Indices:
         return np.asarray(np.where(self.allowed, each, -np.inf).argmax(1))
@@ -63,12 +67,15 @@ def solve(evidence: Evidence, rewards: Floats, choose: Callable[[Matrix], Indice
     worth, gains, parents, steps = Worth(log, inputs), np.zeros(log.acted), list[Ramp](), np.arange(log.acted)
     unforeseen = np.sum(worth.surprises(rewards, worth.weights(rewards, gains)), 0)
     shared = controls(inputs.values[: log.acted].numpy(), propensities, unforeseen)
-    for _ in range(max(rounds - (not worth.is_sequential), 1)):
+    sizes = inputs.sizes(np.abs(unforeseen))
+    for left in reversed(range(max(rounds - (not worth.is_sequential), 1))):
         # The policy earns what the log did, and at each step its own action's lead over the logged one.
         fitted = worth.weights(rewards, gains)
         parts = worth.surprises(rewards, fitted)
         counts, outcomes = weights * worth.precisions(whole := np.sum(parts, 0)), _outcomes(log, parts)
-        offer = inputs.for_effects(inputs.ranked(outcomes, counts, log.store.actions), parents)
+        offer = inputs.for_effects(inputs.ranked(outcomes, counts, log.store.actions), parents, sizes)
+        if left and log.acted > DRAFT:
+            counts = counts * (np.random.default_rng(left).random(log.acted) < DRAFT / log.acted)
         found = _regressed(log, inputs, offer, shared, outcomes, counts, allowed.shape[1])
         sparse, parents = _largest([(), *offer], found.weights), _parents([(), *offer], found.inclusion)
         each = evidence.at_steps(sparse)
@@ -115,10 +122,10 @@ def _regressed(
     columns = torch.tensor(np.stack([x - np.average(x, weights=counts) for x in outcomes])).float() * roots
     grams, sums = torch.zeros(actions, size, size), torch.zeros(len(outcomes), 3, actions, size)
     for action in range(actions):
-        for rows in torch.from_numpy(np.flatnonzero(log.store.actions == action)).split(2_048):
+        for rows in torch.from_numpy(np.flatnonzero((log.store.actions == action) & (counts > 0))).split(BLOCK):
             block = torch.cat([design(terms, inputs.values[rows]), shared[:, rows]]).mul_(roots[rows])
             own = columns[:, rows]
-            grams[action] += block @ block.T
+            grams[action] += torch.from_numpy(block.numpy() @ block.numpy().T)  # NumPy computes only half.
             sums[:, :2, action] += torch.stack([own, own**2 * roots[rows]], 1) @ block.T
             sums[:, 2, action] += own**2 @ block.square_().T
     regression, fits = Regression(grams, prior), list[Found]()

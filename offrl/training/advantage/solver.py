@@ -46,12 +46,14 @@ class Solver:
         self._data, self._weights, self._known = data, weights, dict[Hashable, Solution]()
         self._permitted = cache(partial(permitted, data.learnable))
 
-    def __call__(self, runs: Sequence[Run]) -> list[Solution]:
+    def __call__(self, runs: Sequence[Run], beside: Callable[[], object] = lambda: None) -> list[Solution]:
         """Side by side, each on one thread, so that the results do not depend on their number."""
         new = {_key(run): self._job(run) for run in runs if _key(run) not in self._known}
         cores = torch.get_num_threads()
         with threads(1), ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            other = pool.submit(beside)
             self._known |= zip(new, pool.map(lambda job: self._solve(*job), new.values()), strict=True)
+            other.result()
         return [self._known[_key(run)] for run in runs]
 
     def _job(self, run: Run) -> tuple[Run, Encoder, Floats | None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from offrl.data.store import Floats, Indices, Matrix
 from offrl.models.advantage import Terms
+from offrl.ope.constants import SLIGHT
 
 BINS = 16
 SLOPES, SHAPED = 48, 12  # The inputs that get a slope, and of those the ones that get thresholds too.
@@ -61,6 +62,11 @@ class Inputs:
             scores[place] = max(squares.max() - 2 * np.log(count), (squares.sum(1).max() - count) / 2)
         return sorted(scores, key=lambda place: -scores[place])
 
+    def sizes(self, spreads: Floats) -> list[int]:
+        """Any input that best tells large cases from small ones, by the ``[N]`` sizes of their surprises."""
+        ranked = self.ranked([spreads], np.ones(len(spreads)), np.zeros(len(spreads), np.int64))
+        return [x for x in ranked[:1] if spreads.std() and abs(np.corrcoef(self.bins[x], spreads)[0, 1]) > SLIGHT]
+
     def ramps(self, column: int, stride: int = 1) -> list[Ramp]:
         """Between neighbours among every ``stride``-th of its quantiles."""
         knots = self.knots[column]
@@ -77,9 +83,12 @@ class Inputs:
         pairs = combinations(map(self.slope, ranked[: 2 * SHAPED // 3]), 2)
         return [(), *((x,) for x in ramps), *pairs]
 
-    def for_effects(self, ranked: Sequence[int], parents: Sequence[Ramp]) -> Offer:
-        """Every input is as likely as any other. Pairs are made of the ``parents``."""
-        offer = dict[Term, float]()
+    def for_effects(self, ranked: Sequence[int], parents: Sequence[Ramp], sizes: Sequence[int] = ()) -> Offer:
+        """Every input is as likely as any other. Pairs are made of the ``parents``.
+
+        Effects are often in proportion to a case's size, so a slope on any input in ``sizes`` is likelier.
+        """
+        offer: Offer = {(self.slope(column),): 0.1 for column in sizes}
         for place, column in enumerate(ranked[:SLOPES]):
             forms = self._forms(column)[: None if place < SHAPED else 1]
             for terms, share in forms:

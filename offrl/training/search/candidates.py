@@ -9,6 +9,7 @@ import numpy as np
 from offrl.config.options import Plan
 from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
+from offrl.data.store import Matrix
 from offrl.models.advantage import takes
 from offrl.models.lookup import state_counts
 from offrl.runs.run import CLOSE_TO_LOG, Run, keeps_close, solves
@@ -29,6 +30,7 @@ CLONING: Settings = {
     "lapse": 1.0,
     "batch_size": 256,
 }
+FAINT_HABIT, PLAIN_HABIT = 0.05, 0.2
 CLONING_WEIGHTS = (CLOSE_TO_LOG, 1.0)
 # Images give the first layer many more inputs. Their estimator sees little, so the incumbent is as cautious as cloning.
 IMAGE_LASSOS, IMAGE_WEIGHTS = (0.0012, 0.004), (CLOSE_TO_LOG, 0.03, 1.0)
@@ -69,12 +71,19 @@ def single_action(run: Run, data: Dataset) -> Settings | None:
     return {**first, "advantage": "average"}
 
 
-def cloning(run: Run, data: Dataset) -> Settings | None:
-    """None if the user has said how cautious to be, and for images, which are cloned best by the other networks."""
-    if _penalty_is_given(run) or _has_images(run):
+def cloning(run: Run, data: Dataset, propensities: Matrix) -> Settings | None:
+    """None for a random log, if the user has said how cautious to be, and for images, which other networks clone."""
+    if habit(propensities) <= FAINT_HABIT or _penalty_is_given(run) or _has_images(run):
         return None
-    usual = _usual(run, data)  # A clone's small errors add up along an episode, so it learns for twice as long.
-    return left_open(run, usual | dict(CLONING) | {"steps": min(2 * usual["steps"], TUNED_STEPS[1])})
+    # A clone's small errors add up along an episode, so it learns for longer, unless that would only memorise noise.
+    usual = _usual(run, data)
+    steps = min(usual["steps"] * (2 if habit(propensities) > PLAIN_HABIT else 1), TUNED_STEPS[1])
+    return left_open(run, usual | dict(CLONING) | {"steps": steps})
+
+
+def habit(propensities: Matrix) -> float:
+    """How far the chance of the log's likeliest action is above that of a random one, on average."""
+    return float(np.mean(propensities.max(1) - 1 / (propensities > 0).sum(1)))
 
 
 def behavior_weights(run: Run, settings: Settings) -> tuple[float, ...]:

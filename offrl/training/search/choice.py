@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offrl.data.store import Matrix
 from offrl.intervals import Uncertain
-from offrl.ope.constants import SLIGHT
 from offrl.training.search.candidates import cloning, is_network, single_action
 from offrl.training.search.gains import Entry, entries, is_vouched_for, paired
 from offrl.training.search.screen import Screened
@@ -29,11 +27,8 @@ class Choice(NamedTuple):
 def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
     """None if the estimator can value none of them."""
     run, models = trials.run, [x.settings for x in finalists]
-    if (
-        any(map(is_network, models))
-        and has_habits(trials.estimator.state.propensities)
-        and (safe := cloning(run, trials.data)) is not None
-    ):
+    safe = cloning(run, trials.data, trials.estimator.state.propensities)
+    if safe is not None and any(map(is_network, models)):
         # A network whose values explained nothing is no better a guess than the log's own habit.
         models.insert(0 if is_network(models[0]) and (finalists[0].explained or 0) <= 0 else len(models), safe)
     if not (known := entries(trials, models)):
@@ -43,11 +38,6 @@ def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
     judged = [entry._replace(score=0.0 if entry is first else lead(entry.gain, first.gain)) for entry in known]
     chosen = max(judged, key=lambda x: (x.score, x.settings is first.settings))
     return Choice(judged, chosen, selection_bias(judged, np.random.default_rng(run.plan.seed)))
-
-
-def has_habits(propensities: Matrix) -> bool:
-    """Whether the log prefers some of the actions that it could take. A random one has nothing to clone."""
-    return bool(np.mean(propensities.max(1) - 1 / (propensities > 0).sum(1)) > SLIGHT)
 
 
 def first_choice(candidates: Sequence[Entry], spread: float) -> Entry:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from offrl.training.advantage.solver import Solution
 from offrl.training.architecture import reshaped
 from offrl.training.defaults import FOLDS, folds_are_costly
 from offrl.training.fit import Fit
-from offrl.training.search.candidates import Settings, applied, behavior_weights
+from offrl.training.search.candidates import Settings, applied, behavior_weights, ways_to_learn
 from offrl.training.trainer import Trainer
 
 FEWEST_TRIED = 8  # Independent episodes: two for each fold.
@@ -54,7 +55,10 @@ class Trials:
         self._folds, seed = np.full(data.store.num_episodes, -1), run.plan.split_seed
         self._folds[own] = into_folds(data.select(own).clusters, FOLDS, seed)
         self.folds = range(1 if folds_are_costly(data, run.plan.channels) else FOLDS)
-        self.estimator = trainer.estimators(run, np.flatnonzero(np.isin(self._folds, self.folds)))
+        learn = partial(trainer.estimators, run, np.flatnonzero(np.isin(self._folds, self.folds)))
+        if solves(first := ways_to_learn(run, data)[0]):  # It is always tried, so other cores need not wait.
+            trainer.solver([self._run(first, fold) for fold in self.folds], beside=learn)
+        self.estimator = learn()
         log, order = self.estimator.log, data.store.first_rows.argsort()
         judged = order[np.searchsorted(data.store.first_rows, log.rows[log.starts], sorter=order)]
         if len(self.estimator.sample) < len(self.estimator.data) and log.clusters.max() < FEWEST**2:

@@ -7,8 +7,8 @@ from offrl.config.config import Config
 from offrl.config.limit import Limit
 from offrl.errors import ConfigError
 from offrl.intervals import Uncertain
-from offrl.training.search.candidates import CLONING, TABLE
-from offrl.training.search.choice import first_choice, has_habits, lead, selection_bias
+from offrl.training.search.candidates import CLONING, FAINT_HABIT, TABLE, habit
+from offrl.training.search.choice import first_choice, lead, selection_bias
 from offrl.training.search.gains import Entry
 from offrl.training.search.screen import effects_explained, in_order, is_safe
 
@@ -59,10 +59,10 @@ def test_a_gain_is_safe_unless_it_is_a_clear_loss_or_may_be_a_large_one(gain, er
 
 
 @pytest.mark.parametrize(
-    ("chances", "habits"), [([0.35, 0.33, 0.32], False), ([0.5, 0.5, 0], False), ([0.7, 0.3, 0], True)]
+    ("chances", "habits"), [([0.35, 0.33, 0.32], False), ([0.5, 0.5, 0], False), ([0.6, 0.4, 0], True)]
 )
 def test_a_random_log_has_nothing_to_clone(chances, habits):
-    assert has_habits(np.array([chances])) == habits
+    assert (habit(np.array([chances])) > FAINT_HABIT) == habits
 
 
 @pytest.mark.parametrize(("lead", "first"), [(0.005, "table"), (0.1, None)])
