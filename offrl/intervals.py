@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import chndtrix, ndtri, stdtrit  # type: ignore[import-untyped, unused-ignore]
 
+from offrl.config.risk import Risk
 from offrl.data.store import Floats, Indices
 
 ROUNDING = 1e-6
@@ -33,6 +34,19 @@ class Uncertain:
     def __sub__(self, other: "Uncertain") -> "Uncertain":
         variance = self.variance + other.variance
         return Uncertain(self.terms - other.terms, variance, self.below + other.above, self.above + other.below)
+
+    def __add__(self, other: "Uncertain") -> "Uncertain":
+        variance = self.variance + other.variance
+        return Uncertain(self.terms + other.terms, variance, self.below + other.below, self.above + other.above)
+
+    def scaled(self, factor: float) -> "Uncertain":
+        """By a factor of 0 or more."""
+        return Uncertain(factor * self.terms, factor**2 * self.variance, factor * self.below, factor * self.above)
+
+    def blended(self, mean: "Uncertain", risk: Risk, spread: float) -> "Uncertain":
+        """From a tail and a mean to what is judged. ``spread`` is the unit of a mean beside a chance."""
+        weight = risk.judged_weight
+        return self.scaled(weight) + mean.scaled((1 - weight) / (spread if risk.kind == "target" else 1))
 
     @property
     def mean(self) -> float:
@@ -90,6 +104,21 @@ def _reach(margin: float, bias: float, level: float) -> float:
     error = margin / float(ndtri((1 + level) / 2))
     errors = min(bias / error, 5)  # From there on, only one end counts.
     return bias + error * (math.sqrt(chndtrix(level, 1, errors**2)) - errors)
+
+
+def tail_terms(returns: Floats, risk: Risk, floor: float) -> Floats:
+    """Their mean is the chance of reaching the floor or, if that is their quantile at its level, the CVaR."""
+    if risk.kind == "target":
+        return (returns >= floor - ROUNDING * (1 + abs(floor))).astype(np.float64)
+    return floor + np.minimum(returns - floor, 0) / risk.level
+
+
+def objective_of(returns: Floats, risk: Risk, spread: float) -> Uncertain:
+    """Of independent episodes."""
+    if risk.kind == "mean":
+        return Uncertain(returns)
+    floor = risk.level if risk.kind == "target" else float(np.quantile(returns, risk.level, method="inverted_cdf"))
+    return Uncertain(tail_terms(returns, risk, floor)).blended(Uncertain(returns), risk, spread)
 
 
 def student(freedom: float, level: float = 0.95) -> float:

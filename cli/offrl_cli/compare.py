@@ -1,10 +1,10 @@
 """``offrl compare``"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from offrl_cli.options import column_option, evidence_options, risk_option, unfinished_option
+from offrl_cli.options import column_option, evidence_options, risk_options, unfinished_option
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 @click.argument("paths", metavar="RUN RUN...", nargs=-1)
 @column_option
 @evidence_options
-@risk_option
+@risk_options
 @unfinished_option
 @json_option
-def command(paths: tuple[str, ...], request: "Request", risk: str | None, unfinished: bool, as_json: bool) -> None:
+def command(paths: tuple[str, ...], request: "Request", risk: dict[str, Any], unfinished: bool, as_json: bool) -> None:
     """Rank runs on the same evidence, and admit ties.
 
     They play the same seeds in one environment, or are estimated from the same logged episodes. The
@@ -30,5 +30,5 @@ def command(paths: tuple[str, ...], request: "Request", risk: str | None, unfini
 
     if len(runs := open_runs(paths, unfinished=unfinished)) + len(request.columns) < 2:
         raise click.UsageError("Name two runs or more. Each --policy-column counts as one.")
-    comparison = compare(runs, request, risk)
+    comparison = compare(runs, request, **risk)
     emit(comparison.to_json(), comparison.text(), as_json=as_json)

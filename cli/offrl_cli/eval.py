@@ -1,6 +1,6 @@
 """``offrl eval``"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 @options.outcome_option
 @options.by_option
 @options.evidence_options
-@options.risk_option
+@options.risk_options
 @click.option("--details", is_flag=True, help="Also print an estimate's diagnostics.")
 @options.unfinished_option
 @json_option
 def command(
-    path: str | None, request: "Request", risk: str | None, details: bool, unfinished: bool, as_json: bool
+    path: str | None, request: "Request", risk: dict[str, Any], details: bool, unfinished: bool, as_json: bool
 ) -> None:
     """Score a run in an environment, or estimate its value from logs.
 
@@ -38,7 +38,7 @@ def command(
     from offrl.runs.opening import open_trained
 
     runless = request.columns or (request.arm and not path)
-    policy = None if runless else open_trained(path, unfinished=unfinished).policy(risk=risk)
+    policy = None if runless else open_trained(path, unfinished=unfinished).policy(**risk)
     result, facts = evaluation_of(policy, request)
     title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"
     title = f"Arms: {request.arm}" if request.arm else title

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from offrl_cli.options import risk_option, run_argument, seed_option, unfinished_option
+from offrl_cli.options import risk_options, run_argument, seed_option, unfinished_option
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -16,7 +16,7 @@ from offrl_cli.reading import reading_options
 @click.option("--gamma", type=float, metavar="G", help="The discount of the estimates. By default, the run's.")
 @seed_option
 @reading_options
-@risk_option
+@risk_options
 @unfinished_option
 @json_option
 def command(
@@ -26,7 +26,7 @@ def command(
     gamma: float | None,
     seed: int,
     reading: dict[str, Any],
-    risk: str | None,
+    risk: dict[str, Any],
     unfinished: bool,
     as_json: bool,
 ) -> None:
@@ -41,5 +41,5 @@ def command(
     from offrl.runs.opening import open_trained
 
     request = Request(data=dataset or None, reading=reading, schedule=Schedule(seed=seed), gamma=gamma)
-    text, facts = explained(open_trained(path, unfinished=unfinished).policy(risk=risk), request, rules or RULES)
+    text, facts = explained(open_trained(path, unfinished=unfinished).policy(**risk), request, rules or RULES)
     emit(facts, text, as_json=as_json)

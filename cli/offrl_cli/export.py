@@ -1,18 +1,20 @@
 """``offrl export``"""
 
+from typing import Any
+
 import click
 
-from offrl_cli.options import risk_option, run_argument, unfinished_option
+from offrl_cli.options import risk_options, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 
 
 @click.command("export")
 @run_argument
 @click.option("--out", required=True, metavar="FILE", help="The .onnx or .pt2 file to write.")
-@risk_option
+@risk_options
 @unfinished_option
 @json_option
-def command(path: str | None, out: str, risk: str | None, unfinished: bool, as_json: bool) -> None:
+def command(path: str | None, out: str, risk: dict[str, Any], unfinished: bool, as_json: bool) -> None:
     """Write a run's policy for ONNX Runtime or torch.export, and check it against the checkpoint.
 
     RUN is a run folder or its best.safetensors; by default, the one under runs/ that was trained last.
@@ -22,7 +24,7 @@ def command(path: str | None, out: str, risk: str | None, unfinished: bool, as_j
     from offrl.serving.export import export
 
     run = open_trained(path, unfinished=unfinished)
-    result = export(run.policy(risk=risk), check_output(out, run.files))
+    result = export(run.policy(**risk), check_output(out, run.files))
     lines = [f"Exported {run.name} to {result['out']}."]
     for side in ("inputs", "outputs"):
         for name, tensor in result[side].items():

@@ -13,7 +13,6 @@ Command = Callable[..., None]
 
 run_argument = click.argument("path", metavar="[RUN]", required=False)
 unfinished_option = click.option("--unfinished", is_flag=True, help="Use a run whose training has not ended.")
-risk_option = click.option("--risk", metavar="mean|cvar:LEVEL", help="What to act on. By default, as in training.")
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Seed of every draw.  [default: 0]"
 )
@@ -29,6 +28,19 @@ outcome_option = click.option(
 by_option = click.option(
     "--by", multiple=True, metavar="COLUMN", help="Also evaluate each segment, by this column at an episode's start."
 )
+
+
+def risk_options(function: Command) -> Command:
+    """Add the options, and pass them as ``risk``: the keywords of ``Run.policy``."""
+
+    @click.option("--risk", metavar="mean|cvar:LEVEL|target:RETURN", help="What to act on. By default, as in training.")
+    @click.option("--risk-weight", type=float, metavar="W", help="Its weight beside the mean, for a run with a risk.")
+    @wraps(function)
+    def command(*args: Any, risk: str | None, risk_weight: float | None, **kwargs: Any) -> None:
+        given = {"risk": risk, "risk_weight": risk_weight}
+        function(*args, risk={name: x for name, x in given.items() if x is not None}, **kwargs)
+
+    return command
 
 
 def _count_option(flag: str, text: str) -> Callable[[Command], Command]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from offrl_cli.options import risk_option, run_argument, unfinished_option
+from offrl_cli.options import risk_options, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 from offrl_cli.reading import reading_options
 
@@ -17,6 +17,10 @@ from offrl_cli.reading import reading_options
 @click.option(
     "--history-from", metavar="PATH", help="A table of these episodes' earlier rows, or none if all of them are new."
 )
+@click.option("--earned", metavar="COLUMN", help="For a run with a risk: each episode's discounted rewards so far.")
+@click.option("--step", metavar="COLUMN", help="The steps that it has taken. By default, as the log counted them.")
+@click.option("--discount", metavar="COLUMN", help="The product of its discounts so far, if they vary.")
+@click.option("--interval", type=float, metavar="CHANCE", help="Add low and high, which hold the return so often.")
 @click.option(
     "--capacity",
     type=(str, float),
@@ -43,7 +47,7 @@ from offrl_cli.reading import reading_options
     metavar="S",
     help="Of --explore, by default a fresh one; or of another --trial.",
 )
-@risk_option
+@risk_options
 @reading_options
 @unfinished_option
 @json_option
@@ -53,12 +57,16 @@ def command(
     out: str,
     keep: tuple[str, ...],
     history_from: str | None,
+    earned: str | None,
+    step: str | None,
+    discount: str | None,
+    interval: float | None,
     capacity: tuple[tuple[str, float], ...],
     no_quantiles: bool,
     explore: float | None,
     trial: float | None,
     seed: int | None,
-    risk: str | None,
+    risk: dict[str, Any],
     reading: dict[str, Any],
     unfinished: bool,
     as_json: bool,
@@ -73,14 +81,16 @@ def command(
     from offrl.files import check_output
     from offrl.runs.opening import open_trained
     from offrl.serving.predict import check_format, write_predictions
-    from offrl.serving.rows import read_rows, windows_from
+    from offrl.serving.rows import episodes_from, read_rows
 
     run = open_trained(path, unfinished=unfinished)
     earlier = find_files(history_from) if history_from and history_from != "none" else []
     target = check_output(out, [*run.files, *find_files(dataset), *earlier])
     check_format(target)
-    policy = run.policy(risk=risk)
+    policy = run.policy(**risk)
     data, whole = read_rows(policy, dataset, reading, keep, followed=bool(history_from))
+    so_far = {"earned": earned, "step": step, "discount": discount}
+    windows, progress = episodes_from(policy, data, history_from, reading, so_far, whole=whole)
     facts = write_predictions(
         policy,
         data,
@@ -90,7 +100,9 @@ def command(
         explore=explore,
         trial=trial,
         seed=seed,
-        windows=windows_from(policy, data, history_from, reading) if history_from else None,
+        windows=windows,
+        progress=progress,
+        interval=interval,
         capacity={text: min(x for other, x in capacity if other == text) for text, _ in capacity},
     )
     facts = {"run": run.name, "out": str(target), "rows": len(data.logged.actions), **facts}

@@ -1,10 +1,10 @@
 """``offrl report``"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from offrl_cli.options import by_option, evidence_options, outcome_option, risk_option, run_argument, unfinished_option
+from offrl_cli.options import by_option, evidence_options, outcome_option, risk_options, run_argument, unfinished_option
 from offrl_cli.output import emit, json_option
 
 if TYPE_CHECKING:
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 @outcome_option
 @by_option
 @evidence_options
-@risk_option
+@risk_options
 @unfinished_option
 @json_option
-def command(path: str | None, out: str, request: "Request", risk: str | None, unfinished: bool, as_json: bool) -> None:
+def command(
+    path: str | None, out: str, request: "Request", risk: dict[str, Any], unfinished: bool, as_json: bool
+) -> None:
     """Evaluate a run, and write the findings as one HTML page that opens offline.
 
     RUN and the evidence are chosen as by `offrl eval`.
@@ -36,7 +38,7 @@ def command(path: str | None, out: str, request: "Request", risk: str | None, un
 
     run = open_trained(path, unfinished=unfinished)
     target = check_output(out, [*run.files, *(find_files(request.data) if isinstance(request.data, tuple) else ())])
-    found = gather(run.policy(risk=risk), request)
+    found = gather(run.policy(**risk), request)
     write_report(found, target)
     reason = f"{found.reason} {found.advice or ''}".strip()
     result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": reason}

@@ -1,6 +1,5 @@
 """What was asked: the options that were given, checked. This module must not import torch."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 from offrl.config.limit import Limit
 from offrl.config.options import OPTIONS, Text
 from offrl.config.presets import BESIDE_ADVANTAGE, DISTRIBUTIONAL, PRESETS
+from offrl.config.risk import Risk
 from offrl.errors import ConfigError
 
 
@@ -26,8 +26,8 @@ class Config:
         given = {name: checked_option(name, value) for name, value in options.items() if value is not None}
         config = cls(given)
         if "risk" in given:
-            level = risk_level(given["risk"], config["algo"])
-            given["risk"] = "mean" if level == 1 else f"cvar:{level}"
+            check_distribution(risk := Risk.of(given["risk"]), config["algo"])
+            given["risk"] = str(risk)
         if config["limit"]:
             Limit.of(config["limit"])
         for refused, reason in config._conflicts():
@@ -60,7 +60,9 @@ class Config:
         yield self["folds"] and self["encoder"] == "custom", "A custom encoder cannot be cross-fitted. Use holdout."
         yield self["forbid"] and self["augment"], "A rule need not hold on a turned board. Leave --augment out."
         yield self["price"] and not self["limit"], "--price is that of the column in --limit, so give both."
-        yield preset.solved and self["risk"] != "mean", "A table is solved for the mean. Give --risk when it is used."
+        risky = self["risk"] != "mean"
+        yield "risk_weight" in self.given and not risky, "--risk-weight is that of a --risk, so give both."
+        yield preset.solved and risky and self["lapse"], "A table with a --risk plans exactly. Leave --lapse out."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
         windowed = self.given.get("window", self["history"] + 1) != self["history"] + 1
         yield self["history"] and windowed, "--history includes those steps' observations, so leave --window out."
@@ -90,23 +92,12 @@ def check_names(given: Iterable[str], known: Iterable[str]) -> None:
             raise ConfigError(f"Unknown option {name!r}. {advice}")
 
 
-def risk_level(risk: str, algo: str) -> float:
-    """The CVaR level that ``risk`` names. The mean is level 1."""
-    kind, _, number = "".join(str(risk).lower().split()).partition(":")
-    if (kind, number) == ("mean", ""):
-        return 1.0
-    try:
-        level = float(number)
-    except ValueError:
-        level = math.nan
-    if kind != "cvar" or not 0 < level <= 1:
-        raise ConfigError(f"--risk must be mean or cvar:LEVEL with 0 < LEVEL <= 1, such as cvar:0.25; got {risk!r}.")
-    if level < 1 and algo not in DISTRIBUTIONAL:
+def check_distribution(risk: Risk, algo: str) -> None:
+    if risk.kind != "mean" and algo not in DISTRIBUTIONAL:
         raise ConfigError(
             f"--risk {risk} needs a return distribution, and {algo} learns none. "
             f"Train with one of {', '.join(DISTRIBUTIONAL)}."
         )
-    return level
 
 
 def checked_option(name: str, value: Any) -> Any:

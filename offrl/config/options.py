@@ -5,6 +5,7 @@ from typing import Any
 
 from offrl.config.periods import PERIODS
 from offrl.config.presets import PRESETS
+from offrl.config.risk import TIES
 
 ADVANTAGES = ("none", "sparse", "average")
 LARGEST = 1e30  # Training is in float32, which ends at 3e38.
@@ -52,7 +53,8 @@ class Plan:
     ensemble: int = option(1, int, "Networks trained side by side.", 1, 256)
     pessimism: float = option(0.0, float, "Standard deviations of the ensemble taken off each value.")
     augment: bool = option(False, bool, "Train on the symmetries of a board whose cells are the actions.")
-    risk: str = option("mean", str, "mean, or cvar:LEVEL to act on the worst share of returns.")
+    risk: str = option("mean", str, "What to maximise over whole episodes: mean, cvar:LEVEL or target:RETURN.")
+    risk_weight: float = option(TIES, float, "The weight of the --risk, beside that of the mean.", 0, 1)
     forbid: tuple[str, ...] = option((), list, "Never act where this is true, such as 'dose > 5 and age < 12'.")
     limit: str = option("", Text, "A cap or floor on a column's total in an episode, such as 'cost <= 2'.")
     price: float = option(0.0, float, "Reward given up for a unit of the column in --limit. By default, it is found.")

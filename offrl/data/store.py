@@ -78,6 +78,19 @@ class Store:
             return np.full(len(self.actions), float(gamma))
         return np.asarray(float(gamma) ** (self.gaps / self.period))
 
+    def progress(self, gamma: float) -> Floats:
+        """``[R, 3]`` at each row of the observations: the step, the discounted rewards so far, and the discount."""
+        discounts, steps, rows = self.discounts(gamma), self.steps, self.rows
+        decay = decays(discounts, steps)
+        totals, span = decay * self.rewards, 1
+        while len(index := np.flatnonzero(steps >= span)):  # Each pass doubles the rewards summed.
+            totals[index] += totals[index - span]
+            span *= 2
+        found, going = np.tile([0.0, 0.0, 1.0], (len(next(iter(self.observations.values()))) + 1, 1)), ~self.terminated
+        found[rows[going] + 1] = np.column_stack([steps + 1, totals, decay * discounts])[going]
+        found[self.first_rows] = 0, 0, 1
+        return found[:-1]
+
     def usual_discount(self, gamma: float) -> float:
         """That of an average step."""
         return gamma if self.gammas is None and self.period is None else float(self.discounts(gamma).mean())

@@ -130,7 +130,7 @@ class Rationing:
     def _ask(self, log: LogRows) -> Options:
         owners, policy = np.full(log.acted, -1), self._policy
         for place, (_, firsts) in enumerate(self._logged.models):
-            owners[np.isin(log.rows[log.starts], firsts)[log.episodes[: log.acted]]] = place
+            owners[log.of_episodes(firsts)[: log.acted]] = place
         best, values = np.zeros((2, log.acted), np.int64), np.zeros((2, log.acted))
         for place, model in enumerate([policy, *(x for x, _ in self._logged.models)], -1):
             for index, given in model.batches(log.store, np.flatnonzero(owners == place), log):

@@ -76,7 +76,7 @@ class Comparison:
             header = ["Over seeds", "Runs", "Mean", "95% interval"]
             lines += [*aligned([header, *(setting.row() for setting in self.settings)]), ""]
         best = self.runs[0]
-        if (baseline := best.details.get("baseline", self.logged_value)) is not None:
+        if (baseline := best.details.get("objective_baseline", self.logged_value)) is not None:
             lines.append(f"The log's value is {number(baseline)}.")
         tie = f"A tie: this evidence cannot tell {best.run} from {', '.join(best.tied_with)}."
         notes = [f"- {note}" for note in self.notes]
@@ -85,12 +85,15 @@ class Comparison:
         return "\n".join([*lines, *notes, tie if best.tied_with else f"{winner}."])
 
 
-def compare(runs: Sequence[Run], request: Request, risk: str | None = None) -> Comparison:
-    policies = [run.policy(risk=risk) for run in runs]
+def compare(runs: Sequence[Run], request: Request, **risk: Any) -> Comparison:
+    """By the first run's objective. ``risk`` is as for ``Run.policy``."""
+    policies = [run.policy(**risk) for run in runs]
     if environment := request.environment_for(runs):
         found = _in_environment(runs, policies, environment, request)
     else:
         found = _from_logs(runs, policies, request)
+    if any(policy.risk.kind != "mean" for policy in policies):
+        found.notes.insert(0, f"All are judged by {policies[0].risk.words}, the objective of {runs[0].name}.")
     return replace(found, settings=over_seeds(runs, {entry.run: entry.value for entry in found.runs}))
 
 
@@ -106,7 +109,7 @@ def rank(
             run=names[a],
             rank=1 + sum((b, a) in beats for b in order),
             value=values[a],
-            interval=details[a]["interval"],
+            interval=details[a]["objective_interval"],
             behind_best=gaps.get((order[0], a)),
             tied_with=[names[b] for b in order if b != a and beats.isdisjoint({(a, b), (b, a)})],
             details=details[a],
@@ -138,20 +141,23 @@ def _in_environment(runs: Sequence[Run], policies: list[Policy], env: Environmen
     schedule, results = request.schedule_for(runs[0]), []
     for run, policy in zip(runs, policies, strict=True):
         logger.info("Playing %s.", run.name)
-        results.append(score(env, policy, schedule, run.data.mean_return))
-    pairs = combinations(enumerate(result.returns for result in results), 2)
+        results.append(score(env, policy, schedule, run.data.mean_return, judge=policies[0]))
+    pairs = combinations(enumerate(result.judged.terms for result in results), 2)
     differences = {(a, b): mean_interval(np.subtract(first, second)) for (a, first), (b, second) in pairs}
-    values, details = [result.mean_return for result in results], [result.to_json() for result in results]
+    values, details = [result.objective_value for result in results], [result.to_json() for result in results]
     return Comparison(
         evidence=f"{schedule.episodes:,} episodes of {env.name}, with the same seeds",
-        logged_value=runs[0].data.mean_return if len({run.data.fingerprint for run in runs}) == 1 else None,
+        logged_value=runs[0].data.mean_return
+        if len({run.data.fingerprint for run in runs}) == 1 and policies[0].risk.kind == "mean"
+        else None,
         runs=rank([run.name for run in runs], values, details, differences),
     )
 
 
 def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) -> Comparison:
     each, names = request.episodes_for(policies), [*(run.name for run in runs), *request.columns]
-    gamma = request.discount(policies)
+    gamma, first = request.discount(policies), each[0].candidate
+    each = [replace(x, candidate=replace(x.candidate, risk=first.risk, spread=first.spread)) for x in each]
     limits = [Questions().about(run.plan, logged.data, gamma) for run, logged in zip(runs, each, strict=False)]
     examined = examine_each(each, limits + [Questions()] * len(request.columns), gamma, request)
     results = [found.estimate for found in examined]
@@ -173,6 +179,6 @@ def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) ->
     return Comparison(
         evidence=each[0].describe() + f", which {', '.join(in_sample)} trained on" * bool(in_sample),
         logged_value=details[0]["logged_value"],
-        runs=rank(names, [entry["value"] for entry in details], details, differences),
+        runs=rank(names, [entry["objective_value"] for entry in details], details, differences),
         notes=notes,
     )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from offrl.config.config import check_names, checked_option
 from offrl.config.options import Plan
+from offrl.config.periods import DAYS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import check_discount, discounted
@@ -18,6 +19,7 @@ from offrl.data.names import join_names
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
 from offrl.evaluation.capacity import CapacityCurve, Rationing
+from offrl.evaluation.frontier import Frontier, frontier
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.rules import Rule, from_column, from_function
 from offrl.evaluation.trials import Trial, read_trial
@@ -124,7 +126,15 @@ class Request:
     def estimator(self, logged: Logged, gamma: float) -> Estimator:
         """Of today's practice."""
         since = None if self.since is None else logged.data.context.moment(self.since)
-        return Estimator(logged.chosen, gamma=gamma, window=logged.candidate.window, seed=self.schedule.seed).today(
+        data, candidate = logged.chosen, logged.candidate
+        if (
+            candidate.carries
+            and logged.policy
+            and (gamma, data.store.period) != (logged.policy.gamma, DAYS.get(logged.policy.per))
+        ):
+            raise ConfigError("The policy acts on what it has earned at its own discount. Leave --gamma and --per out.")
+        earned = candidate.needs_earned(data.store)
+        return Estimator(data, gamma=gamma, window=candidate.window, seed=self.schedule.seed, earned=earned).today(
             since
         )
 
@@ -143,15 +153,15 @@ class Examined(NamedTuple):
     estimate: Estimate
     breakdown: Breakdown
     capacity: CapacityCurve | None = None
+    frontier: Frontier | None = None
 
     def text(self, *, details: bool = False) -> str:
         """Harm to a segment is said beside the verdict, and the tables come before the notes."""
         head, *rest, notes = self.estimate.text(details=details).split("\n\n")
         verdict, *advice = head.split("\n")
         head = "\n".join([verdict, *self.breakdown.warnings, *advice])
-        return "\n\n".join(
-            filter(None, [head, *rest, self.capacity.text() if self.capacity else None, self.breakdown.text(), notes])
-        )
+        tables = (x.text() for x in (self.frontier, self.capacity, self.breakdown) if x is not None)
+        return "\n\n".join(filter(None, [head, *rest, *tables, notes]))
 
 
 def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Played | Examined | Trial, dict[str, Any]]:
@@ -165,7 +175,10 @@ def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Playe
                 "--arm compares the arms of a trial. Give its log as --dataset, and no rule or environment."
             )
         log = read_trial(runs[0] if runs else None, request.data, request.reading, request.arm)
-        trial = Trial.of(request.discounted(log, runs), request.questions, request.discount(policies), request.since)
+        aim = (policies[0].risk, policies[0].architecture.scale) if policies else ()
+        trial = Trial.of(
+            request.discounted(log, runs), request.questions, request.discount(policies), request.since, *aim
+        )
         return trial, facts | trial.to_json()
     if environment := request.environment_for(runs):
         if not runs:
@@ -183,12 +196,15 @@ def evaluation_of(policy: Policy | Rule | None, request: Request) -> tuple[Playe
     questions = request.questions.about(runs[0].plan, logged.data, gamma) if runs else request.questions
     found = examine(logged, questions, gamma, request)
     facts |= {"source": logged.describe()} | described(logged, found.estimate)
+    if found.frontier:
+        facts |= {"frontier": found.frontier.points, "frontier_baseline": found.frontier.today}
     return found, facts | found.breakdown.to_json() | ({"capacity": asdict(found.capacity)} if found.capacity else {})
 
 
 def examine(logged: Logged, questions: Questions, gamma: float, request: Request) -> Examined:
     questions.check(logged.data)
-    return examine_each([logged], [questions], gamma, request)[0]
+    (found,) = examine_each([logged], [questions], gamma, request)
+    return found if request.capacity else found._replace(frontier=frontier(logged, found.estimate))
 
 
 def examine_each(
@@ -200,7 +216,12 @@ def examine_each(
     for logged, asked in zip(each, questions, strict=True):
         candidate = replace(logged.candidate, choose=cache(logged.candidate.choose))  # A function is asked only once.
         schema, window = logged.data.schema, candidate.window
-        reading = schema.actions, window, *((leaf.key, leaf.features) for leaf in schema.leaves)
+        reading = (
+            schema.actions,
+            window,
+            candidate.needs_earned(logged.data.store),
+            *((leaf.key, leaf.features) for leaf in schema.leaves),
+        )
         if reading not in estimators:
             estimators[reading] = request.estimator(logged, gamma)
         rationing = None

@@ -21,7 +21,6 @@ from offrl.models.transfer import with_actions
 from offrl.ope.candidates import Candidate, trained
 from offrl.policy.input_warnings import warn_of_inputs
 from offrl.policy.policy import Policy
-from offrl.policy.readout import Readout
 from offrl.runs.backfill import fingerprints_of
 from offrl.runs.fingerprints import Fingerprints
 from offrl.runs.opening import trained_folds
@@ -57,7 +56,10 @@ class Logged:
 
     def notes(self) -> list[str]:
         total, short = self.data.num_episodes, self.data.num_episodes - self.data.store.num_episodes
+        level = self.policy.readout.rule.level if self.policy else 1
         notes = {
+            f"The policy acts on cvar:{level:g} one step at a time, and is judged by its mean. For a risk over whole "
+            "episodes, train with --risk.": level < 1,
             f"The policy learnt from {self.overlap:.0%} of these episodes. Each of those judges the one of its "
             f"{len(self.models)} fold models that did not.": self.models and self.overlap,
             f"{self.left_out:,} of the log's episodes are left out, because they were trained on.": self.left_out,
@@ -163,7 +165,7 @@ def _with_new_actions(policy: Policy, data: Dataset) -> Policy:
     logger.warning("%s does not know the log's action %s.", run_of(policy).name, listing(actions.titles[known.count :]))
     network = with_actions(policy.readout.network, actions)
     run = replace(run_of(policy), architecture=network.architecture)
-    return RunPolicy(Readout(network, policy.readout.rule, known.count), run)
+    return RunPolicy(policy.readout.with_parts(network, known=known.count), run)
 
 
 def _twin(fold: Run, policy: Policy, place: int) -> Policy:
@@ -172,7 +174,7 @@ def _twin(fold: Run, policy: Policy, place: int) -> Policy:
     network = network if readout.known is None else with_actions(network, policy.schema.actions)
     prices = run_of(policy).budget.get("fold_prices")
     rule = readout.rule.at_price(prices[place]) if prices else readout.rule
-    return Policy(Readout(network, rule, readout.known), gamma=policy.gamma, per=policy.per)
+    return Policy(readout.with_parts(network, rule), gamma=policy.gamma, per=policy.per)
 
 
 class Overlap(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from offrl.config.risk import MEAN, Risk
 from offrl.data.cells import Cells, folded
 from offrl.data.context import codes
 from offrl.data.dataset import Dataset
@@ -19,6 +20,7 @@ from offrl.data.tables.association import associated, binned
 from offrl.data.tables.identifiers import codes_of
 from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.logs import file_names
+from offrl.intervals import objective_of
 from offrl.ope import trial
 from offrl.ope.breakdown import Breakdown, Effect, Questions
 from offrl.ope.constants import FEWEST
@@ -97,11 +99,13 @@ class Arms:
             decay=decays(logged.discounts(gamma)[steps], steps - firsts[owners]),
         )
 
-    def effect(self, amounts: Floats, among: Flags, tests: int = 1) -> Effect:
+    def effect(self, amounts: Floats, among: Flags, tests: int = 1, *, risk: Risk = MEAN, unit: float = 1.0) -> Effect:
         """On the sums of an amount at every logged step. It is not ``judged`` if an arm has too few episodes."""
         context, among = self.data.context, among & self.measured
         sums = np.bincount(self.owners, self.decay * amounts[self.steps]).astype(np.float64)
         returns, firsts, treated = sums[among], self.firsts[among], self.treated[among]
+        for arm in (x for x in (treated, ~treated) if x.any()):  # Each has its own floor.
+            returns[arm] = objective_of(returns[arm], risk, unit).terms
         strata = self.strata[among]
         shared = np.isin(strata, strata[treated]) & np.isin(strata, strata[~treated])
         clusters = context.clusters(firsts)
@@ -138,7 +142,9 @@ class Trial:
 
     source: str
     conclusion: Conclusion
-    effect: Effect
+    effect: Effect  # On the objective.
+    risk: Risk
+    mean: Effect
     arms: dict[str, int]  # Their episodes.
     gamma: float
     per: str
@@ -147,12 +153,18 @@ class Trial:
     notes: list[str]
 
     @classmethod
-    def of(cls, data: Dataset, questions: Questions, gamma: float, since: object) -> "Trial":
+    def of(
+        cls, data: Dataset, questions: Questions, gamma: float, since: object, risk: Risk = MEAN, unit: float = 1.0
+    ) -> "Trial":
+        """``unit`` is that of a mean beside a chance."""
         questions.check(data)
         moment = None if since is None else data.context.moment(since)
         arms, rewards = Arms.of(data, gamma, moment), data.logged.rewards.astype(np.float64)
         everyone, pending = np.ones(len(arms.firsts), np.bool_), np.count_nonzero(~arms.measured)
-        effect, uneven = arms.effect(rewards, everyone), associated(1.0 * arms.measured, 1 * arms.treated)
+        effect, uneven = (
+            arms.effect(rewards, everyone, risk=risk, unit=unit),
+            associated(1.0 * arms.measured, 1 * arms.treated),
+        )
         conclusion = by_interval(effect.gain_interval)
         if uneven:
             reason = "Outcomes are missing more often in one arm, so those that are known are not alike."
@@ -178,6 +190,8 @@ class Trial:
             source=f"a trial of {len(arms.firsts):,} episodes in {file_names(data.sources) or 'the log'}",
             conclusion=conclusion,
             effect=effect,
+            risk=risk,
+            mean=effect if risk == MEAN else arms.effect(rewards, everyone),
             arms={"policy": int(arms.treated.sum()), "control": int((~arms.treated).sum())},
             gamma=float(gamma),
             per=period_of(data.logged, dated=data.context.dated),
@@ -191,6 +205,9 @@ class Trial:
             "source": self.source,
             **self.effect.to_json(),
             **self.conclusion._asdict(),
+            "objective": str(self.risk),
+            "mean_gain": self.mean.gain,
+            "mean_gain_interval": list(self.mean.gain_interval),
             "evidence": "randomised",
             "recommendation": recommend(self.conclusion.verdict, randomised=True),
             "robustness": None,
@@ -214,6 +231,10 @@ class Trial:
             f"Control      {shown(effect.baseline)}  ({self.arms['control']:,} episodes, "
             f"{described(self.gamma, self.per)})",
         ]
+        if self.risk != MEAN:
+            mean = rounding(np.ptp(self.mean.gain_interval), self.mean.value)
+            given_up = f"Mean gain    {mean(self.mean.gain)}  (95%: {span(self.mean.gain_interval, mean)})"
+            table = [f"Objective    {self.risk.words}", *table, given_up]
         head = [f"Verdict: {verdict}. {reason}", f"Recommendation: {step}", *self.breakdown.warnings]
         blocks = [head, table, [self.breakdown.text()], [printable(f"- {note}") for note in self.notes]]
         return "\n\n".join(filter(None, map("\n".join, blocks)))

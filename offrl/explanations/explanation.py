@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from offrl.config.limit import Limit
+from offrl.config.risk import MEAN
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Source
 from offrl.data.store import Store
@@ -78,7 +79,7 @@ def explanation(
 
 
 def _estimated(estimator: Estimator, candidate: Candidate, limit: str) -> tuple[Estimate, Spending | None]:
-    candidate = replace(candidate, choose=cache(candidate.choose))
+    candidate = replace(candidate, choose=cache(candidate.choose), risk=MEAN)
     estimate = assess(estimator, candidate, tails=False)
     questions = Questions((Limit.of(limit).expression,), limit=limit) if limit else Questions()
     return estimate, break_down(estimate, questions).spending
@@ -103,6 +104,8 @@ def _notes(policy: Policy, each: Sequence[Variable], *, restricted: bool, driven
         "the features that it stands for.": any(leaf.states is not None for leaf in leaves),
         f"The policy looks back over {policy.window} steps. A feature's importance is that of its whole history, but "
         "the groups and the rules see only the present step.": policy.window > 1,
+        "The policy also acts on what its episode has earned, which the groups and the rules do not see. Their "
+        "gains are in the mean.": bool(policy.tracker.needed),
         "A bc policy has no values, so a changed decision counts by how much less likely today's practice was to "
         "make it.": policy.readout.network.head is None,
         "Some actions are not always allowed. A rule is passed over where its action is not, and a feature gets no "

@@ -15,6 +15,7 @@ from offrl.models.features import encoded_sizes, needs_feature_encoder
 from offrl.models.layers import scaler
 
 MOST_TABLE_STATES = 4_096
+MOST_STOCKED_CELLS = 512  # States times actions. Each has a row for every stock and mix.
 MOST_VALUES = 2**27  # Observed numbers in the whole log, which are sorted.
 
 
@@ -71,6 +72,11 @@ class TableHead(nn.Module):
     def __init__(self, states: int, actions: int, outputs: int) -> None:
         super().__init__()
         self.means, self.quantiles = Rows(states, actions), Rows(states, actions, outputs)
+
+
+def table_stocks(states: int, actions: int) -> int:
+    """How many a table with a risk keeps, or 0 if it would be too large."""
+    return min(64 * MOST_STOCKED_CELLS // (states * actions), 256) if states * actions <= MOST_STOCKED_CELLS else 0
 
 
 def distinct(arrays: Iterable[Array], rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

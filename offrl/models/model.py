@@ -16,6 +16,7 @@ from offrl.models.heads import HEADS, Head, HeadSize, MeanHead, WorthHead
 from offrl.models.layers import Linear
 from offrl.models.lookup import Rows, StateIndex, TableHead
 from offrl.models.past import PastEncoder
+from offrl.models.stock import FLOORS, ROOTS, SLOPE, Carried, Span, Stock, StockLayers, nearest_mix, utility
 
 UNLIMITED = 1e30  # JSON has no infinity.
 
@@ -25,7 +26,7 @@ class Architecture:
     """All that is needed to build a network again. It is made of JSON values."""
 
     schema: Schema
-    hidden: tuple[int, ...]  # For a table, its number of rows.
+    hidden: tuple[int, ...]  # For a table, its number of states and then of any stocks.
     head: str | None  # A key of HEADS, or "table".
     outputs: int = 1  # Quantiles, atoms or mixture components.
     cloning: bool = False
@@ -36,6 +37,8 @@ class Architecture:
     cost: tuple[float, float] | None = None
     window: int = 1
     past: Past | None = None  # If it sees the actions, rewards and gaps of the window's earlier steps too.
+    utility: str = ""  # The kind of risk that it learnt at every stock: "cvar" or "target".
+    carried: Carried | None = None
     members: int = 1
     layer_norm: bool = False
     dueling: bool = False
@@ -50,8 +53,9 @@ class Architecture:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Architecture":
-        past = Past(**frozen(values["past"])) if values.get("past") else None
-        return cls(**frozen(values) | {"schema": Schema.from_json(values["schema"]), "past": past})
+        schema, values = Schema.from_json(values["schema"]), frozen(values)
+        carried = Carried(**values["carried"] | {"past": _past(values["carried"])}) if values.get("carried") else None
+        return cls(**values | {"schema": schema, "past": _past(values), "carried": carried})
 
     @property
     def fields(self) -> tuple[Leaf, ...]:
@@ -78,6 +82,10 @@ class Architecture:
         return 4 * (10 * self.count_weights() + 8 * batch_size * row)
 
 
+def _past(values: dict[str, Any]) -> Past | None:
+    return Past(**values["past"]) if values.get("past") else None
+
+
 class Model(nn.Module):
     """What a policy asks of either kind."""
 
@@ -91,18 +99,30 @@ class Model(nn.Module):
     advantage: Advantage | None
     cost_advantage: Advantage | None
     cost_units: Tensor  # As the architecture's ``cost``. As a tensor, they can differ within a population.
+    prospects: Tensor  # [2, M, F]: an episode's expected utility and return, at each mix and each first stock.
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         if architecture.cost:
             self.register_buffer("cost_units", torch.tensor(architecture.cost), persistent=False)
+        if architecture.utility:
+            self.span = Span(architecture.support)
+            self.register_buffer("prospects", torch.zeros(2, len(ROOTS), FLOORS))
 
     def features(
         self, observation: Sequence[Tensor], padding_mask: Tensor | None, past: Tensor | None = None
     ) -> Tensor:
-        """``[E, B, H]``."""
+        """``[E, B, H]``. With a utility, the heads take them only once they are ``stocked``."""
         return self.encoder.forward(observation, padding_mask)
+
+    def stocked(self, features: Tensor, stock: Stock) -> Tensor:
+        """The features at that stock. The last is its mix."""
+        raise NotImplementedError
+
+    def utilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """``[E, B, A]`` each action's expected utility, and ``[B]`` what one more unit of return would add to it."""
+        raise NotImplementedError
 
     def means(self, features: Tensor) -> Tensor:
         """``[E, B, A]`` expected returns."""
@@ -143,6 +163,10 @@ class Network(Model):
             past=PastEncoder(plan.window - 1, plan.actions) if plan.past else None,
         )
         width = self.encoder.size + plan.joined
+        if plan.utility:
+            deadline = plan.carried.deadline if plan.carried else 0
+            self.stock_layers = StockLayers(plan.members, width, deadline, layer_norm=plan.layer_norm)
+            width = self.stock_layers.size
         size = HeadSize(plan.members, width, plan.actions, plan.outputs, plan.support, plan.dueling)
         self.head = HEADS[plan.head](size) if plan.head else None
         self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
@@ -160,6 +184,17 @@ class Network(Model):
     ) -> Tensor:
         inputs = self.encoder.prepare(observation, padding_mask, past)
         return self.joined(inputs, [self.encoder.encode(inputs, padding_mask)])[0]
+
+    def stocked(self, features: Tensor, stock: Stock) -> Tensor:
+        return self.stock_layers.forward(features, stock, self.span)
+
+    def utilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.head is not None
+        excess = self.head.quantiles(features) + features[..., -2, None, None]
+        if self.planning:  # A lapse costs as much whatever the risk.
+            excess = excess + (self.preferences(features) - self.means(features))[..., None]
+        own, less = (utility(self.architecture.utility, x).mean(3) for x in (excess, excess - SLOPE))
+        return own, (own - less).mean((0, 2)) / SLOPE
 
     def joined(self, inputs: list[Tensor], features: list[Tensor]) -> list[Tensor]:
         """Each of the ``[E, B, H]`` features, followed by any advantages at the encoder's prepared inputs."""
@@ -179,12 +214,24 @@ class LookupTable(Model):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
-        shape = architecture.hidden[0], architecture.actions
-        self.encoder = StateIndex(architecture.fields, shape[0])
+        self.stocks = architecture.hidden[-1] if architecture.utility else 0
+        shape = architecture.hidden[0] * (self.stocks * len(ROOTS) or 1), architecture.actions
+        self.encoder = StateIndex(architecture.fields, architecture.hidden[0])
+        if architecture.utility:
+            self.utility, self.slope = Rows(*shape), Rows(shape[0])
         self.head, self.mean, self.advantage = TableHead(*shape, architecture.outputs), None, None
         self.planning = TableHead(*shape, 0) if architecture.planning_head else None
         self.cost, self.cost_advantage = TableHead(*shape, 0) if architecture.cost else None, None
         self.cloning = Rows(*shape) if architecture.cloning else None
+
+    def stocked(self, features: Tensor, stock: Stock) -> Tensor:
+        """A row for each state, each of its nearest stocks, and each mix."""
+        nearest = (self.span.place(stock.amount) * (self.stocks - 1)).round()
+        row = (features[0, :, 0] * self.stocks + nearest) * len(ROOTS) + nearest_mix(stock.mix)
+        return torch.stack([row, stock.mix], 1)[None]
+
+    def utilities(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.utility(features), self.slope(features)[0]
 
 
 def build_model(architecture: Architecture, custom: nn.Module | None = None) -> Model:

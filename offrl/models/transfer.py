@@ -34,10 +34,15 @@ def carry(old: Network, new: Network) -> None:
         elif name.startswith("encoder.stems.") and name.endswith(".table"):
             before, now = (_vectors(x.encoder, int(name.split(".")[2])) for x in (old, new))
             _copy_named(source.unflatten(0, (-1, len(before))), before, tensor.unflatten(0, (-1, len(now))), now)
-        elif not name.startswith("encoder.") and old.architecture.joined != new.architecture.joined:
+        elif not name.startswith("encoder.") and _head_inputs(old) != _head_inputs(new):
             continue  # The heads take other features.
         elif source.shape == tensor.shape or not name.startswith("encoder."):
             _copy_actions(source, tensor)
+
+
+def _head_inputs(network: Network) -> Hashable:
+    shape = network.architecture
+    return shape.joined, shape.utility and (shape.carried and shape.carried.deadline, "stock")
 
 
 def with_actions(old: Model, actions: Actions) -> Model:

@@ -68,7 +68,9 @@ def play(
     quiet: bool = False,
 ) -> list[Episode]:
     """The episodes of ``policy``, which takes a random allowed action with chance ``epsilon``. None always does."""
-    if policy is not None and policy.architecture.past and policy.architecture.past.clock:
+    if policy and (
+        (policy.architecture.past and policy.architecture.past.clock) or "discount" in policy.tracker.needed
+    ):
         raise ConfigError("The policy looks at the time between steps, which an environment does not give. Use a log.")
     episodes = [Episode() for _ in range(schedule.episodes)]
     waiting = iter(enumerate(episodes))
@@ -109,6 +111,7 @@ class _Game:
     def __init__(self, env: Env, policy: Policy | None, record: bool) -> None:
         space: Any = env.action_space
         self.env, self.record, self.count, self.first = env, record, int(space.n), int(space.start)
+        self.tracker = policy.tracker if policy and policy.tracker.is_used else None
         self.fields = policy.architecture.fields if policy else ()
         self.history: deque[list[NDArray[Any]]] = deque(maxlen=policy.window if policy else 1)
         self.outcomes: list[tuple[float, float, float]] = []  # Of the steps in the history.
@@ -119,7 +122,7 @@ class _Game:
         number, self.episode = numbered
         self.random = np.random.default_rng([seed, number])
         self.history.clear()
-        self.outcomes = []
+        self.outcomes, self.progress = [], torch.tensor([0.0, 0.0, 1.0]).double()
         outcome = self.env.reset(seed=int(self.random.integers(2**31)))
         if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], Mapping)):
             raise ValueError("reset must return (observation, info), as in Gymnasium.")
@@ -140,6 +143,8 @@ class _Game:
         if not math.isfinite(episode.rewards[-1]):
             raise ValueError(f"it paid {reward} at step {len(episode.rewards)}, and a reward must be finite.")
         self.outcomes[-1:] = [(action, episode.rewards[-1], 0.0)]
+        if self.tracker:
+            self.progress = self.tracker.after(self.progress, episode.rewards[-1])
         if self.record:
             episode.actions.append(action)
             episode.action_probs.append(propensity)
@@ -181,6 +186,7 @@ def _decide(policy: Policy, games: list[_Game], forecasts: bool) -> list[int]:
     lengths = torch.tensor([len(game.history) for game in games])
     outcomes = torch.tensor([step for game in games for step in game.outcomes]) if policy.history else None
     given = PolicyInput.at(leaves, lengths.cumsum(0) - 1, lengths - 1, policy.window, mask, outcomes)
+    given = given._replace(progress=torch.stack([game.progress for game in games]))
     if policy.readout.constraints and (allowed := policy.readout.allowed(given)) is not None:
         for game, row in zip(games, allowed.numpy(), strict=True):
             game.allowed = row

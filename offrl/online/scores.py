@@ -2,16 +2,17 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from offrl.config.presets import DISTRIBUTIONAL
-from offrl.intervals import mean_interval
+from offrl.intervals import Uncertain, mean_interval, objective_of
 from offrl.online.calibration import Calibration, Forecast, calibrate_episodes, check_forecast
 from offrl.online.environments import Environment
-from offrl.online.rollouts import Schedule, play
+from offrl.online.rollouts import Episode, Schedule, play
 from offrl.policy.policy import Policy
 from offrl.printing import number, span
 
@@ -34,10 +35,16 @@ class Played:
     returns: list[float]
     forecast: Forecast | None
     calibration: Calibration | None
+    objective: str  # The policy's risk, or "mean". A risk is of the discounted returns.
+    objective_value: float
+    objective_interval: tuple[float, float] | None
+    judged: Uncertain = field(repr=False)  # The same, episode by episode.
     warnings: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(asdict(self))))  # With lists for tuples.
+        return dict(
+            json.loads(json.dumps({k: x for k, x in asdict(self).items() if k != "judged"}))
+        )  # With lists for tuples.
 
     def text(self) -> str:
         interval = f"95% interval {span(self.interval)}" if self.interval else "one episode gives no interval"
@@ -47,14 +54,31 @@ class Played:
         ]
         if self.logged_mean_return is not None:
             lines.append(f"The log's:   {number(self.logged_mean_return)}")
+        if self.objective != "mean":
+            lines.append(
+                f"Objective:   {self.objective} is {number(self.objective_value)} ({span(self.objective_interval)})"
+            )
         lines += [self.calibration.text()] if self.calibration else []
         return "\n".join(lines)
 
 
-def score(environment: Environment, policy: Policy, schedule: Schedule, logged: float | None = None) -> Played:
-    """Play ``policy``, whose log had the mean return ``logged``."""
+def played_objective(policy: Policy, episodes: Sequence[Episode]) -> Uncertain:
+    gamma = 1.0 if policy.risk.kind == "mean" else policy.gamma
+    returns = np.array([np.dot(x.rewards, gamma ** np.arange(len(x.rewards))) for x in episodes])
+    return objective_of(returns, policy.risk, policy.architecture.scale)
+
+
+def score(
+    environment: Environment,
+    policy: Policy,
+    schedule: Schedule,
+    logged: float | None = None,
+    *,
+    judge: Policy | None = None,
+) -> Played:
+    """Play ``policy``, whose log had the mean return ``logged``. The objective is its own, or else the ``judge``'s."""
     head, scale = policy.architecture.head, policy.architecture.scale
-    head = head if policy.per == "step" else None  # An environment gives no times, so no forecast can be checked.
+    head = head if policy.per == "step" and policy.readout.forecasts else None  # An environment gives no times.
     episodes = play(environment, policy, schedule, forecasts=head is not None)
     returns = [sum(episode.rewards) for episode in episodes]
     capped = [len(episode.rewards) for episode in episodes if episode.capped]
@@ -72,6 +96,7 @@ def score(environment: Environment, policy: Policy, schedule: Schedule, logged: 
         )
     for warning in warnings:
         logger.warning("%s", warning)
+    judged = played_objective(judge or policy, episodes)
     return Played(
         environment=environment.name,
         episodes=len(episodes),
@@ -86,4 +111,8 @@ def score(environment: Environment, policy: Policy, schedule: Schedule, logged: 
         forecast=check_forecast(episodes, policy.gamma) if head else None,
         calibration=calibration,
         warnings=warnings,
+        objective=str((judge or policy).risk),
+        objective_value=judged.mean,
+        objective_interval=mean_interval(judged.terms),
+        judged=judged,
     )

@@ -1,19 +1,23 @@
 """The whole evaluation, from an estimator and a candidate to a verdict."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import period_of
-from offrl.intervals import within
+from offrl.data.store import Floats
+from offrl.intervals import Interval, Uncertain, objective_of, within
 from offrl.ope import sensitivity, trial
 from offrl.ope.candidates import Candidate, Choices, trained
 from offrl.ope.constants import FEWEST, SAMPLE, WIDEST
 from offrl.ope.estimator import Estimator
 from offrl.ope.importance import importance_sampling
+from offrl.ope.ranges import ranges_held
 from offrl.ope.result import Estimate
 from offrl.ope.rows import LogRows, possible
+from offrl.ope.solver import Fitted
 from offrl.ope.tails import Chain, distribution
 from offrl.ope.verdict import decide, limits, recommend
 from offrl.ope.weighing import Weighed
@@ -25,6 +29,17 @@ from offrl.runtime.hardware import threads
 QUICK = (SAMPLE, SAMPLE * WIDEST * 4)
 
 
+class Judged(NamedTuple):
+    """The mean, or a risk."""
+
+    value: Uncertain
+    interval: Interval
+    baseline: Uncertain
+    gain_interval: Interval
+    fitted: Fitted
+    logged: Floats  # [E], each logged episode's part in the baseline.
+
+
 @threads(1)  # More are slower on networks this small, and would make the result depend on their number.
 def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) -> Estimate:
     """Estimate the candidate's value, and say whether it beats the policy that made the log."""
@@ -32,17 +47,27 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
     estimator, weights, support = weighed.estimator, weighed.weights, weighed.support
     log, rewards, behavior = estimator.log, estimator.rewards, estimator.on_policy or weights
     found, baseline = weights.evaluate(rewards), estimator.baseline(rewards)
-    value = weighed.as_served(found.value).clipped(*possible(log, rewards))
+    risk, bounds, drift = candidate.risk, limits(weighed, rewards), estimator.drift(rewards)
+    value = (weighed.as_served(found.value) if risk.kind == "mean" else found.value).clipped(*possible(log, rewards))
+    interval = within(value.widened(value.below + drift, value.above + drift).interval(), *bounds)
+    mean = Judged(value, interval, baseline, value.gain_interval(baseline, bounds), found.fitted, log.returns(rewards))
+    judged = mean if risk.kind == "mean" else _by_risk(weighed, drift)
+    gain = judged.value - judged.baseline
+    decision, hidden = (
+        decide(gain, judged.gain_interval, weighed),
+        sensitivity.measure(weighed, judged.fitted, gain.mean),
+    )
 
-    bounds, drift = limits(weighed, rewards), estimator.drift(rewards)
-    gain, gain_interval = value - baseline, value.gain_interval(baseline, bounds)
-    decision = decide(gain, gain_interval, weighed)
-    hidden = sensitivity.measure(weighed, found.fitted, gain.mean)
-
-    spread = worst = simulated = None
-    if tails:
-        chains = Chain.of(weights, rewards, found.fitted.values), Chain.of(behavior, rewards)
-        spread, worst, simulated = distribution(*chains, value, baseline.mean, np.random.default_rng(estimator.seed))
+    spread = worst = simulated = held = None
+    if tails and estimator.earned:  # A walk forgets what it has earned.
+        spread, worst = weighed.returns.summary()
+    elif tails:
+        chains, rng = (
+            (Chain.of(weights, rewards, found.fitted.values), Chain.of(behavior, rewards)),
+            np.random.default_rng(estimator.seed),
+        )
+        spread, worst, simulated = distribution(*chains, value, baseline.mean, rng)
+        held = ranges_held(weighed, chains[0], rng)
     sampled = importance_sampling(log, weights.ratios.plain, rewards, found.fitted.values)
     steady = sampled.effective_sample_size >= min(FEWEST, log.counted / 2)
     return Estimate(
@@ -50,14 +75,22 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
         **hidden._asdict(),
         evidence="randomised" if estimator.randomised else "observational",
         recommendation=recommend(decision.verdict, randomised=estimator.randomised),
-        trial_episodes=trial.episodes_needed(log, gain.mean, log.returns(rewards), weights.spread(found.fitted)),
+        trial_episodes=trial.episodes_needed(log, gain.mean, judged.logged, weights.spread(judged.fitted)),
         value=value.mean,
-        interval=within(value.widened(value.below + drift, value.above + drift).interval(), *bounds),
+        interval=interval,
         logged_value=estimator.logged_value,
         baseline=baseline.mean,
         baseline_since=None if estimator.since is None else estimator.data.context.label(estimator.since),
         gain=gain.mean,
-        gain_interval=gain_interval,
+        gain_interval=judged.gain_interval,
+        objective=str(risk),
+        risk_weight=None if risk.kind == "mean" else risk.weight,
+        objective_value=judged.value.mean,
+        objective_interval=judged.interval,
+        objective_baseline=judged.baseline.mean,
+        mean_gain=value.mean - baseline.mean,
+        mean_gain_interval=mean.gain_interval,
+        ranges=held,
         gamma=float(estimator.gamma),
         per=period_of(log.store, dated=estimator.data.context.dated),
         horizon=int(log.store.lengths.max()) if log.timed else None,
@@ -74,14 +107,29 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
         distribution=spread,
         diagnostics=_diagnostics(log, weighed.choices),
         notes=caveats(weighed, found, baseline.mean),
-        uncertain=value,
+        uncertain=judged.value,
         weighed=weighed,
     )
 
 
+def _by_risk(weighed: Weighed, drift: float) -> Judged:
+    risk, log, weights = weighed.candidate.risk, weighed.estimator.log, weighed.weights
+    value, baseline = weighed.as_served(weighed.objective()), weighed.usual_objective()
+    bounds = (0, 1) if risk.kind == "target" and risk.judged_weight == 1 else (-math.inf, math.inf)
+    drift /= weighed.candidate.spread if risk.kind == "target" else 1
+    return Judged(
+        value,
+        within(value.widened(value.below + drift, value.above + drift).interval(), *bounds),
+        baseline,
+        value.gain_interval(baseline, bounds),
+        weights.solution.fit(risk.judged_weight * weighed.returns.moves(risk).column),
+        objective_of(log.returns(weighed.estimator.rewards), risk, weighed.candidate.spread).terms,
+    )
+
+
 def difference(a: Estimate, b: Estimate) -> tuple[float, float]:
-    """A 95% interval of ``a.value - b.value``, paired by episode. Both must come from the same episodes."""
-    widest = a.interval[0] - b.interval[1], a.interval[1] - b.interval[0]
+    """A 95% interval of ``a``'s objective less ``b``'s, paired by episode. Both must come from the same episodes."""
+    widest = a.objective_interval[0] - b.objective_interval[1], a.objective_interval[1] - b.objective_interval[0]
     if len(a.uncertain.terms) != len(b.uncertain.terms) or a.logged_value != b.logged_value:
         return widest  # Unlike windows get unlike samples of a large log, and unlike gammas unlike returns.
     return within((a.uncertain - b.uncertain).interval(), *widest)
@@ -89,12 +137,16 @@ def difference(a: Estimate, b: Estimate) -> tuple[float, float]:
 
 def quick_estimator(policy: Policy, data: Dataset) -> Estimator:
     """Of a fixed sample of the episodes, for ``quick_value``."""
-    return Estimator(data, gamma=policy.gamma, window=policy.window, size=QUICK)
+    return Estimator(
+        data, gamma=policy.gamma, window=policy.window, size=QUICK, earned=trained(policy).needs_earned(data.store)
+    )
 
 
 def quick_value(estimator: Estimator, policy: Policy) -> float:
     """The solve's value alone: cheap and steady enough to rank checkpoints."""
     weighed = Weighed.of(estimator, trained(policy))
+    if policy.risk.kind != "mean":
+        return weighed.objective().mean
     log, rewards = weighed.estimator.log, weighed.estimator.rewards
     return float(np.clip(weighed.weights.mean(weighed.weights.solution.fit(rewards)), *possible(log, rewards)))
 

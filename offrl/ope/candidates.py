@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from offrl.config.periods import DAYS
-from offrl.data.store import Floats, Indices, Matrix
+from offrl.config.risk import MEAN, Risk
+from offrl.data.store import Floats, Indices, Matrix, Store
 from offrl.ope.rows import LogRows
 from offrl.policy.policy import Policy
 
@@ -28,6 +29,15 @@ class Candidate:
     uses_masks: bool = False
     trained_on: bool = False  # Whether it chooses for episodes that it learnt from.
     selection_bias: float = 0.0  # How far its value is raised by having been chosen among others on these episodes.
+    risk: Risk = MEAN  # What it is judged by.
+    spread: float = 1.0  # The unit of a mean beside a chance.
+    carries: bool = False  # Whether it acts on what its episode has earned, or on how far that has come.
+    # From ``[R]`` of the log's rows to the ``[R, K]`` quantiles that it forecasts for its action, if it does.
+    quantiles: Callable[[LogRows, Indices], Matrix] | None = None
+
+    def needs_earned(self, store: Store) -> bool:
+        """Whether the estimator's state must hold that."""
+        return self.carries or (self.risk.kind != "mean" and bool(store.rewards[~store.terminated].any()))
 
 
 def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, trained_on: bool = False) -> Candidate:
@@ -39,7 +49,7 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
         fair = not trained_on and (log.gamma, log.store.period) == (policy.gamma, DAYS.get(policy.per))
         chosen, values = served.copy(), forecasts[0].copy() if forecasts is not None and fair else None
         for model, first_rows in folds:
-            at = np.flatnonzero(np.isin(log.rows[log.starts], first_rows)[log.episodes])
+            at = np.flatnonzero(log.of_episodes(first_rows))
             chosen[at], own = _ask(model, log, at)
             if values is not None and own is not None:
                 values[at] = own[0]
@@ -47,7 +57,26 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
         sure = np.eye(policy.num_actions, dtype=np.float32)
         return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, forecasts, len(folds), values)
 
-    return Candidate(choose=choose, window=policy.window, uses_masks=policy.uses_masks, trained_on=trained_on)
+    @torch.no_grad()
+    def quantiles(log: LogRows, at: Indices) -> Matrix:
+        owners, found = np.zeros(len(log.rows), np.int64), np.empty((len(at), policy.architecture.outputs), np.float32)
+        for place, (_, first_rows) in enumerate(folds, 1):
+            owners[log.of_episodes(first_rows)] = place
+        for place, model in enumerate([policy, *(x for x, _ in folds)]):
+            if (own := owners[at] == place).any():
+                found[own] = torch.cat([model.readout(x).taken for _, x in model.batches(log.store, at[own], log)])
+        return found
+
+    return Candidate(
+        choose=choose,
+        window=policy.window,
+        uses_masks=policy.uses_masks,
+        trained_on=trained_on,
+        risk=policy.risk,
+        spread=policy.architecture.scale,
+        carries=bool(policy.tracker.needed),
+        quantiles=quantiles if policy.readout.has_ranges else None,
+    )
 
 
 def given(chances: Callable[[Indices], Matrix]) -> Candidate:
@@ -63,7 +92,7 @@ def _ask(policy: Policy, log: LogRows, at: Indices) -> tuple[Indices, Floats | N
     for index, seen in policy.batches(log.store, at, log):
         features = readout.features(seen)
         chosen.append(readout.rule.choose(readout.network, features, readout.allowed(seen)).numpy())
-        if readout.network.head is not None:
+        if readout.forecasts:
             actions = np.stack([chosen[-1], logged[index]], 1)
-            forecasts.append(np.take_along_axis(readout.q_values(features).numpy(), actions, 1))
-    return np.concatenate(chosen), None if readout.network.head is None else np.concatenate(forecasts).T
+            forecasts.append(np.take_along_axis(readout.q_values(features, seen).numpy(), actions, 1))
+    return np.concatenate(chosen), np.concatenate(forecasts).T if readout.forecasts else None

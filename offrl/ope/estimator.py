@@ -34,6 +34,7 @@ class Estimator:
         size: The most steps to use, and the most observed numbers.
         limited: Whether to sum returns only over the length of the longest episode.
         by_step: Whether a table under a deadline must keep its steps apart.
+        earned: Whether the state holds what each episode has earned, as a risk over whole episodes needs.
     """
 
     @threads(1)
@@ -47,16 +48,17 @@ class Estimator:
         size: tuple[int, int] | None = None,
         limited: bool = False,
         by_step: bool = False,
+        earned: bool = False,
     ) -> None:
         steps, values = self.size = size or constants.LARGEST
-        self.data, self.gamma, self.window, self.seed = data, gamma, window, seed
+        self.data, self.gamma, self.window, self.seed, self.earned = data, gamma, window, seed, earned
         self.sample = sample(data, steps=steps, values=values // window, seed=seed)
         self.log = self._rows(limited or has_deadline(self.sample.logged))
         self.limited = limited or (not self.log.timed and self._leaves_the_table())
         self.log = log = self._rows(True) if self.limited and not self.log.timed else self.log
         self.rewards, self.state = (
             log.store.rewards.astype(np.float64),
-            State.learn(log, data, window, seed, by_step=by_step),
+            State.learn(log, data, window, seed, by_step=by_step, earned=earned),
         )
         self.believed = believable(log, self.state.inputs.numbers, self.state.propensities, data.schema.actions.titles)
         self.since: float | None = None
@@ -191,7 +193,9 @@ class Estimator:
             raise DatasetError("The policy's return does not settle on this log. Use a --gamma below 1.")
         if (limited, by_step) not in (known := self._variants):
             options: dict[str, Any] = {"gamma": self.gamma, "window": self.window, "seed": self.seed, "size": self.size}
-            other = Estimator(self.data, **options, limited=limited or self.limited, by_step=by_step)
+            other = Estimator(
+                self.data, **options, limited=limited or self.limited, by_step=by_step, earned=self.earned
+            )
             known[limited, by_step] = other if self.since is None else other.today(self.since)
         return known[limited, by_step]
 

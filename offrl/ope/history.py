@@ -8,12 +8,14 @@ import numpy as np
 from offrl.data.cells import Array
 from offrl.data.dates import DAY
 from offrl.data.store import Flags, Floats, Indices, Matrix
+from offrl.intervals import ROUNDING
 from offrl.ope.constants import FADES, FEW, WIDTH
 from offrl.ope.inputs import action_codes, group_means, standardised
 from offrl.ope.rows import LogRows
 
 STEP, TIME, ACTIONS, EARLIER = "the step", "a trend in time", "past actions", "earlier actions"
 SURPRISES, STATES, DATES = "past rewards", "past states", "each date"
+EARNED = "what was earned"
 PAST = (ACTIONS, EARLIER, SURPRISES, STATES)
 
 
@@ -33,6 +35,18 @@ def past(log: LogRows, leading: Matrix, surprises: Matrix) -> dict[str, Matrix]:
         EARLIER: [traces(log, taken, fade) for fade in fades(log, EARLIER)],
     }
     return {name: standardised(np.hstack(each)) for name, each in parts.items() if each}
+
+
+def earned(log: LogRows) -> Matrix:
+    """``[M, K]`` its rank among the episodes at that step, early and late, and then itself and the discount."""
+    sizes = np.bincount(log.steps)
+    above = log.earned - (np.bincount(log.steps, log.earned) / sizes)[log.steps]
+    spreads = np.sqrt(np.bincount(log.steps, np.square(above)) / sizes)[log.steps]
+    ranks = (
+        ramps(log, above / np.maximum(spreads, ROUNDING * (1 + np.abs(log.earned).max()))) * (log.steps > 0)[:, None]
+    )
+    lateness = np.searchsorted(np.sort(log.steps), log.steps)[:, None] / len(log.steps)
+    return standardised(np.column_stack([ranks, ranks * lateness, log.earned, log.decay, log.steps == 0]))
 
 
 def fades(log: LogRows, *parts: str) -> list[float]:

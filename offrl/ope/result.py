@@ -8,7 +8,7 @@ from typing import Any, Literal
 from offrl.data.discounting import described
 from offrl.intervals import Uncertain
 from offrl.ope.weighing import Weighed
-from offrl.printing import in_words, percent, printable
+from offrl.printing import in_words, percent, printable, rounding, span
 
 Verdict = Literal["better", "worse", "inconclusive"]
 Recommendation = Literal["launch", "test", "keep", "collect"]
@@ -31,8 +31,16 @@ class Estimate:
     logged_value: float  # The mean return as it was logged.
     baseline: float  # What the gain is measured from: that, with cut-off episodes continued.
     baseline_since: str | float | None  # When today's practice began, unless it is the whole log.
-    gain: float
+    gain: float  # In the objective, as the verdict is.
     gain_interval: tuple[float, float]
+    objective: str  # The risk that it is judged by, or "mean".
+    risk_weight: float | None
+    objective_value: float
+    objective_interval: tuple[float, float]
+    objective_baseline: float
+    mean_gain: float
+    mean_gain_interval: tuple[float, float]
+    ranges: dict[str, list[float]] | None  # How often the policy's own ranges held: without ties, and with them.
     gamma: float
     per: str  # What gamma is for, or "column" if each step has its own discount.
     horizon: int | None  # The steps that values are summed over, if there is a limit.
@@ -44,7 +52,7 @@ class Estimate:
     distribution: dict[str, Any] | None
     diagnostics: dict[str, float | None]
     notes: list[str]
-    uncertain: Uncertain = field(repr=False)  # The value, for paired differences.
+    uncertain: Uncertain = field(repr=False)  # The objective, for paired differences.
     weighed: Weighed = field(repr=False)  # For other columns and segments.
 
     def to_json(self) -> dict[str, Any]:
@@ -61,12 +69,20 @@ class Estimate:
         so_far, discount = number(self.logged_value), described(self.gamma, self.per)
         continued = f"; {so_far} up to the cuts" * (so_far != number(self.baseline))
         rows = {
-            "Gain": ranged(self.gain, self.gain_interval),
+            "Gain": ranged(self.mean_gain, self.mean_gain_interval),
             "Policy": ranged(self.value, self.interval),
             "Log": f"{number(self.baseline)}  ({self.episodes:,} episodes, {discount}{continued})",
         }
+        if (risk := self.weighed.candidate.risk).kind != "mean":
+            shown = rounding(self.gain_interval[1] - self.gain_interval[0], self.objective_baseline)
+            rows = {
+                "Objective": f"{risk.words}, over whole episodes",
+                "Gain": f"{shown(self.gain)}  (95%: {span(self.gain_interval, shown)})",
+                "Policy": f"{shown(self.objective_value)}  (95%: {span(self.objective_interval, shown)})",
+                "Log": shown(self.objective_baseline),
+            } | {f"Mean {name.lower()}": row for name, row in rows.items()}
         for level, tail in (self.tails or {}).items():
-            if details or level == "0.1":
+            if details or (level == "0.1" and risk.kind == "mean"):
                 own = ranged(tail["value"], tail["interval"])
                 rows[f"Worst {float(level):.0%}"] = f"{own}, where the log's is {number(tail['baseline'])}"
         table = [f"{name:<12} {row}" for name, row in (rows | (self._details() if details else {})).items()]

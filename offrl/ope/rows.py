@@ -64,6 +64,10 @@ class LogRows:
         shares = self.shares * rows[self.starts]
         return replace(self, shares=shares / shares.sum(), counts=self.counts * rows[: self.acted])
 
+    def of_episodes(self, first_rows: Indices) -> Flags:
+        """``[M]`` whether each row's episode begins in one of those rows of the observations."""
+        return np.isin(self.rows[self.starts], first_rows)[self.episodes]
+
     @property
     def acted(self) -> int:
         """``N``."""
@@ -98,6 +102,14 @@ class LogRows:
         """``[M]`` the product of the earlier steps' gammas."""
         own, before = decays(self.gammas, self.steps[: self.acted]), self.previous[self.acted :]
         return np.append(own, np.where(self.steps[self.acted :] > 0, (own * self.gammas)[before], 1))
+
+    @cached_property
+    def earned(self) -> Floats:
+        """``[M]`` the discounted sum of the earlier steps' rewards."""
+        paid = self.decay[: self.acted] * self.store.rewards
+        before = paid.cumsum() - paid
+        own = before - before[self.store.offsets[:-1]][self.store.episodes]
+        return np.append(own, self.per_episode(paid)[self.cut])
 
     @cached_property
     def folds(self) -> Indices:

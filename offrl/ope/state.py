@@ -44,11 +44,16 @@ class State:
         return _counted(log, data, inputs, Tabular.of(labels, log, pooled=log.timed and not by_step))
 
     @classmethod
-    def learn(cls, log: LogRows, data: Dataset, window: int, seed: int, *, by_step: bool = False) -> "State":
-        state, times = cls.of_present(log, data, window, seed, by_step=by_step), data.context.times(log.rows)
-        inputs, steps, change = state.inputs, history.ramps(log, log.steps), None
+    def learn(
+        cls, log: LogRows, data: Dataset, window: int, seed: int, *, by_step: bool = False, earned: bool = False
+    ) -> "State":
+        kept, cues = {history.EARNED: history.earned(log)} if earned else {}, list[Matrix]()
+        if earned:
+            state = _learnt(log, data, inputs := encode(log, data, window), kept, cues, seed)
+        else:
+            inputs = (state := cls.of_present(log, data, window, seed, by_step=by_step)).inputs
+        times, steps, change = data.context.times(log.rows), history.ramps(log, log.steps), None
         leading = apply(whitening(numbers := torch.from_numpy(inputs.numbers), FEW), numbers).numpy()
-        kept, cues = dict[str, Matrix](), list[Matrix]()
 
         def grown(state: State, parts: dict[str, Matrix], alike: Indices | None = None) -> State:
             while more := {
@@ -228,7 +233,7 @@ def _learnt(
     outcomes = _outcomes(log, targets.numpy(), values[:, 0])
     known = np.hstack([foreseen.numpy(), action_codes(log)[log.store.actions], values[: log.acted]])
     calendar = [
-        name not in (history.STEP, trees.BOUNDARIES, *history.PAST)
+        name not in (history.STEP, history.EARNED, trees.BOUNDARIES, *history.PAST)
         for name, columns in parts.items()
         for _ in columns.T
     ]

@@ -12,6 +12,7 @@ from offrl.ope.basis import Tabular
 from offrl.ope.candidates import Candidate, Choices
 from offrl.ope.constants import FEWEST, MOST_UNSUPPORTED, RARE
 from offrl.ope.estimator import Estimator
+from offrl.ope.risk import Returns
 from offrl.ope.weights import Weights
 
 
@@ -44,15 +45,31 @@ class Weighed:
         chances = self.choices.served
         return None if chances is None else self.estimator.weigh(chances, self.choices.values)
 
+    @cached_property
+    def returns(self) -> Returns:
+        log, forecast = self.estimator.log, self.candidate.quantiles
+        return Returns(self.estimator, self.weights, forecast(log, np.arange(len(log.rows))) if forecast else None)
+
+    def objective(self, weights: Weights | None = None) -> Uncertain:
+        """What the candidate is judged by, under its own weights or others."""
+        if (risk := self.candidate.risk).kind == "mean":
+            return (weights or self.weights).value(self.estimator.rewards)
+        return self.returns.objective(risk, self.candidate.spread, weights)
+
+    def usual_objective(self) -> Uncertain:
+        if (risk := self.candidate.risk).kind == "mean":
+            return self.estimator.baseline(self.estimator.rewards)
+        return self.returns.usual_objective(risk, self.candidate.spread)
+
     def as_served(self, value: Uncertain) -> Uncertain:
-        """From the fold models' value to that of the served policy, which these episodes can only flatter.
+        """From the fold models' objective to that of the served policy, which these episodes can only flatter.
 
         If it still looks worse than they do, it may be. If it looks better, a part of that is real: with K folds,
         1 / (2K - 1), if the loss from too few episodes and the overfitting both fall as one over their number.
         A network that memorises is flattered far more than that, so the part stops at the margin for noise.
         """
         if self.served:
-            own = self.served.value(self.estimator.rewards)
+            own = self.objective(self.served)
             real = min(max(own.mean - value.mean, 0) / (2 * self.choices.folds - 1), value.margin)
             value = value.widened(value.mean - own.mean + own.below, value.above + real)
         return replace(value, below=value.below + self.candidate.selection_bias)

@@ -15,6 +15,9 @@ def decision_columns(advice: Advice, actions: Actions, *, chances: bool, why: bo
     columns = {name: labels[advice.action.numpy()] for name, labels in actions.by_column().items()}
     if advice.value is not None:
         columns["expected_value" if "value" in columns else "value"] = advice.value.numpy()
+    if advice.low is not None and advice.high is not None:
+        prefix = "return_" * bool(columns.keys() & {"low", "high"})
+        columns |= {f"{prefix}low": advice.low.numpy(), f"{prefix}high": advice.high.numpy()}
     if chances:
         columns["action_prob"] = advice.chance.numpy()
     return columns | (advice.why_not(actions) if why else {})

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from offrl.policy.explorer import Explorer, digested
 from offrl.policy.frames import decision_columns, like, widened
 from offrl.policy.input_warnings import UNMASKED, warn_of_inputs
 from offrl.policy.observations import checked, checked_mask, checked_past, leaves_of, mask_in, unpadded, with_index
+from offrl.policy.progress import NAMES, Tracker
 from offrl.policy.readout import Readout
 from offrl.policy.windows import with_history
 from offrl.replay.transitions import PolicyInput, logged_inputs
@@ -34,13 +35,24 @@ logger = logging.getLogger(__name__)
 CHUNK_VALUES = 2**22
 
 
+class SoFar(TypedDict, total=False):
+    """What a policy may need of each episode so far. The last three are numbers, or one for each row."""
+
+    padding_mask: Any
+    past: Any
+    earned: Any
+    step: Any
+    discount: Any
+
+
 class Policy:
     """What ``train`` and ``load_policy`` return.
 
     Observations are a batch ``[B, ...]``, or a dict, tuple or TensorDict of batches. A policy with a
     window takes ``[B, W, ...]``, oldest first, and a ``[B, W]`` ``padding_mask`` that is true before the
     episode's start, or the two together as a padded view gives them; its ``actor`` keeps both. One with a
-    history also takes ``past``: ``[B, W - 1, 3]``, each earlier step's action, its reward and the gap after it. A data
+    history also takes ``past``: ``[B, W - 1, 3]``, each earlier step's action, its reward and the gap after it. One
+    with a risk takes what each episode has ``earned``, and may need its ``step`` or its ``discount``. A data
     frame's columns are matched by name. Tensors are answered with tensors, and all else with NumPy arrays.
 
     Attributes:
@@ -52,6 +64,7 @@ class Policy:
         history: How many earlier steps it sees with their actions, rewards and gaps.
         gamma: The discount of its values.
         per: What that discount is for: a step, a period such as a day, or "column" if the log gave each step's own.
+        risk: What it maximises over whole episodes.
         uses_masks: Whether it was trained with action masks.
     """
 
@@ -62,12 +75,11 @@ class Policy:
         self.num_actions, self.window, self.uses_masks = schema.actions.count, self.architecture.window, schema.masked
         self.action_base, self.action_names = schema.actions.base, schema.actions.names
         self.feature_names, self.history = schema.feature_names, self.window - 1 if self.architecture.past else 0
+        self.tracker, self.risk = Tracker(readout, gamma, self.per), readout.rule.risk
 
-    def predict(self, observations: Any, action_mask: Any = None, *, padding_mask: Any = None, past: Any = None) -> Any:
+    def predict(self, observations: Any, action_mask: Any = None, **so_far: Unpack[SoFar]) -> Any:
         """``[B]`` actions in the log's own numbering. ``action_mask`` is ``[B, A]``, true where allowed."""
-        return self._answer(
-            self._labelled, observations, self._input(observations, padding_mask, past, action_mask, True)
-        )
+        return self._answer(self._labelled, observations, self._input(observations, so_far, action_mask, True))
 
     def explore(
         self,
@@ -75,12 +87,11 @@ class Policy:
         share: float,
         action_mask: Any = None,
         *,
-        padding_mask: Any = None,
-        past: Any = None,
         seed: int | None = None,
+        **so_far: Unpack[SoFar],
     ) -> tuple[Any, Any]:
         """As ``predict``, but with the chance ``share`` another allowed action. Also gives ``[B]`` chances to log."""
-        advice = self._advice(self._input(observations, padding_mask, past, action_mask, True), share, seed)
+        advice = self._advice(self._input(observations, so_far, action_mask, True), share, seed)
         actions = torch.from_numpy(self.schema.actions.answers)[advice.action]
         return self._like(observations, actions), self._like(observations, advice.chance)
 
@@ -90,6 +101,10 @@ class Policy:
         action_mask: Any = None,
         *,
         history: Any = UNSAID,
+        earned: str | float | None = None,
+        step: str | int | None = None,
+        discount: str | float | None = None,
+        interval: float | None = None,
         capacity: Mapping[str, float] | None = None,
         explore: float | None = None,
         seed: int | None = None,
@@ -103,6 +118,11 @@ class Policy:
         Args:
             history: For a policy that looks back, those episodes' earlier rows, as the log has them and in any order.
                 None says that every episode is new.
+            earned: For a policy with a risk, in place of a history: the column of each episode's discounted
+                rewards so far.
+            step: Likewise, the steps that it has taken. By default, the column that counted them in the log.
+            discount: Likewise, the product of its discounts so far, if they are not the same for each step.
+            interval: A chance, such as 0.8. It adds ``low`` and ``high``, between which the return falls that often.
             capacity: For each expression, such as ``"action == 'call'"``, the most rows that get such an action.
                 They are those that gain most by it. A number below 1 is a share.
             explore: The chance of another allowed action. It adds ``action_prob``, the chance of the one decided.
@@ -120,8 +140,17 @@ class Policy:
                 return like(frame, dict.fromkeys([*decisions_in(self.schema), "value"], np.empty(0)))
             long = staged(read_frame(frame), ReadOptions(stage=stages), {}, bare=True)
             rows = long.table.columns
+        history = history.collect() if hasattr(type(history), "collect") else history
+        if not (history is None or history is UNSAID or is_frame(history)):
+            raise DatasetError(f"history must be a data frame, or None; got {type(history).__name__}.")
         given = self._with_history(self._checked(rows, ("B",), action_mask, True), frame, history)
-        advice = self._advice(given, explore, seed, None if capacity is None else self.room([given], capacity))
+        if self.tracker.is_used and len(frame):
+            so_far = {"earned": earned, "step": long.stages if long else step, "discount": discount}
+            earlier = read_frame(history) if is_frame(history) and len(history) else None
+            today = long.table if long else read_frame(frame)
+            given = given._replace(progress=self.tracker.of_rows(today, so_far, earlier, told=history is not UNSAID))
+        room = None if capacity is None else self.room([given], capacity)
+        advice = self._advice(given, explore, seed, room, interval)
         columns = decision_columns(advice, self.schema.actions, chances=explore is not None, why=why)
         return like(frame, widened(columns, long) if long else columns)
 
@@ -138,17 +167,17 @@ class Policy:
         """What acts while it explores so often."""
         return self.readout
 
-    def q_values(self, observations: Any, *, padding_mask: Any = None, past: Any = None) -> Any:
+    def q_values(self, observations: Any, **so_far: Unpack[SoFar]) -> Any:
         """``[B, A]`` expected returns."""
-        return self._values(self.readout.q_values, observations, padding_mask, past)
+        return self._values(self.readout.q_values, observations, so_far)
 
-    def quantiles(self, observations: Any, *, padding_mask: Any = None, past: Any = None) -> Any:
+    def quantiles(self, observations: Any, **so_far: Unpack[SoFar]) -> Any:
         """``[B, A, N]`` quantiles of the return, ascending, at the levels ``(i + 0.5) / N``."""
-        return self._values(self.readout.quantiles, observations, padding_mask, past)
+        return self._values(self.readout.quantiles, observations, so_far)
 
     def actor(self) -> Actor:
         """An actor for one episode at a time."""
-        return Actor(self.readout)
+        return Actor(self.tracker)
 
     def batches(self, store: Store, at: Indices, among: Any = None) -> Iterator[tuple[Indices, PolicyInput]]:
         """What it saw at those transitions, in pieces that need little memory, each with its part of ``at``.
@@ -156,9 +185,11 @@ class Policy:
         ``among`` has other ``rows`` and ``steps`` for ``at`` to count in, such as the final observations too.
         """
         rows, steps = (among or store).rows, (among or store).steps
+        progress = self.tracker.at_rows(store) if self.tracker.is_used else None
         for start in range(0, len(at), self._batch_rows):
             index = at[start : start + self._batch_rows]
-            yield index, logged_inputs(store, rows[index], steps[index], self.window, history=self.history > 0)
+            given = logged_inputs(store, rows[index], steps[index], self.window, history=self.history > 0)
+            yield index, given if progress is None else given._replace(progress=torch.from_numpy(progress[rows[index]]))
 
     @property
     def _batch_rows(self) -> int:
@@ -169,15 +200,22 @@ class Policy:
     def _labelled(self, given: PolicyInput) -> Tensor:
         return torch.from_numpy(self.schema.actions.answers)[self.readout.action(given)]
 
-    def _advice(self, given: PolicyInput, share: float | None, seed: int | None, room: Tensor | None = None) -> Advice:
+    def _advice(
+        self,
+        given: PolicyInput,
+        share: float | None,
+        seed: int | None,
+        room: Tensor | None = None,
+        interval: float | None = None,
+    ) -> Advice:
         if share is None and seed is not None:
             raise ConfigError("A seed changes nothing without explore. Give both, or neither.")
         explorer = None if share is None else Explorer(share, seed, (x[digested(len(x))] for x in given.present))
         readout = self.exploring(explorer.share) if explorer else self.readout
         rooms = repeat(None) if room is None else room.split(self._batch_rows)
         pairs = zip(self._chunks(given), rooms, strict=False)
-        parts = [advise(readout, x, readout.features(x), explorer, own) for x, own in pairs]
-        return Advice(*(torch.cat(column) for column in zip(*parts, strict=True) if column[0] is not None))
+        parts = [advise(readout, x, readout.features(x), explorer, own, interval) for x, own in pairs]
+        return Advice._make(None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True))
 
     def _with_history(self, present: PolicyInput, frame: Any, history: Any) -> PolicyInput:
         if self.window == 1:  # So that one script serves a policy with a history and one without.
@@ -187,18 +225,15 @@ class Policy:
                 f"The policy looks back over {self.window} rows, so one row is not enough. Give history=, with these "
                 "episodes' earlier rows, or history=None if all are new."
             )
-        if not (history is None or is_frame(history)):
-            raise DatasetError(f"history must be a data frame, or None; got {type(history).__name__}.")
-        history = history.collect() if hasattr(type(history), "collect") else history
         if history is None or not (len(history) and len(frame)):
             return with_history(self.readout, present, None, None)
         return with_history(self.readout, present, read_frame(frame), read_frame(history))
 
-    def _values(self, read: Callable[[Tensor], Tensor], observations: Any, padding_mask: Any, past: Any) -> Any:
+    def _values(self, read: Callable[[Tensor, PolicyInput], Tensor], observations: Any, so_far: SoFar) -> Any:
         if self.readout.network.head is None:
             raise ConfigError("A bc policy only clones the log and has no values. Train another algo for them.")
-        given = self._input(observations, padding_mask, past, None, False)
-        return self._answer(lambda batch: read(self.readout.features(batch)), observations, given)
+        given = self._input(observations, so_far, None, False)
+        return self._answer(lambda batch: read(self.readout.features(batch), batch), observations, given)
 
     def _answer(self, read: Callable[[PolicyInput], Tensor], observations: Any, given: PolicyInput) -> Any:
         return self._like(observations, torch.cat([read(batch) for batch in self._chunks(given)]))
@@ -207,9 +242,17 @@ class Policy:
         (first,), _ = unpadded(leaves_of(observations, self.architecture.fields[:1]), None)
         return answer.to(first.device) if isinstance(first, Tensor) else answer.numpy()
 
-    def _input(self, observations: Any, padding_mask: Any, past: Any, action_mask: Any, acts: bool) -> PolicyInput:
+    def _input(self, observations: Any, so_far: SoFar, action_mask: Any, acts: bool) -> PolicyInput:
+        if unknown := so_far.keys() - SoFar.__annotations__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         leading: tuple[str | int, ...] = ("B",) if self.window == 1 else ("B", self.window)
-        given = self._checked(observations, leading, action_mask, acts, padding_mask)
+        given, past = (
+            self._checked(observations, leading, action_mask, acts, so_far.get("padding_mask")),
+            so_far.get("past"),
+        )
+        given = given._replace(
+            progress=self.tracker.given(len(given.observation[0]), {x: so_far.get(x) for x in NAMES})
+        )
         if (past is None) == (self.history > 0):
             raise ConfigError(
                 "The policy looks at earlier actions and rewards. Give them as past=, or use decide or policy.actor()."

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from offrl.config.presets import DISTRIBUTIONAL
 from offrl.data.tables.stages import stage_rules
 from offrl.models.model import Model
 from offrl.policy.constraints import Constraints
+from offrl.policy.recalibration import Recalibration
 from offrl.policy.rule import Rule
 from offrl.replay.transitions import PolicyInput
 
@@ -18,20 +20,37 @@ class Decision(NamedTuple):
     q_values: Tensor | None  # [B, A]; None for a cloning policy.
     quantiles: Tensor | None  # [B, A, N], ascending.
 
+    @property
+    def taken(self) -> Tensor:
+        """``[B, N]`` the quantiles of the action."""
+        assert self.quantiles is not None
+        return self.quantiles[torch.arange(len(self.action)), self.action]
+
 
 class Readout(nn.Module):
     """The served policy as one module: scaling, network, risk, rules and mask.
 
     Args:
         known: How many of the actions it may choose, if the others only occur in a log that it is judged on.
+        recalibration: Of the model's forecasts.
+        forecasts: Whether its values are those of this rule, and not of another that it was trained with.
 
     Attributes:
         fields: What it takes. A table is float64 if a rule needs more digits than training did.
     """
 
-    def __init__(self, network: Model, rule: Rule, known: int | None = None) -> None:
+    def __init__(
+        self,
+        network: Model,
+        rule: Rule,
+        known: int | None = None,
+        recalibration: Recalibration | None = None,
+        *,
+        forecasts: bool = True,
+    ) -> None:
         super().__init__()
-        self.network, self.rule, self.known = network, rule, known
+        self.network, self.rule, self.known, self.recalibration = network, rule, known, recalibration
+        self.forecasts = forecasts and network.head is not None
         self.constraints = Constraints(network.architecture.schema, network.architecture.forbid)
         self.stages = Constraints(network.architecture.schema, stage_rules(network.architecture.schema))
         self.fields = tuple(
@@ -39,12 +58,26 @@ class Readout(nn.Module):
             for x in network.architecture.fields
         )
 
+    def with_parts(self, network: Model | None = None, rule: Rule | None = None, known: int | None = None) -> "Readout":
+        parts = network or self.network, rule or self.rule, known or self.known, self.recalibration
+        return Readout(*parts, forecasts=self.forecasts)
+
+    @property
+    def has_ranges(self) -> bool:
+        shape = self.network.architecture
+        return self.forecasts and shape.head in DISTRIBUTIONAL and shape.outputs > 1
+
+    @property
+    def is_clocked(self) -> bool:
+        """Whether its forecasts depend on the step."""
+        return self.recalibration is not None and len(self.recalibration.steps) > 1
+
     def forward(self, given: PolicyInput) -> Decision:
         features = self.features(given)
         action = self.rule.choose(self.network, features, self.allowed(given))
         if self.network.head is None:
             return Decision(action, None, None)
-        return Decision(action, self.q_values(features), self.quantiles(features))
+        return Decision(action, self.q_values(features, given), self.quantiles(features, given))
 
     def allowed(self, given: PolicyInput) -> Tensor | None:
         """``[B, A]``: the given mask, less what the rules forbid. An exported graph has a check of its own."""
@@ -55,18 +88,43 @@ class Readout(nn.Module):
 
     def features(self, given: PolicyInput) -> Tensor:
         """``[E, B, H]``."""
-        return self.network.features(given.observation, given.padding_mask, given.past)
+        network = self.network
+        features = network.features(given.observation, given.padding_mask, given.past)
+        return (
+            network.stocked(features, self.rule.stock(network, _progress(given, features)))
+            if network.architecture.utility
+            else features
+        )
 
     def action(self, given: PolicyInput) -> Tensor:
         """``[B]`` actions, numbered from 0."""
         return self.rule.choose(self.network, self.features(given), self.allowed(given))
 
-    def q_values(self, features: Tensor) -> Tensor:
-        return self._unscaled(self.network.means(features))
+    def q_values(self, features: Tensor, given: PolicyInput) -> Tensor:
+        """``[B, A]``."""
+        means = self.network.means(features).mean(0)
+        if self.recalibration:
+            means = self.recalibration.means(means, _progress(given, features)[:, 0])
+        return self._unscaled(means)
 
-    def quantiles(self, features: Tensor) -> Tensor:
-        assert self.network.head is not None
-        return self._unscaled(self.network.head.quantiles(features).sort(3).values)
+    def quantiles(self, features: Tensor, given: PolicyInput) -> Tensor:
+        """``[B, A, N]``, ascending."""
+        network = self.network
+        assert network.head is not None
+        quantiles = network.head.quantiles(features).sort(3).values.mean(0)
+        if self.recalibration:
+            quantiles = self.recalibration.quantiles(quantiles, _progress(given, features)[:, 0])
+            quantiles = quantiles.clamp(*network.architecture.limits)
+        return self._unscaled(quantiles)
 
     def _unscaled(self, values: Tensor) -> Tensor:
-        return self.network.architecture.center + self.network.architecture.scale * values.mean(0)
+        return self.network.architecture.center + self.network.architecture.scale * values
+
+
+def _progress(given: PolicyInput, features: Tensor) -> Tensor:
+    """Without any, every episode is new."""
+    return (
+        torch.tensor([0.0, 0.0, 1.0]).double().expand(features.shape[1], -1)
+        if given.progress is None
+        else given.progress
+    )

@@ -1,7 +1,5 @@
 """Today's rows with their episodes' past, as the windows that a policy sees."""
 
-import logging
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,8 +9,6 @@ from offrl.data.tables.table import Table
 from offrl.policy.observations import as_tensor
 from offrl.policy.readout import Readout
 from offrl.replay.transitions import PolicyInput
-
-logger = logging.getLogger(__name__)
 
 
 def with_history(
@@ -27,7 +23,7 @@ def with_history(
         found = earlier_steps(today, history, shape.schema, steps, shape.past, date_format)
         before = [as_tensor(found.observations, "The history").to(before[0].dtype)]
         outcomes, padding = torch.from_numpy(found.outcomes), torch.from_numpy(found.padding)
-        if not found.known.any():
-            logger.warning("The history has none of these episodes, so all are taken as new.")
     leaves = tuple(torch.cat([x, own[:, None]], 1) for x, own in zip(before, present.observation, strict=True))
-    return PolicyInput(leaves, pad(padding, (0, 1)), present.action_mask, outcomes if shape.past else None)
+    return PolicyInput(
+        leaves, pad(padding, (0, 1)), present.action_mask, outcomes if shape.past else None, present.progress
+    )

@@ -41,7 +41,7 @@ class Sampler(nn.Module):
     """
 
     # Tensors and not constants, so that one compiled step serves every seed and rank.
-    keys: Tensor  # [3, M, 1]
+    keys: Tensor  # [4, M, 1]
     rows: Tensor  # The sources' rows, end to end.
     spans: Tensor  # [2, M, 1]: where each source's rows start, and how many it has.
     units: Tensor  # [2, M, 1]: centres and scales.
@@ -56,13 +56,14 @@ class Sampler(nn.Module):
         batch_size: int,
         noise: int = 0,
         augment: Augment | None = None,
+        stocks: bool = False,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
         super().__init__()
-        self.transitions, self.augment, self.batch_size = transitions, augment, batch_size
+        self.transitions, self.augment, self.batch_size, self.stocks = transitions, augment, batch_size, stocks
         seeds, rows, centers, scales = zip(*sources, strict=True)
-        keys = [[stream_key(seed, use) for seed in seeds] for use in ("rows", "noise", "board")]
+        keys = [[stream_key(seed, use) for seed in seeds] for use in ("rows", "noise", "board", "stock")]
         sizes = torch.tensor(list(map(len, rows)))
         self.register_buffer("keys", torch.tensor(keys)[..., None])
         self.register_buffer("rows", torch.from_numpy(np.concatenate(rows)))
@@ -77,9 +78,13 @@ class Sampler(nn.Module):
         slots = numbers * self.batch_size + self.slots
         places = self.spans[0] + bits(self.keys[0], slots) % self.spans[1]
         units = (unit.expand_as(places).flatten() for unit in self.units)
-        batch = self.transitions.forward(self.rows.index_select(0, places.flatten()), *units)
+        batch = self.transitions.forward(index := self.rows.index_select(0, places.flatten()), *units)
         if self.augment is not None:
             batch = self.augment(batch, bits(self.keys[2], slots).flatten())
+        if self.stocks:
+            drawn = torch.stack([uniform(self.keys[3], 2 * slots + x).flatten() for x in (0, 1)], 1)
+            steps = self.transitions.links.index_select(0, index)[:, 1:4:2]
+            batch = batch._replace(chance=torch.cat([drawn, steps], 1))
         noise = uniform(self.keys[1], numbers * len(self.noise_slots) + self.noise_slots)
         return tree_map_only(Tensor, lambda x: x.unflatten(0, places.shape), batch), noise
 

@@ -21,6 +21,7 @@ class PolicyInput(NamedTuple):
     padding_mask: Tensor | None  # [B, W], true before the episode's start.
     action_mask: Tensor | None  # [B, A], true where allowed.
     past: Tensor | None = None  # [B, W - 1, 3], the earlier steps as ``Store.outcomes`` has them.
+    progress: Tensor | None = None  # [B, 3], as ``Store.progress`` has it.
 
     @classmethod
     def at(
@@ -59,9 +60,8 @@ class Batch(NamedTuple):
     terminated: Tensor  # [B]
     after: PolicyInput
     cost: Tensor | None = None  # [B], summed and scaled as the reward is.
-    permitted: Tensor | None = (
-        None  # [B, A], what the policy may choose before, if the behaviour policy could choose more.
-    )
+    permitted: Tensor | None = None  # [B, A], what the policy may choose before, if the log could choose more.
+    chance: Tensor | None = None  # [B, 4]: two uniform numbers to draw a stock with, the step, and the next step.
 
 
 class Transitions(nn.Module):

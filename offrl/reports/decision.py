@@ -17,7 +17,19 @@ FEATURES_SHOWN, COLOURS = 10, 8
 
 def sections(found: Findings) -> Child:
     """In the page's order. One that has nothing to say is None."""
-    return [part(found) for part in (segments, outcomes, forbidden, budget, capacity, behaviour, reasons, bad_cases)]
+    return [
+        part(found)
+        for part in (frontier, segments, outcomes, forbidden, budget, capacity, behaviour, reasons, bad_cases)
+    ]
+
+
+def frontier(found: Findings) -> Element | None:
+    if (curve := found.frontier) is None:
+        return None
+    heads, *rows = curve.rows()
+    note = "Protection costs some of the average. This one run serves any of these weights: give it as --risk-weight."
+    plot = figure(plots.image(plots.frontier, curve, found.terms), f"The mean against {curve.risk.tail}")
+    return section("What protection costs", note, plot, table(heads, rows))
 
 
 def segments(found: Findings) -> Element | None:
@@ -86,7 +98,7 @@ def budget(found: Findings) -> Element | None:
     cost = rounding(max(x["cost_interval"][1] - x["cost_interval"][0] for x in curve), limit.bound)
     chosen = [x["price"] == run.budget["price"] for x in curve]
     rows = [
-        (cost(x["cost"]), found.shown(x["value"]), chip("Chosen", "higher") if taken else None)
+        (cost(x["cost"]), found.amount(x["value"]), chip("Chosen", "higher") if taken else None)
         for x, taken in zip(curve, chosen, strict=True)
     ]
     caption = "What other budgets would earn, as training estimated"
@@ -146,7 +158,7 @@ def behaviour(found: Findings) -> Element | None:
 def reasons(found: Findings) -> Element | None:
     if (told := found.explanation) is None:
         return None
-    largest, shown = max(told.importance.values()), found.shown
+    largest, shown = max(told.importance.values()), found.amount
     ranked = [(name(x), bar(share / largest), f"{share:.0%}") for x, share in told.importance.items()]
     weights = tag("div", tag("h3", "What it goes by"), table(("", "", "Weight"), ranked[:FEATURES_SHOWN], "weights"))
     note = "A feature's weight is how much the decisions would suffer if it were unknown."
@@ -165,7 +177,7 @@ def reasons(found: Findings) -> Element | None:
 
 
 def bad_cases(found: Findings) -> Element:
-    title, spread, shown, terms = "The bad cases", found.distribution, found.shown, found.terms
+    title, spread, shown, terms = "The bad cases", found.distribution, found.amount, found.terms
     if spread is None:
         return section(title, "They need the log, which cannot be read now.")
     tails, count = spread["cvar"], len(spread["levels"])

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from offrl.config.presets import DISTRIBUTIONAL
 from offrl.data.dataset import Dataset
 from offrl.ope.tails import LEVELS
 from offrl.policy.policy import Policy
@@ -40,12 +39,9 @@ def departures_of(policy: Policy, data: Dataset) -> Departures:
 
 def own_returns(policy: Policy, data: Dataset) -> list[float] | None:
     """Quantiles of a whole episode's return, as the policy forecasts it from the log's starts."""
-    if policy.architecture.head not in DISTRIBUTIONAL:
+    if not policy.readout.has_ranges:
         return None
-    forecasts = []
-    for index, given in policy.batches(data.store, _some(data.store.offsets[:-1])):
-        now = policy.readout(given)
-        forecasts.append(now.quantiles[torch.arange(len(index)), now.action])
+    forecasts = [policy.readout(given).taken for _, given in policy.batches(data.store, _some(data.store.offsets[:-1]))]
     return list(map(float, np.quantile(torch.cat(forecasts).numpy(), LEVELS, method="inverted_cdf")))
 
 

@@ -45,10 +45,16 @@ def calibration(found: Findings) -> Element:
         parts = [figure(plots.image(plots.calibration, quantiles), caption), below]
     elif found.own_returns and found.distribution:
         curves = {"Its own forecast": found.own_returns, "Estimated": found.distribution["policy"]}
-        rows = [(f"{x}%", *(found.shown(curve[x]) for curve in curves.values())) for x in (10, 25, 50, 75, 90)]
+        rows = [(f"{x}%", *(found.amount(curve[x]) for curve in curves.values())) for x in (10, 25, 50, 75, 90)]
         plot = figure(plots.image(plots.returns, curves, found.terms), "Whole returns")
         parts = [plot, table(("Quantile", *curves), rows)]
-    return section(title, note, tag("p", tag("b", forecast.miss())), columns(parts))
+    held = [
+        f"Its {float(chance):.0%} ranges held {inside:.0%} of the returns"
+        + f", or {tied:.0%} with those at their ends" * (tied > inside + 0.05)
+        + "."
+        for chance, (inside, tied) in ((found.estimate and found.estimate.ranges) or {}).items()
+    ]
+    return section(title, note, tag("p", tag("b", forecast.miss())), columns(parts), bullets(held))
 
 
 def departures(found: Findings) -> Element | None:
@@ -133,6 +139,6 @@ def configuration(found: Findings) -> Element:
     reading = {key: x for key, x in run.data.options.items() if key != "field"}
     roles = {f"field {role}": text.replace(",", ", ") for role, text in run.data.options.get("field", {}).items()}
     settings = {k: ", ".join(map(str, x)) if isinstance(x, tuple | list) else x for k, x in (used | reading).items()}
-    risk = "mean" if found.cvar_level == 1 else f"cvar:{found.cvar_level:g}"
-    note = f"Trained with {versions}. It acts on the {risk}."
+    risk = found.risk.words if found.cvar_level == 1 else f"cvar:{found.cvar_level:g}, one step at a time"
+    note = f"Trained with {versions}. It acts on {risk}."
     return section("Configuration", note, facts(settings | roles))

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from offrl.config.risk import Risk
 from offrl.data.discounting import described
 from offrl.data.summary import summarise
 from offrl.errors import OffrlError
 from offrl.evaluation.capacity import CapacityCurve
 from offrl.evaluation.evidence import Request, examine
+from offrl.evaluation.frontier import Frontier
 from offrl.evaluation.logs import Logged, file_names, run_of
 from offrl.explanations import Explanation, explanation
-from offrl.intervals import Uncertain
+from offrl.intervals import Uncertain, objective_of
 from offrl.online.calibration import Calibration, Forecast
 from offrl.online.environments import Environment
 from offrl.online.scores import score
@@ -30,6 +31,7 @@ from offrl.ope.verdict import by_interval, recommend
 from offrl.policy.policy import Policy
 from offrl.printing import number, rounding
 from offrl.reports.departures import Departures, departures_of, own_returns
+from offrl.reports.markup import Child, name
 from offrl.reports.terms import Terms
 from offrl.runs.run import Run
 
@@ -39,7 +41,8 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Findings:
     run: Run
-    cvar_level: float  # What the policy acts on. 1 is the mean.
+    risk: Risk  # What the verdict and its figures are about.
+    cvar_level: float  # Of any CVaR that the policy acts on one step at a time. Otherwise 1.
     played: bool  # In an environment, and not estimated from a log.
     evidence: str
     gamma: float  # That of the figures.
@@ -53,6 +56,8 @@ class Findings:
     interval: tuple[float, float] | None
     baseline: float
     gain_interval: tuple[float, float] | None
+    mean_gain: float
+    frontier: Frontier | None = None
     unsupported: float = 0.0  # The share of the policy's steps for which the log has little like them.
     breakdown: Breakdown = field(default_factory=Breakdown)
     capacity: CapacityCurve | None = None
@@ -105,6 +110,27 @@ class Findings:
         low, high = self.gain_interval or (0, 0)
         return rounding(high - low, self.value)
 
+    @property
+    def amount(self) -> Callable[..., str]:
+        """Likewise a return, where the gain is in a chance."""
+        return (
+            rounding(self.run.architecture.scale / 10, self.run.architecture.center)
+            if self.risk.kind == "target"
+            else self.shown
+        )
+
+    @property
+    def measure(self) -> list[Child]:
+        """What the verdict is about."""
+        return (
+            [name(self.terms.reward)]
+            if self.risk.kind == "mean"
+            else [
+                f"{self.risk.words} of " if self.risk.kind == "cvar" else f"{self.risk.words} in ",
+                name(self.terms.reward),
+            ]
+        )
+
 
 def gather(policy: Policy, request: Request) -> Findings:
     environment = request.environment_for([run_of(policy)])
@@ -115,7 +141,7 @@ def _from_log(policy: Policy, request: Request) -> Findings:
     (logged,), seed, gamma = request.episodes_for([policy]), request.schedule.seed, request.discount([policy])
     policy = logged.policy or policy
     questions = replace(request.questions.about(run_of(policy).plan, logged.data, gamma), discreet=True)
-    result, breakdown, capacity = examine(logged, questions, gamma, request)
+    result, breakdown, capacity, frontier = examine(logged, questions, gamma, request)
     estimator = result.weighed.estimator
     figures = result.estimators | {"effective_episodes": result.support["effective_episodes"]}
     details = {name.replace("_", " ").capitalize(): number(x) for name, x in figures.items() if x is not None}
@@ -124,6 +150,7 @@ def _from_log(policy: Policy, request: Request) -> Findings:
     in_sample = "The policy learnt from the episodes that it is evaluated on." if logged.candidate.trained_on else None
     return Findings(
         run=run_of(policy),
+        risk=policy.risk,
         cvar_level=policy.readout.rule.level,
         played=False,
         evidence=f"Estimated from {result.episodes:,} {Terms.of(policy.schema).episode}s in {log}",
@@ -134,9 +161,11 @@ def _from_log(policy: Policy, request: Request) -> Findings:
         reason=result.reason,
         advice=result.advice,
         obstacle=(result.weighed.obstacle() or in_sample) if result.verdict == "inconclusive" else None,
-        value=result.value,
-        interval=result.interval,
-        baseline=result.baseline,
+        value=result.objective_value,
+        interval=result.objective_interval,
+        baseline=result.objective_baseline,
+        mean_gain=result.mean_gain,
+        frontier=frontier,
         gain_interval=result.gain_interval,
         unsupported=result.weighed.unseen,
         breakdown=breakdown,
@@ -153,9 +182,13 @@ def _from_log(policy: Policy, request: Request) -> Findings:
     )
 
 
+def _why_none(policy: Policy) -> str:
+    return "The run's forecasts are for another risk" if policy.architecture.head else "A bc policy makes no forecast"
+
+
 def _forecast(policy: Policy, estimator: Estimator, result: Estimate) -> Forecast | str:
     if (own := result.diagnostics["start_value"]) is None:
-        return "A bc policy makes no forecast"
+        return _why_none(policy)
     if (result.gamma, result.per) != (policy.gamma, policy.per):
         trained_with, other = described(policy.gamma, policy.per), described(result.gamma, result.per)
         return f"The policy forecasts with {trained_with}, and the estimate has {other}"
@@ -168,14 +201,18 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
     run = run_of(policy)
     played = score(environment, policy, request.schedule_for(run), run.data.mean_return)
     returns, notes = np.array(played.returns), list(played.warnings)
-    logged = summary = departures = distribution = told = None
+    usual = summary = departures = distribution = told = None
     try:
         data = run.dataset()
     except OffrlError as error:
+        if policy.risk.kind != "mean":  # Its record has only the mean.
+            raise
         logger.warning("The report lacks the parts that need the log. %s", error)
         notes.append("The log cannot be read now, so its recorded mean return is taken as exact.")
     else:
         logged, summary = data.returns(), summarise(data)
+        judged = logged if policy.risk.kind == "mean" else data.returns(policy.gamma)
+        usual = objective_of(judged, policy.risk, policy.architecture.scale)
         departures = departures_of(policy, data.select(run.data.held_out) if run.data.held_out else data)
         told = explanation(policy, Logged(data=data, candidate=trained(policy)), None, seed=request.schedule.seed)
         distribution = summarise_returns(returns, np.full(len(returns), 1 / len(returns)), logged)
@@ -184,21 +221,24 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
                 f"{summary['truncated']:,} of the log's episodes were truncated. Its returns compare with the "
                 "policy's only if the environment has the same time limit."
             )
-    gain = _gain(returns, logged, run.data.mean_return)
+    baseline = run.data.mean_return if usual is None else usual.mean
+    gain = _gain(played.judged, usual, baseline)
     verdict, reason = _verdict(gain, len(returns))
-    unchecked = "Truncation hides the real returns" if policy.architecture.head else "A bc policy makes no forecast"
+    unchecked = "Truncation hides the real returns" if policy.readout.forecasts else _why_none(policy)
     return Findings(
         run=run,
+        risk=policy.risk,
         cvar_level=policy.readout.rule.level,
         played=True,
         evidence=f"Measured in {played.episodes:,} episodes of {environment.name}",
-        gamma=1.0,
+        gamma=1.0 if policy.risk.kind == "mean" else policy.gamma,
         verdict=verdict,
         reason=reason,
         obstacle=reason if len(returns) < FEWEST else None,
-        value=played.mean_return,
-        interval=played.interval,
-        baseline=run.data.mean_return,
+        value=played.objective_value,
+        interval=played.objective_interval,
+        baseline=baseline,
+        mean_gain=played.mean_return - run.data.mean_return,
         gain_interval=gain,
         details={"Mean episode length": number(played.mean_length), "Truncated episodes": f"{played.truncated:,}"},
         notes=notes,
@@ -211,10 +251,10 @@ def _from_environment(policy: Policy, environment: Environment, request: Request
     )
 
 
-def _gain(played: NDArray[Any], logged: NDArray[Any] | None, baseline: float) -> tuple[float, float] | None:
+def _gain(played: Uncertain, logged: Uncertain | None, baseline: float) -> tuple[float, float] | None:
     """The two samples are independent, so their margins add in squares."""
-    margin = np.hypot(Uncertain(played).margin, 0 if logged is None else Uncertain(logged).margin)
-    gain = played.mean() - baseline
+    margin = np.hypot(played.margin, 0 if logged is None else logged.margin)
+    gain = played.mean - baseline
     return (float(gain - margin), float(gain + margin)) if np.isfinite(margin) else None
 
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from offrl.config.limit import Limit
+from offrl.evaluation.frontier import Frontier
 from offrl.online.calibration import Calibration
 from offrl.printing import printable
 from offrl.reports.terms import Terms
@@ -95,6 +96,22 @@ def capacity(axes: Axes, levels: Sequence[Mapping[str, Any]], share: float, term
     axes.plot(100 * shares, gains, color=POLICY, marker="o", markersize=4, label="Gain over today")
     axes.axvline(100 * share, color=LOG, ls="--", label="Your capacity")
     axes.set(xlabel="% of decisions", ylabel=f"{_short(terms.reward)} per {terms.episode}")
+    _legend(axes)
+
+
+def frontier(axes: Axes, curve: Frontier, terms: Terms) -> None:
+    means, tails, weights, ends = (
+        np.array([x[key] for x in curve.points]) for key in ("mean", "tail", "weight", "tail_interval")
+    )
+    axes.vlines(means, *ends.T, color=POLICY, alpha=0.2, lw=4)
+    axes.plot(means, tails, color=POLICY, marker="o", markersize=4, label="By weight")
+    served = weights == curve.risk.weight
+    axes.plot(means[served], tails[served], "o", color=POLICY, markersize=11, fillstyle="none", label="Served")
+    axes.plot(curve.today["mean"], curve.today["tail"], "s", color=LOG, label="Today")
+    for point in zip(weights, means, tails, strict=True):
+        axes.annotate(f"{point[0]:g}", point[1:], (6, 5), textcoords="offset points", fontsize=8)
+    axes.margins(0.08)
+    axes.set(xlabel=f"Mean {_short(terms.reward)} per {terms.episode}", ylabel=curve.rows()[0][3])
     _legend(axes)
 
 

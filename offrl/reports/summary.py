@@ -21,7 +21,7 @@ def first_screen(found: Findings) -> Element:
     shown, terms = found.shown, found.terms
 
     def tile(title: str, value: str, note: str = "") -> Element:
-        return tag("div", title, tag("b", value), tag("small", name(terms.reward), f" per {terms.episode}{note}"))
+        return tag("div", title, tag("b", value), tag("small", found.measure, f" per {terms.episode}{note}"))
 
     tiles = (
         tile("Today's practice", shown(found.baseline)),
@@ -48,7 +48,7 @@ def first_screen(found: Findings) -> Element:
 
 def recommendation(found: Findings) -> tuple[str, Child, Child]:
     """The colour, the headline, and the sentence below it."""
-    reward, episodes, parts = name(found.terms.reward), f"{found.terms.episode}s", found.breakdown
+    reward, episodes, parts = found.measure, f"{found.terms.episode}s", found.breakdown
     if found.recommendation == "keep":
         return "worse", "Keep today's practice", ["The new policy would lower ", reward, "."]
     if found.recommendation == "collect":
@@ -123,8 +123,11 @@ def _shifts(actions: Actions, mix: RowGroup) -> list[tuple[str, str, float, floa
 
 
 def _risks(found: Findings) -> Iterator[Child]:
-    parts, episodes, shown = found.breakdown, f"{found.terms.episode}s", found.shown
+    parts, episodes, shown = found.breakdown, f"{found.terms.episode}s", found.amount
     reward = name(found.terms.reward)
+    if found.risk.kind != "mean":
+        change = f"{'gives up' if found.mean_gain < 0 else 'also gains'} {shown(abs(found.mean_gain))} of "
+        yield f"On average it {change}", reward, f" per {found.terms.episode}."
     unproven = [label for label, effect in parts.segments.items() if effect.verdict == "inconclusive"]
     if parts.by and parts.harmed:
         yield tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", names(parts.harmed, 4, "or"), ".")

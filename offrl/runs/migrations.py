@@ -22,7 +22,7 @@ def current_name(stored: str) -> str:
 def _from_format_2(record: dict[str, Any]) -> dict[str, Any]:
     """It learnt from the steps as they were, and goes on so if it is resumed. It had no time of starting."""
     later: dict[str, Any] = {"score_flags": [], "compile_failed": False, "origin": "", "drift": {}, "budget": {}}
-    record = later | {"tuning": {}} | record
+    record = later | {"tuning": {}, "ranges": {}} | record
     architecture, tuning = dict(record["architecture"]), dict(record["tuning"])
     architecture["planning_head"] = architecture.pop("guided", False)
     if "flattery" in tuning:

@@ -22,16 +22,22 @@ _REMEDY = "Restore it, or delete it and train it again with --resume."
 
 
 def load_policy(
-    run: str | os.PathLike[str], risk: str | None = None, *, encoder: nn.Module | None = None, unfinished: bool = False
+    run: str | os.PathLike[str],
+    risk: str | None = None,
+    *,
+    risk_weight: float | None = None,
+    encoder: nn.Module | None = None,
+    unfinished: bool = False,
 ) -> Policy:
     """The policy of a run folder, or of its ``best.safetensors``, on the CPU.
 
     Args:
-        risk: ``"mean"`` or ``"cvar:LEVEL"``, in place of the one that it was trained with.
+        risk: ``"mean"``, ``"cvar:LEVEL"`` or ``"target:RETURN"``, in place of the one that it was trained with.
+        risk_weight: Likewise, the risk's weight beside the mean, for a run that was trained with a risk.
         encoder: A new instance of the custom encoder, if it was trained with one.
         unfinished: Take its last checkpoint even if its training has not ended.
     """
-    return open_trained(run, unfinished=unfinished).policy(risk=risk, encoder=encoder)
+    return open_trained(run, unfinished=unfinished).policy(risk=risk, risk_weight=risk_weight, encoder=encoder)
 
 
 def open_trained(path: str | os.PathLike[str] | None, *, unfinished: bool = False) -> Run:

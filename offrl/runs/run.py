@@ -19,8 +19,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from offrl.config.config import Config
+from offrl.config.config import Config, check_distribution
 from offrl.config.options import Plan
+from offrl.config.risk import Risk
 from offrl.data.dataset import Dataset, aligned
 from offrl.data.discounting import discounted
 from offrl.data.loading import read_dataset
@@ -33,13 +34,14 @@ from offrl.models.model import Architecture, Model, build_model
 from offrl.policy.compliance import check_choices
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
-from offrl.policy.rule import plan_rule
+from offrl.policy.recalibration import Recalibration
+from offrl.policy.rule import served_rule
 from offrl.runs.folder import BEST, FINGERPRINTS, FOLDS, LAST, METRICS, RECORD, read_checkpoint, read_facts
 from offrl.runs.migrations import FORMAT, current_name, migrated
 
 logger = logging.getLogger(__name__)
 
-_PLAIN = ("versions", "score_flags", "compile_failed", "origin", "drift", "tuning", "budget", "started")
+_PLAIN = ("versions", "score_flags", "compile_failed", "origin", "drift", "tuning", "budget", "ranges", "started")
 CLOSE_TO_LOG = 0.3  # The behaviour weight from which a policy seldom leaves the log's likeliest action.
 
 
@@ -136,6 +138,7 @@ class Run:
     drift: dict[str, Any] = field(default_factory=dict)  # How its log differs from that run's.
     tuning: dict[str, Any] = field(default_factory=dict)  # What the search tried and chose, once it has ended.
     budget: dict[str, Any] = field(default_factory=dict)  # Likewise for the price that keeps its limit.
+    ranges: dict[str, Any] = field(default_factory=dict)  # Any ``recalibration`` of its forecasts, once it was sought.
     started: float = 0.0  # When it was begun, in seconds. Earlier formats did not say.
     checkpoint: str = LAST
 
@@ -207,7 +210,7 @@ class Run:
             data = replace(record, held_out=own, earlier_held_out=earlier, folds=[], fold_origins=[])
             path, origin = self.path / FOLDS / str(fold + 1), record.fold_origins[fold] if record.fold_origins else ""
             twin = replace(self, path=path, plan=replace(plan, folds=0), data=data, origin=origin)
-            folds.append(replace(twin, drift={}, tuning={}, budget={}))
+            folds.append(replace(twin, drift={}, tuning={}, budget={}, ranges={}))
         return folds
 
     def how_to_resume(self) -> str:
@@ -232,7 +235,9 @@ class Run:
             )
         return facts
 
-    def policy(self, *, risk: str | None = None, encoder: nn.Module | None = None) -> Policy:
+    def policy(
+        self, *, risk: str | None = None, risk_weight: float | None = None, encoder: nn.Module | None = None
+    ) -> Policy:
         if not (self.path / self.checkpoint).is_file():
             advice = "Train with --eval-every." if self.checkpoint == BEST else "Train it further, with --resume."
             raise RunError(f"{self.path} has no {self.checkpoint} yet. {advice}")
@@ -253,16 +258,39 @@ class Run:
             if encoder is not None:
                 raise RunError(f"The encoder is not the one that {self.path} was trained with: {error}") from error
             raise _damaged(self.path, error) from error
-        return self.serve(network, risk=risk)
+        return self.serve(network, risk=risk, risk_weight=risk_weight)
 
-    def serve(self, network: Model, *, risk: str | None = None) -> Policy:
+    def serve(self, network: Model, *, risk: str | None = None, risk_weight: float | None = None) -> Policy:
         """``network`` as this run's policy."""
-        plan = self.plan if risk is None else replace(self.plan, risk=risk)
-        if plan.risk != self.plan.risk and keeps_close(self.tuning.get("chosen", {})):
-            logger.warning(
-                "%s was tuned to keep close to the log, so a risk changes few choices. Train with --risk.", self.path
+        plan, own = self._plan_for(risk, risk_weight), self.checkpoint == LAST and self.ranges.get("recalibration")
+        # Its values assume that later steps are chosen as in training, unless the risk is one of its inputs.
+        true = (
+            plan.risk == self.plan.risk
+            or bool(self.architecture.utility)
+            or self.data.transitions <= self.data.episodes
+        )
+        recalibration = Recalibration(own) if own and plan.risk == self.plan.risk else None
+        return RunPolicy(Readout(network, served_rule(plan, network), None, recalibration, forecasts=true), self)
+
+    def _plan_for(self, text: str | None, weight: float | None) -> Plan:
+        plan, learnt = self.plan, self.architecture.utility
+        risk = Risk.of(plan.risk if text is None else text, plan.risk_weight if weight is None else weight)
+        check_distribution(risk, plan.algo)
+        if weight is not None and risk.kind == "mean":
+            raise ConfigError("--risk-weight is that of a --risk, so give both.")
+        if risk.kind not in ("mean", learnt or "cvar") or (weight is not None and not learnt):
+            raise ConfigError(
+                f"{self.path} cannot serve {risk.words}: it was not trained for that. Train with --risk {risk}."
             )
-        return RunPolicy(Readout(network, plan_rule(plan)), self)
+        if risk != Risk.of(plan.risk, plan.risk_weight):
+            if learnt and plan.limit:
+                raise ConfigError(f"{self.path} keeps its limit only at its own risk. For another, train again.")
+            if not learnt and keeps_close(self.tuning.get("chosen", {})):
+                logger.warning(
+                    "%s was tuned to keep close to the log, so a risk changes few choices. Train with --risk.",
+                    self.path,
+                )
+        return replace(plan, risk=str(risk), risk_weight=risk.weight)
 
     def metrics(self) -> list[dict[str, float]]:
         """One row per logged stretch: ``step``, ``seconds``, the mean of each loss term, and any ``score``."""
@@ -328,7 +356,7 @@ class RunPolicy(Policy):
         if None in (prices := prices[: 1 + bisect_left(chances, share)]):
             most = f"Give at most {chances[first - 1]:g}" if (first := prices.index(None)) else "Leave it out"
             raise ConfigError(f"With --explore {share:g}, no policy keeps the limit {run.plan.limit}. {most}.")
-        return Readout(readout.network, readout.rule.at_price(max(prices)), readout.known)
+        return readout.with_parts(rule=readout.rule.at_price(max(prices)))
 
 
 def _metrics_row(line: bytes) -> dict[str, float]:

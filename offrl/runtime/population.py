@@ -64,6 +64,7 @@ class Trainable(Protocol):
     adam: Adam
     source: Source
     augment: Augment | None
+    stocks: bool  # Whether each step needs a stock.
     noise: int  # The uniform numbers that it needs for a batch.
 
 

@@ -121,6 +121,7 @@ def _sampler(learners: Sequence[Trainable], transitions: Transitions, processes:
         batch_size=first.plan.batch_size,
         noise=first.noise,
         augment=first.augment,
+        stocks=first.stocks,
         rank=processes.rank,
         ranks=processes.size,
     )

@@ -18,6 +18,7 @@ from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
 from offrl.policy.observations import checked
 from offrl.policy.policy import Policy
+from offrl.policy.progress import NAMES
 from offrl.replay.transitions import PolicyInput
 from offrl.serving.columns import OPSET, column_inputs, with_column_inputs
 from offrl.serving.trial_rows import trial_rows
@@ -26,7 +27,7 @@ CHECKED_BATCHES = (1, 7, 504)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
 REFUSAL = (
     "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action, or the rules none, "
-    "or a past step is faulty"
+    "or a past step or what was earned is faulty"
 )
 
 Rows = dict[str, Any]  # As ``trial_rows`` gives them.
@@ -34,7 +35,7 @@ Runner = Callable[[Rows], Sequence[Tensor]]
 
 
 class Served(nn.Module):
-    """The observation's leaves, then any ``padding_mask``, then any ``action_mask``, then any past, to the outputs."""
+    """The observation's leaves, then any ``padding_mask``, then any ``action_mask``, any past and progress, to the outputs."""
 
     answers: Tensor
 
@@ -49,6 +50,8 @@ class Served(nn.Module):
         self.others = ["padding_mask"] * (policy.window > 1) + ["action_mask"] * policy.uses_masks
         past = policy.architecture.past
         self.others += ["past_action", "past_reward", *["past_gap"] * bool(past.clock)] if past else []
+        self.others += policy.tracker.needed
+        self._assembled = policy.tracker.assembled
         self.inputs = [*(field.label for field in self.fields), *self.others]
         self.outputs = ["action", "quantiles", "value"] if policy.architecture.head else ["action"]
         self.columns = column_inputs(policy)
@@ -65,9 +68,9 @@ class Served(nn.Module):
         if "past_action" in others:
             taken = (others["past_action"][..., None] == self.answers).long().argmax(2).float()
             past = torch.stack([taken, others["past_reward"], others.get("past_gap", 0 * taken)], 2)
-        return PolicyInput(
-            tuple(inputs[: len(self.fields)]), others.get("padding_mask"), others.get("action_mask"), past
-        )
+        leaves, parts = tuple(inputs[: len(self.fields)]), {name: others[name] for name in NAMES if name in others}
+        progress = self._assembled(inputs[0].shape[0], parts) if parts else None
+        return PolicyInput(leaves, others.get("padding_mask"), others.get("action_mask"), past, progress)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = self.policy_input(inputs)
@@ -84,6 +87,15 @@ class Served(nn.Module):
             known = (inputs[self.inputs.index("past_action")][..., None] == self.answers).any(2)
             bad = ~known | (given.past.isnan() | given.past.isinf()).any(2) | (given.past[..., 2] < 0)
             faults = faults | (bad & ~given.padding_mask[:, :-1]).any(1)
+        if given.progress is not None:
+            step, _, discount = given.progress.unbind(1)
+            faults = (
+                faults
+                | (given.progress.isnan() | given.progress.isinf()).any(1)
+                | (step < 0)
+                | (discount < 0)
+                | (discount > 1)
+            )
         torch._assert_async(~faults.any(), REFUSAL)
         # ONNX has no assertion, but an index out of range is an error. A runtime that lets that pass
         # still answers with a number that is no action.
@@ -92,7 +104,8 @@ class Served(nn.Module):
         action = torch.where(faults, self.refusal, self.answers[chosen + zeros])
         if q_values is None or quantiles is None:
             return (action,)
-        return action, quantiles, q_values.gather(1, chosen[:, None])[:, 0]
+        value = q_values.gather(1, chosen[:, None])[:, 0]
+        return action, quantiles, value if self.readout.forecasts else value * torch.nan
 
 
 def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -142,6 +155,8 @@ def _metadata(policy: Policy, served: Served) -> str:
     }
     facts: dict[str, Any] = {"gamma": policy.gamma, "cvar_level": policy.readout.rule.level, "window": policy.window}
     facts |= {
+        "risk": str(policy.risk),
+        "risk_weight": policy.risk.weight,
         "per": policy.per,
         "history": policy.history,
         "action_base": policy.action_base,
@@ -219,6 +234,7 @@ def _check(policy: Policy, served: Served, run: Runner, rows: Rows) -> float:
     # Rounding can also move a C51 quantile to the next atom.
     atom = (plan.support[1] - plan.support[0]) / (plan.outputs - 1) if plan.head == "c51" else 0.0
     slack = TOLERANCE + atom / max(readout.rule.level * plan.outputs, 1) * (readout.rule.level < 1)
+    slack += atom / plan.outputs * bool(plan.utility)
     right = (scores.gather(1, chosen) - scores.gather(1, expected.action[:, None])).abs() <= slack
     right &= matches.any(1, keepdim=True)
     if mask is not None:
@@ -226,7 +242,8 @@ def _check(policy: Policy, served: Served, run: Runner, rows: Rows) -> float:
     errors, close = torch.zeros(1), True
     if quantiles and expected.q_values is not None:
         value = expected.q_values.gather(1, chosen)[:, 0]
-        right &= ((quantiles[1] - value).abs() <= TOLERANCE * plan.scale + 1e-5 * value.abs())[:, None]
+        near = (quantiles[1] - value).abs() <= TOLERANCE * plan.scale + 1e-5 * value.abs()
+        right &= (near if readout.forecasts else quantiles[1].isnan())[:, None]
         errors = (quantiles[0] - expected.quantiles).abs()
         excess = errors - TOLERANCE * plan.scale - 1e-5 * expected.quantiles.abs()
         close = bool((excess <= atom * plan.scale).all() and (excess > 0).sum() <= 1 + excess.numel() // 100)

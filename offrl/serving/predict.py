@@ -52,9 +52,12 @@ def write_predictions(
     trial: float | None = None,
     seed: int | None = None,
     windows: PolicyInput | None = None,
+    progress: Tensor | None = None,
     capacity: Mapping[str, float] | None = None,
+    interval: float | None = None,
 ) -> dict[str, Any]:
-    """One row for each logged step of ``data``, which is aligned with the policy, and may have other ``windows``.
+    """One row for each logged step of ``data``, which is aligned with the policy, and may have other ``windows``
+    and another ``progress``.
 
     Gives the count of each reason in ``why_not``, and any facts about exploring and the trial.
     """
@@ -75,7 +78,9 @@ def write_predictions(
         places["logged_actions"] = policy.schema.actions.answers[store.actions]
 
     def batches() -> Iterator[tuple[Indices, PolicyInput]]:
-        return ((at, windows.rows(torch.from_numpy(at)) if windows else x) for at, x in policy.batches(store, order))
+        for at, logged in policy.batches(store, order):
+            given = windows.rows(torch.from_numpy(at)) if windows else logged
+            yield at, given._replace(progress=logged.progress if progress is None else progress[at])
 
     readout, room = policy.exploring(explorer.share) if explorer else policy.readout, None
     if capacity:  # Control rows are treated as today, and so take none of it.
@@ -86,7 +91,7 @@ def write_predictions(
         with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
             for index, given in batches():
                 action, answers = _answers(
-                    readout, given, explorer, None if room is None else room[index], totals, quantiles
+                    readout, given, explorer, None if room is None else room[index], totals, quantiles, interval
                 )
                 own = {name: column[index] for name, column in places.items()}
                 yield _arranged(
@@ -99,7 +104,12 @@ def write_predictions(
     if as_table:
         _write_table(path, predictions())
     else:
-        attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "cvar_level": policy.readout.rule.level}
+        attributes: dict[str, Any] = {
+            "action_base": policy.action_base,
+            "gamma": policy.gamma,
+            "cvar_level": policy.readout.rule.level,
+        }
+        attributes |= {"risk": str(policy.risk)}
         write_batches(path, _announced(predictions(), len(order)), attributes)
     facts: dict[str, Any] = {"why_not": {reason: totals[reason] for reason in REASONS if reason and totals[reason]}}
     if treated is not None:
@@ -124,10 +134,11 @@ def _answers(
     room: Tensor | None,
     totals: Counter[str],
     quantiles: bool,
+    interval: float | None,
 ) -> tuple[Indices, Columns]:
     """A batch's actions, numbered from 0, and its columns. It adds to ``totals``."""
     actions = readout.network.architecture.schema.actions
-    advice = advise(readout, given, features := readout.features(given), explorer, room)
+    advice = advise(readout, given, features := readout.features(given), explorer, room, interval)
     action = advice.action.numpy()
     columns = {"actions": actions.answers[action]}
     if actions.names:
@@ -136,10 +147,13 @@ def _answers(
         columns["action_prob"] = advice.chance.numpy()
         totals["explored"] += int((advice.action != advice.usual).sum())
     if advice.value is not None and advice.cost is not None:
-        q_values = readout.q_values(features).numpy()
-        columns |= {**advice.why_not(actions), "values": advice.value.numpy(), "q_values": q_values}
+        q_values = readout.q_values(features, given).numpy()
+        columns |= {**advice.why_not(actions), "values": advice.value.numpy()}
+        if advice.low is not None and advice.high is not None:
+            columns |= {"low": advice.low.numpy(), "high": advice.high.numpy()}
+        columns["q_values"] = q_values
         if quantiles:
-            columns["quantiles"] = readout.quantiles(features).numpy()
+            columns["quantiles"] = readout.quantiles(features, given).numpy()
         usual = q_values[np.arange(len(action)), advice.usual.numpy()]
         totals.update(columns["why_not"], cost=float(advice.cost.sum()), value=float(usual.sum(dtype=float)))  # type: ignore[call-overload]
     return action, columns

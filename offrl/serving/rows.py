@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from offrl.data.cells import Cells
 from offrl.data.dataset import Dataset
 from offrl.data.loading import Paths, find_files, is_table, read_dataset
@@ -56,28 +58,59 @@ def read_rows(
     return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy), False
 
 
-def windows_from(policy: Policy, data: Dataset, path: str, reading: Mapping[str, Any]) -> PolicyInput | None:
-    """What the policy sees at each step of ``data``, with the earlier rows in that file. ``none`` stands for none."""
-    if policy.window == 1:
-        return None
-    store, run = data.logged, run_of(policy)
-    present = logged_inputs(store, store.rows, store.steps, 1)
-    if path == "none":
-        if any(x.role == "episode" for x in data.uses.values()) and store.lengths.max() > 1:
+def episodes_from(
+    policy: Policy,
+    data: Dataset,
+    path: str | None,
+    reading: Mapping[str, Any],
+    so_far: Mapping[str, str | None],
+    *,
+    whole: bool,
+) -> tuple[PolicyInput | None, Tensor | None]:
+    """The windows and the progress at each step of ``data``, where its own rows do not give them.
+
+    Args:
+        path: A file of the earlier rows. ``none`` stands for none.
+        so_far: The columns that give any of the progress, by their names.
+        whole: Whether ``data`` is a log, with its rewards.
+    """
+    tracker, store, so_far = policy.tracker, data.logged, {name: x for name, x in so_far.items() if x}
+    looks_back, counter = bool(path) and policy.window > 1, tracker.carried.counter
+    if not (looks_back or tracker.is_used):
+        return None, None
+    pins, names = dict(policy.schema.pins), data.lookup.names
+    wanted = [
+        *(pins.get(role, "") for role in ("episode", "step", "time")),
+        *so_far.values(),
+        counter[0] if counter else "",
+    ]
+    columns = {name: data.lookup.cells(name, store.rows) for text in wanted for name in match_names(names, text)}
+    today, windows = Table(layout="", columns=columns or {"": Cells("", store.rows)}), None
+    history, form = _history(policy, data, path, reading), run_of(policy).data.reading_with(reading).get("date_format")
+    if looks_back:
+        windows = with_history(policy.readout, logged_inputs(store, store.rows, store.steps, 1), today, history, form)
+    if whole and not (path or so_far):
+        # The rows are their own history, which is all of it only if each episode's first is there.
+        return None, tracker.of_log(today, store)
+    progress = tracker.of_rows(today, so_far, history, told=bool(path), form=form)
+    if path and store.lengths.max() > 1:
+        if path != "none":
+            raise DatasetError(
+                "With --history-from, each episode has one row to decide. Move the others to the history."
+            )
+        if any(x.role == "episode" for x in data.uses.values()):
             raise DatasetError("An episode has several of these rows, so not all are new. Give only its first.")
-        return with_history(policy.readout, present, None, None)
-    files = find_files(path)
+    return windows, progress
+
+
+def _history(policy: Policy, data: Dataset, path: str | None, reading: Mapping[str, Any]) -> Table | None:
+    if path in (None, "none"):
+        return None
+    files, given = find_files(str(path)), run_of(policy).data.reading_with(reading)
     if len(files) > 1 or not (data.is_table and is_table(files[0])):
         raise ConfigError("--history-from takes one table, beside a --dataset that is a table too.")
-    given, pins = run.data.reading_with(reading), dict(policy.schema.pins)
     options = ReadOptions(**{name: given.get(name) for name in ("sheet", "encoding", "date_format")})
     spelt = [join_names([x.name]) for x in policy.schema.leaves[0].features if x.levels]
-    labels = (x for role in ("episode", "step", "time") for x in match_names(data.lookup.names, pins.get(role, "")))
-    columns = {name: data.lookup.cells(name, store.rows) for name in labels} or {"": Cells("", store.rows)}
-    today, history = Table(layout="", columns=columns), None
     with suppress(NoRowsError):
-        history = read_table(files[0], options, pins, spelt)
-    found = with_history(policy.readout, present, today, history, options.date_format)
-    if store.lengths.max() > 1:
-        raise DatasetError("With --history-from, each episode has one row to decide. Move the others to the history.")
-    return found
+        return read_table(files[0], options, dict(policy.schema.pins), spelt)
+    return None

@@ -16,7 +16,7 @@ _UNKNOWN = "a label that no log holds"
 
 
 def trial_rows(policy: Policy, answers: Array, rows: int, rng: np.random.Generator) -> dict[str, Any]:
-    """By the name of each leaf, its array or a table's raw columns; then any masks, and any past."""
+    """By the name of each leaf, its array or a table's raw columns; then any masks, past and progress."""
     leading, readout = (rows, policy.window) if policy.window > 1 else (rows,), policy.readout
     given: dict[str, Any] = {}
 
@@ -47,7 +47,13 @@ def trial_rows(policy: Policy, answers: Array, rows: int, rng: np.random.Generat
         drawn = (center + spread * rng.normal(size=(rows, policy.history, 2))).astype(np.float32)
         given |= {"past_action": rng.choice(answers, drawn.shape[:2]), "past_reward": drawn[..., 0].copy()}
         given |= {"past_gap": np.expm1(drawn[..., 1].clip(0, 20))} if policy.architecture.past.clock else {}
-    return given
+    shape = policy.architecture
+    progress = {
+        "step": rng.integers(8, size=rows),
+        "earned": (shape.scale * rng.normal(size=rows)).astype(np.float32),
+        "discount": rng.uniform(0.3, 1, rows).astype(np.float32),
+    }
+    return given | {name: progress[name] for name in policy.tracker.needed}
 
 
 def _labels(column: Input, shape: tuple[int, ...], rng: np.random.Generator) -> Array:

@@ -9,6 +9,8 @@ import numpy as np
 from offrl.config.limit import Limit
 from offrl.config.options import Plan
 from offrl.config.presets import PRESETS
+from offrl.config.risk import Risk
+from offrl.data.censoring import has_deadline
 from offrl.data.dataset import Dataset
 from offrl.data.expressions import expressions_in
 from offrl.data.names import match_names
@@ -19,8 +21,10 @@ from offrl.errors import ConfigError
 from offrl.models.advantage import MOST_ACTIONS, takes
 from offrl.models.features import fit_encodings
 from offrl.models.layers import grid_axis
-from offrl.models.lookup import MOST_TABLE_STATES, state_counts
+from offrl.models.lookup import MOST_STOCKED_CELLS, MOST_TABLE_STATES, state_counts, table_stocks
 from offrl.models.model import UNLIMITED, Architecture
+from offrl.models.stock import Carried
+from offrl.training.clock import shows_the_step, step_counter
 
 
 class ReturnScale(NamedTuple):
@@ -58,6 +62,7 @@ def plan_network(plan: Plan, data: Dataset) -> Architecture:
     measured = Architecture(
         schema=schema, hidden=(), head=None, **return_scale(data.learnable.store, plan.gamma)._asdict()
     )
+    measured = replace(measured, carried=_carried(plan, data))
     if plan.limit:
         store = data.learnable.store
         spent = return_scale(
@@ -76,7 +81,7 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
     """With the layers and heads of ``plan``, and what was measured of the log as it is."""
     return replace(
         architecture,
-        hidden=(_table_rows(data),) if PRESETS[plan.algo].solved else plan.hidden,
+        hidden=_table_sizes(plan, data) if PRESETS[plan.algo].solved else plan.hidden,
         head=None if plan.algo == "bc" else plan.algo,
         outputs=plan.quantiles,
         cloning=plan.algo == "bc" or bool(plan.behavior_weight or plan.lapse),
@@ -86,6 +91,7 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
         cost=architecture.cost if plan.limit else None,
         window=plan.window,
         past=_past(data) if plan.history else None,
+        utility="" if plan.risk == "mean" else Risk.of(plan.risk).kind,
         members=plan.ensemble,
         layer_norm=plan.layer_norm,
         dueling=plan.dueling,
@@ -119,10 +125,31 @@ def _advantages(architecture: Architecture, plan: Plan) -> int:
     return architecture.actions * (plan.advantage != "none")
 
 
-def _table_rows(data: Dataset) -> int:
+def _table_sizes(plan: Plan, data: Dataset) -> tuple[int, ...]:
     if (counts := state_counts(data.learnable.store)) is None:
         raise ConfigError(f"--algo table needs a log with at most {MOST_TABLE_STATES:,} distinct, small observations.")
-    return len(counts) + 1  # The last is for what it has never seen.
+    states = len(counts) + 1  # The last is for what it has never seen.
+    if plan.risk == "mean":
+        return (states,)
+    if not (stocks := table_stocks(len(counts), data.num_actions)):
+        raise ConfigError(
+            f"With a --risk, a table takes at most {MOST_STOCKED_CELLS:,} states times actions. Leave --algo out."
+        )
+    return states, stocks
+
+
+def _carried(plan: Plan, data: Dataset) -> Carried | None:
+    store, risky = data.logged, plan.risk != "mean"
+    if store.lengths.max() == 1 or not (risky or has_deadline(store)):
+        return None
+    going = ~store.terminated
+    return Carried(
+        earned=risky and bool(store.rewards[going].any()),
+        discounted=risky and bool((store.discounts(plan.gamma)[going] < 1).any()),
+        deadline=int(store.lengths.max()) if has_deadline(store) and not shows_the_step(store) else 0,
+        counter=step_counter(data),
+        past=_past(data),
+    )
 
 
 def plan_fields(data: Dataset, channels: str | None = None) -> tuple[Leaf, ...]:

@@ -179,7 +179,7 @@ def _curve(
     for price in sorted({free.price, chosen.price, *map(served.price_for, levels)}):
         actions = served.chosen(price)
         for run, own in folds:
-            unseen = np.isin(log.rows[log.starts], data.store.first_rows[run.data.held_out])[log.episodes[: log.acted]]
+            unseen = log.of_episodes(data.store.first_rows[run.data.held_out])[: log.acted]
             actions[unseen] = own.chosen(_matching(own, served, price))[unseen]
         if point := budget.point(actions, price):
             value, cost = (

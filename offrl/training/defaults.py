@@ -21,6 +21,7 @@ COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
 # With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 TUNED_STEPS = (3_000, 25_000)  # The fewest and the most. Between them, each transition is seen about five times.
+RISK_STEPS = 4_000  # The fewest with a risk.
 FORECAST_STEPS = 6_000  # The most beside an advantage, where the network only forecasts.
 # Behaviour weights beside an advantage. At the last, only a plain effect makes the policy leave the log's habit.
 CAUTIONS = (1.0, 4.0, 16.0)
@@ -73,6 +74,8 @@ def tuned_defaults(config: Config, data: Dataset, *, solved: bool = False) -> di
     settings: dict[str, Any] = {"steps": steps, "batch_size": 128 if len(data) < 200_000 else 256, **TUNED}
     if solved:
         settings |= {"advantage": "sparse", "lapse": 0.0, "emphasis": False}
+    if config["risk"] != "mean":  # It has every stock to learn at.
+        settings |= {"lapse": 0.0, "emphasis": False, "steps": (steps := config["steps"] or max(steps, RISK_STEPS))}
     if images:
         hop = np.clip(round(min(reach, float(np.quantile(data.store.lengths, 0.9))) / IMAGE_HOPS), 1, LONGEST_HOP)
         settings |= {"batch_size": 64, "n_step": config.given.get("n_step", int(hop)), "ensemble": 3}

@@ -22,14 +22,23 @@ class Estimators:
 
     def __call__(self, run: Run, episodes: Indices) -> Estimator:
         """Of those of the log's episodes."""
-        if (key := (run.plan.gamma, run.plan.window, run.plan.seed, episodes.tobytes())) not in self._last:
+        if (
+            key := (run.plan.gamma, run.plan.window, run.plan.seed, _acts_on_earned(run), episodes.tobytes())
+        ) not in self._last:
             self._last = {key: _learnt(run, self._data.select(episodes))}
         return self._last[key]
 
 
 def _learnt(run: Run, data: Dataset) -> Estimator:
     """Logged propensities that cannot be true are for ``offrl eval`` to refuse. Training does without them."""
-    estimator_of = partial(Estimator, gamma=run.plan.gamma, window=run.plan.window, seed=run.plan.seed, size=ESTIMATED)
+    estimator_of = partial(
+        Estimator,
+        gamma=run.plan.gamma,
+        window=run.plan.window,
+        seed=run.plan.seed,
+        size=ESTIMATED,
+        earned=_acts_on_earned(run),
+    )
     try:
         estimator = estimator_of(data)
     except DatasetError:
@@ -37,3 +46,8 @@ def _learnt(run: Run, data: Dataset) -> Estimator:
     with suppress(DatasetError):
         return estimator if estimator.on_policy else estimator.variant(limited=True)
     return estimator
+
+
+def _acts_on_earned(run: Run) -> bool:
+    carried = run.architecture.carried
+    return bool(run.architecture.utility and carried and (carried.earned or carried.discounted or carried.deadline))

@@ -21,6 +21,7 @@ from offrl.runtime.population import FlatWeights
 from offrl.runtime.processes import ProcessGroup
 from offrl.runtime.step import Step
 from offrl.training.objective import Objective
+from offrl.training.prospects import prospects, some_starts
 
 # Weights times rows of a batch, below which one model gains too little from a second thread.
 THREADED_WORK = 2**26
@@ -28,7 +29,18 @@ COPIES = 4  # Of a weighted step on average, in the list that batches are drawn 
 # The options that reach a step only as the values of tensors, or not at all.
 OWN_OPTIONS = (
     *("seed", "split_seed", "holdout", "folds", "steps", "lr", "polyak", "weight_decay"),
-    *("cql_weight", "behavior_weight", "pessimism", "risk", "cloning_weight", "lapse", "lasso", "price", "tune"),
+    *(
+        "cql_weight",
+        "behavior_weight",
+        "pessimism",
+        "risk",
+        "risk_weight",
+        "cloning_weight",
+        "lapse",
+        "lasso",
+        "price",
+        "tune",
+    ),
     "adjust",
 )
 
@@ -51,11 +63,12 @@ class Learner:
         rows = rows if weights is None else resampled(rows, weights, COPIES * len(rows))
         self.source = Source(plan.seed, rows.astype(np.int32), self.architecture.center, self.architecture.scale)
         self.augment = board_augment(self.architecture.schema, plan.channels) if plan.augment else None
+        self.stocks, self._starts = bool(self.architecture.utility), some_starts(store, episodes, self.architecture)
         self.noise = online.head.draws if online.head else 0
         self.adam = Adam(plan.lr, plan.steps, plan.polyak, plan.weight_decay)
         target = copy.deepcopy(online.to(device))
         self.weights = FlatWeights(online, target)
-        self.objective = Objective(online, target, plan_rule(plan).to(device), plan)
+        self.objective = Objective(online, target, plan_rule(plan, online).to(device), plan)
         self.names = self.objective.names
         self.totals = torch.zeros(len(self.names), device=device)
 
@@ -86,10 +99,15 @@ class Learner:
 
     def snapshot(self) -> Model:
         """A copy of the online network on the CPU."""
-        return copy.deepcopy(self.objective.online).cpu()
+        model = copy.deepcopy(self.objective.online).cpu()
+        if self._starts:
+            model.prospects = prospects(model.eval(), plan_rule(self.plan, model), self._starts)
+        return model
 
     def state(self) -> dict[str, Tensor]:
         """Views of all that an update reads and changes, by name."""
         _, target, first, second = self.weights.state
         adam = {"adam.first": first, "adam.second": second, "count": self.weights.count}
+        if self._starts and self.weights.count:
+            self.objective.online.prospects.copy_(self.snapshot().prospects)
         return {**self.objective.online.state_dict(prefix="online."), "target": target, **adam, "totals": self.totals}

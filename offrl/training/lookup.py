@@ -4,13 +4,10 @@ A *cell* is a state and an action. Its value is the mean of its own targets, dra
 plus its action's effect, by as much as foresees left-out steps best. So noise is shrunk, and exact outcomes kept.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from offrl.config.options import Plan
@@ -18,71 +15,18 @@ from offrl.data.store import Floats, Indices, Store, spread
 from offrl.intervals import effective_size
 from offrl.models.encoder import fit_scalers
 from offrl.models.heads import midpoints
-from offrl.models.lookup import Rows, TableHead, distinct
+from offrl.models.lookup import TableHead, distinct
 from offrl.models.model import LookupTable, Model
 from offrl.policy.rule import plan_rule
 from offrl.replay.sampler import resampled
 from offrl.replay.transitions import Transitions
+from offrl.training.lookup_risk import StockedTable
 from offrl.training.objective import borne_price
+from offrl.training.prospects import prospects, some_starts
+from offrl.training.tally import FAINT, LONGEST, ROUNDS, Tally, fill, padded
 
-ROUNDS, SWEEPS, SETTLED = 300, 10, 1e-5  # Each round chooses the actions anew, then backs the values up.
-PRIORS = np.array([1e-6, *2.0 ** np.arange(-3, 9)])
-UNLOGGED = 1e-4  # Taken off the value of an action that was never logged, so that it wins no tie.
-WALKS, DRAWS, LONGEST, FAINT = 2**16, 2**21, 1_000, 0.01  # For the quantiles, over all states and all cells.
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Tally:
-    """``N`` transitions in the order of their cells. Each leads to a *node*: a state with its allowed actions."""
-
-    cell: Indices  # [N]
-    node: Indices  # [N]
-    going: Floats  # [N], the discount, or 0 at a termination.
-    counts: Indices  # [S, A]
-    states: Indices  # [K], each node's.
-
-    @cached_property
-    def moves(self) -> csr_array:
-        """``[S * A, K]`` sums of discounts."""
-        return csr_array((self.going, (self.cell, self.node)), (self.counts.size, len(self.states)))
-
-    @cached_property
-    def chances(self) -> Floats:
-        """``[S, A]`` the log's."""
-        return np.asarray(self.counts / self.counts.sum(1, keepdims=True))
-
-    def totals(self, terms: Floats) -> Floats:
-        """``[N]`` to ``[S, A]`` sums."""
-        return np.bincount(self.cell, terms, self.counts.size).reshape(self.counts.shape).astype(np.float64)
-
-    def shrunk(self, totals: Floats, prior: float) -> Floats:
-        """``[S, A]`` means, as if each cell had ``prior`` more rows at its state's mean and its action's effect."""
-        usual = totals.sum(1, keepdims=True) / self.counts.sum(1, keepdims=True) + self.effects(totals)
-        return np.asarray((totals + prior * usual) / (self.counts + prior) - UNLOGGED * (self.counts == 0))
-
-    def effects(self, totals: Floats) -> Floats:
-        """``[A]`` how far each action's targets lie above their states' means. A rare action's is drawn far to 0."""
-        above, rows = (totals - self.chances * totals.sum(1, keepdims=True)).sum(0), self.counts.sum(0)
-        return np.asarray(above / (rows + rows.mean() / 2))
-
-    def prior(self, targets: Floats) -> float:
-        """That one of ``PRIORS`` with which each target is best foreseen from all the others."""
-        totals, squares, sizes = self.totals(targets), self.totals(np.square(targets)), self.counts.sum(1)
-        state, action = np.nonzero(self.counts * (sizes > 1)[:, None])
-        count, total, square = (x[state, action] for x in (self.counts, totals, squares))
-        # Without a row whose target is y, the forecast is `level - slope * y`.
-        share = PRIORS[:, None] / (sizes[state] - 1)
-        level, slope = (x / (count - 1 + PRIORS[:, None]) for x in (total + share * totals.sum(1)[state], 1 + share))
-        errors = (1 + slope) ** 2 * square - 2 * (1 + slope) * level * total + count * level**2
-        return float(PRIORS[errors.sum(1).argmin()])
-
-    def draw(self, cell: Indices, prior: float, rng: np.random.Generator) -> Indices:
-        """A transition for each cell: one of its own or, as often as ``shrunk`` has it, one of its state's."""
-        counts, actions = self.counts.ravel(), self.counts.shape[1]
-        starts, own = counts.cumsum() - counts, rng.random(cell.shape) * (counts[cell] + prior) < counts[cell]
-        first = starts[np.where(own, cell, cell - cell % actions)]
-        sizes = np.where(own, counts[cell], self.counts.sum(1)[cell // actions])
-        return np.asarray(first + (rng.random(cell.shape) * sizes).astype(np.int64))
+SWEEPS, SETTLED = 10, 1e-5  # The backups in a round, and the change at which the rounds end.
+WALKS, DRAWS = 2**16, 2**21  # For the quantiles, over all states and all cells.
 
 
 class Values:
@@ -105,7 +49,7 @@ class Values:
             worth = cells.shrunk(paid + (cells.moves @ self.at_nodes).reshape(paid.shape), self.prior)
             own, lapsed = worth[cells.states, chosen], (cells.chances * worth).sum(1)[cells.states]
             self.at_nodes = np.clip(own + self.lapse * (lapsed - own), *self.limits)
-        _fill(self.head.means, worth)
+        fill(self.head.means.table, worth)
         return float(np.abs(self.at_nodes - before).max())
 
 
@@ -120,6 +64,7 @@ class TableLearner:
         if weights is not None:  # As many as they are worth, since copies would pass for evidence.
             self._own = resampled(self._own, weights, round(effective_size(weights[self._own])))
         self.table, self.totals, self.count = table, torch.zeros(1), torch.tensor(0)
+        self._starts = some_starts(store, episodes, table.architecture)
         fit_scalers(table.encoder.scalers, table.encoder.fields, store.take(episodes, store.lengths[episodes]))
 
     def step(self, _: object, transitions: Transitions, processes: object) -> Self:
@@ -146,33 +91,39 @@ class TableLearner:
         cells, order, mask = self._cells(transitions)
         paid, discount, ended = transitions.returns.cpu().numpy()[order].T
         rewards = (paid - shape.center * (1 - discount * (1 - ended))) / shape.scale
-        if model.cloning:
-            _fill(model.cloning, np.log(np.maximum(cells.chances, 1e-30)))
-        tables = [Values(cells, model.head, rewards, 0.0, shape.limits)]
         costs = 0 if transitions.costs is None else transitions.costs.cpu().numpy()[order] / shape.scale
+        spent = (costs - shape.cost[0] * (1 - discount * (1 - ended))) / shape.cost[1] if shape.cost else None
+        rule, rng = plan_rule(self.plan, model), np.random.default_rng(self.plan.seed)
+        if self._starts:
+            self.totals += StockedTable(model, cells, rewards, spent).solve(rule, mask, rng)
+            model.prospects.copy_(prospects(model, rule, self._starts))
+            return
+        if model.cloning:
+            fill(model.cloning.table, np.log(np.maximum(cells.chances, 1e-30)))
+        tables = [Values(cells, model.head, rewards, 0.0, shape.limits)]
         if model.planning:
             price = borne_price(self.plan, shape)
             limits = (-np.inf, np.inf) if price else shape.limits
             tables.append(Values(cells, model.planning, rewards - price * costs, self.plan.lapse, limits))
-        if model.cost and shape.cost:
-            spent = (costs - shape.cost[0] * (1 - discount * (1 - ended))) / shape.cost[1]
+        if model.cost and spent is not None:
             tables.append(Values(cells, model.cost, spent, 0.0, (-np.inf, np.inf)))
-        rule, features = plan_rule(self.plan), torch.from_numpy(cells.states).float()[None, :, None]
+        features = torch.from_numpy(cells.states).float()[None, :, None]
         chosen = rule.choose(model, features, mask).numpy()
         for _ in range(ROUNDS):
             moved, before = max([table.back_up(chosen) for table in tables]), chosen
             chosen = rule.choose(model, features, mask).numpy()
             if moved < SETTLED and np.array_equal(chosen, before):
                 break
-        own, rng = tables[0], np.random.default_rng(self.plan.seed)
+        own = tables[0]
         self.totals += np.square(own.targets - model.head.means.table.numpy().ravel()[cells.cell]).mean() / 2
         if shape.outputs == 1:
             model.head.quantiles.table.copy_(model.head.means.table[..., None])
             return
         returns = _returns(cells, rewards, cells.states * shape.actions + chosen, own.at_nodes, own.prior, rng)
         lent = own.prior * cells.effects(cells.totals(own.targets)) / (cells.counts + own.prior)  # No draw has it.
-        _fill(
-            model.head.quantiles, _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng) + lent[..., None]
+        fill(
+            model.head.quantiles.table,
+            _quantiles(cells, rewards, returns, own.prior, shape.outputs, rng) + lent[..., None],
         )
 
     def _cells(self, transitions: Transitions) -> tuple[Tally, Indices, Tensor | None]:
@@ -184,7 +135,7 @@ class TableLearner:
         examples = encoder.scaled([torch.from_numpy(leaf[rows[firsts]]) for leaf in leaves])
         spare, encoder.known = len(encoder.known), examples[np.unique(kinds[: len(row)])].unique(dim=0)
         here, there = np.split(torch.cat([encoder.nearest(x) for x in examples.split(4096)]).numpy()[kinds], 2)
-        known, encoder.known = encoder.known, _padded(encoder.known, spare)
+        known, encoder.known = encoder.known, padded(encoder.known, spare)
         masks = transitions.masks if transitions.permitted is None else transitions.permitted
         allowed = None if masks is None else masks.cpu().numpy()[next_row]
         nodes, node = distinct([there] if allowed is None else [there, allowed], np.arange(len(there)))
@@ -220,15 +171,3 @@ def _quantiles(
     later = returns[cells.node[step], rng.integers(returns.shape[1], size=step.shape)]
     ranks = (midpoints(count).numpy() * draws).astype(np.int64)
     return np.sort(rewards[step] + cells.going[step] * later, 1)[:, ranks].reshape(*cells.counts.shape, count)
-
-
-def _fill(rows: Rows, values: Floats) -> None:
-    rows.table[:-1], rows.table[-1] = (
-        _padded(torch.from_numpy(values), len(rows.table) - 1),
-        torch.tensor(values.mean(0)),
-    )
-
-
-def _padded(rows: Tensor, count: int) -> Tensor:
-    """With copies of the last, since a fold has fewer states than the table has rows."""
-    return rows[torch.arange(count).clamp(max=len(rows) - 1)]

@@ -9,6 +9,7 @@ from offrl.config.options import Plan
 from offrl.losses import compute_reduce, pick_value_by_action
 from offrl.models.heads import Head, Target, tile
 from offrl.models.model import UNLIMITED, Architecture, Network
+from offrl.models.stock import Stock
 from offrl.policy.rule import Rule, allowed
 from offrl.replay.transitions import Batch, PolicyInput
 
@@ -48,9 +49,10 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms before weighting, in the order of ``names``."""
         network, terms = self.online, []
-        (features,) = self.encode(batch.before, network)
+        stock, following = self.stocks(batch)
+        (features,) = self.encode(batch.before, stock, network)
         if network.head is not None:
-            for head, target in zip(_heads(network), self.bellman(batch, noise), strict=True):
+            for head, target in zip(_heads(network), self.bellman(batch, noise, following), strict=True):
                 kappa = self.kappa if head is network.head else UNLIMITED
                 losses = head.loss(head.picked(features, batch.action, noise), target, noise, kappa)
                 if head is network.mean and self.emphatic:
@@ -76,10 +78,10 @@ class Objective(nn.Module):
         return tile(OTHER_STEPS + (OWN_STEPS - OTHER_STEPS) * own.float(), len(features))
 
     @torch.no_grad()
-    def bellman(self, batch: Batch, noise: Tensor) -> list[Target]:
+    def bellman(self, batch: Batch, noise: Tensor, stock: Stock | None = None) -> list[Target]:
         """For each head. The online network chooses the next action, as the policy would, and the target values it."""
         after, planning = batch.after, self.target.planning
-        online, target = self.encode(after, self.online, self.target)
+        online, target = self.encode(after, stock, self.online, self.target)
         action = self.rule.choose(self.online, online, after.action_mask)
         reward, discount, terminated = (tile(x, len(target)) for x in (batch.reward, batch.discount, batch.terminated))
         targets = [
@@ -102,13 +104,23 @@ class Objective(nn.Module):
             targets.append(Target(paid, discount, terminated, self.target.cost.picked(target, action, noise)))
         return targets
 
-    def encode(self, given: PolicyInput, *networks: Network) -> list[Tensor]:
+    def encode(self, given: PolicyInput, stock: Stock | None, *networks: Network) -> list[Tensor]:
         """Each network's ``[E, B, H]`` features."""
         inputs = self.online.encoder.prepare(given.observation, given.padding_mask, given.past)
         autocast = torch.autocast(inputs[0].device.type, torch.bfloat16, cache_enabled=False)
         with autocast if self.autocast else nullcontext():
             features = [network.encoder.encode(inputs, given.padding_mask).float() for network in networks]
-        return self.online.joined(inputs, features)
+        features = self.online.joined(inputs, features)
+        return [x.stocked(own, stock) for x, own in zip(networks, features, strict=True)] if stock else features
+
+    def stocks(self, batch: Batch) -> tuple[Stock, Stock] | tuple[None, None]:
+        """A fresh one for each step, and what it becomes. Most are for a mean that counts little."""
+        if batch.chance is None:
+            return None, None
+        place, share, step, next_step = batch.chance.unbind(1)
+        amount, mix = self.online.span.amount(place), (1.5 * share - 0.4).clamp(0, 1) ** 4
+        following = (amount + batch.reward) / batch.discount.clamp(min=1e-6)
+        return Stock(amount, mix, step), Stock(following, mix, next_step)
 
 
 def borne_price(plan: Plan, architecture: Architecture) -> float:

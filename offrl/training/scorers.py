@@ -6,12 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
-
 from offrl.data.dataset import Dataset
 from offrl.errors import ConfigError
 from offrl.online.environments import Environment, given_environment, logged_environment
 from offrl.online.rollouts import Schedule, play
+from offrl.online.scores import played_objective
 from offrl.ope import quick_estimator, quick_value
 from offrl.policy.policy import Policy
 from offrl.runs.run import Run
@@ -55,8 +54,13 @@ def _score(
     if chosen is not None:
         schedule = Schedule(episodes=EPISODES, seed=SEED, max_steps=run.data.options.get("max_episode_steps"))
         play(chosen, untrained, replace(schedule, episodes=2, max_steps=1), quiet=True)  # Does it fit?
-        say("Scoring by the mean return of %d episodes of %s.", EPISODES, chosen.name)
-        return lambda policy: float(np.mean([sum(e.rewards) for e in play(chosen, policy, schedule, quiet=True)]))
+        say(
+            "Scoring by %s of %d episodes of %s.",
+            "the mean return" if run.plan.risk == "mean" else run.plan.risk,
+            EPISODES,
+            chosen.name,
+        )
+        return lambda policy: played_objective(policy, play(chosen, policy, schedule, quiet=True)).mean
     if not run.data.held_out:
         raise ConfigError(
             "--eval-every has nothing to score on: there is no environment and no held-out episode. "

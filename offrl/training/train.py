@@ -18,6 +18,7 @@ from offrl.runtime.processes import join
 from offrl.training.budget import settled
 from offrl.training.fit import Fit, Scorer
 from offrl.training.preparation import Job, Location, gathered, prepare, stored
+from offrl.training.ranges import recalibrated, wants_ranges
 from offrl.training.search.rounds import searched
 from offrl.training.trainer import Trainer
 
@@ -77,6 +78,8 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
         done = _finish(trainer, searched(trainer, run) if run.plan.tune or run.plan.limit else run)
         if run.plan.limit and processes.leads and (done.updates or "cost" not in done.run.budget):
             done.run = settled(trainer, done)
+        if wants_ranges(done.run) and run.started:
+            done.run = recalibrated(trainer, done)
     return Outcome(
         run=done.run,
         policy=done.policy(),

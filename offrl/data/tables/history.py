@@ -1,5 +1,6 @@
 """The rows that came before today's, in the log's own form and any order."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,13 +12,15 @@ from offrl.data.dates import DAY
 from offrl.data.layouts.bare import has_field
 from offrl.data.names import plain
 from offrl.data.schema import CONSTANT, Leaf, Schema, align
-from offrl.data.store import Flags, Floats, Indices, Matrix
+from offrl.data.store import Flags, Floats, Indices, Matrix, spread
 from offrl.data.tables.formats import check_marks, with_date_formats, with_decimal_mark
 from offrl.data.tables.identifiers import calendar_seconds, holds_dates
 from offrl.data.tables.roles import Roles, clock_of, named_roles
 from offrl.data.tables.rows import copies
 from offrl.data.tables.table import Table
 from offrl.errors import ConfigError, DatasetError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,20 +37,69 @@ class Earlier(NamedTuple):
     observations: Array  # [B, K, ...]
     outcomes: Matrix  # [B, K, 3], as ``Store.outcomes`` has them.
     padding: Flags  # [B, K]
-    known: Flags  # [B], whether the history has the row's id.
+
+
+class _Matched(NamedTuple):
+    """Each of today's ``B`` rows follows the history's ``rows[first:stop]``."""
+
+    then: "_Rows"
+    rows: Indices
+    firsts: Indices
+    stops: Indices
+    times: tuple[Array, Array] | None  # Today's and the history's.
 
 
 def earlier_steps(
     today: Table, history: Table, schema: Schema, steps: int, past: Past | None, date_format: str | None = None
 ) -> Earlier:
     """With no ``past``, only their observations are read."""
-    pins, (leaf,) = dict(schema.pins), schema.leaves
+    then, rows, firsts, stops, times = _matched(today, history, schema, ["action", "reward"] * bool(past), date_format)
+    places, (leaf,) = stops[:, None] + np.arange(-steps, 0), schema.leaves
+    padding = places < firsts[:, None]
+    observations, outcomes = (
+        np.zeros((*places.shape, *leaf.shape), leaf.dtype),
+        np.zeros((*places.shape, 3), np.float32),
+    )
+    if not padding.all():
+        used = rows[places[~padding]]
+        observations[~padding] = then.observations(leaf, used)
+        if past:
+            outcomes[~padding, :2] = np.column_stack([then.actions(schema, used), then.rewards(past, used)])
+        if past and past.clock and times:
+            moments = np.column_stack([times[1][rows[places.clip(min=0)]], times[0]])
+            outcomes[~padding, 2] = np.diff(moments)[~padding] / (DAY if past.clock == "dates" else 1)
+    return Earlier(observations, outcomes, padding)
+
+
+def episodes_so_far(
+    today: Table,
+    history: Table,
+    schema: Schema,
+    past: Past | None,
+    gamma: float,
+    period: float | None,
+    date_format: str | None = None,
+) -> Floats:
+    """``[B, 3]``, as ``Store.progress`` has it. With no ``past``, the rewards are not read."""
+    then, rows, firsts, stops, times = _matched(today, history, schema, ["reward"] * bool(past), date_format)
+    steps, places = stops - firsts, spread(firsts, stops - firsts)
+    owners = np.repeat(np.arange(len(steps)), steps)
+    ages, age = (places - firsts[owners]).astype(np.float64), steps.astype(np.float64)
+    if past and period and times and len(places):
+        began, unit = times[1][rows[firsts.clip(max=len(rows) - 1)]], period * (DAY if past.clock == "dates" else 1)
+        ages, age = (times[1][rows[places]] - began[owners]) / unit, np.where(steps > 0, times[0] - began, 0) / unit
+    rewards = then.rewards(past, rows[places]) if past and len(places) else 0 * ages
+    return np.column_stack([steps, np.bincount(owners, rewards * gamma**ages, len(steps)), gamma**age])
+
+
+def _matched(today: Table, history: Table, schema: Schema, roles: list[str], date_format: str | None) -> _Matched:
+    pins = dict(schema.pins)
     if "episode" not in pins:
         raise ConfigError("The run's log had no column of episodes, so no history can be matched. Use policy.actor().")
     labels = [role for role in ("episode", "step", "time") if role in pins]
     ends = [x for x in ("terminated", "done") if x in pins and has_field(history.columns, x, pins[x])]
     now = _Rows.of(today, "Today's rows", schema, labels, date_format)
-    then = _Rows.of(history, "The history", schema, labels + ends + ["action", "reward"] * bool(past), date_format)
+    then = _Rows.of(history, "The history", schema, labels + ends + roles, date_format)
     owners, theirs = _episodes(now.columns("episode"), then.columns("episode"))
     rows = np.flatnonzero(np.isin(theirs, owners))
     clocks = {role: _clocks(now.columns(role), then.columns(role)) for role in labels[1:]}
@@ -57,25 +109,13 @@ def earlier_steps(
     if ends and len(rows):  # As in training, an id that goes on after its end begins a new episode.
         restarts = np.maximum.accumulate(then.flags(ends)[rows] * np.arange(1, len(rows) + 1))
         firsts = np.maximum(firsts, np.append(0, restarts)[stops])
-    places = stops[:, None] + np.arange(-steps, 0)
-    padding = places < firsts[:, None]
-    observations, outcomes = (
-        np.zeros((*places.shape, *leaf.shape), leaf.dtype),
-        np.zeros((*places.shape, 3), np.float32),
-    )
     if len(rows):
         for role, clock in clocks.items():  # Where steps are counted, several may share a date.
             _check_earlier(pins[role], clock, rows[stops - 1], known, strictly=role == labels[1])
         _check_order(history, rows, theirs, {pins[role]: x for role, (_, x) in clocks.items()}, counted="step" in pins)
-    if not padding.all():
-        used = rows[places[~padding]]
-        observations[~padding] = then.observations(leaf, used)
-        if past:
-            outcomes[~padding, :2] = np.column_stack([then.actions(schema, used), then.rewards(past, used)])
-        if past and past.clock:
-            times = np.column_stack([clocks["time"][1][rows[places.clip(min=0)]], clocks["time"][0]])
-            outcomes[~padding, 2] = np.diff(times)[~padding] / (DAY if past.clock == "dates" else 1)
-    return Earlier(observations, outcomes, padding, known)
+    if not known.any():
+        logger.warning("The history has none of these episodes, so all are taken as new.")
+    return _Matched(then, rows, firsts, stops, clocks.get("time"))
 
 
 @dataclass(frozen=True, eq=False)

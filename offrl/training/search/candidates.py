@@ -11,7 +11,7 @@ from offrl.config.presets import PRESETS
 from offrl.data.dataset import Dataset
 from offrl.data.store import Matrix
 from offrl.models.advantage import takes
-from offrl.models.lookup import state_counts
+from offrl.models.lookup import state_counts, table_stocks
 from offrl.runs.run import CLOSE_TO_LOG, Run, keeps_close, solves
 from offrl.training.defaults import CAUTIONS, TUNED_STEPS, has_images, tuned_defaults
 
@@ -19,6 +19,7 @@ Settings = Mapping[str, Any]
 
 # For a log of LASSO_ROWS transitions. Noise in a gradient falls as the root of their number, and so do these.
 LASSOS, LASSO_ROWS = (0.01, 0.003, 0.03, 0.0005), 25_000
+RISK_LASSO = 0.001
 # Behaviour weights. A model is trained with the first, and can act with any. A table has already shrunk its noise.
 BEHAVIOR_WEIGHTS, TABLE_WEIGHTS = (0.01, 0.03, 0.1), (0.002, 0.005)
 # The fallback keeps to the log's likeliest action, unless a common one is clearly better.
@@ -39,12 +40,14 @@ MOST_SINGLETONS = 0.05  # The share of steps in a state that occurs only once, i
 # With any of these the user has asked for a network.
 NETWORK_OPTIONS = {
     *("algo", "steps", "batch_size", "lr", "hidden", "polyak", "weight_decay", "layer_norm", "dueling", "precision"),
-    *("eval_every", "risk", "cloning_weight", "pessimism", *PRESETS["table"].fixed.keys() - {"tune"}),
+    *("eval_every", "cloning_weight", "pessimism", *PRESETS["table"].fixed.keys() - {"tune"}),
 }
 
 
 def ways_to_learn(run: Run, data: Dataset) -> list[Settings]:
     """The ways to learn values, the likeliest to serve first."""
+    if run.architecture.utility:
+        return _ways_to_take_risk(run, data)
     images, usual, solved = _has_images(run), _usual(run, data), _usual(run, data, solved=True)
     lassos = np.array(IMAGE_LASSOS if images else LASSOS) * (LASSO_ROWS / len(data)) ** 0.5
     found = [usual | {"lasso": float(f"{lasso:.1g}")} for lasso in lassos]
@@ -57,6 +60,15 @@ def ways_to_learn(run: Run, data: Dataset) -> list[Settings]:
     opened = [left_open(run, settings) for settings in found]
     networks = [x for index, x in enumerate(opened) if x not in opened[:index]]
     return first * _suits_an_advantage(run) + networks + [TABLE] * _suits_a_table(run, data)
+
+
+def _ways_to_take_risk(run: Run, data: Dataset) -> list[Settings]:
+    """Only one network, since each needs its quantiles at every stock. A table cannot see a hidden deadline."""
+    lasso = (IMAGE_LASSOS[0] if _has_images(run) else RISK_LASSO) * (LASSO_ROWS / len(data)) ** 0.5
+    counts, carried = state_counts(data.store), run.architecture.carried
+    small = counts is not None and table_stocks(len(counts), data.num_actions) and not (carried and carried.deadline)
+    network = left_open(run, _usual(run, data) | {"lasso": float(f"{lasso:.1g}")})
+    return [network, *[TABLE] * bool(small and _suits_a_table(run, data) and not run.plan.lapse)]
 
 
 def is_network(settings: Settings) -> bool:
@@ -72,8 +84,8 @@ def single_action(run: Run, data: Dataset) -> Settings | None:
 
 
 def cloning(run: Run, data: Dataset, propensities: Matrix) -> Settings | None:
-    """None for a random log, if the user has said how cautious to be, and for images, which other networks clone."""
-    if habit(propensities) <= FAINT_HABIT or _penalty_is_given(run) or _has_images(run):
+    """None for a random log, for a risk, if the user has said how cautious to be, and for images."""
+    if habit(propensities) <= FAINT_HABIT or _penalty_is_given(run) or _has_images(run) or run.architecture.utility:
         return None
     # A clone's small errors add up along an episode, so it learns for longer, unless that would only memorise noise.
     usual = _usual(run, data)
@@ -99,8 +111,7 @@ def behavior_weights(run: Run, settings: Settings) -> tuple[float, ...]:
 
 
 def _penalty_is_given(run: Run) -> bool:
-    """The estimator ranks policies by their means, so it cannot tell how cautious one that acts on risk should be."""
-    return bool(run.config.given.keys() & {"behavior_weight", "cql_weight"}) or run.plan.risk != "mean"
+    return bool(run.config.given.keys() & {"behavior_weight", "cql_weight"})
 
 
 def _has_images(run: Run) -> bool:

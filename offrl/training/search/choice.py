@@ -33,7 +33,7 @@ def choose(trials: Trials, finalists: Sequence[Screened]) -> Choice | None:
         models.insert(0 if is_network(models[0]) and (finalists[0].explained or 0) <= 0 else len(models), safe)
     if not (known := entries(trials, models)):
         return None
-    first = first_choice(known, run.architecture.scale)
+    first = first_choice(known, trials.spread)
     known += entries(trials, list(filter(None, [single_action(run, trials.data)])))
     judged = [entry._replace(score=0.0 if entry is first else lead(entry.gain, first.gain)) for entry in known]
     chosen = max(judged, key=lambda x: (x.score, x.settings is first.settings))

@@ -9,6 +9,7 @@ from offrl.data.store import Indices, Matrix
 from offrl.intervals import Uncertain
 from offrl.ope.constants import SLIGHT
 from offrl.ope.estimator import Estimator
+from offrl.ope.risk import Returns
 from offrl.runs.run import keeps_close
 from offrl.runtime.hardware import threads
 from offrl.training.search.candidates import Settings, behavior_weights
@@ -19,6 +20,7 @@ class Entry(NamedTuple):
     settings: Settings
     gain: Uncertain  # Over the log.
     score: float = 0.0  # Its lead over the first choice, after noise and bias.
+    model: Settings | None = None  # Those that it was trained with.
 
     @property
     def clones(self) -> bool:
@@ -30,8 +32,9 @@ def entries(trials: Trials, models: Sequence[Settings], weights: int | None = No
     found = []
     for settings, answers in zip(models, trials.answers(models, trials.folds, "Trying the finalists"), strict=True):
         for weight in behavior_weights(trials.run, settings)[:weights] or (None,):
-            if answers and (gain := _gain(trials, answers.chosen[weight])):
-                found.append(Entry(settings if weight is None else {**settings, "behavior_weight": weight}, gain))
+            if answers and (gain := _gain(trials, answers.chosen[weight], answers.quantiles)):
+                acting = settings if weight is None else {**settings, "behavior_weight": weight}
+                found.append(Entry(acting, gain, model=settings))
     return found
 
 
@@ -49,15 +52,19 @@ def is_vouched_for(gain: Uncertain, spread: float) -> bool:
 
 
 @threads(1)
-def _gain(trials: Trials, chosen: Indices) -> Uncertain | None:
-    """Of the policy that takes the ``[M]`` actions."""
-    estimator = trials.estimator
-    if (key := chosen.tobytes()) not in trials.gains:
-        weights = estimator.weigh(sure(estimator, chosen))
-        trials.gains[key] = (
-            weights.value(estimator.rewards) - estimator.baseline(estimator.rewards) if weights else None
-        )
-    return trials.gains[key]
+def _gain(trials: Trials, chosen: Indices, quantiles: Matrix | None) -> Uncertain | None:
+    """Of the policy that takes the ``[M]`` actions, in the run's objective. Only a risk has ``quantiles``."""
+    estimator, scale = trials.estimator, trials.run.architecture.scale
+    if (key := chosen.tobytes()) in trials.gains:
+        return trials.gains[key]
+    if (weights := estimator.weigh(sure(estimator, chosen))) is None:
+        return trials.gains.setdefault(key)
+    if quantiles is None:
+        value, trials.baseline = weights.value(estimator.rewards), estimator.baseline(estimator.rewards)
+    else:
+        returns = Returns(estimator, weights, quantiles)
+        value, trials.baseline = returns.objective(trials.risk, scale), returns.usual_objective(trials.risk, scale)
+    return trials.gains.setdefault(key, value - trials.baseline)
 
 
 def sure(estimator: Estimator, chosen: Indices) -> Matrix:

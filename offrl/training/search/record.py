@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from offrl.ope.estimator import Estimator
 from offrl.printing import rounding
 from offrl.runs.run import keeps_close
 from offrl.training.search.candidates import Settings
 from offrl.training.search.choice import Choice
 from offrl.training.search.gains import is_vouched_for
 from offrl.training.search.screen import Screened
+from offrl.training.search.trials import Trials
 
 KINDS = {
     "sparse": "a sparse model of what each action adds",
@@ -20,12 +20,10 @@ KINDS = {
 }
 
 
-def summary(
-    estimator: Estimator, screened: Sequence[Screened], choice: Choice | None, chosen: Settings, spread: float
-) -> dict[str, Any]:
+def summary(trials: Trials, screened: Sequence[Screened], choice: Choice | None, chosen: Settings) -> dict[str, Any]:
     return {
         "chosen": chosen,
-        "reason": f"Chose {KINDS[_kind(chosen)]}, {_expectation(estimator, choice, spread)}.",
+        "reason": f"Chose {KINDS[_kind(chosen)]}, {_expectation(trials, choice)}.",
         "candidates": [
             {"name": _name(x.settings), "settings": x.settings, "score": x.score}
             | {"gain": x.gain.mean, "chosen": x is choice.chosen}
@@ -38,14 +36,18 @@ def summary(
     }
 
 
-def _expectation(estimator: Estimator, choice: Choice | None, spread: float) -> str:
+def _expectation(trials: Trials, choice: Choice | None) -> str:
     if choice is None:
         return "but the log cannot say what it would gain"
-    gain, usual = choice.chosen.gain, estimator.baseline(estimator.rewards).mean
-    if not is_vouched_for(gain, spread):
+    gain, usual = choice.chosen.gain, trials.baseline.mean
+    if not is_vouched_for(gain, trials.spread):
         return "but the log cannot say what it would gain, since it shows too little of where that leads"
     expected, (low, high) = gain.mean - choice.selection_bias, gain.interval()
     shown, margin = rounding(high - low, usual), max(gain.mean - low, high - gain.mean)
+    if trials.risk.kind != "mean":
+        aim = f"raise {trials.risk.words} from the log's {shown(usual)}"
+        by = f"by {shown(expected)} (give or take {shown(margin)})"
+        return f"which is expected to {aim}, {by}" if expected > 0 else f"which is not expected to {aim}"
     if expected <= 0:
         return f"which is not expected to earn more than the log's {shown(usual)} an episode"
     more = f"{shown(expected)} (give or take {shown(margin)}) more"

@@ -15,7 +15,7 @@ from offrl.training.search.candidates import Settings, applied, ways_to_learn
 from offrl.training.search.choice import choose
 from offrl.training.search.history import history_advice
 from offrl.training.search.record import summary
-from offrl.training.search.screen import screen
+from offrl.training.search.screen import screen, unscreened
 from offrl.training.search.trials import FEWEST_TRIED, Trials, are_too_few
 from offrl.training.trainer import Trainer
 
@@ -46,14 +46,17 @@ def searched(trainer: Trainer, run: Run) -> Run:
 
 def _search(trials: Trials) -> Run:
     run = trials.run
-    screened, finalists = screen(trials, ways_to_learn(run, trials.data))
+    screened, finalists = (unscreened if run.architecture.utility else screen)(trials, ways_to_learn(run, trials.data))
     if not finalists:
         raise RunError("Every candidate diverged. Try a lower --lr, and look for extreme values with `offrl inspect`.")
     choice = choose(trials, finalists)
     settings = dict(choice.chosen.settings if choice else finalists[0].settings)
-    tuning = summary(trials.estimator, screened, choice, settings, run.architecture.scale)
+    tuning = summary(trials, screened, choice, settings)
     tuning["reason"] = "Before the limit: " * bool(run.plan.limit) + tuning["reason"]
-    return _decided(run, trials.data, settings, tuning=tuning | {"history": choice and history_advice(trials, choice)})
+    run = _decided(run, trials.data, settings, tuning=tuning | {"history": choice and history_advice(trials, choice)})
+    run.save()
+    trials.hand_over((choice and choice.chosen.model) or settings, run)
+    return run
 
 
 def _unsearched(run: Run, data: Dataset) -> Run:

@@ -64,6 +64,12 @@ def screen(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], li
     return list(records.values()), [records[repr(x)] for x in racing]
 
 
+def unscreened(trials: Trials, ways: Sequence[Settings]) -> tuple[list[Screened], list[Screened]]:
+    """For a risk. An action may change the tail and not the mean, which this round would not see."""
+    answers = trials.answers(ways, trials.folds, "Trying the finalists")
+    return [], [Screened(x, None, len(trials.folds)) for x, found in zip(ways, answers, strict=True) if found]
+
+
 def is_safe(gain: Uncertain, spread: float) -> bool:
     """Whether the log vouches for the gain, does not find it a loss, and rules out a large one."""
     margin = CLEARLY * gain.error

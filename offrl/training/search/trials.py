@@ -1,15 +1,18 @@
 """Trying settings: a model for each fold of the episodes, which is then asked about those that it did not see."""
 
+import shutil
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from offrl.config.presets import PRESETS
+from offrl.config.risk import Risk
 from offrl.data.dataset import Dataset
 from offrl.data.splits import into_folds, others
 from offrl.data.store import Indices, Matrix
@@ -36,6 +39,7 @@ class TrialAnswers(NamedTuple):
 
     values: Matrix  # [M, A]
     chosen: dict[float | None, Indices]  # [M], by the behaviour weight that it acts with. None is its own.
+    quantiles: Matrix | None = None  # [M, N], of its own action, if it has a risk.
 
 
 class Trials:
@@ -46,6 +50,8 @@ class Trials:
         estimator: Of the episodes in those. It has seen no candidate, and none of the run's own held-out episodes.
         fold_at: ``[M]`` the fold of each of its rows.
         gains: Those that have been estimated, by the policy's actions.
+        baseline: What they are gains over.
+        spread: About how much the objective differs between episodes.
     """
 
     def __init__(self, trainer: Trainer, run: Run, request: StopRequest) -> None:
@@ -66,6 +72,8 @@ class Trials:
         self.fold_at = self._folds[judged][log.episodes]
         self._answers: dict[tuple[str, int], TrialAnswers | None] = {}
         self.gains: dict[bytes, Uncertain | None] = {}
+        self.risk, self.baseline = Risk.of(run.plan.risk, run.plan.risk_weight), Uncertain(np.zeros(1))
+        self.spread = 0.5 if self.risk.kind == "target" else run.architecture.scale
 
     def answers(self, tried: Sequence[Settings], folds: Sequence[int], title: str) -> list[TrialAnswers | None]:
         """For each of the settings, at the rows in those folds, in order. None if a model diverged."""
@@ -88,6 +96,19 @@ class Trials:
         order = np.concatenate([np.flatnonzero(self.fold_at == fold) for fold in folds]).argsort()
         return [_joined([self._answers[key] for key in row], order) for row in keys]
 
+    def hand_over(self, settings: Settings, run: Run) -> None:
+        """The models that were tried become the decided ``run``'s folds, if they are the same in all but the choice."""
+        trials, folds = [self._run(settings, x) for x in self.folds], run.folds(self.data.store.num_episodes)
+        shapes = (
+            [(x.architecture, x.data.held_out, x.plan.algo, x.plan.limit) for x in each] for each in (trials, folds)
+        )
+        if eq(*shapes) and all(x.saved_steps() == run.plan.steps for x in trials):
+            for trial, fold in zip(trials, folds, strict=True):
+                shutil.rmtree(fold.path, ignore_errors=True)
+                fold.path.parent.mkdir(exist_ok=True)
+                trial.path.rename(fold.path)
+                fold.save()
+
     def _run(self, settings: Settings, fold: int) -> Run:
         """It learns no quantiles, unless it acts on them, and is no ensemble, unless one was asked for."""
         run, plan = self.run, applied(self.run.plan, settings, self.run.config.given)
@@ -95,7 +116,7 @@ class Trials:
             plan = replace(plan, limit="", price=0.0)
         if "ensemble" not in run.config.given:
             plan = replace(plan, ensemble=1)
-        if PRESETS[plan.algo].solved:
+        if PRESETS[plan.algo].solved and plan.risk == "mean":
             plan = replace(plan, quantiles=1)
         elif plan.risk == "mean" and not solves(settings):
             plan = replace(applied(plan, {"algo": "dqn", **PRESETS["dqn"].defaults}, {}), mean_head=False)
@@ -115,13 +136,18 @@ class Trials:
     def _ask(self, fit: Fit, fold: int, weights: Sequence[float]) -> TrialAnswers:
         policy, plan, log = fit.policy(), fit.run.plan, self.estimator.log
         readout = policy.readout
-        rules = {None: readout.rule} | {x: plan_rule(replace(plan, behavior_weight=x)) for x in weights}
-        values, chosen = [], []
+        rules = {None: readout.rule} | {
+            x: plan_rule(replace(plan, behavior_weight=x), readout.network) for x in weights
+        }
+        values, chosen, quantiles = [], [], []
         for _, given in policy.batches(log.store, np.flatnonzero(self.fold_at == fold), log):
             features, mask = readout.features(given), readout.constraints.within(given)
-            values.append(readout.q_values(features))
+            values.append(readout.q_values(features, given))
             chosen.append(torch.stack([rule.choose(readout.network, features, mask) for rule in rules.values()]))
-        return TrialAnswers(torch.cat(values).numpy(), dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True)))
+            if fit.run.architecture.utility:
+                quantiles.append(readout.quantiles(features, given)[torch.arange(len(values[-1])), chosen[-1][0]])
+        actions = dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True))
+        return TrialAnswers(torch.cat(values).numpy(), actions, torch.cat(quantiles).numpy() if quantiles else None)
 
     @threads(1)
     def _ask_solved(self, run: Run, solution: Solution, fold: int, weights: Sequence[float]) -> TrialAnswers:
@@ -152,5 +178,8 @@ def _joined(parts: Sequence[TrialAnswers | None], order: Indices) -> TrialAnswer
     whole = [part for part in parts if part is not None]
     if len(whole) < len(parts):
         return None
+    own = [part.quantiles for part in whole if part.quantiles is not None]
     chosen = {weight: np.concatenate([part.chosen[weight] for part in whole])[order] for weight in whole[0].chosen}
-    return TrialAnswers(np.concatenate([part.values for part in whole])[order], chosen)
+    return TrialAnswers(
+        np.concatenate([part.values for part in whole])[order], chosen, np.concatenate(own)[order] if own else None
+    )

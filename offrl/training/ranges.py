@@ -1,0 +1,135 @@
+"""Recalibrating a trained run's forecasts, on the episodes that each of its fold models did not learn from."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from offrl.data.store import Floats, Indices
+from offrl.intervals import ROUNDING
+from offrl.models.heads import midpoints
+from offrl.ope.candidates import trained
+from offrl.ope.ranges import outcomes
+from offrl.ope.tails import Chain
+from offrl.ope.weighing import Weighed
+from offrl.policy.policy import Policy
+from offrl.policy.readout import Decision
+from offrl.runs.run import Run
+from offrl.runtime.hardware import threads
+from offrl.training.fit import Fit
+from offrl.training.trainer import Trainer
+
+PARTS = 12  # Of an episode with a deadline. The first step and the last are each their own.
+WIDTHS = np.arange(17) / 8  # Those that are tried.
+CLEARLY = 3.0  # Standard errors, from which a slope or a width is changed.
+
+
+class Forecasts(NamedTuple):
+    """At ``S`` steps, in scaled units. A row has the mean over the actions, and then the action's own."""
+
+    means: Floats  # [S, 2]
+    quantiles: Floats  # [S, 1 + N]
+    returns: Floats  # [S]
+    steps: Indices  # [S], of the log. One may come several times.
+
+
+def wants_ranges(run: Run) -> bool:
+    """A run that was tuned has an estimator at hand. One with a risk has learnt its quantiles at every stock."""
+    return bool(run.tuning.get("candidates") and run.plan.folds and not (run.architecture.utility or run.ranges))
+
+
+@threads(1)
+def recalibrated(trainer: Trainer, fit: Fit) -> Run:
+    """The trained run as it is now stored."""
+    run, data = fit.run, trainer.data
+    policy, prices = fit.policy(), run.budget.get("fold_prices") or [run.plan.price] * len(fit.folds)
+    record = None
+    if policy.readout.has_ranges:
+        readouts = (x.policy().readout for x in fit.folds)
+        models = [
+            Policy(x.with_parts(rule=x.rule.at_price(y)), gamma=policy.gamma, per=policy.per)
+            for x, y in zip(readouts, prices, strict=True)
+        ]
+        folds = [(x, data.store.first_rows[y.run.data.held_out]) for x, y in zip(models, fit.folds, strict=True)]
+        estimator = trainer.estimators(run, np.arange(data.store.num_episodes))
+        weighed = Weighed.of(estimator, trained(policy, folds))
+        # Where returns are cut short, or the estimator sees too little, it knows no better than the model.
+        if not (weighed.estimator.limited or weighed.estimator.high_dimensional or weighed.obstacle()):
+            record = _record(weighed, policy, folds)
+    (run := replace(run, ranges={"recalibration": record})).save()
+    return run
+
+
+@torch.no_grad()
+def _record(weighed: Weighed, policy: Policy, folds: list[tuple[Policy, Indices]]) -> dict[str, Any]:
+    log, shape, rewards = weighed.estimator.log, policy.architecture, weighed.estimator.rewards
+    valued = weighed.weights.evaluate(rewards)
+    at, returns = outcomes(weighed, Chain.of(weighed.weights, rewards, valued.fitted.values), np.random.default_rng(0))
+    columns = np.zeros((len(at), 3 + shape.outputs))
+    for model, first_rows in folds:
+        if (own := log.of_episodes(first_rows)[at]).any():
+            columns[own] = torch.cat([_columns(model.readout(x)) for _, x in model.batches(log.store, at[own], log)])
+    columns, returns = ((x - shape.center) / shape.scale for x in (columns, returns))
+    deadline = shape.carried.deadline if shape.carried else 0
+    firsts = np.unique(np.append(0, np.linspace(1, deadline - 1, PARTS - 1).round() if deadline else []))
+    part, doubt = np.searchsorted(firsts, log.steps[at], "right") - 1, np.ptp(valued.value.interval()) / 4 / shape.scale
+    each = (
+        Forecasts(columns[own, :2], columns[own, 2:], returns[own], at[own]) for own in part == np.unique(part)[:, None]
+    )
+    fits = [correction(x, doubt) for x in each]
+    record = {name: [np.round(x[name], 5).tolist() for x in fits] for name in fits[0]}
+    return record | {"steps": [0, *firsts[np.unique(part)[1:]].tolist()]}
+
+
+def _columns(decision: Decision) -> torch.Tensor:
+    action, means, quantiles = decision
+    assert means is not None and quantiles is not None
+    return torch.column_stack([means.mean(1), means.gather(1, action[:, None]), quantiles.mean((1, 2)), decision.taken])
+
+
+def correction(found: Forecasts, doubt: float) -> dict[str, Any]:
+    """A row of ``Recalibration``. Each part counts as far as it exceeds the ``doubt`` in the returns' own mean."""
+
+    def trust(moves: Floats) -> float:
+        return float(max(1 - doubt**2 / (np.square(moves).mean() or 1), 0))
+
+    worth, mean = found.means.T
+    rise = _slope(worth, found.returns - mean, found.steps)
+    shift = float((found.returns - mean - rise * worth).mean())
+    worth, centre = found.quantiles[:, 0], found.quantiles[:, 1:].mean(1)
+    slope, about = _slope(worth, found.returns - centre, found.steps), found.quantiles[:, 1:] - centre[:, None]
+    left, levels = (found.returns - centre - slope * worth)[:, None], midpoints(about.shape[1]).numpy()
+
+    def losses(width: float) -> Floats:
+        some = slice(1, None, 4) if len(levels) > 8 else slice(None)
+        misses = left - width * about[:, some]
+        misses -= _own_quantiles(misses, levels[some])
+        return np.asarray((misses * (levels[some] - (misses < 0))).sum(1))
+
+    best = min(WIDTHS, key=lambda x: losses(x).sum())
+    width = best if _if_clear(losses(1) - losses(best), found.steps) else 1.0
+    shifts = _own_quantiles(left - width * about, levels)
+    share = trust(slope * worth[:, None] + (width - 1) * about + shifts)
+    return {
+        "means": trust(rise * found.means[:, 0] + shift) * np.array([rise, shift]),
+        "quantiles": share * np.append(slope, shifts),
+        "widths": 1 + share * (width - 1),
+    }
+
+
+def _slope(inputs: Floats, errors: Floats, steps: Indices) -> float:
+    """By least squares, if it is clear."""
+    inputs = inputs - inputs.mean()
+    return _if_clear(inputs * (errors - errors.mean()) / (inputs @ inputs + ROUNDING * len(inputs)), steps)
+
+
+def _if_clear(terms: Floats, steps: Indices) -> float:
+    """Their sum, or 0 if chance could give it. Terms of one step are not independent."""
+    sums = np.bincount(steps, terms - terms.mean())
+    return float(terms.sum()) * bool(abs(terms.sum()) > CLEARLY * np.linalg.norm(sums))
+
+
+def _own_quantiles(columns: Floats, levels: Floats) -> Floats:
+    """``[N]`` each column's quantile at its own level."""
+    return np.array([np.quantile(column, level) for column, level in zip(columns.T, levels, strict=True)])
