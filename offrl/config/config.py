@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from offrl.config.limit import Limit
 from offrl.config.options import OPTIONS, Text
 from offrl.config.presets import BESIDE_ADVANTAGE, DISTRIBUTIONAL, PRESETS
-from offrl.config.risk import Risk
+from offrl.config.risk import TIES, Risk
 from offrl.errors import ConfigError
 
 
@@ -61,7 +61,7 @@ class Config:
         yield self["forbid"] and self["augment"], "A rule need not hold on a turned board. Leave --augment out."
         yield self["price"] and not self["limit"], "--price is that of the column in --limit, so give both."
         risky = self["risk"] != "mean"
-        yield "risk_weight" in self.given and not risky, "--risk-weight is that of a --risk, so give both."
+        yield self["risk_weight"] != TIES and not risky, "--risk-weight is that of a --risk, so give both."
         yield preset.solved and risky and self["lapse"], "A table with a --risk plans exactly. Leave --lapse out."
         yield self["pessimism"] and self["ensemble"] == 1, "--pessimism needs an --ensemble of 2 or more."
         windowed = self.given.get("window", self["history"] + 1) != self["history"] + 1

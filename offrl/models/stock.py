@@ -20,7 +20,7 @@ RAMPS = 24  # Of the stock, as a network sees it.
 CLOCK_RAMPS = 12
 FLOORS = 96  # Those that a model keeps its prospects at.
 ROOTS = (0.03, 0.18, 0.33, 0.55, 1.0)  # Of the mixes at which it keeps them, and at which a table is solved.
-NEAR = 0.06  # In spreads. A return this far below a target counts in part, since forecasts are not exact.
+NEAR = 0.12  # In spreads. A return this far below a target counts in part, since forecasts are not exact.
 SLOPE = 0.25  # In spreads, the step over which a utility's slope is taken.
 
 

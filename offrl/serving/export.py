@@ -35,7 +35,7 @@ Runner = Callable[[Rows], Sequence[Tensor]]
 
 
 class Served(nn.Module):
-    """The observation's leaves, then any ``padding_mask``, then any ``action_mask``, any past and progress, to the outputs."""
+    """The observation's leaves, then any ``padding_mask``, ``action_mask``, past and progress, to the outputs."""
 
     answers: Tensor
 

@@ -77,7 +77,7 @@ def _record(weighed: Weighed, policy: Policy, folds: list[tuple[Policy, Indices]
     each = (
         Forecasts(columns[own, :2], columns[own, 2:], returns[own], at[own]) for own in part == np.unique(part)[:, None]
     )
-    fits = [correction(x, doubt) for x in each]
+    fits = [correction(x, doubt, reshape=bool(deadline)) for x in each]
     record = {name: [np.round(x[name], 5).tolist() for x in fits] for name in fits[0]}
     return record | {"steps": [0, *firsts[np.unique(part)[1:]].tolist()]}
 
@@ -88,17 +88,23 @@ def _columns(decision: Decision) -> torch.Tensor:
     return torch.column_stack([means.mean(1), means.gather(1, action[:, None]), quantiles.mean((1, 2)), decision.taken])
 
 
-def correction(found: Forecasts, doubt: float) -> dict[str, Any]:
-    """A row of ``Recalibration``. Each part counts as far as it exceeds the ``doubt`` in the returns' own mean."""
+def correction(found: Forecasts, doubt: float, *, reshape: bool) -> dict[str, Any]:
+    """A row of ``Recalibration``. Each part counts as far as it exceeds the ``doubt`` in the returns' own mean.
 
-    def trust(moves: Floats) -> float:
-        return float(max(1 - doubt**2 / (np.square(moves).mean() or 1), 0))
+    Walks blur what sets cases apart, so slopes and widths change only if it must ``reshape``, as for a hidden deadline.
+    """
+
+    def trust(moves: Floats, errors: float = 1) -> float:
+        return float(max(1 - (errors * doubt) ** 2 / (np.square(moves).mean() or 1), 0))
 
     worth, mean = found.means.T
-    rise = _slope(worth, found.returns - mean, found.steps)
+    rise = reshape * _slope(worth, found.returns - mean, found.steps)
     shift = float((found.returns - mean - rise * worth).mean())
     worth, centre = found.quantiles[:, 0], found.quantiles[:, 1:].mean(1)
-    slope, about = _slope(worth, found.returns - centre, found.steps), found.quantiles[:, 1:] - centre[:, None]
+    slope, about = (
+        reshape * _slope(worth, found.returns - centre, found.steps),
+        found.quantiles[:, 1:] - centre[:, None],
+    )
     left, levels = (found.returns - centre - slope * worth)[:, None], midpoints(about.shape[1]).numpy()
 
     def losses(width: float) -> Floats:
@@ -107,12 +113,12 @@ def correction(found: Forecasts, doubt: float) -> dict[str, Any]:
         misses -= _own_quantiles(misses, levels[some])
         return np.asarray((misses * (levels[some] - (misses < 0))).sum(1))
 
-    best = min(WIDTHS, key=lambda x: losses(x).sum())
+    best = min(WIDTHS if reshape else [1.0], key=lambda x: losses(x).sum())
     width = best if _if_clear(losses(1) - losses(best), found.steps) else 1.0
     shifts = _own_quantiles(left - width * about, levels)
     share = trust(slope * worth[:, None] + (width - 1) * about + shifts)
     return {
-        "means": trust(rise * found.means[:, 0] + shift) * np.array([rise, shift]),
+        "means": trust(rise * found.means[:, 0] + shift, CLEARLY) * np.array([rise, shift]),  # They are seldom far off.
         "quantiles": share * np.append(slope, shifts),
         "widths": 1 + share * (width - 1),
     }

@@ -80,6 +80,7 @@ FINISHED = {
     "inherited": {"from_run": "finished/scored"},
     "advantage": {"advantage": "sparse", "forbid": FORBID},
     "events": {"per": "day", "history": 2, "advantage": "sparse", "limit": "cost <= 3", "folds": 2, "holdout": None},
+    "risk": {"risk": "cvar:0.25", "risk_weight": 0.5, "quantiles": 4, "per": "step"},
     "clustered": {"field": {"cluster": "opened", "confounder": "note"}, "folds": 2, "holdout": None},
 }
 CONVERTED = dict.fromkeys(["dict.h5", "masked.h5", "many_states.h5", "next_observations.h5"], "")
@@ -257,7 +258,7 @@ def write_loans(path):
 def decisions(run, log):
     """What a run decides for every row of a table."""
     policy, rows = offrl.load_policy(run), pd.read_csv(log)
-    if policy.window == 1:
+    if policy.window == 1 and policy.run.plan.risk == "mean":
         return policy.decide(rows).to_dict("list")
     days = pd.to_datetime(rows.day)
     last = days == days.groupby(rows.who).transform("max")

@@ -37,6 +37,7 @@ CLONING_WEIGHTS = (CLOSE_TO_LOG, 1.0)
 IMAGE_LASSOS, IMAGE_WEIGHTS = (0.0012, 0.004), (CLOSE_TO_LOG, 0.03, 1.0)
 TABLE: Settings = {"algo": "table"}
 MOST_SINGLETONS = 0.05  # The share of steps in a state that occurs only once, in a log that suits a table.
+DENSE = 100  # Steps for each state and action, from which a table learns a risk better than a network.
 # With any of these the user has asked for a network.
 NETWORK_OPTIONS = {
     *("algo", "steps", "batch_size", "lr", "hidden", "polyak", "weight_decay", "layer_norm", "dueling", "precision"),
@@ -63,12 +64,19 @@ def ways_to_learn(run: Run, data: Dataset) -> list[Settings]:
 
 
 def _ways_to_take_risk(run: Run, data: Dataset) -> list[Settings]:
-    """Only one network, since each needs its quantiles at every stock. A table cannot see a hidden deadline."""
+    """Only one network, since each needs its quantiles at every stock, and none beside a table with many steps."""
     lasso = (IMAGE_LASSOS[0] if _has_images(run) else RISK_LASSO) * (LASSO_ROWS / len(data)) ** 0.5
-    counts, carried = state_counts(data.store), run.architecture.carried
-    small = counts is not None and table_stocks(len(counts), data.num_actions) and not (carried and carried.deadline)
     network = left_open(run, _usual(run, data) | {"lasso": float(f"{lasso:.1g}")})
-    return [network, *[TABLE] * bool(small and _suits_a_table(run, data) and not run.plan.lapse)]
+    counts, carried = state_counts(data.store), run.architecture.carried
+    hidden_deadline = carried and carried.deadline  # A table cannot see one.
+    if (
+        counts is None
+        or hidden_deadline
+        or run.plan.lapse
+        or not (table_stocks(len(counts), data.num_actions) and _suits_a_table(run, data))
+    ):
+        return [network]
+    return [TABLE] if len(data) >= DENSE * len(counts) * data.num_actions else [network, TABLE]
 
 
 def is_network(settings: Settings) -> bool:
