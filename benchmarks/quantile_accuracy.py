@@ -4,6 +4,7 @@ python -m benchmarks.quantile_accuracy [--logs 1] [--problems NAME,NAME]
 """
 
 import numpy as np
+import torch
 
 from benchmarks import RESULTS
 from benchmarks.harness.commands import parser_for, quiet_on_one_thread
@@ -11,22 +12,36 @@ from benchmarks.harness.coverage import collect, tuned
 from benchmarks.harness.records import named_table, record
 from benchmarks.worlds.problems import HALVES
 from benchmarks.worlds.tasks import any_problem
+from offrl.online.calibration import TIE
+from offrl.policy.advice import at_levels
 
 PROBLEMS = (*HALVES["reporting"], "catch", "forage", "swing", "acrobot", "subscriptions", "stock", "ridge")
+KEYS = ("error", "inside", "with_ties")
 LEVELS = (np.arange(1_000) + 0.5) / 1_000
 
 
-def quantile_error(problem, policy):
-    """Wasserstein-1 from the start states' pooled quantiles to the true returns, in the behaviour policy's spreads."""
-    returns, rng = problem.returns(problem.acting(policy)), problem.rng("starts")
-    seen = problem.world.observe(problem.world.start(500, rng), rng)
-    forecast = policy.quantiles(seen)[np.arange(len(seen)), policy.predict(seen)]
-    distance = np.abs(np.quantile(forecast, LEVELS) - np.quantile(returns, LEVELS)).mean()
-    return float(distance / problem.behavior_truth(thin=False)["spread"])
+def accuracy(problem, policy):
+    """From the start states, in the behaviour policy's spreads.
+
+    The error is Wasserstein-1 from their pooled quantiles to the true returns. Then come the shares of the returns that
+    lie inside each episode's own 80% range, without those that tie with its ends and with them.
+    """
+    world, spread = problem.world, problem.behavior_truth(thin=False)["spread"]
+    returns, steps = np.zeros(world.trials), 1_000 if world.gamma == 1 else round(7 / (1 - world.gamma))
+    for step, (episode, seen, action, reward, *_) in enumerate(
+        problem.play(problem.acting(policy), (0, 0), world.trials, steps, problem.rng())
+    ):
+        returns[episode] += world.gamma**step * reward
+        if not step:
+            forecast = policy.quantiles(seen)[episode, action]
+    low, high = at_levels(torch.from_numpy(forecast), (0.1, 0.9)).numpy().T
+    inside = (np.mean((low - x <= returns) & (returns <= high + x)) for x in (-TIE * spread, TIE * spread))
+    error = np.abs(np.quantile(forecast, LEVELS) - np.quantile(returns, LEVELS)).mean() / spread
+    return dict(zip(KEYS, map(float, (error, *inside)), strict=True))
 
 
 def quantiles(problem, number):
-    return [{"problem": problem.name, "error": quantile_error(problem, tuned(problem, number)[0])}]
+    return [{"problem": problem.name} | accuracy(problem, tuned(problem, number)[0])]
 
 
 def main():
@@ -37,8 +52,8 @@ def main():
     quiet_on_one_thread()
     names = options.problems or PROBLEMS
     rows = collect(quantiles, list(map(any_problem, names)), options.logs)
-    errors = {name: [x["error"] for x in rows if name in ("all", x["problem"])] for name in ("all", *names)}
-    medians = {name: {"tuned": round(float(np.median(each)), 2)} for name, each in errors.items()}
+    groups = {name: [x for x in rows if name in ("all", x["problem"])] for name in ("all", *names)}
+    medians = {name: {k: round(float(np.median([x[k] for x in own])), 2) for k in KEYS} for name, own in groups.items()}
     if options.problems:
         print(named_table(medians))
     else:

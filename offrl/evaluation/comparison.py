@@ -13,6 +13,7 @@ import numpy as np
 from offrl.config.config import flag, shown
 from offrl.config.options import OPERATIONAL
 from offrl.evaluation.evidence import Request, described, examine_each
+from offrl.evaluation.logs import run_of
 from offrl.intervals import mean_interval
 from offrl.online.environments import Environment
 from offrl.online.scores import score
@@ -86,14 +87,15 @@ class Comparison:
 
 
 def compare(runs: Sequence[Run], request: Request, **risk: Any) -> Comparison:
-    """By the first run's objective. ``risk`` is as for ``Run.policy``."""
+    """By the first risk among them, or else by the mean. ``risk`` is as for ``Run.policy``."""
     policies = [run.policy(**risk) for run in runs]
+    judge = next((x for x in policies if x.risk.kind != "mean"), None)
     if environment := request.environment_for(runs):
-        found = _in_environment(runs, policies, environment, request)
+        found = _in_environment(runs, policies, judge, environment, request)
     else:
-        found = _from_logs(runs, policies, request)
-    if any(policy.risk.kind != "mean" for policy in policies):
-        found.notes.insert(0, f"All are judged by {policies[0].risk.words}, the objective of {runs[0].name}.")
+        found = _from_logs(runs, policies, judge, request)
+    if judge:
+        found.notes.insert(0, f"All are judged by {judge.risk.words}, the objective of {run_of(judge).name}.")
     return replace(found, settings=over_seeds(runs, {entry.run: entry.value for entry in found.runs}))
 
 
@@ -137,27 +139,32 @@ def over_seeds(runs: Sequence[Run], values: Mapping[str, float]) -> list[Setting
     return sorted(settings, key=lambda setting: -setting.value)
 
 
-def _in_environment(runs: Sequence[Run], policies: list[Policy], env: Environment, request: Request) -> Comparison:
+def _in_environment(
+    runs: Sequence[Run], policies: list[Policy], judge: Policy | None, env: Environment, request: Request
+) -> Comparison:
     schedule, results = request.schedule_for(runs[0]), []
     for run, policy in zip(runs, policies, strict=True):
         logger.info("Playing %s.", run.name)
-        results.append(score(env, policy, schedule, run.data.mean_return, judge=policies[0]))
+        results.append(score(env, policy, schedule, run.data.mean_return, judge=judge))
     pairs = combinations(enumerate(result.judged.terms for result in results), 2)
     differences = {(a, b): mean_interval(np.subtract(first, second)) for (a, first), (b, second) in pairs}
     values, details = [result.objective_value for result in results], [result.to_json() for result in results]
     return Comparison(
         evidence=f"{schedule.episodes:,} episodes of {env.name}, with the same seeds",
         logged_value=runs[0].data.mean_return
-        if len({run.data.fingerprint for run in runs}) == 1 and policies[0].risk.kind == "mean"
+        if len({run.data.fingerprint for run in runs}) == 1 and not judge
         else None,
         runs=rank([run.name for run in runs], values, details, differences),
     )
 
 
-def _from_logs(runs: Sequence[Run], policies: list[Policy], request: Request) -> Comparison:
+def _from_logs(runs: Sequence[Run], policies: list[Policy], judge: Policy | None, request: Request) -> Comparison:
     each, names = request.episodes_for(policies), [*(run.name for run in runs), *request.columns]
-    gamma, first = request.discount(policies), each[0].candidate
-    each = [replace(x, candidate=replace(x.candidate, risk=first.risk, spread=first.spread)) for x in each]
+    gamma = request.discount(policies)
+    if judge:
+        each = [
+            replace(x, candidate=replace(x.candidate, risk=judge.risk, spread=judge.architecture.scale)) for x in each
+        ]
     limits = [Questions().about(run.plan, logged.data, gamma) for run, logged in zip(runs, each, strict=False)]
     examined = examine_each(each, limits + [Questions()] * len(request.columns), gamma, request)
     results = [found.estimate for found in examined]

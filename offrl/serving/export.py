@@ -27,7 +27,7 @@ CHECKED_BATCHES = (1, 7, 504)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
 REFUSAL = (
     "offrl: an observation is NaN, infinite or an unknown state, or a mask allows no action, or the rules none, "
-    "or a past step or what was earned is faulty"
+    "or a past step is faulty, or what was earned"
 )
 
 Rows = dict[str, Any]  # As ``trial_rows`` gives them.

@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 import offrl
 from offrl.evaluation.comparison import compare
 from offrl.evaluation.evidence import Request
@@ -10,14 +12,27 @@ from tests.logs import TINY
 
 def test_the_better_run_comes_first_and_a_copy_ties(bets, tmp_path):
     twin = shutil.copytree(bets / "bold", tmp_path / "twin")
+    bold, careful = offrl.load_policy(twin).run.plan, tmp_path / "careful"
+    offrl.train(bets / "log.h5", careful, steps=1, holdout=bold.holdout, gamma=bold.gamma, forbid="action == 1", **TINY)
     for evidence in ((), ("--dataset", bets / "fresh.h5"), ("--env-factory", "tests.evaluation.toys:Walk")):
-        bold, copy, safe = facts("compare", bets / "safe", bets / "bold", twin, *evidence)["runs"]
+        bold, copy, safe = facts("compare", careful, bets / "bold", twin, *evidence)["runs"]
 
         assert [entry["rank"] for entry in (bold, copy, safe)] == [1, 1, 3]
-        assert (bold["tied_with"], safe["run"]) == ([str(twin)], str(bets / "safe"))
+        assert (bold["tied_with"], safe["run"]) == ([str(twin)], str(careful))
         assert safe["behind_best"][0] > 0
     assert "A tie" in run("compare", bets / "bold", twin).stdout
-    assert f"{bets / 'bold'} is the best" in run("compare", bets / "safe", bets / "bold").stdout
+    assert f"{bets / 'bold'} is the best" in run("compare", careful, bets / "bold").stdout
+
+
+@pytest.mark.parametrize("evidence", [(), ("--env-factory", "tests.evaluation.toys:Walk")])
+def test_a_run_with_a_risk_sets_the_objective(bets, evidence):
+    said = run("compare", bets / "bold", bets / "safe", *evidence).stdout
+
+    # In the walk, the bold action always pays more.
+    assert (
+        "judged by the mean of the worst 20%" in said
+        and f"{bets / ('bold' if evidence else 'safe')} is the best" in said
+    )
 
 
 def test_only_episodes_that_no_run_trained_on_are_used_unless_it_is_said(bets, tmp_path):

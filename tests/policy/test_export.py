@@ -47,9 +47,8 @@ def assert_bad_input_is_an_error(exported, inputs):
 
 def assert_the_graph_says_what_it_serves(path, options):
     session = onnxruntime.InferenceSession(path)
-    level = float(options.get("risk", "cvar:1").removeprefix("cvar:"))
     assert {value.shape[0] for value in session.get_inputs()} == {"batch"}
-    assert json.loads(session.get_modelmeta().custom_metadata_map["offrl"])["cvar_level"] == level
+    assert json.loads(session.get_modelmeta().custom_metadata_map["offrl"])["risk"] == options.get("risk", "mean")
 
 
 # An export takes seconds, so each is asked everything. The docs' examples export the default.
@@ -72,6 +71,9 @@ def test_an_export_gives_the_policys_answers_at_any_batch_size_and_refuses_bad_i
             masks = {"padding_mask": rows == 0} if policy.window > 1 else {}
             allowed = {"action_mask": store.action_masks[:size]} if policy.uses_masks else {}
             inputs = {"/".join(("observation", *key)): leaf for key, leaf in leaves.items()} | masks | allowed
+            if "risk" in options:
+                masks |= {"step": np.arange(size), "earned": np.linspace(-1, 1, size, dtype="f4")}
+                inputs |= masks
             given = (
                 leaves.get(())
                 if log is not None

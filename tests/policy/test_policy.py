@@ -57,8 +57,11 @@ def test_an_actor_sees_what_training_saw(trained, variant):
     for index, row in enumerate(rows):
         if row["step"] == 0:
             actor.reset()
-        acted.append(actor.act(row["observation"], None if seen.action_mask is None else seen.action_mask[index]))
-    assert acted == policy.predict(seen.observation[0], seen.action_mask, padding_mask=seen.padding_mask).tolist()
+        mask = None if seen.action_mask is None else seen.action_mask[index]
+        acted.append(actor.act(row["observation"], mask, reward=float(rows[index - 1]["reward"])))
+    step, earned, _ = data.store.progress(policy.gamma)[data.store.rows[:30]].T
+    so_far = {"padding_mask": seen.padding_mask, "step": step, "earned": earned}
+    assert acted == policy.predict(seen.observation[0], seen.action_mask, **so_far).tolist()
     assert all(type(action) is int for action in acted)
 
 

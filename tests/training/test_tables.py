@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import offrl
-from offrl.training.lookup import PRIORS, Tally
+from offrl.training.tally import PRIORS, Tally
 from tests.logs import random_log
 
 
