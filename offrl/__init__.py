@@ -4,16 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from offrl.errors import ConfigError, DatasetError, OffrlError, RunError
+from offrl.spelling import OffrlWarning
 
 if TYPE_CHECKING:
+    from offrl.data.conversion import convert
     from offrl.data.dataset import Dataset
+    from offrl.data.inspection import inspect
     from offrl.data.loading import load_dataset
+    from offrl.evaluation.comparison import compare
     from offrl.evaluation.evidence import evaluate
     from offrl.explanations import explain
+    from offrl.online.collection import collect
     from offrl.policy.actor import Actor
     from offrl.policy.policy import Policy
+    from offrl.reports.report import report
     from offrl.runs.opening import load_policy
     from offrl.serving.export import export
+    from offrl.serving.scoring import predict
     from offrl.training.sweep import sweep
     from offrl.training.train import train
 
@@ -25,13 +32,20 @@ __all__ = [
     "Dataset",
     "DatasetError",
     "OffrlError",
+    "OffrlWarning",
     "Policy",
     "RunError",
+    "collect",
+    "compare",
+    "convert",
     "evaluate",
     "explain",
     "export",
+    "inspect",
     "load_dataset",
     "load_policy",
+    "predict",
+    "report",
     "sweep",
     "train",
 ]
@@ -41,6 +55,12 @@ _HOMES = {
     "Actor": "policy.actor",
     "Dataset": "data.dataset",
     "Policy": "policy.policy",
+    "collect": "online.collection",
+    "compare": "evaluation.comparison",
+    "convert": "data.conversion",
+    "inspect": "data.inspection",
+    "predict": "serving.scoring",
+    "report": "reports.report",
     "evaluate": "evaluation.evidence",
     "explain": "explanations",
     "export": "serving.export",

@@ -3,9 +3,14 @@
 from importlib import import_module
 from types import ModuleType
 
+from offrl.spelling import spelt
+
 
 class OffrlError(Exception):
     """A mistake in what offrl was given. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return spelt(super().__str__())
 
 
 class DatasetError(OffrlError, ValueError):
@@ -30,6 +35,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+    def __str__(self) -> str:
+        return spelt(super().__str__())
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -88,6 +88,10 @@ class Uncertain:
         ends = limits[0] - baseline.mean - reach, limits[1] - baseline.mean + reach
         return within((self - baseline).interval(level), *ends)
 
+    def sample_interval(self) -> Interval | None:
+        """Of played episodes. One gives none."""
+        return self.interval() if self.variance and len(self.terms) > 1 else mean_interval(self.terms)
+
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """It holds the truth with that chance, even if the bias is as large as its bound."""
         margin = self.margin_at(level)
@@ -118,7 +122,9 @@ def objective_of(returns: Floats, risk: Risk, spread: float) -> Uncertain:
     if risk.kind == "mean":
         return Uncertain(returns)
     floor = risk.level if risk.kind == "target" else float(np.quantile(returns, risk.level, method="inverted_cdf"))
-    return Uncertain(tail_terms(returns, risk, floor)).blended(Uncertain(returns), risk, spread)
+    # A few episodes in the tail may all be alike, so one more is allowed for that is not.
+    unseen = (returns.std() / risk.level if risk.kind == "cvar" else 1) / len(returns)
+    return Uncertain(tail_terms(returns, risk, floor), unseen**2).blended(Uncertain(returns), risk, spread)
 
 
 def student(freedom: float, level: float = 0.95) -> float:

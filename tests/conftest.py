@@ -3,6 +3,8 @@ import gc
 import pytest
 import torch
 
+from offrl.spelling import in_shell
+
 
 def pytest_configure():
     # The test networks are tiny, and a second thread only waits.
@@ -20,3 +22,10 @@ def pytest_runtest_setup(item):
 def hasty_estimator(monkeypatch):
     """For tests that check that an estimate is made, and not how good it is."""
     monkeypatch.setattr("offrl.ope.networks.UPDATES", 20)
+
+
+@pytest.fixture(autouse=True)
+def _messages_as_written():
+    """With flags, as the source has them. ``test_spelling.py`` holds Python's form of them all."""
+    with in_shell():
+        yield

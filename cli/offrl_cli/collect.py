@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from offrl_cli.options import playing_options, unfinished_option
-from offrl_cli.output import emit, json_option, warn
+from offrl_cli.output import json_option, show
 
 if TYPE_CHECKING:
     from offrl.online.environments import Environment
@@ -33,17 +33,8 @@ def command(
         raise click.UsageError("Missing option '--env' or '--env-factory'.")
     if policy is None and epsilon not in (None, 1):
         raise click.UsageError("--epsilon needs --policy. Without one, every action is random.")
-    from offrl.data.writing import write_dataset
-    from offrl.files import check_output
-    from offrl.online.collection import collect
+    from offrl.online.collection import collected
     from offrl.runs.opening import open_trained
 
-    run = None if policy is None else open_trained(policy, unfinished=unfinished)
-    path = check_output(out, run.files if run else ())
-    data = collect(environment, run.policy() if run else None, schedule, epsilon or 0.0)
-    warn(data.warnings)
-    write_dataset(data, path)
-    mean = float(data.returns().mean())
-    result = {"out": str(path), "episodes": data.num_episodes, "transitions": len(data), "mean_return": mean}
-    text = f"Wrote {len(data):,} transitions in {data.num_episodes:,} episodes to {path}. Mean return: {mean:.4g}"
-    emit(result, text, as_json=as_json)
+    acting = None if policy is None else open_trained(policy, unfinished=unfinished).policy()
+    show(collected(environment, out, acting, schedule, epsilon or 0.0), as_json=as_json)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from offrl_cli import options
-from offrl_cli.output import emit, json_option
+from offrl_cli.output import json_option, show
 
 if TYPE_CHECKING:
     from offrl.evaluation.evidence import Request
@@ -34,13 +34,9 @@ def command(
     """
     if request.columns and (path or risk or len(request.columns) > 1):
         raise click.UsageError("Give one run or one --policy-column. `offrl compare` takes several.")
-    from offrl.evaluation.evidence import Examined, evaluation_of
+    from offrl.evaluation.evidence import evaluated
     from offrl.runs.opening import open_trained
 
     runless = request.columns or (request.arm and not path)
     policy = None if runless else open_trained(path, unfinished=unfinished).policy(**risk)
-    result, facts = evaluation_of(policy, request)
-    title = f"Column: {request.columns[0]}" if request.columns else f"Run: {facts['run']}"
-    title = f"Arms: {request.arm}" if request.arm else title
-    text = result.text(details=details) if isinstance(result, Examined) else result.text()
-    emit(facts, f"{title}\n{text}", as_json=as_json)
+    show(evaluated(policy, request, details=details), as_json=as_json)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from offrl_cli.options import risk_options, run_argument, seed_option, unfinished_option
-from offrl_cli.output import emit, json_option
+from offrl_cli.output import json_option, show
 from offrl_cli.reading import reading_options
 
 
@@ -41,5 +41,4 @@ def command(
     from offrl.runs.opening import open_trained
 
     request = Request(data=dataset or None, reading=reading, schedule=Schedule(seed=seed), gamma=gamma)
-    text, facts = explained(open_trained(path, unfinished=unfinished).policy(**risk), request, rules or RULES)
-    emit(facts, text, as_json=as_json)
+    show(explained(open_trained(path, unfinished=unfinished).policy(**risk), request, rules or RULES), as_json=as_json)

@@ -15,6 +15,7 @@ import click
 from offrl import OffrlError, __version__
 from offrl.errors import Interrupted
 from offrl.files import SCRATCH_FILES
+from offrl.spelling import in_shell
 from offrl_cli.output import harmless
 
 # Each is a module of this package with a `command`, and imports the library only when it runs.
@@ -66,13 +67,14 @@ class Commands(click.Group):
         return import_module(f"offrl_cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except OffrlError as error:
-            raise click.ClickException(harmless(str(error))) from error
-        except Interrupted as stop:
-            click.echo(str(stop), err=True)
-            ctx.exit(128 + stop.signal)
+        with in_shell():
+            try:
+                return super().invoke(ctx)
+            except OffrlError as error:
+                raise click.ClickException(harmless(str(error))) from error
+            except Interrupted as stop:
+                click.echo(str(stop), err=True)
+                ctx.exit(128 + stop.signal)
 
 
 class Notices(logging.Handler):

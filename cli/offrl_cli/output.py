@@ -1,12 +1,15 @@
 """Results on standard output, for people or as JSON."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from offrl.printing import printable
+
+if TYPE_CHECKING:
+    from offrl.results.base import Result
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
@@ -16,11 +19,10 @@ def harmless(text: str) -> str:
     return "\n".join(map(printable, text.expandtabs().split("\n")))
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        click.echo(harmless(f"Warning: {warning}"), err=True)
-
-
 def emit(result: Mapping[str, Any], text: str, *, as_json: bool) -> None:
     """Print one of the two forms. A value that is unknown must be None, since JSON has no NaN."""
     click.echo(json.dumps(result, allow_nan=False) if as_json else harmless(text))
+
+
+def show(result: "Result", *, as_json: bool) -> None:
+    emit(result, result.text, as_json=as_json)

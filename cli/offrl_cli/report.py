@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from offrl_cli.options import by_option, evidence_options, outcome_option, risk_options, run_argument, unfinished_option
-from offrl_cli.output import emit, json_option
+from offrl_cli.output import json_option, show
 
 if TYPE_CHECKING:
     from offrl.evaluation.evidence import Request
@@ -27,22 +27,7 @@ def command(
 
     RUN and the evidence are chosen as by `offrl eval`.
     """
-    from offrl.data.loading import find_files
-    from offrl.errors import require
-    from offrl.files import check_output
-    from offrl.reports.findings import gather
+    from offrl.reports.report import reported
     from offrl.runs.opening import open_trained
 
-    require("matplotlib", extra="report", purpose="A report")
-    from offrl.reports.page import write_report
-
-    run = open_trained(path, unfinished=unfinished)
-    target = check_output(out, [*run.files, *(find_files(request.data) if isinstance(request.data, tuple) else ())])
-    found = gather(run.policy(**risk), request)
-    write_report(found, target)
-    reason = f"{found.reason} {found.advice or ''}".strip()
-    result = {"run": run.name, "out": str(target), "verdict": found.verdict, "reason": reason}
-    result["recommendation"] = found.recommendation
-    lines = [f"Verdict: {found.verdict}. {reason}", *found.breakdown.warnings]
-    lines.append(f"Wrote the report on {run.name} to {target}.")
-    emit(result | found.breakdown.to_json(), "\n".join(lines), as_json=as_json)
+    show(reported(open_trained(path, unfinished=unfinished).policy(**risk), out, request), as_json=as_json)

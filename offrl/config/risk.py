@@ -58,6 +58,11 @@ class Risk(NamedTuple):
         return f"the chance of reaching {self.level:,.10g}"
 
     @property
+    def title(self) -> str:
+        """Of the tail, for a column or an axis."""
+        return f"Worst {100 * self.level:.4g}%" if self.kind == "cvar" else f"Chance of {self.level:,.10g}"
+
+    @property
     def words(self) -> str:
         if self.kind == "mean":
             return "the mean"

@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
+from offrl.config.keywords import Reading, with_keywords
 from offrl.data.cache import Cache
 from offrl.data.censoring import Censoring
 from offrl.data.columns import is_frame
@@ -44,25 +45,8 @@ Pairs = Iterable[tuple[str, str]]
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".jld2")
 
 
-def load_dataset(
-    path: Source,
-    *,
-    num_actions: int | None = None,
-    max_episode_steps: int | None = None,
-    action_base: int | None = None,
-    reward_alignment: str | None = None,
-    autoreset: str | None = None,
-    field: Mapping[str, str | Sequence[str]] | None = None,
-    categorical: Sequence[str] | None = None,
-    actions: Sequence[Any] | None = None,
-    episode_end: str | None = None,
-    one_step: bool | None = None,
-    stage: Sequence[str] | None = None,
-    duplicates: str | None = None,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    date_format: str | None = None,
-) -> Dataset:
+@with_keywords
+def load_dataset(path: Source, **reading: Unpack[Reading]) -> Dataset:
     """Read and validate a log of decisions.
 
     Args:
@@ -74,7 +58,7 @@ def load_dataset(
         autoreset: Whether the row after an episode's end starts the next (``"same_step"``) or holds the
             final observation (``"next_step"``).
         field: The name of the field for each role, such as ``{"reward": "profit"}``. A reward, an end flag or
-            an action's probability may be an expression, such as ``"revenue - cost"``.
+            an action's probability may be an expression, such as ``"revenue - cost"``. The usual roles are keywords.
         categorical: The columns of a table whose numbers are codes.
         actions: The actions' labels in order, logged or not.
         episode_end: Whether an episode's last row is its end (``"terminated"``) or only where the log stops
@@ -90,8 +74,15 @@ def load_dataset(
         DatasetError: The data cannot be read, is faulty, or leaves a question that could change the verdict.
             Lesser doubts are in the result's ``warnings``.
     """
-    given: dict[str, Any] = {name: value for name, value in locals().items() if name != "path"}
+    given: dict[str, Any] = dict(reading)
     return read_dataset(path, ReadOptions(**given))
+
+
+def files_of(source: Dataset | Source | None) -> list[Path]:
+    """Those that it is read from, which no output may replace."""
+    if isinstance(source, Dataset):
+        return list(map(Path, source.sources))
+    return [] if source is None or is_frame(source) else list(find_files(source))
 
 
 def read_dataset(

@@ -1,17 +1,21 @@
 """Runs side by side on the same evidence. Differences are paired, episode by episode."""
 
+import json
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from statistics import fmean
-from typing import Any
-
-import numpy as np
+from typing import Any, Unpack
 
 from offrl.config.config import flag, shown
+from offrl.config.keywords import Judging, Location, Names, with_keywords
 from offrl.config.options import OPERATIONAL
+from offrl.data.dataset import Dataset
+from offrl.data.loading import Source
+from offrl.errors import ConfigError
 from offrl.evaluation.evidence import Request, described, examine_each
 from offrl.evaluation.logs import run_of
 from offrl.intervals import mean_interval
@@ -21,6 +25,8 @@ from offrl.ope import difference
 from offrl.ope.breakdown import Questions
 from offrl.policy.policy import Policy
 from offrl.printing import aligned, number, span
+from offrl.results.kinds import Ranking
+from offrl.runs.opening import open_runs, policy_of
 from offrl.runs.run import Run
 
 logger = logging.getLogger(__name__)
@@ -63,9 +69,6 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)  # If some runs differ only in their seeds.
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
     def text(self) -> str:
         rows = [["Rank", "Run", "Value", "95% interval", "Behind the first by", "Against the log"]]
         for entry in self.runs:
@@ -86,9 +89,37 @@ class Comparison:
         return "\n".join([*lines, *notes, tie if best.tied_with else f"{winner}."])
 
 
-def compare(runs: Sequence[Run], request: Request, **risk: Any) -> Comparison:
-    """By the first risk among them, or else by the mean. ``risk`` is as for ``Run.policy``."""
-    policies = [run.policy(**risk) for run in runs]
+@with_keywords
+def compare(
+    policies: Sequence[Policy | Location] | Location,
+    data: Dataset | Source | None = None,
+    *,
+    policy_column: Names = None,
+    **options: Unpack[Judging],
+) -> Ranking:
+    """Rank policies, run folders or a sweep's folder on the same evidence, and admit ties.
+
+    Each ``policy_column`` is ranked beside them. The rest is as for ``evaluate``.
+    """
+    given, found = dict[str, Any](options), list[Policy]()
+    about: dict[str, Any] = {name: given.pop(name) for name in ("risk", "risk_weight", "unfinished") if name in given}
+    for each in [policies] if isinstance(policies, str | os.PathLike) else policies:
+        if isinstance(each, str | os.PathLike):
+            found += [
+                policy_of(x.name, dict(about))
+                for x in open_runs([str(each)], unfinished=about.get("unfinished", False))
+            ]
+        else:
+            found.append(policy_of(each, dict(about)))
+    columns = [policy_column] if isinstance(policy_column, str) else list(policy_column or ())
+    if len(found) + len(columns) < 2:
+        raise ConfigError("Give two policies or more. Each --policy-column counts as one.")
+    return compared(found, Request.of(data, given, columns=columns))
+
+
+def compared(policies: list[Policy], request: Request) -> Ranking:
+    """By the first risk among them, or else by the mean."""
+    runs = list(map(run_of, policies))
     judge = next((x for x in policies if x.risk.kind != "mean"), None)
     if environment := request.environment_for(runs):
         found = _in_environment(runs, policies, judge, environment, request)
@@ -96,7 +127,8 @@ def compare(runs: Sequence[Run], request: Request, **risk: Any) -> Comparison:
         found = _from_logs(runs, policies, judge, request)
     if judge:
         found.notes.insert(0, f"All are judged by {judge.risk.words}, the objective of {run_of(judge).name}.")
-    return replace(found, settings=over_seeds(runs, {entry.run: entry.value for entry in found.runs}))
+    found = replace(found, settings=over_seeds(runs, {entry.run: entry.value for entry in found.runs}))
+    return Ranking(json.loads(json.dumps(asdict(found))), found.text())  # With lists for tuples.
 
 
 def rank(
@@ -146,8 +178,8 @@ def _in_environment(
     for run, policy in zip(runs, policies, strict=True):
         logger.info("Playing %s.", run.name)
         results.append(score(env, policy, schedule, run.data.mean_return, judge=judge))
-    pairs = combinations(enumerate(result.judged.terms for result in results), 2)
-    differences = {(a, b): mean_interval(np.subtract(first, second)) for (a, first), (b, second) in pairs}
+    pairs = combinations(enumerate(result.judged for result in results), 2)
+    differences = {(a, b): (first - second).sample_interval() for (a, first), (b, second) in pairs}
     values, details = [result.objective_value for result in results], [result.to_json() for result in results]
     return Comparison(
         evidence=f"{schedule.episodes:,} episodes of {env.name}, with the same seeds",

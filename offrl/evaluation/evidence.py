@@ -2,13 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import date
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from offrl.config.config import check_names, checked_option
+from offrl.config.keywords import Judging, Location, Names, with_keywords
 from offrl.config.options import Plan
 from offrl.config.periods import DAYS
 from offrl.data.columns import is_frame
@@ -23,14 +23,15 @@ from offrl.evaluation.frontier import Frontier, frontier
 from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
 from offrl.evaluation.rules import Rule, from_column, from_function
 from offrl.evaluation.trials import Trial, read_trial
-from offrl.online.environments import Env, Environment, given_environment, logged_environment
+from offrl.online.environments import Environment, given_environment, logged_environment
 from offrl.online.rollouts import Schedule
 from offrl.online.scores import Played, score
 from offrl.ope import Estimate, Estimator, assess
 from offrl.ope.breakdown import Breakdown, Questions, break_down
 from offrl.policy.policy import Policy
-from offrl.runs.opening import load_policy
-from offrl.runs.run import Run
+from offrl.results.kinds import Evaluation
+from offrl.runs.opening import policy_of
+from offrl.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,29 @@ class Request:
         if self.per is not None:
             object.__setattr__(self, "per", checked_option("per", self.per))
 
+    @classmethod
+    def of(
+        cls,
+        data: Dataset | Source | None,
+        options: Mapping[str, Any],
+        *,
+        outcome: Names = None,
+        by: str | None = None,
+        **others: Any,
+    ) -> "Request":
+        """From the keywords of ``Judging``, less those that are about the policy."""
+        reading = dict(options)
+
+        def taken(*names: str) -> dict[str, Any]:
+            return {name: reading.pop(name) for name in names if name in reading}
+
+        environment, schedule = (
+            given_environment(reading.pop("env", None)),
+            taken("episodes", "seed", "max_steps", "parallel"),
+        )
+        others |= taken("held_out", "gamma", "per", "since", "capacity") | {"questions": Questions.of(outcome, by)}
+        return cls(environment=environment, data=data, schedule=Schedule(**schedule), reading=reading, **others)
+
     def environment_for(self, runs: Sequence[Run]) -> Environment | None:
         """None if logged episodes are to judge."""
         asks_for_logs = self.data is not None or self.held_out or bool(self.columns) or self.gamma is not None
@@ -93,7 +117,7 @@ class Request:
         if self.data is None and len({run.data.fingerprint for run in runs}) > 1:
             raise ConfigError("The runs were trained on different logs. Give --dataset or --env to judge them all.")
         rereads = self.columns or "categorical" in self.reading
-        if self.data is not None or not runs or (rereads and runs[0].data.sources):
+        if self.data is not None or not runs or (rereads and (runs[0].data.sources or runs[0].memory)):
             data = self.read(runs[0] if runs else None)
         else:
             data = runs[0].dataset()
@@ -105,7 +129,9 @@ class Request:
     def read(self, run: Run | None) -> Dataset:
         if run is None and (self.data is None or self.held_out):
             raise ConfigError("A rule is judged on a log, and has no held-out episodes. Give --dataset, or data=.")
-        source: Any = run.data.sources if run and self.data is None else self.data
+        source: Any = self.data
+        if run and source is None:
+            source = run.memory[0] if run.memory else run.data.sources
         tabular = (
             self.columns and not isinstance(source, Dataset) and (is_frame(source) or is_table(find_files(source)[0]))
         )
@@ -240,27 +266,26 @@ def described(logged: Logged, result: Estimate) -> dict[str, Any]:
     return {"trained_on": logged.candidate.trained_on, "overlap": logged.overlap} | result.to_json()
 
 
+def evaluated(policy: Policy | Rule | None, request: Request, *, details: bool = False) -> Evaluation:
+    found, facts = evaluation_of(policy, request)
+    titles = {"Arms": request.arm, "Column": "".join(request.columns[:1]), "Run": facts["run"]}
+    title = [f"{kind}: {name}" for kind, name in titles.items() if name][:1]
+    return Evaluation(
+        facts, "\n".join([*title, found.text(details=details) if isinstance(found, Examined) else found.text()])
+    )
+
+
+@with_keywords
 def evaluate(
-    policy: Policy | Rule | str | os.PathLike[str] | None,
-    *,
-    env: str | Env | Callable[[], Env] | None = None,
+    policy: Policy | Rule | Location | None,
     data: Dataset | Source | None = None,
-    held_out: bool = False,
-    episodes: int = Schedule.episodes,
-    max_steps: int | None = None,
-    parallel: int = Schedule.parallel,
-    seed: int = 0,
-    gamma: float | None = None,
-    per: str | None = None,
-    policy_column: str | Sequence[str] | None = None,
-    outcome: str | Sequence[str] | None = None,
+    *,
+    policy_column: Names = None,
+    outcome: Names = None,
     by: str | None = None,
-    since: str | float | date | None = None,
-    capacity: Mapping[str, float] | None = None,
     arm: str | None = None,
-    unfinished: bool = False,
-    **reading: Any,
-) -> dict[str, Any]:
+    **options: Unpack[Judging],
+) -> Evaluation:
     """Score a policy, a run folder or a function, and return what ``offrl eval --json`` prints.
 
     With neither ``env`` nor ``data``: the environment that its log names, else the log that it was trained on.
@@ -283,26 +308,13 @@ def evaluate(
         capacity: An expression, and the share of the decisions that get such an action: those that gain most.
         arm: The column of ``data`` that holds a trial's arms, to compare them. The ``policy`` may then be None.
         unfinished: Use a run folder even if its training has not ended.
-        reading: Reading options for ``data``, in place of those that the run remembers.
+        risk, risk_weight: As for ``load_policy``.
+        options: Also the reading options for ``data``, in place of those that the run remembers.
     """
-    schedule = Schedule(episodes=episodes, seed=seed, max_steps=max_steps, parallel=parallel)
     if (policy is None) == (not policy_column) and not (arm and policy is None):
         raise ConfigError("Give either a policy, or None and a policy_column or an arm.")
-    if isinstance(policy, str | os.PathLike):
-        policy = load_policy(policy, unfinished=unfinished)
+    given: dict[str, Any] = dict(options)
+    if isinstance(policy, str | os.PathLike | RunPolicy):
+        policy = policy_of(policy, given)
     columns = [policy_column if isinstance(policy_column, str) else join_names(policy_column)] if policy_column else []
-    request = Request(
-        environment=given_environment(env),
-        data=data,
-        held_out=held_out,
-        reading=reading,
-        schedule=schedule,
-        columns=columns,
-        gamma=gamma,
-        per=per,
-        questions=Questions.of(outcome, by),
-        since=since,
-        capacity=capacity,
-        arm=arm,
-    )
-    return evaluation_of(policy, request)[1]
+    return evaluated(policy, Request.of(data, given, outcome=outcome, by=by, columns=columns, arm=arm))

@@ -8,6 +8,7 @@ import numpy as np
 
 from offrl.config.risk import TIES, Risk
 from offrl.evaluation.logs import Logged, run_of
+from offrl.intervals import within
 from offrl.ope import Estimate
 from offrl.ope.candidates import trained
 from offrl.ope.weighing import Weighed
@@ -31,10 +32,7 @@ class Frontier:
             x: rounding(float(np.median([np.ptp(y[f"{x}_interval"]) for y in self.points])), self.today[x])
             for x in keys
         }
-        tail = (
-            f"Worst {100 * self.risk.level:.4g}%" if self.risk.kind == "cvar" else f"Chance of {self.risk.level:,.10g}"
-        )
-        rows = [["Risk weight", "Mean", "95% interval", tail, "95% interval"]]
+        rows = [["Risk weight", "Mean", "95% interval", self.risk.title, "95% interval"]]
         rows.append(["Today", shown["mean"](self.today["mean"]), "", shown["tail"](self.today["tail"]), ""])
         for point in self.points:
             cells = (cell for x in keys for cell in (shown[x](point[x]), span(point[f"{x}_interval"], shown[x])))
@@ -62,6 +60,9 @@ def frontier(logged: Logged, own: Estimate) -> Frontier | None:
             candidate = trained(served, list(zip(folds, (x for _, x in logged.models), strict=True)))
             weighed = Weighed.of(weighed.estimator, replace(candidate, trained_on=logged.candidate.trained_on))
         mean, tail = weighed.weights.value(weighed.estimator.rewards), weighed.returns.tail(risk)
-        intervals = {"mean_interval": list(mean.interval()), "tail_interval": list(tail.interval())}
+        intervals = {
+            "mean_interval": list(mean.interval()),
+            "tail_interval": list(within(tail.interval(), *(0, 1) if risk.kind == "target" else (-np.inf, np.inf))),
+        }
         points.append({"weight": weight, "mean": mean.mean, "tail": tail.mean, **intervals})
     return Frontier(risk, points, {"mean": own.baseline, "tail": own.weighed.returns.usual_tail(risk).mean})

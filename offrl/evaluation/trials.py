@@ -109,13 +109,18 @@ class Arms:
         strata = self.strata[among]
         shared = np.isin(strata, strata[treated]) & np.isin(strata, strata[~treated])
         clusters = context.clusters(firsts)
-        if min(len(np.unique(clusters[shared & (treated == arm)])) for arm in (False, True)) < FEWEST:
+        if min(len(np.unique(clusters[shared & (treated == arm)])) for arm in (False, True)) < fewest(risk):
             value, baseline = (float(returns[x].mean()) if x.any() else 0.0 for x in (treated, ~treated))
             ends = (-(reach := 2 * float(np.abs(sums).max()) or 1.0), reach)
             gain = value - baseline
             return Effect(value=value, interval=ends, baseline=baseline, gain=gain, gain_interval=ends, judged=False)
         both = trial.compare(returns, treated, context.weights(firsts), strata, clusters)
         return Effect.of(*both, (-math.inf, math.inf), trial.level(int(among[self.owners].sum()), tests))
+
+
+def fewest(risk: Risk) -> int:
+    """The independent episodes that an arm needs. A CVaR rests on those in its tail."""
+    return math.ceil(FEWEST / risk.level) if risk.kind == "cvar" else FEWEST
 
 
 def _strata(data: Dataset, firsts: Indices) -> Indices:
@@ -172,7 +177,9 @@ class Trial:
                 "inconclusive", reason, "Wait for the outcomes, or fill in what a missing one means."
             )
         elif not effect.judged:
-            reason = f"Each arm needs {FEWEST} independent episodes, in strata of time that have the other arm too."
+            reason = (
+                f"Each arm needs {fewest(risk):,} independent episodes, in strata of time that have the other arm too."
+            )
             conclusion = Conclusion("inconclusive", reason, GO_ON)
         elif conclusion.verdict == "inconclusive":
             conclusion = Conclusion("inconclusive", conclusion.reason.replace("the log", "the control"), GO_ON)
@@ -196,7 +203,7 @@ class Trial:
             gamma=float(gamma),
             per=period_of(data.logged, dated=data.context.dated),
             since=None if moment is None else data.context.label(moment),
-            breakdown=_break_down(arms, questions, judging=not uneven),
+            breakdown=_break_down(arms, questions, risk, unit, judging=not uneven),
             notes=[note for note, applies in notes.items() if applies],
         )
 
@@ -240,7 +247,7 @@ class Trial:
         return "\n\n".join(filter(None, map("\n".join, blocks)))
 
 
-def _break_down(arms: Arms, questions: Questions, *, judging: bool) -> Breakdown:
+def _break_down(arms: Arms, questions: Questions, risk: Risk, unit: float, *, judging: bool) -> Breakdown:
     data, everyone = arms.data, np.ones(len(arms.firsts), np.bool_)
     outcomes = {text: arms.effect(data.amounts(text, data.logged), everyone) for text in questions.outcomes}
     outcomes = {text: effect.directed() if judging else effect for text, effect in outcomes.items()}
@@ -249,7 +256,7 @@ def _break_down(arms: Arms, questions: Questions, *, judging: bool) -> Breakdown
     cells, segments = data.lookup.cells(questions.by, arms.firsts), {}
     labels, places = questions.segments(data, cells)
     for place, label in enumerate(labels):
-        effect = arms.effect(data.logged.rewards.astype(np.float64), places == place, len(labels))
+        effect = arms.effect(data.logged.rewards.astype(np.float64), places == place, len(labels), risk=risk, unit=unit)
         verdict = by_interval(effect.gain_interval).verdict if judging else "inconclusive"
         segments[label] = replace(effect, verdict=verdict, episodes=int((places == place).sum()))
     return Breakdown(outcomes=outcomes, by=cells.name, segments=segments, level=1 - 0.05 / len(labels))

@@ -1,13 +1,13 @@
 """The whole explanation, from a policy and a log."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
+from offrl.config.keywords import Location, Serving, with_keywords
 from offrl.config.limit import Limit
 from offrl.config.risk import MEAN
 from offrl.data.dataset import Dataset
@@ -29,8 +29,8 @@ from offrl.ope.breakdown import Questions, break_down
 from offrl.ope.breakdown.result import Spending
 from offrl.ope.rows import sample
 from offrl.policy.policy import Policy
-from offrl.runs.opening import load_policy
-from offrl.runs.run import RunPolicy
+from offrl.results.kinds import Explained
+from offrl.runs.opening import policy_of
 from offrl.runtime.hardware import threads
 
 RULES = 8
@@ -115,8 +115,8 @@ def _notes(policy: Policy, each: Sequence[Variable], *, restricted: bool, driven
     return tuple(note for note, applies in notes.items() if applies)
 
 
-def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[str, Any]]:
-    """The text and the JSON of ``offrl explain``, in which the same estimator also evaluates the policy itself."""
+def explained(policy: Policy, request: Request, rules: int) -> Explained:
+    """The same estimator also evaluates the policy itself."""
     request = replace(request, held_out=request.held_out or request.data is None)
     request.environment_for([])  # Refuses reading options that have no log to read.
     (logged,), seed, estimator = request.episodes_for([policy]), request.schedule.seed, None
@@ -129,19 +129,19 @@ def explained(policy: Policy, request: Request, rules: int) -> tuple[str, dict[s
     facts = {"run": run.name, "evidence": logged.describe(), "trained_on": logged.candidate.trained_on}
     gains = {f"policy_{key}": own and own.to_json()[key] for key in ("gain", "gain_interval", "verdict")}
     text = f"Run: {run.name}\n\n{found.text(own, logged.describe(), spending)}"
-    return text, facts | found.to_json() | gains | limit_json("policy", spending)
+    return Explained(facts | found.to_json() | gains | limit_json("policy", spending), text)
 
 
+@with_keywords
 def explain(
-    policy: Policy | str | os.PathLike[str],
-    *,
+    policy: Policy | Location,
     data: Dataset | Source | None = None,
+    *,
     rules: int = RULES,
     seed: int = 0,
     gamma: float | None = None,
-    unfinished: bool = False,
-    **reading: Any,
-) -> dict[str, Any]:
+    **options: Unpack[Serving],
+) -> Explained:
     """Say what a policy or a run folder does, and to whom. Returns what ``offrl explain --json`` prints.
 
     Args:
@@ -149,12 +149,10 @@ def explain(
         rules: The most rules, with the last one, which takes all other rows.
         gamma: The discount of the estimates. By default, the run's.
         unfinished: Use a run folder even if its training has not ended.
-        reading: Reading options for ``data``, in place of those that the run remembers.
+        options: Also a risk, as for ``load_policy``, and the reading options for ``data``.
     """
     if isinstance(rules, bool) or not isinstance(rules, int | np.integer) or rules < 1:
         raise ConfigError(f"rules must be a whole number, at least 1. Got {rules!r}.")
-    if isinstance(policy, str | os.PathLike):
-        policy = load_policy(policy, unfinished=unfinished)
-    if not isinstance(policy, RunPolicy):
-        raise ConfigError(f"explain takes a trained policy or a run folder, got {type(policy).__name__}.")
-    return explained(policy, Request(data=data, reading=reading, schedule=Schedule(seed=seed), gamma=gamma), rules)[1]
+    reading: dict[str, Any] = dict(options)
+    policy = policy_of(policy, reading)
+    return explained(policy, Request(data=data, reading=reading, schedule=Schedule(seed=seed), gamma=gamma), rules)

@@ -47,6 +47,10 @@ class Architecture:
     # A return in the rewards' own units is `center + scale * value`.
     center: float = 0.0
     scale: float = 1.0
+    # With a utility, if the return to come is mostly a matter of the step: its mean at each, in scaled units. The heads
+    # learn what is left. The last serves for all later steps.
+    levels: tuple[float, ...] = ()
+    returns: tuple[float, ...] = ()  # For a target: evenly spaced quantiles of the logged episodes' returns.
     support: tuple[float, float] = (-1.0, 1.0)  # In scaled units, as are the limits.
     limits: tuple[float, float] = (-UNLIMITED, UNLIMITED)  # Of what the rewards can add up to.
     forbid: tuple[str, ...] = ()  # Expressions that are true of an action that may not be taken.
@@ -99,6 +103,7 @@ class Model(nn.Module):
     advantage: Advantage | None
     cost_advantage: Advantage | None
     cost_units: Tensor  # As the architecture's ``cost``. As a tensor, they can differ within a population.
+    levels: Tensor
     prospects: Tensor  # [2, M, F]: an episode's expected utility and return, at each mix and each first stock.
 
     def __init__(self, architecture: Architecture) -> None:
@@ -107,6 +112,7 @@ class Model(nn.Module):
         if architecture.cost:
             self.register_buffer("cost_units", torch.tensor(architecture.cost), persistent=False)
         if architecture.utility:
+            self.register_buffer("levels", torch.tensor(architecture.levels or [0.0]), persistent=False)
             self.span = Span(architecture.support)
             self.register_buffer("prospects", torch.zeros(2, len(ROOTS), FLOORS))
 
@@ -115,6 +121,14 @@ class Model(nn.Module):
     ) -> Tensor:
         """``[E, B, H]``. With a utility, the heads take them only once they are ``stocked``."""
         return self.encoder.forward(observation, padding_mask)
+
+    def level(self, step: Tensor) -> Tensor:
+        """``[B]`` the part of the return to come that the step alone gives."""
+        return self.levels.index_select(0, step.long().clamp(0, len(self.levels) - 1))
+
+    def beyond_levels(self, reward: Tensor, going: Tensor, step: Tensor, next_step: Tensor) -> Tensor:
+        """The scaled rewards whose returns are less those. ``going`` is the discount, or 0 at a termination."""
+        return reward + going * self.level(next_step) - self.level(step)
 
     def stocked(self, features: Tensor, stock: Stock) -> Tensor:
         """The features at that stock. The last is its mix."""

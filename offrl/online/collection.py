@@ -1,25 +1,67 @@
 """Logging an environment."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from offrl.config.keywords import Location
 from offrl.data.dataset import Dataset
 from offrl.data.limits import MAX_STATES
 from offrl.data.schema import Key
+from offrl.data.writing import write_dataset
 from offrl.errors import ConfigError
-from offrl.online.environments import Environment
+from offrl.files import check_output
+from offrl.online.environments import Env, Environment, given_environment
 from offrl.online.rollouts import Schedule, play
 from offrl.policy.policy import Policy
+from offrl.results.base import Result
+from offrl.runs.opening import policy_of
+from offrl.runs.run import RunPolicy
 
 logger = logging.getLogger(__name__)
 
 
-def collect(environment: Environment, policy: Policy | None, schedule: Schedule, epsilon: float = 0.0) -> Dataset:
+def collect(
+    env: str | Env | Callable[[], Env],
+    out: Location,
+    policy: Policy | Location | None = None,
+    *,
+    epsilon: float = 0.0,
+    episodes: int = Schedule.episodes,
+    max_steps: int | None = None,
+    parallel: int = Schedule.parallel,
+    seed: int = 0,
+) -> Result:
+    """Write a log of an environment, under a policy that acts at random with the chance ``epsilon``, or else always."""
+    schedule, environment = (
+        Schedule(episodes=episodes, seed=seed, max_steps=max_steps, parallel=parallel),
+        given_environment(env),
+    )
+    if environment is None:
+        raise ConfigError("Give an environment: a Gymnasium id, an instance, or a function that makes one.")
+    return collected(environment, out, None if policy is None else policy_of(policy, {}), schedule, epsilon)
+
+
+def collected(
+    environment: Environment, out: Location, policy: Policy | None, schedule: Schedule, epsilon: float
+) -> Result:
+    path = check_output(out, policy.run.files if isinstance(policy, RunPolicy) else ())
+    data = played_log(environment, policy, schedule, epsilon)
+    for warning in data.warnings:
+        logger.warning("%s", warning)
+    write_dataset(data, path)
+    mean = float(data.returns().mean())
+    facts = {"out": str(path), "episodes": data.num_episodes, "transitions": len(data), "mean_return": mean}
+    return Result(
+        facts, f"Wrote {len(data):,} transitions in {data.num_episodes:,} episodes to {path}. Mean return: {mean:.4g}"
+    )
+
+
+def played_log(environment: Environment, policy: Policy | None, schedule: Schedule, epsilon: float = 0.0) -> Dataset:
     """Episodes of a uniformly random policy, or of ``policy`` with a random action at chance ``epsilon``."""
     if not 0 <= epsilon <= 1:
         raise ConfigError(f"--epsilon must be from 0 to 1, got {epsilon}.")

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from offrl.errors import ConfigError, DatasetError
 from offrl.online.environments import Env, Environment, blaming
 from offrl.policy.observations import checked, checked_mask, leaves_of
 from offrl.policy.policy import Policy
+from offrl.progress_bar import progress_bar
 from offrl.replay.transitions import PolicyInput
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def play(
     waiting = iter(enumerate(episodes))
     with (
         environment.instances(min(schedule.episodes, schedule.parallel)) as envs,
-        tqdm(total=len(episodes), unit=" episodes", disable=quiet or None, leave=False) as bar,
+        progress_bar(total=len(episodes), unit=" episodes", hidden=quiet, leave=False) as bar,
         blaming(f"{environment.name} failed"),
     ):
         games = [_Game(env, policy, record) for env in envs]

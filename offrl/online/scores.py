@@ -113,6 +113,6 @@ def score(
         warnings=warnings,
         objective=str((judge or policy).risk),
         objective_value=judged.mean,
-        objective_interval=mean_interval(judged.terms),
+        objective_interval=judged.sample_interval(),
         judged=judged,
     )

@@ -115,7 +115,7 @@ def assess(estimator: Estimator, candidate: Candidate, *, tails: bool = True) ->
 def _by_risk(weighed: Weighed, drift: float) -> Judged:
     risk, log, weights = weighed.candidate.risk, weighed.estimator.log, weighed.weights
     value, baseline = weighed.as_served(weighed.objective()), weighed.usual_objective()
-    bounds = (0, 1) if risk.kind == "target" and risk.judged_weight == 1 else (-math.inf, math.inf)
+    bounds = weighed.risk_limits
     drift /= weighed.candidate.spread if risk.kind == "target" else 1
     return Judged(
         value,
@@ -175,7 +175,10 @@ def caveats(weighed: Weighed, found: Valued, baseline: float) -> list[str]:
     changed = "The log's actions last changed on" if estimator.since == estimator.state.change else "You gave --since"
     parts = estimator.state.parts
     later = weighed.weights.beyond_the_log() if len(log.cut) else 0
+    risk, returns = candidate.risk, log.returns(estimator.rewards)
     notes = {
+        f"The target lies outside the logged returns, which run from {returns.min():.4g} to {returns.max():.4g} after "
+        "discounting.": risk.kind == "target" and not returns.min() < risk.level <= returns.max(),
         f"{changed} {since}, so today's practice is what it did from then on, and the figures are for the "
         f"{log.counted:,} episodes that began since. For another time, give --since.": since is not False,
         "The policy was trained on these episodes, which flatters it, so it cannot be called better on them.": (

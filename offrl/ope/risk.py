@@ -17,7 +17,7 @@ from offrl.intervals import ROUNDING, Uncertain, tail_terms
 from offrl.ope.constants import FAINT, SAMPLE, WIDEST, WIDTH
 from offrl.ope.estimator import Estimator
 from offrl.ope.rows import LogRows, chunks
-from offrl.ope.tails import LEVELS, TAILS
+from offrl.ope.tails import LEVELS, TAILS, Chain
 from offrl.ope.weights import Weights
 
 
@@ -37,14 +37,16 @@ class Outlook:
     quantiles: Matrix  # [M, K] or [1, K], of what is still to come.
 
     @classmethod
-    def about(cls, log: LogRows, values: Floats, usual: Floats) -> "Outlook":
-        """For a policy with no quantiles: its ``[M]`` values, with the spread of the log about its ``usual`` ones."""
-        rows = np.random.default_rng(0).permutation(np.flatnonzero(log.decay > FAINT))[:SAMPLE]
-        to_come = (log.returns(log.store.rewards.astype(np.float64), usual)[log.episodes] - log.earned)[
-            rows
-        ] / log.decay[rows]
+    def of_log(cls, behavior: Weights, rewards: Floats) -> "Outlook":
+        """The behaviour policy's values, and the spread of its returns about them. A walk goes on after each cut."""
+        log, rng, values = behavior.solution.log, np.random.default_rng(0), behavior.solution.fit(rewards).values
+        rows, rests = rng.permutation(np.flatnonzero(log.decay > FAINT))[:SAMPLE], values.copy()
+        if len(log.cut):
+            cuts, everyone = np.arange(log.acted, len(log.rows))[None], np.ones((1, log.clusters.max() + 1))
+            rests[log.acted :] = Chain.of(behavior, rewards, values).walk(cuts, everyone, rng)[0]
+        to_come = (log.returns(rewards, rests)[log.episodes] - log.earned)[rows] / log.decay[rows]
         levels = np.arange(0.5, WIDTH // 2) / (WIDTH // 2)
-        return cls(log, values, np.quantile(to_come - usual[rows], levels)[None].astype(np.float32))
+        return cls(log, values, np.quantile(to_come - values[rows], levels)[None].astype(np.float32))
 
     def moves(self, risk: Risk, floor: float) -> Moves:
         log = self.log
@@ -95,12 +97,11 @@ class Returns:
 
     def __init__(self, estimator: Estimator, weights: Weights, quantiles: Matrix | None) -> None:
         self._estimator, self._weights, log, rewards = estimator, weights, estimator.log, estimator.rewards
-        usual = (estimator.on_policy or weights).solution.fit(rewards).values
-        self._logged = Outlook.about(log, usual, usual)
+        self._logged = Outlook.of_log(estimator.on_policy or weights, rewards)
         if quantiles is None:
             self._own = replace(self._logged, values=weights.solution.fit(rewards).values)
         else:
-            self._own = Outlook(log, 0 * usual, quantiles)
+            self._own = Outlook(log, np.zeros(len(log.rows)), quantiles)
         self.policy = self._own.distribution(weights.steps)
         self.log = self._logged.distribution((log.shares[log.episodes] * log.decay)[: log.acted])
 
@@ -110,11 +111,11 @@ class Returns:
     def tail(self, risk: Risk, weights: Weights | None = None) -> Uncertain:
         """The policy's CVaR or chance. Other ``weights`` are those of a policy that is much like it."""
         first, column = self.moves(risk)
-        return _possible(first + (weights or self._weights).value(column), risk)
+        return _possible(first + (weights or self._weights).value(column), risk, self.policy)
 
     def usual_tail(self, risk: Risk) -> Uncertain:
         first, column = self._logged.moves(risk, _floor(self.log, risk))
-        return _possible(first + self._estimator.baseline(column), risk)
+        return _possible(first + self._estimator.baseline(column), risk, self.log)
 
     def objective(self, risk: Risk, spread: float, weights: Weights | None = None) -> Uncertain:
         """``spread`` is the unit of a mean beside a chance."""
@@ -144,5 +145,10 @@ def _floor(quantiles: Floats, risk: Risk) -> float:
     return risk.level if risk.kind == "target" else float(np.quantile(quantiles, risk.level))
 
 
-def _possible(tail: Uncertain, risk: Risk) -> Uncertain:
+def _possible(tail: Uncertain, risk: Risk, quantiles: Floats) -> Uncertain:
+    """A floor that is found on a grid can only lower a CVaR, and by little. That must not decide a tie."""
+    slack = (
+        ROUNDING if risk.kind == "target" else float(np.ptp(quantiles) / WIDEST + ROUNDING * np.abs(quantiles).max())
+    )
+    tail = replace(tail, below=tail.below + ROUNDING * slack, above=tail.above + slack)
     return tail.clipped(0, 1) if risk.kind == "target" else tail

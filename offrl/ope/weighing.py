@@ -1,5 +1,6 @@
 """One candidate on one log: its weights, and how well the log supports them."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.store import Flags
-from offrl.intervals import ROUNDING, Uncertain
+from offrl.intervals import ROUNDING, Interval, Uncertain
 from offrl.ope.basis import Tabular
 from offrl.ope.candidates import Candidate, Choices
 from offrl.ope.constants import FEWEST, MOST_UNSUPPORTED, RARE
@@ -60,6 +61,12 @@ class Weighed:
         if (risk := self.candidate.risk).kind == "mean":
             return self.estimator.baseline(self.estimator.rewards)
         return self.returns.usual_objective(risk, self.candidate.spread)
+
+    @property
+    def risk_limits(self) -> Interval:
+        """Those that a chance lies within, or else any that are finite and bind nothing."""
+        risk = self.candidate.risk
+        return (-ROUNDING, 1 + ROUNDING) if risk.kind == "target" and risk.judged_weight == 1 else (-1e30, 1e30)
 
     def as_served(self, value: Uncertain) -> Uncertain:
         """From the fold models' objective to that of the served policy, which these episodes can only flatter.
@@ -133,6 +140,9 @@ class Weighed:
                 support["never_logged_steps"] > RARE
             ),
         }
+        if (risk := self.candidate.risk).kind == "cvar" and FEWEST <= count < FEWEST / risk.level:
+            needed = math.ceil(FEWEST / risk.level)
+            return f"There are too few {unit} in the tail: a verdict on {risk} needs {needed:,} in all."
         if found := [obstacle for obstacle, applies in obstacles.items() if applies]:
             return f"{', and '.join(found).capitalize()}."
         if estimator.since is None and estimator.state.change is not None:

@@ -41,7 +41,7 @@ class Capacity:
             self._uses, self.amounts = Constraints(schema, list(amounts)), dict(amounts)
             self._uses.ask_about_gaps()
         except (ConfigError, DatasetError) as error:
-            raise type(error)(str(error).replace("--forbid", "--capacity")) from None
+            raise type(error)(error.args[0].replace("--forbid", "--capacity")) from None
 
     @torch.no_grad()
     def options(self, readout: Readout, given: PolicyInput) -> tuple[Floats, Indices]:

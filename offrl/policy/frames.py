@@ -1,13 +1,15 @@
 """Decisions as a frame of the caller's kind."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from offrl.data.actions import Actions
-from offrl.data.cells import Array, parse_number, spell
+from offrl.data.cells import Array, Cells, parse_number, spell
+from offrl.data.columns import is_frame
 from offrl.data.tables.stages import Staged
+from offrl.data.tables.table import Table, read_frame
 from offrl.policy.advice import Advice
 
 
@@ -40,7 +42,45 @@ def widened(columns: Mapping[str, Array], long: Staged) -> dict[str, Array]:
     return wide | {name: x[last] for name, x in columns.items() if name not in ("decision", "action")}
 
 
+class Records:
+    """Dicts, one for each row, in a frame's place. A key that only some have is an empty cell in the others."""
+
+    def __init__(self, rows: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> None:
+        """With no rows, it has those ``names``."""
+        keys = dict.fromkeys(key for row in rows for key in row) if rows else names
+        self.table = Table(
+            layout="records",
+            columns={str(x): Cells.of(str(x), np.array([row.get(x) for row in rows], object)) for x in keys},
+        )
+        self._count = len(rows)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.table.columns)
+
+    def __getitem__(self, name: str) -> Cells:
+        return self.table.columns[name]
+
+    def __len__(self) -> int:
+        return self._count
+
+
+def as_frame(rows: Any, names: Sequence[str] = ()) -> Any:
+    """From a frame or a list of dicts. None for anything else."""
+    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        return Records(rows, names)
+    return (rows.collect() if hasattr(type(rows), "collect") else rows) if is_frame(rows) else None
+
+
+def table_of(frame: Any) -> Table:
+    return frame.table if isinstance(frame, Records) else read_frame(frame)
+
+
 def like(frame: Any, columns: Mapping[str, Array]) -> Any:
+    if isinstance(frame, Records):
+        return [
+            dict(zip(columns, row, strict=True)) for row in zip(*(x.tolist() for x in columns.values()), strict=True)
+        ]
     if hasattr(type(frame), "iloc"):
         return type(frame)(columns, index=frame.index)
     return type(frame)({name: x.tolist() if x.dtype == object else x for name, x in columns.items()})

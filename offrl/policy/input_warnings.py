@@ -5,13 +5,21 @@ import logging
 import numpy as np
 
 from offrl.data.cells import Array
-from offrl.data.schema import Leaf
+from offrl.data.schema import Encoding, Feature, Leaf
 
 logger = logging.getLogger(__name__)
 
 UNMASKED = "The policy was trained with action masks, and was given none: every action is allowed."
 FAR = 1.0  # How far beyond the training rows a value may lie without remark, in multiples of their range.
 _CHECKED_VALUES = 2**27  # A log that is larger than memory is not read again for this.
+
+
+def usual_range(feature: Feature | None, encoding: Encoding) -> tuple[float, float]:
+    """The values that need no remark."""
+    if feature and feature.levels:
+        return 0, len(feature.levels) - 1
+    reach = FAR * (encoding.high - encoding.low or encoding.spread)
+    return encoding.low - reach, encoding.high + reach
 
 
 def input_warnings(leaf: Leaf, values: Array) -> dict[str, str]:
@@ -23,8 +31,7 @@ def input_warnings(leaf: Leaf, values: Array) -> dict[str, str]:
     for place, encoding in enumerate(leaf.encodings):
         feature, column = leaf.features[place] if leaf.features else None, rows[:, place]
         name = feature.name if feature else f"{leaf.label}[{place}]"
-        reach = FAR * (encoding.high - encoding.low or encoding.spread)
-        low, high = encoding.low - reach, encoding.high + reach
+        low, high = usual_range(feature, encoding)
         if feature and feature.levels:
             unusual = column == len(feature.levels)
             what = "a category that training never saw, or too seldom, and is treated as a rare or average one"

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import repeat
 from typing import Any, TypedDict, Unpack
 
@@ -10,23 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.config.keywords import Location
 from offrl.data.columns import is_frame
 from offrl.data.options import ReadOptions
 from offrl.data.store import Indices, Store
 from offrl.data.tables.stages import decisions_in, staged, stages_in
-from offrl.data.tables.table import read_frame
-from offrl.errors import ConfigError, DatasetError
+from offrl.errors import ConfigError, DatasetError, RunError
 from offrl.policy.actor import Actor
-from offrl.policy.advice import Advice, advise
+from offrl.policy.advice import Advice, advise, at_levels
 from offrl.policy.capacity import Capacity
 from offrl.policy.explorer import Explorer, digested
-from offrl.policy.frames import decision_columns, like, widened
+from offrl.policy.frames import Records, as_frame, decision_columns, like, table_of, widened
 from offrl.policy.input_warnings import UNMASKED, warn_of_inputs
 from offrl.policy.observations import checked, checked_mask, checked_past, leaves_of, mask_in, unpadded, with_index
 from offrl.policy.progress import NAMES, Tracker
 from offrl.policy.readout import Readout
+from offrl.policy.single import Single
 from offrl.policy.windows import with_history
+from offrl.printing import aligned, number
 from offrl.replay.transitions import PolicyInput, logged_inputs
+from offrl.results.kinds import Distribution
 
 UNSAID: Any = object()  # A history of None says that every episode is new, and none at all is more likely a mistake.
 
@@ -112,6 +116,8 @@ class Policy:
     ) -> Any:
         """For a pandas or Polars frame of raw rows, one of the same kind and index with the decisions.
 
+        A dict or a pandas series is one row, and a list of dicts several. Each is answered in kind, from any thread.
+
         It has the action's columns, under the log's names and with its labels, and the decision's expected return
         as ``value``. Features and masks are found by name, and other columns are ignored.
 
@@ -129,25 +135,39 @@ class Policy:
             seed: Makes exploring repeatable for the same rows.
             why: Adds ``highest_value_action``, and ``why_not`` if that is not the decision.
         """
-        if not is_frame(frame):
-            raise DatasetError(f"decide takes a data frame, got {type(frame).__name__}. For arrays, use predict.")
-        frame = frame.collect() if hasattr(type(frame), "collect") else frame
-        rows, long = with_index(frame), None
+        options: dict[str, Any] = {"earned": earned, "step": step, "discount": discount, "interval": interval}
+        options |= {"capacity": capacity, "explore": explore, "seed": seed}
+        if isinstance(frame, Mapping):
+            plain = action_mask is None and not why and all(x is None for x in options.values())
+            if plain and self._single and (answer := self._single(frame)):
+                return answer
+            mask = None if action_mask is None else np.asarray(action_mask)[None]
+            return self.decide([frame], mask, history=history, why=why, **options)[0]
+        if hasattr(type(frame), "iloc") and not is_frame(frame):
+            answer = self.decide(frame.to_dict(), action_mask, history=history, why=why, **options)
+            return type(frame)(answer, name=frame.name, dtype=object)
+        if (frame := as_frame(given_rows := frame, self.feature_names)) is None:
+            raise DatasetError(
+                f"decide takes a data frame, a dict or a list of dicts, got {type(given_rows).__name__}. "
+                "For arrays, use predict."
+            )
+        rows, long = frame if isinstance(frame, Records) else with_index(frame), None
         if action_mask is None:
             action_mask = mask_in(rows, dict(self.schema.pins).get("action_mask", ""))
         if stages := stages_in(self.schema):
             if not len(frame):
                 return like(frame, dict.fromkeys([*decisions_in(self.schema), "value"], np.empty(0)))
-            long = staged(read_frame(frame), ReadOptions(stage=stages), {}, bare=True)
+            long = staged(table_of(frame), ReadOptions(stage=stages), {}, bare=True)
             rows = long.table.columns
-        history = history.collect() if hasattr(type(history), "collect") else history
-        if not (history is None or history is UNSAID or is_frame(history)):
-            raise DatasetError(f"history must be a data frame, or None; got {type(history).__name__}.")
+        if not (history is None or history is UNSAID) and (history := as_frame(given_rows := history)) is None:
+            raise DatasetError(
+                f"history must be a data frame, a list of dicts or None; got {type(given_rows).__name__}."
+            )
         given = self._with_history(self._checked(rows, ("B",), action_mask, True), frame, history)
         if self.tracker.is_used and len(frame):
             so_far = {"earned": earned, "step": long.stages if long else step, "discount": discount}
-            earlier = read_frame(history) if is_frame(history) and len(history) else None
-            today = long.table if long else read_frame(frame)
+            earlier = table_of(history) if history is not None and history is not UNSAID and len(history) else None
+            today = long.table if long else table_of(frame)
             given = given._replace(progress=self.tracker.of_rows(today, so_far, earlier, told=history is not UNSAID))
         room = None if capacity is None else self.room([given], capacity)
         advice = self._advice(given, explore, seed, room, interval)
@@ -174,6 +194,31 @@ class Policy:
     def quantiles(self, observations: Any, **so_far: Unpack[SoFar]) -> Any:
         """``[B, A, N]`` quantiles of the return, ascending, at the levels ``(i + 0.5) / N``."""
         return self._values(self.readout.quantiles, observations, so_far)
+
+    def distribution(self, case: Mapping[str, Any] | Any, **so_far: Unpack[SoFar]) -> Distribution:
+        """Each action's return for one case: a dict, a series or an observation. It has a plot and a frame."""
+        if not self.readout.has_ranges:
+            raise ConfigError(
+                "This policy forecasts no distribution. Train with qr-dqn, and with any risk that it acts on."
+            )
+        named = hasattr(case, "keys") and self.feature_names
+        found = np.asarray(self.quantiles(Records([dict(case)]) if named else np.asarray(case)[None], **so_far))[0]
+        levels, titles = (np.arange(found.shape[1]) + 0.5) / found.shape[1], self.schema.actions.titles
+        ranges = at_levels(torch.from_numpy(found), (0.1, 0.5, 0.9)).tolist()
+        rows = [["Action", "10%", "50%", "90%"], *([x, *map(number, y)] for x, y in zip(titles, ranges, strict=True))]
+        facts = {"levels": levels.tolist(), "quantiles": dict(zip(titles, found.tolist(), strict=True))}
+        return Distribution(facts, "\n".join(aligned(rows)))
+
+    def save(self, path: Location, *, overwrite: bool = False) -> None:
+        """Copy its run to that folder, from which ``load_policy`` and the commands take it."""
+        raise RunError("This policy has no run to save.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_single"}
+
+    @cached_property
+    def _single(self) -> Single | None:
+        return Single(self.readout) if Single.suits(self.readout) and not self.tracker.is_used else None
 
     def actor(self) -> Actor:
         """An actor for one episode at a time."""
@@ -227,7 +272,7 @@ class Policy:
             )
         if history is None or not (len(history) and len(frame)):
             return with_history(self.readout, present, None, None)
-        return with_history(self.readout, present, read_frame(frame), read_frame(history))
+        return with_history(self.readout, present, table_of(frame), table_of(history))
 
     def _values(self, read: Callable[[Tensor, PolicyInput], Tensor], observations: Any, so_far: SoFar) -> Any:
         if self.readout.network.head is None:
@@ -250,9 +295,10 @@ class Policy:
             self._checked(observations, leading, action_mask, acts, so_far.get("padding_mask")),
             so_far.get("past"),
         )
-        given = given._replace(
-            progress=self.tracker.given(len(given.observation[0]), {x: so_far.get(x) for x in NAMES})
-        )
+        progress = {name: so_far.get(name) for name in NAMES}
+        if self.tracker.is_used and is_frame(observations) and len(observations) and progress["step"] is None:
+            progress["step"] = self.tracker.counted(table_of(observations))
+        given = given._replace(progress=self.tracker.given(len(given.observation[0]), progress, forecasts=not acts))
         if (past is None) == (self.history > 0):
             raise ConfigError(
                 "The policy looks at earlier actions and rewards. Give them as past=, or use decide or policy.actor()."

@@ -19,9 +19,11 @@ from offrl.errors import ConfigError, DatasetError
 from offrl.models.stock import Carried
 from offrl.policy.observations import as_tensor
 from offrl.policy.readout import Readout
+from offrl.spelling import spelt
 
 logger = logging.getLogger(__name__)
 
+AS_NEW = "Episodes have a deadline, and the step is not given, so the forecasts are for new ones."
 NAMES = ("step", "earned", "discount")  # The columns of ``PolicyInput.progress``.
 MEANINGS = {
     "step": "the steps that it has taken",
@@ -47,7 +49,11 @@ class Tracker(NamedTuple):
         """What the policy cannot act without, in the order of ``NAMES``."""
         carried, shape = self.carried, self.readout.network.architecture
         stepwise = carried.discounted and self.per == "step"
-        needs = stepwise or (shape.utility and carried.deadline), carried.earned, carried.discounted and not stepwise
+        needs = (
+            stepwise or shape.levels or (shape.utility and carried.deadline),
+            carried.earned,
+            carried.discounted and not stepwise,
+        )
         return [name for name, need in zip(NAMES, needs, strict=True) if need]
 
     @property
@@ -62,39 +68,40 @@ class Tracker(NamedTuple):
         usual = torch.full_like(step, self.gamma) ** step
         return torch.stack([step, earned, parts.get("discount", usual).double()], 1)
 
-    def given(self, rows: int, values: Mapping[str, Any], remedy: str = "") -> Tensor | None:
+    def given(self, rows: int, values: Mapping[str, Any], remedy: str = "", *, forecasts: bool = True) -> Tensor | None:
         """From numbers, or ``[B]`` arrays of them, by their names. None if the policy has no use for any."""
         parts = {name: _checked(name, x, rows) for name, x in values.items() if x is not None}
         is_new = "step" in parts and not parts["step"].any()
         if not is_new and (lacking := [x for x in self.needed if x not in parts]):
             asked = " and ".join(f"{name}=, {MEANINGS[name]}" for name in lacking)
-            raise ConfigError(
-                f"The policy acts on a risk over the whole episode, so for each it needs {asked}{remedy}. "
-                "If all are new, give step=0."
+            flags = " and ".join(f"--{name.replace('step', 'steps-taken')}" for name in lacking)
+            remedies = spelt(
+                f"{flags}, or else --history-from. If all are new, give --history-from none.",
+                f"{asked}{remedy}. If all are new, give step=0.",
             )
+            raise ConfigError(f"The policy acts on a risk over the whole episode, so for each it needs {remedies}")
+        if self.readout.is_clocked and "step" not in parts and forecasts:
+            logger.warning(AS_NEW)
         return self.assembled(rows, parts) if self.is_used else None
 
     def of_rows(
         self, today: Table, values: Mapping[str, Any], history: Table | None, *, told: bool, form: str | None = None
     ) -> Tensor | None:
         """``values`` are numbers or columns' names. If a history was ``told``, None says that all episodes are new."""
+        values, counted = {name: x for name, x in values.items() if x is not None}, self.counted(today)
+        counter, asked = self.carried.counter, values.get("step")
+        if counter and (asked is None or (isinstance(asked, str) and match_names(counter[:1], asked))):
+            values |= {} if counted is None else {"step": counted}  # It may count from 1.
         values = {name: _column(today, x, name) if isinstance(x, str) else x for name, x in values.items()}
-        values = {name: x for name, x in values.items() if x is not None}
         if not self.is_used:
             return None
-        if "step" not in values and (counted := self._counted(today)) is not None:
-            values["step"] = counted
         if told and (set(self.needed or ["step"]) - set(values)):
             values = self._from_history(today, history, values.get("step"), form) | values
-        elif not self.needed and "step" not in values:
-            logger.warning(
-                "Episodes have a deadline, and the forecasts are for new ones. Otherwise give step= or history=."
-            )
         return self.given(len(today), values, ", or else history=, its earlier rows")
 
     def of_log(self, table: Table, store: Store) -> Tensor:
         """At each step of a log, whose ``table`` has the rows in the same order."""
-        found, counted = self.at_rows(store)[store.rows], self._counted(table)
+        found, counted = self.at_rows(store)[store.rows], self.counted(table)
         if counted is not None and self.needed:
             _check_whole(counted, found[:, 0])
         return torch.from_numpy(found if counted is None else np.column_stack([counted, found[:, 1:]]))
@@ -103,7 +110,7 @@ class Tracker(NamedTuple):
         """``[R, 3]``, at the policy's own discount."""
         return replace(store, period=DAYS.get(self.per)).progress(self.gamma)
 
-    def _counted(self, table: Table) -> Floats | None:
+    def counted(self, table: Table) -> Floats | None:
         """``[B]`` the steps, if it has the column that counted them in the log."""
         if (counter := self.carried.counter) and match_names(table.columns, counter[0]):
             return _column(table, counter[0], "step") - counter[1]

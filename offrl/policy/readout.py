@@ -105,7 +105,7 @@ class Readout(nn.Module):
         means = self.network.means(features).mean(0)
         if self.recalibration:
             means = self.recalibration.means(means, _progress(given, features)[:, 0])
-        return self._unscaled(means)
+        return self._unscaled(means, features, given)
 
     def quantiles(self, features: Tensor, given: PolicyInput) -> Tensor:
         """``[B, A, N]``, ascending."""
@@ -115,9 +115,11 @@ class Readout(nn.Module):
         if self.recalibration:
             quantiles = self.recalibration.quantiles(quantiles, _progress(given, features)[:, 0])
             quantiles = quantiles.clamp(*network.architecture.limits)
-        return self._unscaled(quantiles)
+        return self._unscaled(quantiles, features, given)
 
-    def _unscaled(self, values: Tensor) -> Tensor:
+    def _unscaled(self, values: Tensor, features: Tensor, given: PolicyInput) -> Tensor:
+        if self.network.architecture.levels:
+            values = values + self.network.level(_progress(given, features)[:, 0]).view(-1, *[1] * (values.ndim - 1))
         return self.network.architecture.center + self.network.architecture.scale * values
 
 

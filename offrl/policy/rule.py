@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from offrl.config.options import Plan
 from offrl.config.risk import Risk
 from offrl.models.model import Model
-from offrl.models.stock import FLOORS, ROOTS, Stock
+from offrl.models.stock import FLOORS, NEAR, ROOTS, Stock, utility
+
+MISCOUNTED = 0.05  # The share of the episodes for which a target's floor is moved. Smooth returns stay below it.
 
 
 class Rule(nn.Module):
@@ -56,14 +58,14 @@ class Rule(nn.Module):
     def aimed(self, network: Model, risk: Risk) -> "Rule":
         """For a model with a stock, at the floor where its prospects are best."""
         other = copy.deepcopy(self)
-        other.risk, other.floor = risk, risk.level if risk.kind == "target" else best_floor(network, risk)
+        other.risk, other.floor = risk, (target_floor if risk.kind == "target" else best_floor)(network, risk)
         return other
 
     def stock(self, network: Model, progress: Tensor) -> Stock:
         """From ``[B, 3]`` progress."""
         (step, earned, decay), shape = progress.unbind(1), network.architecture
         amount = (((earned - self.floor) / decay.clamp(min=1e-9) + shape.center) / shape.scale).clamp(-1e9, 1e9).float()
-        return Stock(amount, torch.full_like(amount, self.risk.mix), step.float())
+        return Stock(amount + network.level(step), torch.full_like(amount, self.risk.mix), step.float())
 
     def scores(self, network: Model, features: Tensor, action_mask: Tensor | None) -> Tensor:
         """``[B, A]``."""
@@ -125,6 +127,15 @@ def best_floor(network: Model, risk: Risk) -> float:
     shortfall, mean = np.array(shares) @ network.prospects.double().numpy()
     scores = risk.weight * (shortfall / risk.level - stocks) + (1 - risk.weight) * mean
     return float(shape.center - shape.scale * stocks[scores.argmax()])
+
+
+def target_floor(network: Model, risk: Risk) -> float:
+    """The target itself, unless many returns are just short of it. They would count in part, so it is then raised."""
+    shape, raises = network.architecture, torch.linspace(0, NEAR, 13).double()
+    excess = (torch.tensor(shape.returns).double() - risk.level) / shape.scale
+    errors = (utility("target", excess - raises[:, None]) - 1.0 * (excess > -1e-6)).abs().mean(1)
+    best = int(errors.argmin())
+    return risk.level + shape.scale * float(raises[best]) * bool(errors[0] - errors[best] > MISCOUNTED)
 
 
 def plan_rule(plan: Plan, network: Model) -> Rule:

@@ -127,7 +127,7 @@ def _risks(found: Findings) -> Iterator[Child]:
     reward = name(found.terms.reward)
     if found.risk.kind != "mean":
         change = f"{'gives up' if found.mean_gain < 0 else 'also gains'} {shown(abs(found.mean_gain))} of "
-        yield f"On average it {change}", reward, f" per {found.terms.episode}."
+        yield f"On average it {change}", name(found.terms.reward), f" per {found.terms.episode}."
     unproven = [label for label, effect in parts.segments.items() if effect.verdict == "inconclusive"]
     if parts.by and parts.harmed:
         yield tag("strong", f"It harms {episodes} whose ", name(parts.by), " is ", names(parts.harmed, 4, "or"), ".")

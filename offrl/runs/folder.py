@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -68,6 +70,24 @@ def claim(path: Path | None) -> Iterator[Path]:
         for leftover in path.glob(".partial-*"):
             leftover.unlink()
         yield path
+
+
+def copy_run(source: Path, target: Path, finish: Callable[[Path], None], checkpoint: str) -> None:
+    """To an empty place, or over a run that is whole until the copy is. ``finish`` may change the copy first."""
+    if checkpoint != LAST:
+        raise RunError(f"Only a whole run can be saved. Load {source}, and then open {BEST} in its copy.")
+    check_out(target, resume=True)
+    if target.resolve().is_relative_to(source.resolve()):
+        raise RunError(f"{target} lies inside the run itself. Choose another name.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+            finish(copied := Path(shutil.copytree(source, Path(scratch, "new"), ignore=shutil.ignore_patterns(".*"))))
+            if target.exists():
+                target.rename(Path(scratch, "old"))
+            copied.rename(target)
+    except OSError as error:
+        raise RunError(f"Cannot write {target}: {error.strerror or error}. Choose another name.") from error
 
 
 class MetricsFile:

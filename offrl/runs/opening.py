@@ -7,15 +7,17 @@ from contextlib import suppress
 from filecmp import cmp
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
+from offrl.config.keywords import Location
 from offrl.config.presets import PRESETS
 from offrl.data.names import listing
-from offrl.errors import RunError
+from offrl.errors import ConfigError, RunError
 from offrl.policy.policy import Policy
 from offrl.runs.folder import BEST, FOLDS, LAST, RECORD, RUNS, read_facts
-from offrl.runs.run import Run
+from offrl.runs.run import Run, RunPolicy
 
 logger = logging.getLogger(__name__)
 _REMEDY = "Restore it, or delete it and train it again with --resume."
@@ -38,6 +40,21 @@ def load_policy(
         unfinished: Take its last checkpoint even if its training has not ended.
     """
     return open_trained(run, unfinished=unfinished).policy(risk=risk, risk_weight=risk_weight, encoder=encoder)
+
+
+def policy_of(policy: Policy | Location, options: dict[str, Any]) -> RunPolicy:
+    """A policy or a run folder, at any risk in the ``options``. Those that are about it are taken out of them."""
+    risk, unfinished = (
+        {x: options.pop(x) for x in ("risk", "risk_weight") if x in options},
+        options.pop("unfinished", False),
+    )
+    if isinstance(policy, str | os.PathLike):
+        policy = load_policy(policy, **risk, unfinished=unfinished)
+    elif isinstance(policy, RunPolicy) and risk:
+        policy = policy.run.serve(policy.readout.network, **risk)
+    if not isinstance(policy, RunPolicy):
+        raise ConfigError(f"This takes a trained policy or a run folder, got {type(policy).__name__}.")
+    return policy
 
 
 def open_trained(path: str | os.PathLike[str] | None, *, unfinished: bool = False) -> Run:

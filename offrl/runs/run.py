@@ -20,11 +20,13 @@ import torch
 from torch import nn
 
 from offrl.config.config import Config, check_distribution
+from offrl.config.keywords import Location
 from offrl.config.options import Plan
 from offrl.config.risk import Risk
 from offrl.data.dataset import Dataset, aligned
-from offrl.data.discounting import discounted
+from offrl.data.discounting import described, discounted
 from offrl.data.loading import read_dataset
+from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.schema import frozen
 from offrl.data.splits import into_folds
@@ -36,7 +38,9 @@ from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.policy.recalibration import Recalibration
 from offrl.policy.rule import served_rule
-from offrl.runs.folder import BEST, FINGERPRINTS, FOLDS, LAST, METRICS, RECORD, read_checkpoint, read_facts
+from offrl.printing import printable
+from offrl.results.base import block, paragraph
+from offrl.runs.folder import BEST, FINGERPRINTS, FOLDS, LAST, METRICS, RECORD, copy_run, read_checkpoint, read_facts
 from offrl.runs.migrations import FORMAT, current_name, migrated
 
 logger = logging.getLogger(__name__)
@@ -141,6 +145,8 @@ class Run:
     ranges: dict[str, Any] = field(default_factory=dict)  # Any ``recalibration`` of its forecasts, once it was sought.
     started: float = 0.0  # When it was begun, in seconds. Earlier formats did not say.
     checkpoint: str = LAST
+    # If it was trained in this process on data in memory: that as it was given, and as it was read. Neither is stored.
+    memory: tuple[Any, Dataset] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
@@ -316,6 +322,8 @@ class Run:
 
     def dataset(self) -> Dataset:
         """The whole log that it was trained on, read as it was then."""
+        if self.memory:
+            return self.memory[1]
         if not self.data.sources:
             raise RunError(f"{self.path} was trained on data in memory and not on a file. Give --dataset.")
         try:
@@ -341,6 +349,46 @@ class RunPolicy(Policy):
     def __init__(self, readout: Readout, run: Run) -> None:
         super().__init__(readout, gamma=run.plan.gamma, per="column" if run.data.gammas else run.plan.per)
         self.run = run
+
+    def __repr__(self) -> str:
+        plan, shape, data = self.run.plan, self.schema, self.run.data
+        chosen, features = listing(shape.actions.titles, 8), listing(self.feature_names, 12) or "its observations"
+        lines = [
+            f"A {plan.algo} policy that maximises {self.risk.words}, in {self.run.name}.",
+            f"It chooses among {chosen}, by {features}.",
+            f"It learnt from {data.transitions:,} decisions in {data.episodes:,} episodes, "
+            f"with {described(self.gamma, self.per)}.",
+            self.run.tuning.get("reason", ""),
+        ]
+        return "\n".join(map(printable, filter(None, lines)))
+
+    def _repr_html_(self) -> str:
+        return block("".join(map(paragraph, repr(self).split("\n"))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The log stays behind, since a worker has no need of its rows."""
+        return super().__getstate__() | {"run": replace(self.run, memory=None)}
+
+    def save(self, path: Location, *, overwrite: bool = False) -> None:
+        run, risk = self.run, self.risk
+        if self.readout.rule.level != (1.0 if run.architecture.utility else Risk.of(run.plan.risk).level):
+            raise ConfigError("This policy was given a risk after training. Save it without, and give it when loading.")
+        if run.architecture.utility:
+            run = replace(run, plan=replace(run.plan, risk=str(risk), risk_weight=risk.weight))
+        target = Path(path).expanduser()
+        if not (run.path / RECORD).is_file():
+            raise RunError(f"{run.path} is gone, and with it the folds and the record. Train it again.")
+        if (target / RECORD).exists():
+            other = Run.open(target)
+            if (other.started, other.plan, other.saved_steps()) == (
+                run.started,
+                run.plan,
+                run.saved_steps(),
+            ) and run.started:
+                return
+            if not overwrite or run.path.resolve().is_relative_to(target.resolve()):
+                raise RunError(f"{target} holds another run. Choose another name, or replace it with overwrite=True.")
+        copy_run(run.path, target, lambda folder: replace(run, path=folder).save(), run.checkpoint)
 
     def exploring(self, share: float) -> Readout:
         """With a limit, at a price that leaves room for what exploring spends."""

@@ -1,5 +1,6 @@
 """The device, the threads and the memory that there are."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,13 +12,15 @@ from threadpoolctl import threadpool_limits
 from offrl.errors import ConfigError
 from offrl.runtime.openmp import yielding_under_load
 
+logger = logging.getLogger(__name__)
+
 # Small products gain nothing from more threads, and lose time waking them.
 MOST_THREADS = 8
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        return _first_that_works()
     kind, _, number = name.partition(":")
     if kind == "cpu":
         return torch.device("cpu")
@@ -29,6 +32,19 @@ def choose_device(name: str) -> torch.device:
         reason = f"CUDA sees {present} device(s)" if torch.version.cuda else "this torch is built without CUDA"
         raise ConfigError(f"--device cuda:{index} is not there: {reason}. Use --device cpu or auto.")
     return torch.device("cuda", index)
+
+
+def _first_that_works() -> torch.device:
+    """torch sees cards that its wheels have no kernels for, so one operation is tried."""
+    if torch.cuda.is_available():
+        device = choose_device("cuda")
+        try:
+            torch.ones(1, device=device).add_(1).item()
+        except RuntimeError as error:
+            logger.warning("This torch cannot use the GPU, so it trains on the CPU: %s", str(error).partition("\n")[0])
+        else:
+            return device
+    return torch.device("cpu")
 
 
 @contextmanager

@@ -74,6 +74,10 @@ class Step:
     def __call__(self) -> None:
         self._update(*next(self._feed))
 
+    def close(self) -> None:
+        """Free any graph and the step's memory now. Left to the garbage collector, that could break another capture."""
+        del self._update, self._gradient, self._feed, self.population
+
     def _apply(self, *arguments: Tensor) -> None:
         flat, population = self._gradient(*arguments), self.population
         if self._share:

@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.config.keywords import Location
 from offrl.data.cells import Array
 from offrl.errors import ConfigError, OffrlError, require
 from offrl.files import atomic_path, check_output
 from offrl.policy.observations import checked
 from offrl.policy.policy import Policy
-from offrl.policy.progress import NAMES
+from offrl.policy.progress import AS_NEW, NAMES
 from offrl.replay.transitions import PolicyInput
+from offrl.results.base import Result
+from offrl.runs.opening import load_policy
+from offrl.runs.run import RunPolicy
 from offrl.serving.columns import OPSET, column_inputs, with_column_inputs
 from offrl.serving.trial_rows import trial_rows
+
+logger = logging.getLogger(__name__)
 
 CHECKED_BATCHES = (1, 7, 504)
 TOLERANCE = 1e-3  # Of the spread of the logged returns.
@@ -108,18 +113,22 @@ class Served(nn.Module):
         return action, quantiles, value if self.readout.forecasts else value * torch.nan
 
 
-def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
+def export(policy: Policy | Location, path: Location) -> Result:
     """Write ``policy`` as ``.onnx`` or ``.pt2``, with its scaling, risk, mask and action numbers inside.
 
     The file is kept only if it gives the policy's own answers. Returns its ``inputs`` and ``outputs``,
     and the ``largest_error`` of its quantiles in that check.
     """
-    path = check_output(path)
+    policy = policy if isinstance(policy, Policy) else load_policy(policy)
+    run = policy.run if isinstance(policy, RunPolicy) else None
+    path = check_output(path, run.files if run else ())
     build = {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())
     if build is None:
         raise ConfigError(f"The name {path.name} does not say which format to write. End it in .onnx or .pt2.")
     for module in ("onnx", "onnxscript", "onnxruntime") if build is _onnx else ():
         require(module, extra="onnx", purpose="Exporting to ONNX")
+    if policy.readout.is_clocked:
+        logger.warning(AS_NEW)
     served, rng = Served(policy).eval(), np.random.default_rng(0)
     example = _open_rows(policy, served, 3, rng)
     try:
@@ -127,8 +136,8 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
             inputs = served.read(example)
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
             program = torch.export.export(served, inputs, dynamic_shapes=shapes)
-            content, run = build(program, served, _metadata(policy, served))
-            largest = max(_check(policy, served, run, _open_rows(policy, served, x, rng)) for x in CHECKED_BATCHES)
+            content, runner = build(program, served, _metadata(policy, served))
+            largest = max(_check(policy, served, runner, _open_rows(policy, served, x, rng)) for x in CHECKED_BATCHES)
     except OffrlError:
         raise
     except Exception as error:  # A custom encoder may hold anything, and each exporter has errors of its own.
@@ -136,13 +145,24 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> dict[str, Any]:
         raise OffrlError(f"The policy cannot be exported as {path.suffix} ({cause}). Try the other format.") from error
     with atomic_path(path) as scratch:
         scratch.write_bytes(content)
-    return {
+    facts: dict[str, Any] = {
+        "run": run and run.name,
         "out": str(path),
         "inputs": _signature(_feed(example) if build is _onnx else dict(zip(served.inputs, inputs, strict=True))),
         "outputs": _signature(dict(zip(served.outputs, served(*inputs), strict=True))),
         "rows_checked": sum(CHECKED_BATCHES),
         "largest_error": largest,
     }
+    lines = [f"Exported {facts['run'] or 'the policy'} to {path}."]
+    for side in ("inputs", "outputs"):
+        lines += [
+            f"  {side[:-1]:<7}{name}: {x['dtype']} [{', '.join(map(str, x['shape']))}]"
+            for name, x in facts[side].items()
+        ]
+    lines.append(
+        f"It gave the policy's own answers on {sum(CHECKED_BATCHES)} rows like the log's, in batches of three sizes."
+    )
+    return Result(facts, "\n".join(lines))
 
 
 def _metadata(policy: Policy, served: Served) -> str:

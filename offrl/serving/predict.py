@@ -1,6 +1,5 @@
 """A policy's answers for every step of a log, written in batches."""
 
-import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
 from offrl.data.cells import FORMULA, NUMBERS, spell
 from offrl.data.dataset import Dataset
@@ -27,6 +25,7 @@ from offrl.policy.explorer import Explorer, digested
 from offrl.policy.input_warnings import UNMASKED
 from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
+from offrl.progress_bar import progress_bar
 from offrl.replay.transitions import PolicyInput
 from offrl.serving.arms import in_policy_arm
 
@@ -88,7 +87,7 @@ def write_predictions(
         room = policy.room((x for _, x in batches()), capacity, counted[order])[order.argsort()]
 
     def predictions() -> Iterator[Columns]:
-        with tqdm(total=len(order), unit=" rows", disable=None, leave=False) as bar:
+        with progress_bar(total=len(order), unit=" rows", leave=False) as bar:
             for index, given in batches():
                 action, answers = _answers(
                     readout, given, explorer, None if room is None else room[index], totals, quantiles, interval
@@ -146,7 +145,7 @@ def _answers(
     if explorer:
         columns["action_prob"] = advice.chance.numpy()
         totals["explored"] += int((advice.action != advice.usual).sum())
-    if advice.value is not None and advice.cost is not None:
+    if advice.value is not None and advice.cost is not None and advice.reason is not None:
         q_values = readout.q_values(features, given).numpy()
         columns |= {**advice.why_not(actions), "values": advice.value.numpy()}
         if advice.low is not None and advice.high is not None:
@@ -155,7 +154,8 @@ def _answers(
         if quantiles:
             columns["quantiles"] = readout.quantiles(features, given).numpy()
         usual = q_values[np.arange(len(action)), advice.usual.numpy()]
-        totals.update(columns["why_not"], cost=float(advice.cost.sum()), value=float(usual.sum(dtype=float)))  # type: ignore[call-overload]
+        reasons = dict(zip(REASONS, torch.bincount(advice.reason).tolist(), strict=False))
+        totals.update(reasons, cost=float(advice.cost.sum()), value=float(usual.sum(dtype=float)))  # type: ignore[call-overload]
     return action, columns
 
 
@@ -206,18 +206,30 @@ def _flattened(columns: Columns, action: Indices, titles: Sequence[str]) -> Colu
 
 
 def _write_table(path: Path, predictions: Iterable[Columns]) -> None:
-    with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
+    import pyarrow.csv  # Only a table waits for it.
+
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
         for number, columns in enumerate(predictions):
-            if number == 0:
-                writer.writerow(map(_as_text, columns))
-            writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+            table = pyarrow.table(list(map(_arrow, columns.values())), names=list(map(_as_text, columns)))
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not number))
+
+
+def _arrow(column: NDArray[Any]) -> Any:
+    """Arrow would write a long id with an exponent, so a table's own numbers are spelt as it had them."""
+    import pyarrow
+
+    if column.dtype.kind in "iu" or column.dtype == np.float32:
+        return pyarrow.array(column, from_pandas=True)
+    cells = pyarrow.array(column, pyarrow.string() if column.dtype == object else None).dictionary_encode()
+    words = [
+        _as_text(x if isinstance(x, str) else spell(x) if isinstance(x, float) else str(x))
+        for x in cells.dictionary.to_pylist()
+    ]
+    return pyarrow.array([x or None for x in words], pyarrow.string()).take(cells.indices)
 
 
 def _cells(column: NDArray[Any]) -> Iterable[Any]:
-    if column.dtype == object:
-        return map(_as_text, column)
-    return map(spell, column) if column.dtype == np.float64 and column.ndim == 1 else column.astype(str)
+    return map(spell, column) if column.dtype == np.float64 else column.astype(str)
 
 
 def _as_text(cell: str | None) -> str:

@@ -1,20 +1,21 @@
 """The rows that ``offrl predict`` scores, and what the policy sees of their past."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from offrl.data.cells import Cells
+from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Paths, find_files, is_table, read_dataset
+from offrl.data.loading import Source, find_files, is_table, read_dataset
 from offrl.data.names import MissingFieldError, join_names, match_names
 from offrl.data.options import ReadOptions
 from offrl.data.tables.files import read_table
-from offrl.data.tables.table import NoRowsError, Table
+from offrl.data.tables.table import NoRowsError, Table, read_frame
 from offrl.errors import ConfigError, DatasetError, Question
 from offrl.evaluation.logs import align, all_actions, read_log, run_of
 from offrl.policy.policy import Policy
@@ -27,7 +28,7 @@ _BARE = ("field", "max_episode_steps", "one_step", "stage", "sheet", "encoding",
 
 
 def read_rows(
-    policy: Policy, paths: Paths, reading: Mapping[str, Any], keep: Sequence[str] = (), *, followed: bool = False
+    policy: Policy, paths: Source, reading: Mapping[str, Any], keep: Sequence[str] = (), *, followed: bool = False
 ) -> tuple[Dataset, bool]:
     """The rows to score, aligned with the policy, and whether they are a whole log with actions of its own.
 
@@ -61,7 +62,7 @@ def read_rows(
 def episodes_from(
     policy: Policy,
     data: Dataset,
-    path: str | None,
+    path: Source | None,
     reading: Mapping[str, Any],
     so_far: Mapping[str, str | None],
     *,
@@ -75,12 +76,14 @@ def episodes_from(
         whole: Whether ``data`` is a log, with its rewards.
     """
     tracker, store, so_far = policy.tracker, data.logged, {name: x for name, x in so_far.items() if x}
-    looks_back, counter = bool(path) and policy.window > 1, tracker.carried.counter
+    told = path is not None
+    looks_back, counter = told and policy.window > 1, tracker.carried.counter
     if not (looks_back or tracker.is_used):
         return None, None
+    arrival = told and run_of(policy).data.options.get("reward_alignment") == "arrival"
     pins, names = dict(policy.schema.pins), data.lookup.names
     wanted = [
-        *(pins.get(role, "") for role in ("episode", "step", "time")),
+        *(pins.get(role, "") for role in ("episode", "step", "time", *["reward"] * arrival)),
         *so_far.values(),
         counter[0] if counter else "",
     ]
@@ -89,12 +92,12 @@ def episodes_from(
     history, form = _history(policy, data, path, reading), run_of(policy).data.reading_with(reading).get("date_format")
     if looks_back:
         windows = with_history(policy.readout, logged_inputs(store, store.rows, store.steps, 1), today, history, form)
-    if whole and not (path or so_far):
+    if whole and not (told or so_far):
         # The rows are their own history, which is all of it only if each episode's first is there.
         return None, tracker.of_log(today, store)
-    progress = tracker.of_rows(today, so_far, history, told=bool(path), form=form)
-    if path and store.lengths.max() > 1:
-        if path != "none":
+    progress = tracker.of_rows(today, so_far, history, told=told, form=form)
+    if told and store.lengths.max() > 1:
+        if not _says_none(path):
             raise DatasetError(
                 "With --history-from, each episode has one row to decide. Move the others to the history."
             )
@@ -103,10 +106,12 @@ def episodes_from(
     return windows, progress
 
 
-def _history(policy: Policy, data: Dataset, path: str | None, reading: Mapping[str, Any]) -> Table | None:
-    if path in (None, "none"):
+def _history(policy: Policy, data: Dataset, path: Source | None, reading: Mapping[str, Any]) -> Table | None:
+    if path is None or _says_none(path):
         return None
-    files, given = find_files(str(path)), run_of(policy).data.reading_with(reading)
+    if is_frame(path):
+        return read_frame(path) if len(cast(Sized, path)) else None
+    files, given = find_files(path), run_of(policy).data.reading_with(reading)
     if len(files) > 1 or not (data.is_table and is_table(files[0])):
         raise ConfigError("--history-from takes one table, beside a --dataset that is a table too.")
     options = ReadOptions(**{name: given.get(name) for name in ("sheet", "encoding", "date_format")})
@@ -114,3 +119,7 @@ def _history(policy: Policy, data: Dataset, path: str | None, reading: Mapping[s
     with suppress(NoRowsError):
         return read_table(files[0], options, dict(policy.schema.pins), spelt)
     return None
+
+
+def _says_none(path: object) -> bool:
+    return isinstance(path, str) and path == "none"

@@ -62,6 +62,7 @@ def plan_network(plan: Plan, data: Dataset) -> Architecture:
     measured = Architecture(
         schema=schema, hidden=(), head=None, **return_scale(data.learnable.store, plan.gamma)._asdict()
     )
+    measured = measured if plan.risk == "mean" else _scaled_for_risk(measured, plan, data.learnable.store)
     measured = replace(measured, carried=_carried(plan, data))
     if plan.limit:
         store = data.learnable.store
@@ -70,6 +71,35 @@ def plan_network(plan: Plan, data: Dataset) -> Architecture:
         )
         measured = replace(measured, cost=(spent.center / measured.scale, spent.scale / measured.scale))
     return reshaped(measured, plan, data)
+
+
+def _scaled_for_risk(measured: Architecture, plan: Plan, store: Store) -> Architecture:
+    """A risk turns on small differences between episodes. Neither the steps left nor a rare ruin may set their unit."""
+    to_come, steps, starts = returns_to_go(store, plan.gamma), store.steps, store.offsets[:-1]
+    means, logged = np.bincount(steps, to_come) / np.bincount(steps), to_come[starts]
+    if stepped := bool((to_come - means[steps]).var() < to_come.var() / 4):
+        to_come = to_come - means[steps] + means[0]
+    center, spread = (
+        (float(means[0]), float(to_come.std()) or measured.scale) if stepped else (measured.center, measured.scale)
+    )
+    scale = float(np.clip(np.ptp(np.quantile(to_come, (0.1, 0.9))) or spread, spread / 5, spread))
+    support, limits = (np.array(x) * measured.scale / scale for x in (measured.support, measured.limits))
+    if stepped:
+        margin = max(float(np.ptp(to_come)) / 4, scale)
+        support, limits = (
+            (np.array([to_come.min() - margin, to_come.max() + margin]) - center) / scale,
+            np.array([-np.inf, np.inf]),
+        )
+    return replace(
+        measured,
+        center=center,
+        scale=scale,
+        support=tuple(support.tolist()),
+        limits=tuple(limits.clip(-UNLIMITED, UNLIMITED).tolist()),
+        levels=tuple(((means - center) / scale).tolist()) * stepped,
+        returns=tuple(np.quantile(logged, np.arange(0.5, 100) / 100, method="nearest").tolist())
+        * plan.risk.startswith("target"),
+    )
 
 
 def limited_costs(data: Dataset, limit: str, store: Store | None = None) -> Floats:
@@ -107,7 +137,11 @@ def _past(data: Dataset) -> Past:
     followed, names = logged.rows[np.append(logged.steps[1:], 0) > 0], data.lookup.names
     columns = _reward_columns(reward, names) if data.is_table else []
     final = tuple(name for name in columns if data.lookup.cells(name, followed).empty_rows.all())
-    return Past(clock="" if logged.gaps is None else "dates" if data.context.dated else "numbers", final=final)
+    return Past(
+        clock="" if logged.gaps is None else "dates" if data.context.dated else "numbers",
+        final=final,
+        arrival=data.options.reward_alignment == "arrival",
+    )
 
 
 def _reward_columns(reward: str, names: list[str]) -> list[str]:

@@ -77,6 +77,9 @@ class TableLearner:
             self._solve(self._transitions)
         self.count += 1
 
+    def close(self) -> None:
+        del self._transitions
+
     def snapshot(self) -> Model:
         return self.table
 
@@ -95,6 +98,8 @@ class TableLearner:
         spent = (costs - shape.cost[0] * (1 - discount * (1 - ended))) / shape.cost[1] if shape.cost else None
         rule, rng = plan_rule(self.plan, model), np.random.default_rng(self.plan.seed)
         if self._starts:
+            steps = transitions.links.cpu()[order][:, 1:4:2].unbind(1)
+            rewards = model.beyond_levels(torch.from_numpy(rewards), torch.from_numpy(cells.going), *steps).numpy()
             self.totals += StockedTable(model, cells, rewards, spent).solve(rule, mask, rng)
             model.prospects.copy_(prospects(model, rule, self._starts))
             return

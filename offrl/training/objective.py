@@ -49,6 +49,9 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its terms before weighting, in the order of ``names``."""
         network, terms = self.online, []
+        if batch.chance is not None and network.architecture.levels:
+            going = batch.discount * ~batch.terminated
+            batch = batch._replace(reward=network.beyond_levels(batch.reward, going, *batch.chance[:, 2:].unbind(1)))
         stock, following = self.stocks(batch)
         (features,) = self.encode(batch.before, stock, network)
         if network.head is not None:

@@ -1,7 +1,6 @@
 """From the options of a call to its runs: a new one is planned, and one that is continued is checked."""
 
 import logging
-import os
 import platform
 import time
 import zlib
@@ -16,6 +15,7 @@ from torch import nn
 from offrl import __version__
 from offrl.config.config import Config, check_names
 from offrl.config.file import read_config_file
+from offrl.config.keywords import Location
 from offrl.config.limit import Limit
 from offrl.config.options import OPERATIONAL, OPTIONS
 from offrl.data.columns import is_frame
@@ -42,8 +42,6 @@ from offrl.training.defaults import resolve
 from offrl.training.fit import Scorer, initial_model
 from offrl.training.levels import with_kept_levels
 
-Location = str | os.PathLike[str]
-
 READING = tuple(entry.name for entry in fields(ReadOptions))
 KNOWN = (*OPTIONS, *READING, "dataset", "out", "resume", "from_run", "unfinished")
 logger = logging.getLogger(__name__)
@@ -54,6 +52,18 @@ def gathered(given: dict[str, Any], config_file: Location | None) -> dict[str, A
     check_names(given, KNOWN)
     options = read_config_file(Path(config_file).expanduser(), KNOWN) if config_file else {}
     return options | {name: value for name, value in given.items() if value is not None}
+
+
+def is_repeated(options: dict[str, Any]) -> bool:
+    """Whether its folder holds a run that was asked for in just the same way. Continuing it then checks the log."""
+    if not ((path := Path(options["out"]).expanduser()) / RECORD).exists() or isinstance(
+        options.get("encoder"), nn.Module
+    ):
+        return False
+    run, reading = Run.open(path), ReadOptions(**{name: options[name] for name in READING if name in options})
+    read_alike = isinstance(options.get("dataset"), Dataset) or reading == ReadOptions(**run.data.options)
+    asked = Config.of({name: x for name, x in options.items() if name in OPTIONS})
+    return read_alike and asked == run.config and not (run.origin or "from_run" in options)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -4,14 +4,16 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
 from offrl.config.grid import combinations
+from offrl.config.keywords import Location, Training, with_keywords
 from offrl.data.dataset import Dataset
+from offrl.data.loading import Source
 from offrl.errors import ConfigError, Interrupted, RunError
 from offrl.policy.policy import Policy
 from offrl.runs.folder import RECORD, check_sweep_out, new_name
@@ -21,7 +23,7 @@ from offrl.runtime.processes import ProcessGroup, join
 from offrl.training.budget import settled
 from offrl.training.defaults import check_search
 from offrl.training.fit import Fit, Scorer
-from offrl.training.preparation import Job, Location, gathered, prepare, stored
+from offrl.training.preparation import Job, gathered, prepare, stored
 from offrl.training.search.rounds import searched
 from offrl.training.trainer import Trainer
 
@@ -35,14 +37,16 @@ class Sweep:
     dropped: list[Path]  # Those of `runs` that were stopped early for their scores.
     diverged: list[Path]
     encoder: nn.Module | None
+    memory: tuple[Any, Dataset] | None  # As a run has it.
     leads: bool  # False in all of torchrun's processes but the first.
     updates: int  # Made by this call, summed over the models.
     seconds: float  # The whole call.
     updates_per_second: float  # Summed over the models, and counted as `train` counts it.
 
 
+@with_keywords
 def sweep(
-    data: Dataset | Location | Sequence[Location] | None = None,
+    data: Dataset | Source | None = None,
     out: Location | None = None,
     *,
     seeds: Iterable[int] | None = None,
@@ -52,7 +56,7 @@ def sweep(
     config: Location | None = None,
     encoder: str | nn.Module | None = None,
     score: Callable[[Policy], float] | None = None,
-    **options: Any,
+    **options: Unpack[Training],
 ) -> list[Policy]:
     """Train every combination of ``vary`` and ``seeds``, and return the policies in that order, seeds fastest.
 
@@ -66,7 +70,7 @@ def sweep(
     given = {"dataset": data, "out": out, "resume": resume or None, "encoder": encoder, **options}
     scorer = None if score is None else Scorer(lambda *_: score)
     result = fit_all(given, config, scorer, seeds=seeds, vary={} if vary is None else vary, keep=keep)
-    return [Run.open(path).policy(encoder=result.encoder) for path in result.runs]
+    return [replace(Run.open(path), memory=result.memory).policy(encoder=result.encoder) for path in result.runs]
 
 
 def fit_all(
@@ -112,6 +116,7 @@ def fit_all(
         dropped=[run.path for place, run in enumerate(runs) if place not in finished | diverged],
         diverged=[runs[place].path for place in sorted(diverged)],
         encoder=jobs[0].encoder,
+        memory=None if data.sources else (jobs[0].source, data),
         leads=processes.leads,
         updates=updates,
         seconds=time.perf_counter() - began,

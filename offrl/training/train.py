@@ -2,13 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
 
 from torch import nn
 
+from offrl.config.keywords import Location, Training, with_keywords
 from offrl.data.dataset import Dataset
+from offrl.data.loading import Source
 from offrl.errors import Interrupted, RunError
 from offrl.policy.policy import Policy
 from offrl.runs.run import Run
@@ -17,7 +19,7 @@ from offrl.runtime.kernels.ops import kernel_name
 from offrl.runtime.processes import join
 from offrl.training.budget import settled
 from offrl.training.fit import Fit, Scorer
-from offrl.training.preparation import Job, Location, gathered, prepare, stored
+from offrl.training.preparation import Job, gathered, is_repeated, prepare, stored
 from offrl.training.ranges import recalibrated, wants_ranges
 from offrl.training.search.rounds import searched
 from offrl.training.trainer import Trainer
@@ -39,31 +41,33 @@ class Outcome:
     captured: bool
 
 
+@with_keywords
 def train(
-    data: Dataset | Location | Sequence[Location] | None = None,
+    data: Dataset | Source | None = None,
     out: Location | None = None,
     *,
     resume: bool = False,
-    from_run: Location | None = None,
     config: Location | None = None,
     encoder: str | nn.Module | None = None,
     score: Callable[[Policy], float] | None = None,
-    **options: Any,
+    **options: Unpack[Training],
 ) -> Policy:
     """Train on a log, write a run folder, and return its policy.
 
     Args:
-        data: A dataset, or the path or paths of one. A resumed run finds its own.
-        out: The run's folder. By default, a new one under ``runs/``.
+        data: A frame, a dataset, or the path or paths of one. A resumed run finds its own.
+        out: The run's folder. By default, a new one under ``runs/``. The same call again gives the same run.
         resume: Continue the run in ``out``, or start it if there is none.
-        from_run: A run whose options, features and weights the new one starts with.
         config: A TOML file of options, which those given here override.
         encoder: ``"stack"``, ``"gru"``, or a module from scaled observations to ``[B, features]``.
         score: Rates the policy every ``eval_every`` updates. The highest is kept as ``best.safetensors``.
-        options: The options of ``offrl train``, with underscores.
+        options: The options of ``offrl train``, with underscores, and the roles, such as ``reward="profit"``.
+            ``from_run`` is a run whose options, features and weights the new one starts with.
     """
-    given = {"dataset": data, "out": out, "resume": resume or None, "from_run": from_run, "encoder": encoder}
-    return fit(given | options, config, None if score is None else Scorer(lambda *_: score)).policy
+    given = {"dataset": data, "out": out, "resume": resume or None, "encoder": encoder, **options}
+    if out is not None and not (resume or score) and is_repeated(gathered(given, config)):
+        given["resume"] = True
+    return fit(given, config, None if score is None else Scorer(lambda *_: score)).policy
 
 
 def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scorer | None = None) -> Outcome:
@@ -80,6 +84,8 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
             done.run = settled(trainer, done)
         if wants_ranges(done.run) and run.started:
             done.run = recalibrated(trainer, done)
+    if not data.sources:
+        done.run = replace(done.run, memory=(job.source, data))
     return Outcome(
         run=done.run,
         policy=done.policy(),

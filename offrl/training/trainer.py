@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache, partial
 from itertools import repeat
 from pathlib import Path
@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from offrl.data.dataset import Dataset
 from offrl.data.store import Floats
 from offrl.ope.adjustment import adjustment
 from offrl.policy.compliance import permitted
+from offrl.progress_bar import progress_bar
 from offrl.replay.transitions import Transitions
 from offrl.runs.run import Run
 from offrl.runtime.hardware import free_bytes, threads, workers_and_threads
@@ -60,8 +60,10 @@ class Trainer:
         models = [model for fit in fits for model in (fit, *fit.folds)]
         parts = list(self._parts([model for model in models if model.goes_on]))
         total, done = sum(x.end for x in models), sum(min(x.done, x.end) for x in models)
-        hidden = True if self._quiet or not parts else None
-        with tqdm(desc=title, total=total, initial=done, unit=" updates", disable=hidden, leave=not title) as self._bar:
+        hidden = self._quiet or not parts
+        with progress_bar(
+            desc=title, total=total, initial=done, unit=" updates", hidden=hidden, leave=not title
+        ) as self._bar:
             for part in (part for part in parts if not self.signal):
                 with deferred_stops() as request, ExitStack() as stack:
                     new = [model for model in part if model.run.architecture.advantages and not model.done]
@@ -101,8 +103,8 @@ class Trainer:
         """From the update that all are at to ``end``, or until one diverges or a signal comes. Then all are saved."""
         processes, large = self.processes, any(fit.learner.is_large for fit in fits)
         workers, each = workers_and_threads(len(fits), large, fits[0].run.plan.threads, processes.device)
-        with threads(each), ThreadPoolExecutor(workers) as pool:
-            steps = list(self._steps(fits, workers))
+        with threads(each), ExitStack() as stack, ThreadPoolExecutor(workers) as pool:
+            steps = [stack.enter_context(closing(step)) for step in self._steps(fits, workers)]
             self.captured = all(step.captured for step in steps)
             # Populations exchange nothing, and their kernels let go of Python's lock, so plain threads serve.
             apply = partial(pool.map if workers > 1 else map, _repeat, steps)

@@ -11,8 +11,10 @@ import torch
 import offrl
 from benchmarks.worlds.world import recipe
 from offrl.config.risk import Risk
+from offrl.data.tables.table import read_frame
 from offrl.intervals import objective_of
 from offrl.models.stock import Span, utility
+from offrl.spelling import in_shell
 from tests.evaluation.toys import facts, refusal, run
 
 stages = recipe("stages")
@@ -107,7 +109,7 @@ def test_a_case_that_is_not_new_needs_what_it_has_earned(runs):
 
     assert len(policy.decide(LAST.assign(turn=1))) == 2
     for ask in (lambda: policy.decide(LAST), lambda: policy.predict(LAST), lambda: policy.quantiles(LAST)):
-        with pytest.raises(offrl.ConfigError, match="earned="):
+        with in_shell(False), pytest.raises(offrl.ConfigError, match="earned="):
             ask()
     for history in (None, EARLIER[:1]):
         with pytest.raises(offrl.DatasetError, match="follows 1 steps of its episode, and 0"):
@@ -142,7 +144,7 @@ def test_a_history_is_discounted_by_its_dates(tmp_path):
     pd.testing.assert_frame_equal(decided(10), policy.decide(LAST, earned="so_far", discount=0.99**10))
     # After long enough, the bet can no longer cost a winner the target.
     assert decided(10).bet.tolist() == ["bold", "safe"] and decided(200).bet[1] == "bold"
-    with pytest.raises(offrl.ConfigError, match="discount="):
+    with pytest.raises(offrl.ConfigError, match="--discount"):
         policy.decide(LAST, earned="so_far")
 
 
@@ -247,3 +249,61 @@ def test_the_stages_are_protected_without_hedging_everywhere(tmp_path):
     assert found["verdict"] == "better" and found["mean_gain_interval"][1] < 0
     assert found["gain_interval"][0] < truth["cvar"] + 12.9 < found["gain_interval"][1]
     assert all(x in (tmp_path / "report.html").read_text() for x in ("What protection costs", "gives up"))
+
+
+@pytest.mark.parametrize("options", [{"algo": "table"}, NETWORK])
+def test_a_base_pay_at_every_step_changes_no_choice(options, tmp_path):
+    log = chase().assign(paid=lambda x: x.paid + 1_000)
+    policy = offrl.train(log, tmp_path, risk="target:2009", gamma=1, **OPTIONS, **options)
+
+    decided = policy.decide(LAST.assign(so_far=[1_000, 1_010]), earned="so_far")
+
+    assert decided.bet.tolist() == ["bold", "safe"]
+    assert decided.value.tolist() == pytest.approx([1_003.5, 1_002], abs=1)
+
+
+@pytest.mark.parametrize(("sure", "best"), [(98, "bold"), (100, "safe")])
+def test_a_sure_return_just_short_of_the_target_is_a_miss(sure, best, tmp_path):
+    log = pd.DataFrame({"x": 0, "action": ["safe", "bold"] * 400, "reward": [sure, 0, sure, 200] * 200})
+    policy = offrl.train(log, tmp_path, algo="table", risk="target:100", one_step=True)
+
+    assert policy.decide({"x": 0})["action"] == best
+
+
+def test_each_segment_is_judged_by_its_own_tail(runs):
+    log = chase(seed=1).assign(side=lambda x: np.where(x.case % 2, "north", "south"))
+
+    found = offrl.evaluate(runs / "target", log, by="side")
+
+    assert not found["harmed"] and [x["verdict"] for x in found["segments"].values()] == ["better"] * 2
+    assert [x["gain"] for x in found["segments"].values()] == pytest.approx([0.25] * 2, abs=0.08)
+
+
+def test_a_tail_of_few_episodes_gives_no_verdict_and_nor_does_a_tie(runs):
+    log = chase(90, seed=1).assign(arm=lambda x: np.where(x.case % 2, "policy", "control"), paid=np.arange(180.0) % 7)
+
+    assert "needs 1,000" in offrl.evaluate(runs / "cvar", log, arm="arm", risk="cvar:0.01")["reason"]
+    assert "in the tail" in offrl.evaluate(runs / "cvar", chase(90, seed=1), risk="cvar:0.01")["reason"]
+    sure = offrl.evaluate(runs / "target", risk="target:-100")
+    assert sure["verdict"] == "inconclusive" and any("outside the logged returns" in x for x in sure["notes"])
+
+
+def test_rewards_that_arrive_a_row_later_are_read_so_in_a_history(tmp_path):
+    log = chase()
+    log = pd.concat([log.assign(paid=log.so_far), log[log.turn == 2].assign(turn=3)]).assign(
+        terminated=lambda x: x.turn == 3
+    )
+    policy = offrl.train(
+        log, tmp_path, algo="table", risk="target:10", gamma=1, field=FIELDS, reward_alignment="arrival"
+    )
+
+    assert policy.decide(LAST.assign(paid=LAST.so_far), history=EARLIER.assign(paid=0)).bet.tolist() == ["bold", "safe"]
+
+
+def test_the_column_that_counted_the_steps_may_be_named(tmp_path):
+    policy = offrl.train(chase(), tmp_path, algo="table", risk="target:8", gamma=0.5, **OPTIONS)
+
+    assert policy.tracker.of_rows(read_frame(LAST), {"step": "turn", "earned": 0}, None, told=False)[:, 0].tolist() == [
+        1,
+        1,
+    ]

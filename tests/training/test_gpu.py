@@ -147,3 +147,11 @@ def test_a_step_that_cannot_be_captured_trains_with_one_warning(caplog):
     assert not step.captured
     assert losses_after(step).isfinite().all() and int(step.population.count) == 12
     assert ["captured" in record.message for record in caplog.records if record.levelno == logging.WARNING] == [True]
+
+
+@pytest.mark.parametrize("options", [{}, {"risk": "cvar:0.25"}, {"history": 2}])
+def test_the_bare_command_trains_and_is_judged(tmp_path, options):
+    outcome = fit({"dataset": random_log(), "out": tmp_path, **options})
+
+    assert outcome.device == "cuda" and outcome.run.tuning
+    assert np.isfinite(offrl.evaluate(outcome.policy)["gain"])

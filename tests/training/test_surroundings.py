@@ -1,16 +1,23 @@
 """Variables and limits that a scheduler, a container or a debugger sets."""
 
+import gc
 import os
 import resource
 import subprocess
 import sys
 import threading
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import offrl
 from offrl.runtime import hardware, openmp
+from offrl.runtime.hardware import choose_device
+from offrl.runtime.kernels import cpu_dense
+from offrl.runtime.kernels.jit import sources_digest
+from offrl.runtime.step import Step
 from tests.logs import TINY, random_log, single_step
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -74,3 +81,34 @@ def test_an_idle_team_stops_the_spinning_only_while_threads_stand_in_line(monkey
         assert enough.wait(60) and torch.get_num_threads() == 2
     assert len(set(looks)) == 1 + crowded and not any(thread.is_alive() for thread in looks)
     assert torch.get_num_threads() == 1
+
+
+def test_a_change_to_any_kernels_file_outdates_the_cache_of_all(tmp_path):
+    (tmp_path / "helper.py").write_text("a")
+    before = sources_digest.__wrapped__(tmp_path)
+    (tmp_path / "helper.py").write_text("b")
+
+    assert sources_digest.__wrapped__(tmp_path) != before
+    assert sources_digest(Path(cpu_dense.__file__).parent) in cpu_dense._forward._cache._cache_file._source_stamp
+
+
+def test_auto_takes_the_cpu_if_torch_cannot_use_the_card(monkeypatch, caplog):
+    def ones(*_, **__):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", ones)
+
+    assert choose_device("auto").type == "cpu" and "no kernel image" in caplog.text
+
+
+def test_a_step_is_freed_when_its_training_ends_with_no_help_from_the_collector(tmp_path, monkeypatch):
+    steps, close = [], Step.close
+    monkeypatch.setattr(Step, "close", lambda step: (steps.append(weakref.ref(step)), close(step)))
+    gc.disable()
+    try:
+        offrl.train(random_log(), tmp_path, steps=2, **TINY)
+        assert steps and not any(step() for step in steps)
+    finally:
+        gc.enable()

@@ -29,6 +29,7 @@ class Past:
 
     clock: str = ""  # Whether the gaps come from "dates" or "numbers". Empty if there are none.
     final: tuple[str, ...] = ()  # The reward's columns that are empty until an episode's last row.
+    arrival: bool = False  # Whether a step's reward lies in the row after its own.
 
 
 class Earlier(NamedTuple):
@@ -48,12 +49,23 @@ class _Matched(NamedTuple):
     stops: Indices
     times: tuple[Array, Array] | None  # Today's and the history's.
 
+    def rewards(self, past: Past, places: Indices, owners: Indices, today: Table, schema: Schema) -> Floats:
+        """Of the steps at those ``places`` of its rows, which come before those of today's."""
+        if not past.arrival:
+            return self.then.rewards(past, self.rows[places])
+        found, last = np.empty(len(places)), places + 1 == self.stops[owners]
+        found[~last] = self.then.rewards(past, self.rows[places[~last] + 1])
+        found[last] = _Rows.of(today, "Today's rows", schema, ["reward"], None).rewards(past, owners[last])
+        return found
+
 
 def earlier_steps(
     today: Table, history: Table, schema: Schema, steps: int, past: Past | None, date_format: str | None = None
 ) -> Earlier:
     """With no ``past``, only their observations are read."""
-    then, rows, firsts, stops, times = _matched(today, history, schema, ["action", "reward"] * bool(past), date_format)
+    then, rows, firsts, stops, times = matched = _matched(
+        today, history, schema, ["action", "reward"] * bool(past), date_format
+    )
     places, (leaf,) = stops[:, None] + np.arange(-steps, 0), schema.leaves
     padding = places < firsts[:, None]
     observations, outcomes = (
@@ -64,7 +76,8 @@ def earlier_steps(
         used = rows[places[~padding]]
         observations[~padding] = then.observations(leaf, used)
         if past:
-            outcomes[~padding, :2] = np.column_stack([then.actions(schema, used), then.rewards(past, used)])
+            rewards = matched.rewards(past, places[~padding], np.nonzero(~padding)[0], today, schema)
+            outcomes[~padding, :2] = np.column_stack([then.actions(schema, used), rewards])
         if past and past.clock and times:
             moments = np.column_stack([times[1][rows[places.clip(min=0)]], times[0]])
             outcomes[~padding, 2] = np.diff(moments)[~padding] / (DAY if past.clock == "dates" else 1)
@@ -81,14 +94,14 @@ def episodes_so_far(
     date_format: str | None = None,
 ) -> Floats:
     """``[B, 3]``, as ``Store.progress`` has it. With no ``past``, the rewards are not read."""
-    then, rows, firsts, stops, times = _matched(today, history, schema, ["reward"] * bool(past), date_format)
+    _, rows, firsts, stops, times = matched = _matched(today, history, schema, ["reward"] * bool(past), date_format)
     steps, places = stops - firsts, spread(firsts, stops - firsts)
     owners = np.repeat(np.arange(len(steps)), steps)
     ages, age = (places - firsts[owners]).astype(np.float64), steps.astype(np.float64)
     if past and period and times and len(places):
         began, unit = times[1][rows[firsts.clip(max=len(rows) - 1)]], period * (DAY if past.clock == "dates" else 1)
         ages, age = (times[1][rows[places]] - began[owners]) / unit, np.where(steps > 0, times[0] - began, 0) / unit
-    rewards = then.rewards(past, rows[places]) if past and len(places) else 0 * ages
+    rewards = matched.rewards(past, places, owners, today, schema) if past and len(places) else 0 * ages
     return np.column_stack([steps, np.bincount(owners, rewards * gamma**ages, len(steps)), gamma**age])
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offrl.data.store import Flags, Floats
-from offrl.intervals import Uncertain, side
+from offrl.intervals import Uncertain, objective_of, side
 from offrl.ope.breakdown.result import Effect
 from offrl.ope.constants import FEWEST
 from offrl.ope.result import Estimate
@@ -33,14 +33,16 @@ def segment_effects(whole: Estimate, insides: dict[str, Flags]) -> tuple[dict[st
         np.array([estimator.log.shares @ x for x in insides.values()]),
     )
     level = 1 - 0.05 / max(sum(x.weighed is not None for x in parts), 1)
-    values = reconciled([x.value for x in parts], shares, whole.uncertain)
-    baselines = reconciled([x.baseline for x in parts], shares, estimator.baseline(estimator.rewards))
+    values, baselines = [x.value for x in parts], [x.baseline for x in parts]
+    if of_means := weighed.candidate.risk.kind == "mean":  # The segments' tails do not average to the whole's.
+        values = reconciled(values, shares, whole.uncertain)
+        baselines = reconciled(baselines, shares, estimator.baseline(estimator.rewards))
     effects = {}
     for (label, inside), (*_, part), value, baseline in zip(insides.items(), parts, values, baselines, strict=True):
         # No part is surer than the whole.
         value = value.widened(*((whole.uncertain.below, whole.uncertain.above) if part else (math.inf, math.inf)))
         ends = np.array([limits(x, estimator.rewards) for x in (weighed, part or weighed)])
-        effect = Effect.of(value, baseline, (ends.min(), ends.max()), level)
+        effect = Effect.of(value, baseline, (ends.min(), ends.max()) if of_means else weighed.risk_limits, level)
         effect, sign = (
             replace(effect, episodes=int(inside[: estimator.log.store.num_episodes].sum()), judged=part is not None),
             side(effect.gain_interval),
@@ -58,13 +60,15 @@ def _part(whole: Estimate, inside: Flags) -> _Part:
         own, usual = (
             x.solution.fit(rewards).values for x in (weighed.weights, weighed.estimator.on_policy or weighed.weights)
         )
-        means = (np.average(x, weights=log.shares * inside) for x in (own[log.starts], log.returns(rewards, usual)))
+        returns, (risk, spread) = log.returns(rewards, usual), (weighed.candidate.risk, weighed.candidate.spread)
+        means = [float(np.average(x, weights=log.shares * inside)) for x in (own[log.starts], returns)]
+        means = means if risk.kind == "mean" else [objective_of(returns[inside], risk, spread).mean] * 2
         value, baseline = (Uncertain(np.full(len(whole.uncertain.terms), mean)) for mean in means)
         return _Part(replace(value, variance=float(whole.uncertain.terms.var()) / inside.sum()), baseline, None)
-    value = part.weights.value(rewards)
+    value = part.objective()
     if part.served:  # These episodes can only flatter the served policy. If it looks worse even so, it may be.
-        value = value.widened(value.mean - part.served.value(rewards).mean, 0)
-    return _Part(value, part.estimator.baseline(rewards), part)
+        value = value.widened(value.mean - part.objective(part.served).mean, 0)
+    return _Part(value, part.usual_objective(), part)
 
 
 def reconciled(parts: list[Uncertain], shares: Floats, total: Uncertain) -> list[Uncertain]:

@@ -1,9 +1,12 @@
 """Compiling loops with numba, and running them on torch's own threads."""
 
+import hashlib
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar, cast
 
@@ -22,6 +25,7 @@ PARALLEL_WORK = 200_000
 # With NUMBA_DISABLE_JIT the loops would be Python's, thousands of times slower than plain torch.
 ENABLED = not numba.config.DISABLE_JIT
 
+logger = logging.getLogger(__name__)
 _compiling = Lock()
 
 
@@ -33,7 +37,15 @@ def jit(function: Function, *, parallel: bool = False) -> Function:
     compiled = numba.njit(function, fastmath=True, forceinline=True, error_model="numpy", nogil=True, parallel=parallel)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         compiled.enable_caching()
+        # numba watches only the function's own file, but the helpers that it inlines lie in others.
+        index = compiled._cache._cache_file
+        index._source_stamp = index._source_stamp, sources_digest(Path(__file__).parent)
     return cast(Function, compiled)
+
+
+@cache
+def sources_digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
 def threaded(function: Function) -> Function:
@@ -91,4 +103,8 @@ def _one_pool() -> bool:
     threads = torch.get_num_threads()
     numba.get_num_threads()  # Starts the pool, and resets OpenMP's thread count as it does.
     torch.set_num_threads(threads)
-    return bool(numba.threading_layer() == "omp")
+    if not (shared := numba.threading_layer() == "omp"):
+        logger.warning(
+            "numba has no OpenMP here, so each kernel runs on one thread. Several models still share the cores."
+        )
+    return bool(shared)

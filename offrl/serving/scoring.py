@@ -1,0 +1,97 @@
+"""``predict``: a policy's answers for a whole table or log, in a file."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from offrl.config.keywords import Location, Names, Serving, with_keywords
+from offrl.data.loading import Source, files_of
+from offrl.data.names import join_names
+from offrl.errors import ConfigError
+from offrl.evaluation.logs import run_of
+from offrl.files import check_output
+from offrl.policy.policy import Policy
+from offrl.results.base import Result
+from offrl.runs.opening import policy_of
+from offrl.serving.predict import check_format, write_predictions
+from offrl.serving.rows import episodes_from, read_rows
+
+
+@with_keywords
+def predict(
+    policy: Policy | Location,
+    data: Source,
+    out: Location,
+    *,
+    keep: Names = None,
+    history_from: Source | None = None,
+    earned: str | None = None,
+    steps_taken: str | None = None,
+    discount: str | None = None,
+    interval: float | None = None,
+    capacity: Mapping[str, float] | None = None,
+    quantiles: bool = True,
+    explore: float | None = None,
+    trial: float | None = None,
+    seed: int | None = None,
+    **options: Unpack[Serving],
+) -> Result:
+    """Write the answers for every row to a ``.csv`` or ``.h5`` file. For a frame of decisions, use ``policy.decide``.
+
+    Args:
+        keep: Columns to copy beside the decisions.
+        history_from: A table of these episodes' earlier rows, or ``"none"`` if all are new.
+        earned, steps_taken, discount: For a risk, in place of a history: the columns that say how far each has come.
+        quantiles: Whether to write those too.
+        trial: The share of the episodes that go to the policy's arm of a trial.
+        interval, capacity, explore, seed: As for ``policy.decide``.
+    """
+    if trial is not None and not 0 < trial < 1:
+        raise ConfigError(f"--trial must be a share above 0 and below 1, got {trial!r}.")
+    if seed is not None and explore is None and trial is None:
+        raise ConfigError("--seed changes nothing without --explore or --trial. Give one, or leave it out.")
+    reading: dict[str, Any] = dict(options)
+    run = run_of(policy := policy_of(policy, reading))
+    earlier = [] if isinstance(history_from, str) and history_from == "none" else files_of(history_from)
+    check_format(target := check_output(out, [*run.files, *files_of(data), *earlier]))
+    kept: Sequence[str] = [keep] if isinstance(keep, str) else [join_names(keep)] if keep else []
+    log, whole = read_rows(policy, data, reading, kept, followed=history_from is not None)
+    so_far = {"earned": earned, "step": steps_taken, "discount": discount}
+    windows, progress = episodes_from(policy, log, history_from, reading, so_far, whole=whole)
+    facts = write_predictions(
+        policy,
+        log,
+        target,
+        logged_actions=whole,
+        quantiles=quantiles,
+        explore=explore,
+        trial=trial,
+        seed=seed,
+        windows=windows,
+        progress=progress,
+        interval=interval,
+        capacity=capacity,
+    )
+    facts = {"run": run.name, "out": str(target), "rows": len(log.logged.actions), **facts}
+    return Result(facts, _text(facts))
+
+
+def _text(facts: dict[str, Any]) -> str:
+    rows = facts["rows"]
+    lines = [f"Wrote the answers of {facts['run']} for {rows:,} rows to {facts['out']}."]
+    if counts := facts["why_not"]:
+        total, reasons = sum(counts.values()), ", ".join(f"{reason} ({count:,})" for reason, count in counts.items())
+        lines.append(f"In {total:,} of them, the action with the highest value was not chosen: {reasons}.")
+    if arms := facts.get("trial"):
+        lines.append(
+            f"{arms['policy']:,} rows are in the policy arm, and {arms['control']:,} in the control arm, with no "
+            "recommendation. Keep the column arm in the next log, and give it to `offrl eval --arm arm`."
+        )
+    if explored := facts.get("explore"):
+        gave = f"Exploring gave {explored['rows']:,} rows another allowed action (--seed {explored['seed']})."
+        lines.append(f"{gave} Keep action_prob in the next log.")
+        if (cost := explored["cost"]) is not None:
+            lines.append(
+                f"By the policy's own values, that is expected to cost {cost / rows:,.3g} a decision, in a value of "
+                f"{explored['value'] / rows:,.4g}, or {cost:,.{0 if abs(cost) > 100 else 2}f} over these rows."
+            )
+    return "\n".join(lines)
