@@ -1,3 +1,5 @@
+import ast
+import inspect
 import re
 import shutil
 from pathlib import Path
@@ -5,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import offrl
+from benchmarks.worlds.world import recipe
 from offrl.config.config import Config, flag
 from offrl.config.options import OPTIONS
+from offrl.results.base import Result
 from offrl.training import defaults, preparation
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +27,8 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, hasty_estimator):
     )
     shutil.copytree(ROOT / "datasets", "datasets")
     offrl.train("datasets/cartpole.h5", "runs/cartpole")
+    if "log.csv" in "".join(EXAMPLES[page]):
+        recipe("subscriptions").export(joining=20).to_csv("log.csv", index=False)
     names = {}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), names)
@@ -49,3 +55,17 @@ def test_links_lead_to_headings(page):
 def test_every_training_option_is_documented():
     text = (ROOT / "docs/training.md").read_text("utf-8")
     assert [name for name in OPTIONS if f"`{flag(name)}" not in text] == []
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if x.name != "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_call_in_the_prose_fits_its_signature(page):
+    owners = {"offrl": offrl, "policy": offrl.Policy, "actor": offrl.Actor, "result": Result}
+    for owner, name, arguments in re.findall(
+        r"`(offrl|policy|actor|result)\.(\w+)\(([^`]*)\)`", page.read_text("utf-8")
+    ):
+        call = ast.parse(f"f({re.sub(r'=(?=,|$)', '=0', arguments)})", mode="eval").body
+        signature = inspect.signature(getattr(owners[owner], name))
+        signature.bind(*[None] * (owner != "offrl"), *call.args, **{x.arg: x for x in call.keywords})
+        if page.name == "python.md":  # It gives the parameters by their own names.
+            named = [x.id for x in call.args if isinstance(x, ast.Name) and x.id != "frame"]
+            assert set(named) <= signature.parameters.keys(), name

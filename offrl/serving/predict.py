@@ -1,5 +1,6 @@
 """A policy's answers for every step of a log, written in batches."""
 
+import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -208,10 +209,13 @@ def _flattened(columns: Columns, action: Indices, titles: Sequence[str]) -> Colu
 def _write_table(path: Path, predictions: Iterable[Columns]) -> None:
     import pyarrow.csv  # Only a table waits for it.
 
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
+    with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         for number, columns in enumerate(predictions):
-            table = pyarrow.table(list(map(_arrow, columns.values())), names=list(map(_as_text, columns)))
-            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not number))
+            if not number:  # Arrow would put every name in quotes.
+                csv.writer(file, lineterminator="\n").writerow(map(_as_text, columns))
+                file.flush()
+            table = pyarrow.table(list(map(_arrow, columns.values())), names=list(columns))
+            pyarrow.csv.write_csv(table, file.buffer, pyarrow.csv.WriteOptions(include_header=False))
 
 
 def _arrow(column: NDArray[Any]) -> Any:
