@@ -1,4 +1,4 @@
-"""How fast is a whole update, sampling included, beside d3rlpy, sb3-contrib and its matrix products alone?
+"""How fast is a whole update, sampling included, beside JAX, d3rlpy, sb3-contrib and its matrix products alone?
 
 python -m benchmarks.step_speed [--device cuda] [--threads 1 2] [--workloads table wide] [--parts steps cores]
 """
@@ -36,7 +36,7 @@ from offrl.training.defaults import resolve
 from offrl.training.learner import Learner
 
 MODELS = 16
-RIVALS = ("d3rlpy", "sb3-contrib")
+RIVALS = ("jax", "d3rlpy", "sb3-contrib")
 MODES = {
     "cpu": {"offrl eager": {}, "offrl compiled": {"compile": True}},
     "cuda": {
@@ -96,6 +96,7 @@ class Bench:
     def rival(self, name: str, threads: int, stack: ExitStack) -> tuple[Timed, str]:
         """In a process of its own. Also gives its version."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        pipes |= {"environment": "jax" if name == "jax" else "d3rlpy"}
         process = stack.enter_context(start_rival("updates", name, self.name, threads, self.clock, **pipes))
 
         def run(updates: int) -> float:
@@ -134,10 +135,10 @@ def time_steps(
     modes = {mode: options for mode, options in MODES[kind].items() if bench.name == "pixels" or "bfloat" not in mode}
     with hardware.threads(threads), ExitStack() as stack:
         steps = {mode: bench.step(**options) for mode, options in modes.items()}
-        if bench.name == "table":
+        if bench.name == "default":
             steps |= {f"{mode}, each of {MODELS}": bench.step(MODELS, **options) for mode, options in modes.items()}
         contenders, losses = {}, {}
-        for name in rivals:
+        for name in (x for x in rivals if not bench.workload.default and (x, bench.name) != ("jax", "pixels")):
             contenders[name], versions[name] = bench.rival(name, threads, stack)
         for mode, step in steps.items():
             contenders[mode] = bench.timed(step, len(step.totals))
@@ -187,7 +188,7 @@ def steps_table(results: list[dict[str, Any]]) -> str:
         if name not in times:
             return ""
         first, median = next(iter(times)), times[name]["median"]
-        compared = name != first and name.startswith("offrl")
+        compared = first in RIVALS and name.startswith("offrl")
         return f"{median:.3g}" + f" ({times[first]['median'] / median:.1f}x)" * compared
 
     names = dict.fromkeys(name for result in results for name in result["milliseconds"])
@@ -227,7 +228,7 @@ def main() -> None:
             shown = {r["workload"]: r["milliseconds"] for r in results if r["threads"] == args.threads[0]}
             bars(path.with_suffix(".png"), shown, "ms an update")
     if "cores" in args.parts and device.type == "cpu":
-        sizes = {"table": (MODELS, 2, 1), "wide": (1,), "pixels": (1,)}
+        sizes = {"default": (MODELS, 2, 1), "wide": (1,), "pixels": (1,)}
         cases = [(Bench(name, device), models) for name in args.workloads for models in sizes.get(name, ())]
         results = [result for case in cases for result in time_cores(*case, args.rounds)]
         record(args.out / "step_speed_cores.json", {"results": results}, cores_table(results))

@@ -1,4 +1,4 @@
-"""d3rlpy and sb3-contrib on one workload. ``step_speed.py`` runs this in their own environment.
+"""One rival on one workload. ``step_speed.py`` runs this in the rival's own environment.
 
 It answers each line on standard input, a number of updates, with the seconds that they took.
 """
@@ -10,7 +10,6 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 import numpy as np
-import torch
 
 from benchmarks.harness.timing import clock
 from benchmarks.worlds.workloads import WORKLOADS, Workload
@@ -74,20 +73,32 @@ def sb3_update(workload: Workload) -> Callable[[], float]:
     return update
 
 
+def updates_of(rival: str, workload: Workload, threads: int) -> Callable[[int], float]:
+    """What makes that many updates, and gives a number that is finite if they went well."""
+    if rival == "jax":
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # XLA has no other limit on its threads.
+        from benchmarks.rivals.jitted import jax_updates
+
+        return jax_updates(workload)
+    import torch
+
+    torch.set_num_threads(threads)
+    update = {"d3rlpy": d3rlpy_update, "sb3-contrib": sb3_update}[rival](workload)
+    return lambda count: sum(update() for _ in range(count))
+
+
 def main() -> None:
     rival, workload, threads, kind = sys.argv[1:]
     now = clock(kind)
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # d3rlpy logs to standard output.
-    torch.set_num_threads(int(threads))
-    update = {"d3rlpy": d3rlpy_update, "sb3-contrib": sb3_update}[rival](WORKLOADS[workload])
-    if not np.isfinite(update()):
+    updates = updates_of(rival, WORKLOADS[workload], int(threads))
+    if not np.isfinite(updates(1)):
         raise SystemExit(f"{rival} gave a loss that is not finite")
     print(json.dumps(version(rival)), file=answers)
     for line in sys.stdin:
         began = now()
-        for _ in range(int(line)):
-            update()
+        updates(int(line))
         print(now() - began, file=answers)
 
 

@@ -33,7 +33,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "table": Workload((14,), actions=4, quantiles=32, batch=256, hidden=(128, 128), default=True),
+    "default": Workload((14,), actions=4, quantiles=32, batch=256, hidden=(128, 128), default=True),
+    "catalogue": Workload((14,), actions=2_000, quantiles=32, batch=256, hidden=(128, 128), default=True),
+    "table": Workload((14,), actions=4, quantiles=32, batch=256, hidden=(128, 128)),
     "small": Workload((4,), actions=2, quantiles=32, batch=32),
     "mid": Workload((47,), actions=25, quantiles=32, batch=256),
     "wide": Workload((47,), actions=25, quantiles=200, batch=256),

@@ -11,7 +11,8 @@ from offrl.replay.sampler import Sampler, tensors
 from offrl.replay.transitions import Transitions
 from offrl.runtime.compiler import compiled
 from offrl.runtime.hardware import free_bytes
-from offrl.runtime.kernels.ops import adam_for
+from offrl.runtime.kernels.ops import adam_for, kernel_name
+from offrl.runtime.lowering import lowered
 from offrl.runtime.population import Population, Trainable
 from offrl.runtime.processes import ProcessGroup
 from offrl.runtime.tape import taped
@@ -48,7 +49,7 @@ class Step:
         self._adam = adam_for(device)
         self._settings = torch.tensor([learner.adam for learner in learners], dtype=torch.float64, device=device)
         self._gradient: Callable[..., Tensor] = population.forward
-        self._update: Callable[..., None] = self._apply
+        self._update: Callable[..., object] = self._apply
         self._feed: Iterator[Sequence[Tensor]]
         if population.sampler:
             example = [population.count]
@@ -64,8 +65,8 @@ class Step:
                 self._compile(example)
             # A custom encoder may branch on a value or draw random numbers, which a tape would not repeat.
             if capture and device.type == "cpu" and not self.compiled and plan.encoder != "custom":
-                self._gradient = taped(population, example, [population.state])
-            self._apply(*example)  # Builds the kernels, before the clock starts and before any capture.
+                self._tape(example)
+            self._update(*example)  # Builds the kernels, before the clock starts and before any capture.
             if capture and device.type == "cuda":
                 self._capture(example)
         for tensor, value in zip(changing, saved, strict=True):
@@ -78,13 +79,21 @@ class Step:
         """Free any graph and the step's memory now. Left to the garbage collector, that could break another capture."""
         del self._update, self._gradient, self._feed, self.population
 
-    def _apply(self, *arguments: Tensor) -> None:
+    def _apply(self, *arguments: Tensor) -> Tensor:
         flat, population = self._gradient(*arguments), self.population
         if self._share:
             self._share(flat)
         self._adam(population.state, flat, population.count, self._settings)
         self.totals.add_(flat[:, population.state.shape[2] :])
         population.count.add_(1)
+        return flat
+
+    def _tape(self, example: list[Tensor]) -> None:
+        lower = lowered if kernel_name(example[0].device) == "numba" else None
+        if self._share:
+            self._gradient = taped(self.population, example, [self.population.state], lower)
+        else:
+            self._update = taped(self._apply, example, [], lower)
 
     def _compile(self, example: list[Tensor]) -> None:
         logger.info("Compiling the step. Later runs of the same shape reuse it.")

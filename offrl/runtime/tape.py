@@ -1,13 +1,15 @@
 """Recording a step's calls once and replaying them: on a CPU, what a CUDA graph is on a GPU.
 
-A replay runs no module, no autograd and no view, and allocates nothing. It needs no compiler. Like a
-graph, it is right only for code that reads no value on the host and takes no shape from one.
+A replay runs no module, no autograd and no view, and returns to Python only for an operation that offrl has no
+loop for. It needs no compiler. Like a graph, it is right only for code that reads no value on the host and takes
+no shape from one.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,9 +17,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from offrl.runtime.kernels.instructions import Instruction, Program
 from offrl.runtime.kernels.library import CPU_KERNELS
 
 aten = torch.ops.aten
+
+Lower = Callable[[Any, Tensor, Sequence[Any], dict[str, Any]], list[Instruction] | None]
+"""From an op, the tensor for its result, its arguments and its options, to any instructions that do it."""
 
 READ_ONLY_A_SHAPE = {aten.ones_like, aten.zeros_like, aten.empty_like, aten.new_zeros, aten.new_empty}
 
@@ -87,6 +93,8 @@ class Recorder(TorchDispatchMode):
         arguments, options = tree_map_only(Tensor, self.place, (args, kwargs or {}))
         result = func(*args, **(kwargs or {}))
         results = tree_map_only(Tensor, self.place, tuple(result) if isinstance(result, tuple | list) else (result,))
+        if func._schema.is_mutable and result is None:
+            results = arguments[:1]
         is_view = _blocks(results) <= _blocks(arguments) and not func._schema.is_mutable
         if not is_view and torch.Tag.inplace_view not in func.tags:
             self.calls.append(Call(func, arguments, options, results))
@@ -112,18 +120,24 @@ def noted(function: Callable[..., None], *arguments: Tensor) -> None:
 
 
 def taped(
-    function: Callable[..., Tensor], example: Sequence[Tensor], changing: Iterable[Tensor]
+    function: Callable[..., Tensor], example: Sequence[Tensor], changing: Iterable[Tensor], lower: Lower | None = None
 ) -> Callable[..., Tensor]:
     """``function`` for arguments shaped like ``example``. Its result is good until the next call.
 
-    Of the other tensors that it reads, only those in ``changing`` may change between calls.
+    Of the other tensors that it reads, only those in ``changing``, or that it writes, may change between calls.
+    Without ``lower``, torch runs its own operations, so the result is the same bit for bit.
     """
     inputs = [tensor.clone() for tensor in example]
     with Recorder() as recorder:
         result = function(*inputs)
     calls = _varying(recorder.calls, {recorder.place(tensor).block for tensor in (*inputs, *changing)})
-    _reuse_memory(calls, recorder.memory, recorder.place(result).block)
-    replays = [_replay(call, recorder.tensor) for call in calls]
+    calls = _distinct(calls, last := recorder.place(result).block)
+    _reuse_memory(calls, recorder.memory, last)
+    replays: list[Callable[[], object]] = []
+    each = (replay for call in calls for replay in _replays(call, recorder.tensor, lower))
+    for joins, group in groupby(each, lambda x: isinstance(x, Instruction) and x.parts == 1):
+        members: list[Any] = list(group)
+        replays += [Program(members)] if joins else members
 
     def run(*arguments: Tensor) -> Tensor:
         torch._foreach_copy_(inputs, arguments)
@@ -145,6 +159,29 @@ def _varying(calls: list[Call], changing: set[int]) -> list[Call]:
     return kept
 
 
+def _distinct(calls: list[Call], result: int) -> list[Call]:
+    """Without the calls that repeat an earlier one, such as a head's weights for each of its uses."""
+    written = {result}.union(*(call.writes for call in calls if call.in_place))
+    first: dict[str, Call] = {}
+    same: dict[int, int] = {}
+    kept = []
+
+    def moved(place: Place) -> Place:
+        return replace(place, block=same.get(place.block, place.block))
+
+    for given in calls:
+        call = Call(**tree_map_only(Place, moved, vars(given)))
+        if call.in_place:  # It may change what an earlier call read.
+            first.clear()
+        elif not call.writes & written and None not in call.results:
+            earlier = first.setdefault(repr((call.op, call.arguments, call.options)), call)
+            if earlier is not call:
+                same |= {x.block: y.block for x, y in zip(call.results, earlier.results, strict=True) if x and y}
+                continue
+        kept.append(call)
+    return kept
+
+
 def _reuse_memory(calls: list[Call], memory: dict[int, torch.UntypedStorage], result: int) -> None:
     """Give each temporary the memory of one that is no longer needed, which is likely to be in the cache."""
     last_use = {block: index for index, call in enumerate(calls) for block in call.reads | call.writes}
@@ -160,12 +197,17 @@ def _reuse_memory(calls: list[Call], memory: dict[int, torch.UntypedStorage], re
             free[memory[block].nbytes()].append(memory[block])
 
 
-def _replay(call: Call, tensor: Callable[[Place], Tensor]) -> Callable[[], object]:
+def _replays(call: Call, tensor: Callable[[Place], Tensor], lower: Lower | None) -> Sequence[Callable[[], object]]:
     """The call, writing its results where they were."""
-    op = call.op
     arguments, options, results = tree_map_only(Place, tensor, (call.arguments, call.options, call.results))
-    if op in CPU_KERNELS:
-        return CPU_KERNELS[op].bound(*arguments, *results)
+    if call.op in CPU_KERNELS:
+        return [CPU_KERNELS[call.op].bound(*arguments, *results * (not call.in_place))]
+    own = lower(call.op, results[0], arguments, options) if lower and len(results) == 1 else None
+    return own or [_in_torch(call, arguments, options, results)]
+
+
+def _in_torch(call: Call, arguments: Any, options: dict[str, Any], results: Any) -> Callable[[], object]:
+    op = call.op
     if call.in_place:
         return partial(getattr(op, "_op", op), *arguments, **options)
     if op.overloadpacket in (aten.clone, aten._to_copy):

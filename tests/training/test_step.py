@@ -53,9 +53,11 @@ def test_the_tape_and_the_kernels_make_plain_torchs_updates(variant, monkeypatch
     log, options = STEP_VARIANTS[variant]
     data = random_log(**log)
     taped, untaped, plain = (step_of(data, learner(data, **options), capture=choice) for choice in (True, False, False))
+    monkeypatch.setattr(step_module, "lowered", None)
+    in_torch = step_of(data, learner(data, **options))
     for _ in range(5):
-        taped(), untaped()
-    assert torch.equal(taped.population.state, untaped.population.state)
+        taped(), untaped(), in_torch()
+    assert torch.equal(in_torch.population.state, untaped.population.state)
     for module in ops, heads:
         monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
     for _ in range(5):

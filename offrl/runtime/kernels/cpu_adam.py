@@ -1,27 +1,21 @@
-"""Adam and the target's update in one pass over the weights, on the CPU."""
-
-from typing import Any
+"""Adam and the target's update in one pass over the weights, on the CPU. See ``reference.adam``."""
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
-from torch import Tensor
 
-from offrl.runtime.kernels.jit import ZERO, Floats, Kernel, jit, span, threaded
+from offrl.runtime.kernels.instructions import Kernel, unpacked
+from offrl.runtime.kernels.jit import ZERO, jit, span
 from offrl.runtime.kernels.reference import BETA1, BETA2, EPSILON
 
 MIX1, MIX2 = np.float32(1 - BETA1), np.float32(1 - BETA2)
 # The moments of an idle unit decay into subnormal numbers, on which processors are many times slower.
 TINY = np.float32(1e-30)
-
-
-def adam(state: Tensor, gradient: Tensor, count: Tensor, settings: Tensor) -> None:
-    """See ``reference.adam``."""
-    ADAM.bound(state, gradient, int(count), settings)()
+TYPES = "f4[:, :, ::1], f4[:, ::1], i8[::1], f8[:, ::1]"
 
 
 @jit
-def _share(part: int, parts: int, state: Floats, gradient: Floats, done: int, settings: NDArray[np.float64]) -> None:
+def _share(part: int, parts: int, words: int) -> None:
+    state, gradient, count, settings = unpacked(words, TYPES)
+    done = count[0]
     root = (1 - BETA2 ** (done + 1.0)) ** 0.5
     for member in range(len(state)):
         lr = settings[member, 0] * (1 - done / settings[member, 1])
@@ -45,10 +39,4 @@ def _share(part: int, parts: int, state: Floats, gradient: Floats, done: int, se
             target[i] += polyak * (weight - target[i])
 
 
-@threaded
-def _all_shares(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _share(part, parts, *arguments)
-
-
-ADAM = Kernel(_share, _all_shares, "f4[:, :, ::1], f4[:, ::1], i8, f8[:, ::1]", lambda state, *_: state.size)
+ADAM = Kernel(_share, TYPES, lambda state, *_: state.size)

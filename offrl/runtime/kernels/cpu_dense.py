@@ -3,34 +3,24 @@
 Each member is finished before the next begins, so its activations never leave the cache between stages.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import prange
 
 from offrl.runtime.kernels.cpu_products import multiply
 from offrl.runtime.kernels.cpu_tiles import AHEAD, fetch_row
-from offrl.runtime.kernels.jit import ZERO, Floats, Kernel, jit, span, threaded
+from offrl.runtime.kernels.instructions import Kernel, unpacked
+from offrl.runtime.kernels.jit import ZERO, Floats, jit, span
 from offrl.runtime.kernels.reference import NORM_EPSILON
 
 ONE, EPSILON = np.float32(1), np.float32(NORM_EPSILON)
+ANY, WHOLE = "f4[:, :, :]", "f4[:, :, ::1]"
+FORWARD_TYPES = f"{ANY}, {ANY}, {ANY}, b1, b1, b1, {WHOLE}, {WHOLE}, f4[:, ::1]"
+BACKWARD_TYPES = f"{WHOLE}, {ANY}, {ANY}, {WHOLE}, f4[:, ::1], b1, b1, b1, {WHOLE}, {ANY}, {WHOLE}"
 
 
 @jit
-def _forward(
-    part: int,
-    parts: int,
-    x: Floats,
-    weight: Floats,
-    bias: Floats,
-    norm: bool,
-    relu: bool,
-    keep: bool,
-    out: Floats,
-    kept: Floats,
-    gains: Floats,
-) -> None:
+def _forward(part: int, parts: int, words: int) -> None:
     """With ``keep``, ``kept`` gets the normalised values, and ``gains`` the factor that normalised each row."""
+    x, weight, bias, norm, relu, keep, out, kept, gains = unpacked(words, FORWARD_TYPES)
     members, rows, width = out.shape
     start = np.empty(width, np.float32)
     for member in range(members):
@@ -70,22 +60,9 @@ def _normalise(y: Floats) -> np.float32:
 
 
 @jit
-def _backward(
-    part: int,
-    parts: int,
-    upstream: Floats,
-    x: Floats,
-    weight: Floats,
-    kept: Floats,
-    gains: Floats,
-    norm: bool,
-    relu: bool,
-    to_input: bool,
-    to_x: Floats,
-    to_weight: Floats,
-    to_bias: Floats,
-) -> None:
+def _backward(part: int, parts: int, words: int) -> None:
     """``kept`` holds the normalised values, or without ``norm`` the layer's output."""
+    upstream, x, weight, kept, gains, norm, relu, to_input, to_x, to_weight, to_bias = unpacked(words, BACKWARD_TYPES)
     members, rows, width = upstream.shape
     inputs = weight.shape[1]
     zeros, slopes = np.zeros(max(width, inputs), np.float32), np.empty((rows, width), np.float32)
@@ -128,28 +105,5 @@ def _through_norm(slope: Floats, y: Floats, gain: np.float32) -> None:
         slope[n] = gain * (slope[n] - mean - y[n] * along)
 
 
-@threaded
-def _forward_shares(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _forward(part, parts, *arguments)
-
-
-@threaded
-def _backward_shares(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _backward(part, parts, *arguments)
-
-
-ANY, WHOLE = "f4[:, :, :]", "f4[:, :, ::1]"
-FORWARD = Kernel(
-    _forward,
-    _forward_shares,
-    f"{ANY}, {ANY}, {ANY}, b1, b1, b1, {WHOLE}, {WHOLE}, f4[:, ::1]",
-    lambda x, weight, *_: x.size * weight.shape[2] // 32,
-)
-BACKWARD = Kernel(
-    _backward,
-    _backward_shares,
-    f"{WHOLE}, {ANY}, {ANY}, {WHOLE}, f4[:, ::1], b1, b1, b1, {WHOLE}, {ANY}, {WHOLE}",
-    lambda upstream, x, *_: upstream.size * x.shape[2] // 16,
-)
+FORWARD = Kernel(_forward, FORWARD_TYPES, lambda x, weight, *_: x.size * weight.shape[2] // 32)
+BACKWARD = Kernel(_backward, BACKWARD_TYPES, lambda upstream, x, *_: upstream.size * x.shape[2] // 16)

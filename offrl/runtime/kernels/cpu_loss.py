@@ -1,14 +1,13 @@
 """The quantile Huber loss and its gradient in one pass on the CPU."""
 
-from typing import Any
-
 import numpy as np
-from numba import prange
 
-from offrl.runtime.kernels.jit import ZERO, Floats, Kernel, jit, threaded
+from offrl.runtime.kernels.instructions import Kernel, unpacked
+from offrl.runtime.kernels.jit import ZERO, jit
 
 HALF, ONE = np.float32(0.5), np.float32(1)
 LANES = 8
+TYPES = "f4[:, ::1], f4[:, ::1], f4[:, ::1], f4, f4[::1], f4[:, ::1]"
 
 
 @jit
@@ -23,16 +22,8 @@ def _pair(error: np.float32, tau: np.float32, kappa: np.float32) -> tuple[np.flo
 
 
 @jit
-def _share(
-    part: int,
-    parts: int,
-    quantiles: Floats,
-    targets: Floats,
-    taus: Floats,
-    kappa: np.float32,
-    loss: Floats,
-    gradient: Floats,
-) -> None:
+def _share(part: int, parts: int, words: int) -> None:
+    quantiles, targets, taus, kappa, loss, gradient = unpacked(words, TYPES)
     rows, width = quantiles.shape
     samples = targets.shape[1]
     lanes = -(-width // LANES) * LANES  # Padded, so that no scalar loop finishes a row.
@@ -65,15 +56,4 @@ def _share(
         loss[row] = total * share
 
 
-@threaded
-def _all_shares(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _share(part, parts, *arguments)
-
-
-QUANTILE_HUBER = Kernel(
-    _share,
-    _all_shares,
-    "f4[:, ::1], f4[:, ::1], f4[:, ::1], f4, f4[::1], f4[:, ::1]",
-    lambda quantiles, targets, *_: quantiles.size * targets.shape[1],
-)
+QUANTILE_HUBER = Kernel(_share, TYPES, lambda quantiles, targets, *_: quantiles.size * targets.shape[1])

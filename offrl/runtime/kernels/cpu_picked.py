@@ -3,15 +3,17 @@
 Rows are grouped by action, and each group is a small matrix product.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import prange
 
 from offrl.data.store import Indices
 from offrl.runtime.kernels.cpu_products import multiply
 from offrl.runtime.kernels.cpu_tiles import fetch_row
-from offrl.runtime.kernels.jit import Floats, Kernel, jit, span, threaded
+from offrl.runtime.kernels.instructions import Kernel, unpacked
+from offrl.runtime.kernels.jit import Floats, jit, span
+
+WHOLE = "f4[:, :, ::1]"
+FORWARD_TYPES = f"{WHOLE}, f4[:, :, :, :], f4[:, :, :], i8[:, :], {WHOLE}"
+BACKWARD_TYPES = f"{WHOLE}, {WHOLE}, f4[:, :, :, :], i8[:, :], {WHOLE}, f4[:, :, :, ::1], {WHOLE}"
 
 
 @jit
@@ -41,9 +43,8 @@ def _fetch(matrices: Floats, matrix: int) -> None:
 
 
 @jit
-def _forward(
-    part: int, parts: int, features: Floats, weight: Floats, bias: Floats, actions: Indices, out: Floats
-) -> None:
+def _forward(part: int, parts: int, words: int) -> None:
+    features, weight, bias, actions, out = unpacked(words, FORWARD_TYPES)
     members, size, _ = out.shape
     order, room = np.arange(size), np.empty(size, np.int64)
     inputs, outputs, start = np.empty_like(features[0]), np.empty_like(out[0]), np.empty_like(out[0, 0])
@@ -59,17 +60,8 @@ def _forward(
 
 
 @jit
-def _backward(
-    part: int,
-    parts: int,
-    upstream: Floats,
-    features: Floats,
-    weight: Floats,
-    actions: Indices,
-    to_features: Floats,
-    to_weight: Floats,
-    to_bias: Floats,
-) -> None:
+def _backward(part: int, parts: int, words: int) -> None:
+    upstream, features, weight, actions, to_features, to_weight, to_bias = unpacked(words, BACKWARD_TYPES)
     members, size, width = features.shape
     order, room, zeros = np.arange(size), np.empty(size, np.int64), np.zeros(width, np.float32)
     inputs, slopes = np.empty_like(features[0]), np.empty_like(upstream[0])
@@ -89,27 +81,5 @@ def _backward(
             _copy(inputs, order, to_features[member], rows)
 
 
-@threaded
-def _forward_shares(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _forward(part, parts, *arguments)
-
-
-@threaded
-def _backward_shares(parts: int, arguments: Any) -> None:
-    for part in prange(parts):
-        _backward(part, parts, *arguments)
-
-
-FORWARD = Kernel(
-    _forward,
-    _forward_shares,
-    "f4[:, :, ::1], f4[:, :, :, :], f4[:, :, :], i8[:, :], f4[:, :, ::1]",
-    lambda features, weight, *_: features.size * weight.shape[2] // 16,
-)
-BACKWARD = Kernel(
-    _backward,
-    _backward_shares,
-    "f4[:, :, ::1], f4[:, :, ::1], f4[:, :, :, :], i8[:, :], f4[:, :, ::1], f4[:, :, :, ::1], f4[:, :, ::1]",
-    lambda upstream, features, *_: upstream.size * features.shape[2] // 8,
-)
+FORWARD = Kernel(_forward, FORWARD_TYPES, lambda features, weight, *_: features.size * weight.shape[2] // 16)
+BACKWARD = Kernel(_backward, BACKWARD_TYPES, lambda upstream, features, *_: upstream.size * features.shape[2] // 8)

@@ -130,6 +130,16 @@ def gapless(_: Any, row: Any) -> Any:
     return row.copy(layout="C")(row), emit
 
 
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def on_stack(_: Any, size: Any) -> Any:
+    """The address of room for a constant number of values. Views of it count no references, which is slow."""
+
+    def emit(context: Any, code: ir.IRBuilder, *_: Any) -> Any:
+        return cgutils.alloca_once(code, FLOAT, size=size.literal_value)
+
+    return types.CPointer(types.float32)(size), emit
+
+
 def _call(code: ir.IRBuilder, name: str, result: ir.Type, *values: Any) -> Any:
     form = ir.FunctionType(result, [value.type for value in values])
     return code.call(cgutils.get_or_insert_function(code.module, form, name), values)

@@ -4,8 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar, cast
@@ -14,7 +13,6 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Floats = NDArray[np.float32]
@@ -29,12 +27,13 @@ logger = logging.getLogger(__name__)
 _compiling = Lock()
 
 
-def jit(function: Function, *, parallel: bool = False) -> Function:
-    """Compile for this processor on first use. Sums may be reordered, so that they vectorise."""
+def jit(function: Function, *, parallel: bool = False, liberties: bool | set[str] = True) -> Function:
+    """Compile for this processor on first use, with those of LLVM's liberties in arithmetic, or with all."""
     if not ENABLED:
         return function
     # A helper that is not inlined has one copy when fresh and another when cached, which order their sums differently.
-    compiled = numba.njit(function, fastmath=True, forceinline=True, error_model="numpy", nogil=True, parallel=parallel)
+    options = {"forceinline": True, "error_model": "numpy", "nogil": True}
+    compiled = numba.njit(function, fastmath=liberties, parallel=parallel, **options)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         compiled.enable_caching()
         # numba watches only the function's own file, but the helpers that it inlines lie in others.
@@ -43,39 +42,20 @@ def jit(function: Function, *, parallel: bool = False) -> Function:
     return cast(Function, compiled)
 
 
+def careful(function: Function) -> Function:
+    """Like ``jit``, but infinities and NaN keep their meaning. Sums may still be reordered, so that they vectorise."""
+    return jit(function, liberties={"reassoc"})
+
+
 @cache
 def sources_digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
-def threaded(function: Function) -> Function:
-    """Like ``jit``, for a function whose ``prange`` runs over the shares of the work."""
-    return jit(function, parallel=True)
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """Loops that write their results into arrays that the caller gives."""
-
-    share: Callable[..., None]  # Does ``share(part, parts, *arguments)`` of the work.
-    all_shares: Callable[..., None]  # Does all of it, as ``all_shares(parts, arguments)``, on that many threads.
-    types: str  # Of the arguments. Left open, each memory layout would be compiled apart.
-    work: Callable[..., int]  # From the arguments to about the number of inner-loop iterations.
-
-    def bound(self, *arguments: Any) -> Callable[[], None]:
-        """A call on these tensors and numbers, to be made any number of times."""
-        values = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in arguments]
-        if (parts := shares(self.work(*values))) == 1:
-            return partial(_only_for(self.share, "(i8, i8, {})", self.types), 0, 1, *values)
-        return partial(_only_for(self.all_shares, "(i8, Tuple(({})))", self.types), parts, tuple(values))
-
-
 @cache
-def _only_for(function: Any, form: str, types: str) -> Any:
+def compiled_for(function: Any, signature: Any) -> Any:
     with _compiling:
-        if function._can_compile:  # Unless another thread came first.
-            function.compile(form.format(types))
-            function.disable_compile()
+        function.compile(signature)
     return function
 
 

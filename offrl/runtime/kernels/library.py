@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offrl.runtime.kernels import cpu_dense, cpu_loss, cpu_picked, reference
-from offrl.runtime.kernels.jit import Kernel
+from offrl.runtime.kernels import cpu_adam, cpu_dense, cpu_loss, cpu_picked, reference
+from offrl.runtime.kernels.instructions import Kernel
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def _op(schema: str, kernel: Kernel) -> Callable[[Callable[..., Tensors]], Any]:
     def define(allocate: Callable[..., Tensors]) -> Any:
         def run(*arguments: Any) -> Tensors:
             results = allocate(*arguments)
-            kernel.bound(*arguments, *results)()
+            kernel(*arguments, *results)
             return results
 
         name = _library.define(allocate.__name__ + schema)
@@ -109,3 +109,10 @@ def picked_linear(features: Tensor, weight: Tensor, *_: Tensor) -> Tensors:
 def picked_linear_backward(upstream: Tensor, features: Tensor, weight: Tensor, action: Tensor) -> Tensors:
     """The gradients of the features, the weight and the bias."""
     return tuple(features.new_empty(shape) for shape in (features.shape, weight.shape, weight.shape[:3]))
+
+
+adam = getattr(
+    torch.ops.offrl, _library.define("adam(Tensor(a!) state, Tensor gradient, Tensor count, Tensor settings) -> ()")
+).default
+_library.impl("adam", cpu_adam.ADAM, "CPU")
+CPU_KERNELS[adam] = cpu_adam.ADAM

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from offrl.runtime.kernels import cpu_adam, jit, library, reference
+from offrl.runtime.kernels import jit, library, reference
 
 FUSED_DTYPES = {"cpu": (torch.float32,) if jit.ENABLED else (), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 
@@ -68,7 +68,9 @@ def quantile_huber(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: floa
 
 def adam_for(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
     """The fastest form of ``reference.adam`` on ``device``."""
-    kernels: Any = cpu_adam if kernel_name(device) == "numba" else device.type == "cuda" and library.triton_kernels()
+    if kernel_name(device) == "numba":
+        return lambda state, gradient, count, settings: library.adam(state, gradient, count.view(1), settings)
+    kernels: Any = device.type == "cuda" and library.triton_kernels()
     return kernels.adam if kernels else reference.adam
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from offrl.runtime.kernels import cpu_adam, jit, library, ops, reference
+from offrl.runtime.kernels import jit, library, ops, reference
 from tests.runtime.kernels.checks import check_adam, check_loss
 
 
@@ -81,7 +81,7 @@ def test_the_dense_layer_by_hand():
 
 
 def test_adam_equals_the_reference(threads):
-    check_adam(cpu_adam.adam)
+    check_adam(ops.adam_for(torch.device("cpu")))
 
 
 def test_the_reference_is_torchs_adamw_at_a_falling_rate():
@@ -101,7 +101,7 @@ def test_the_reference_is_torchs_adamw_at_a_falling_rate():
 def test_the_first_update_moves_a_weight_by_the_rate_and_the_target_by_its_share():
     state = torch.tensor([[1.0], [0.0], [0.0], [0.0]])
     settings = torch.tensor([reference.Adam(lr=0.1, steps=10, polyak=0.5)], dtype=torch.float64)
-    cpu_adam.adam(state[None], torch.tensor([[4.0]]), torch.tensor(0), settings)
+    ops.adam_for(torch.device("cpu"))(state[None], torch.tensor([[4.0]]), torch.tensor(0), settings)
     # 1 - 0.1;  0.5 * 0.9;  0.1 * 4;  0.001 * 16
     torch.testing.assert_close(state[:, 0], torch.tensor([0.9, 0.45, 0.4, 0.016]))
 
