@@ -10,27 +10,14 @@ from offrl.losses import (
     bellman_target,
     compute_huber_loss,
     compute_quantile_loss,
-    pick_quantile_value_by_action,
     project,
 )
-from offrl.models.layers import Linear, uniform
-from offrl.runtime.kernels.ops import dense, has_layer_kernels, picked_linear
+from offrl.models.action_layers import ActionLayer, HeadSize, action_layer, member_rows, per_action, tile
+from offrl.models.layers import Linear
 
-OWN_SHARE = 0.3
-# With fewer outputs an action, the dense product beats grouping the rows by action.
-FEWEST_PICKED = 8
 COSINES = 64
 # Brings a fresh embedding to a root mean square near 1. At less, this head learns more slowly than the others.
 GAIN = 3.5
-
-
-class HeadSize(NamedTuple):
-    members: int  # E
-    features: int  # H
-    actions: int  # A
-    outputs: int  # N
-    support: tuple[float, float]  # The lowest and highest return worth representing.
-    dueling: bool = False
 
 
 class Target(NamedTuple):
@@ -49,7 +36,7 @@ class Head(nn.Module, ABC):
     """
 
     draws = 0
-    linear: "ActionLinear"
+    linear: ActionLayer
 
     @abstractmethod
     def __init__(self, size: HeadSize) -> None:
@@ -58,6 +45,11 @@ class Head(nn.Module, ABC):
     def quantiles(self, features: Tensor) -> Tensor:
         """``[E, B, A, N]`` quantiles at levels ``(i + 0.5) / N``. They may cross."""
         return self.linear.forward(features)
+
+    def quantiles_of(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """``[E, B, N]`` those of the ``[B]`` actions, and ``[E, B]`` the mean of all the actions' quantiles."""
+        whole = self.quantiles(features)
+        return whole[:, torch.arange(len(action)), action], whole.mean((2, 3))
 
     def means(self, features: Tensor) -> Tensor:
         """``[E, B, A]`` expected returns."""
@@ -74,65 +66,6 @@ class Head(nn.Module, ABC):
     def limited(self, picked: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """``picked`` within the returns that are possible, so that an overestimate cannot feed on itself."""
         return picked.clamp(low, high)
-
-
-class ActionLinear(nn.Module):
-    """``N`` linear outputs for each of ``A`` actions.
-
-    With ``dueling``, an action's weights are shared ones plus a damped part of its own (after Wang et al.
-    2016). A rare action then starts from the state's value, which all rows teach, and not from nothing.
-    """
-
-    def __init__(self, size: HeadSize) -> None:
-        super().__init__()
-        shape = size.members, size.actions, size.outputs
-        # Small, so that every action starts near the log's mean return, which is 0 in scaled units.
-        bound = 0.1 * size.features**-0.5
-        self.weight = uniform(*shape, size.features, bound=bound)
-        self.bias = nn.Parameter(torch.zeros(shape))
-        self.shared = uniform(size.members, 1, size.outputs, size.features, bound=bound) if size.dueling else None
-
-    def weights(self) -> Tensor:
-        """``[E, A, N, H]``."""
-        return self.weight if self.shared is None else self.shared.add(self.weight, alpha=OWN_SHARE)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """``[E, B, A, N]``."""
-        return per_action(features, self.weights(), self.bias)
-
-    def mean(self, features: Tensor) -> Tensor:
-        """``[E, B, A]``: the mean of the outputs is the output of the mean weights."""
-        weight = self.weight.sum(2)  # Unlike a mean's, a sum's gradient is a view, and not a tensor of that size.
-        if self.shared is not None:
-            weight = self.shared.sum(2).add(weight, alpha=OWN_SHARE)
-        return affine(features, weight / self.weight.shape[2], self.bias.mean(2))
-
-    def picked(self, features: Tensor, action: Tensor) -> Tensor:
-        """``[E * B, N]`` outputs of the ``[B]`` actions."""
-        members, _, outputs, _ = self.weight.shape
-        if has_layer_kernels(features) and outputs >= FEWEST_PICKED:
-            return picked_linear(features, self.weights(), self.bias, action.expand(members, -1)).flatten(0, 1)
-        return pick_quantile_value_by_action(self(features).flatten(0, 1), tile(action, members))
-
-
-def affine(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """``[E, B, H]``, ``[E, K, H]`` and ``[E, K]`` give ``[E, B, K]``."""
-    return dense(features, weight.mT, bias.unsqueeze(1))
-
-
-def per_action(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """``[E, B, H]``, ``[E, A, N, H]`` and ``[E, A, N]`` give ``[E, B, A, N]``."""
-    return torch.unflatten(affine(features, weight.flatten(1, 2), bias.flatten(1)), 2, bias.shape[1:])
-
-
-def tile(rows: Tensor, members: int) -> Tensor:
-    """``[B]`` to ``[E * B]``."""
-    return rows if members == 1 else rows.repeat(members)
-
-
-def member_rows(action: Tensor, members: int, actions: int) -> Tensor:
-    """``[B]`` actions as ``[E * B]`` indices into an axis of ``E * A``."""
-    return (action + actions * torch.arange(members, device=action.device)[:, None]).flatten()
 
 
 def midpoints(count: int) -> Tensor:
@@ -155,8 +88,11 @@ class QuantileHead(Head):
 
     def __init__(self, size: HeadSize) -> None:
         super().__init__(size)
-        self.linear = ActionLinear(size)
+        self.linear = action_layer(size)
         self.register_buffer("taus", midpoints(size.outputs)[None], persistent=False)
+
+    def quantiles_of(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        return self.linear.picked(features, action).unflatten(0, features.shape[:2]), self.means(features).mean(2)
 
     def loss(self, picked: Tensor, target: Target, noise: Tensor, kappa: float) -> Tensor:
         return quantile_loss(picked, target, self.taus, kappa)
@@ -167,7 +103,7 @@ class MeanHead(Head):
 
     def __init__(self, size: HeadSize) -> None:
         super().__init__(size)
-        self.linear = ActionLinear(size)
+        self.linear = action_layer(size)
 
     def quantiles(self, features: Tensor) -> Tensor:
         return self.means(features).unsqueeze(3)
@@ -220,7 +156,7 @@ class ImplicitHead(Head):
         super().__init__(size)
         self.draws = size.outputs
         self.embedding = Linear(size.members, COSINES, size.features)
-        self.linear = ActionLinear(size._replace(outputs=1))
+        self.linear = action_layer(size._replace(outputs=1))
         self.register_buffer("taus", midpoints(size.outputs), persistent=False)
         self.register_buffer("frequencies", torch.pi * torch.arange(COSINES), persistent=False)
 
@@ -232,7 +168,7 @@ class ImplicitHead(Head):
         return self.linear.mean(features * self._embed(self.taus).mean(1, keepdim=True))
 
     def picked(self, features: Tensor, action: Tensor, noise: Tensor) -> Tensor:
-        index = member_rows(action, *self.linear.weight.shape[:2])
+        index = member_rows(action, *self.linear.bias.shape[:2])
         weight = self.linear.weights().flatten(0, 2).index_select(0, index).view_as(features)
         picked = (features * weight) @ self._embed(self._levels(noise)).mT
         return picked.flatten(0, 1) + self.linear.bias.flatten(0, 1).index_select(0, index)
@@ -253,10 +189,10 @@ class CategoricalHead(Head):
 
     def __init__(self, size: HeadSize) -> None:
         super().__init__(size)
-        self.linear = ActionLinear(size)
+        self.linear = action_layer(size)
         self.register_buffer("atoms", torch.linspace(*size.support, size.outputs), persistent=False)
         with torch.no_grad():  # Start near the log's own mean and spread, however lopsided the support.
-            self.linear.bias.sub_(self.atoms.abs().clamp(max=8))
+            self.linear.shift(-self.atoms.abs().clamp(max=8))
 
     def quantiles(self, features: Tensor) -> Tensor:
         below = self.linear.forward(features).softmax(3).cumsum(3)[..., :-1]

@@ -73,6 +73,10 @@ class TableHead(nn.Module):
         super().__init__()
         self.means, self.quantiles = Rows(states, actions), Rows(states, actions, outputs)
 
+    def quantiles_of(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        whole = self.quantiles(features)
+        return whole[:, torch.arange(len(action)), action], whole.mean((2, 3))
+
 
 def table_stocks(states: int, actions: int) -> int:
     """How many a table with a risk keeps, or 0 if it would be too large."""

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from offrl.data.schema import Leaf, Schema, frozen
 from offrl.data.tables.history import Past
+from offrl.models.action_layers import FactoredLogits, HeadSize
 from offrl.models.advantage import Advantage, plain_inputs
 from offrl.models.encoder import Encoder
-from offrl.models.heads import HEADS, Head, HeadSize, MeanHead, WorthHead
+from offrl.models.heads import HEADS, Head, MeanHead, WorthHead
 from offrl.models.layers import Linear
 from offrl.models.lookup import Rows, StateIndex, TableHead
 from offrl.models.past import PastEncoder
@@ -42,6 +43,7 @@ class Architecture:
     members: int = 1
     layer_norm: bool = False
     dueling: bool = False
+    factors: int = 0  # If the actions are so many that they share their weights.
     encoder: str = "stack"  # Or "gru", or "custom".
     shared_embedding: bool = False  # Whether the members have one table of integer states, as in run format 1.
     # A return in the rewards' own units is `center + scale * value`.
@@ -99,7 +101,7 @@ class Model(nn.Module):
     mean: Head | None
     planning: Head | TableHead | None
     cost: Head | TableHead | None
-    cloning: Linear | Rows | None
+    cloning: Linear | FactoredLogits | Rows | None
     advantage: Advantage | None
     cost_advantage: Advantage | None
     cost_units: Tensor  # As the architecture's ``cost``. As a tensor, they can differ within a population.
@@ -181,9 +183,12 @@ class Network(Model):
             deadline = plan.carried.deadline if plan.carried else 0
             self.stock_layers = StockLayers(plan.members, width, deadline, layer_norm=plan.layer_norm)
             width = self.stock_layers.size
-        size = HeadSize(plan.members, width, plan.actions, plan.outputs, plan.support, plan.dueling)
+        size = HeadSize(plan.members, width, plan.actions, plan.outputs, plan.support, plan.dueling, plan.factors)
         self.head = HEADS[plan.head](size) if plan.head else None
-        self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
+        if plan.cloning and plan.factors:
+            self.cloning = FactoredLogits(size._replace(outputs=1))
+        else:
+            self.cloning = Linear(plan.members, size.features, plan.actions, gain=0.1) if plan.cloning else None
         self.advantage = Advantage(plan.advantages) if plan.advantages else None
         if plan.advantages:
             self.mean = WorthHead(size, plan.advantages)

@@ -64,7 +64,7 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
             owners[log.of_episodes(first_rows)] = place
         for place, model in enumerate([policy, *(x for x, _ in folds)]):
             if (own := owners[at] == place).any():
-                found[own] = torch.cat([model.readout(x).taken for _, x in model.batches(log.store, at[own], log)])
+                found[own] = torch.cat([model.readout.taken(x) for _, x in model.batches(log.store, at[own], log)])
         return found
 
     return Candidate(

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,17 +42,32 @@ class Perceptron(nn.Module):
         weights = torch.cat([self.get_parameter("hidden.0.weight"), self.last.weight[:, WIDTH:]])
         return (weights.square().sum(0) + 1e-12).sqrt()
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.last(torch.cat([self.hidden(inputs), inputs], 1))
-        return outputs
+    def forward(self, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """``[B, O]``, or only each row's ``[B, K]`` wanted outputs."""
+        features = torch.cat([self.hidden(inputs), inputs], 1)
+        if wanted is not None and self.last.out_features > 4 * WIDTH:
+            weights = nn.functional.embedding(wanted, self.last.weight)
+            return (weights * features[:, None]).sum(2) + self.last.bias[wanted]
+        outputs: Tensor = self.last(features)
+        return outputs if wanted is None else outputs.gather(1, wanted)
 
 
 @torch.inference_mode(False)
-def fitted(log: LogRows, inputs: Tensor, outputs: int, loss: Loss, seed: int) -> Perceptron:
-    """By Adam, with the mean weights of the stretch of updates that did best on one fold. Three that fail end it."""
+def fitted(
+    log: LogRows,
+    inputs: Tensor,
+    outputs: int,
+    loss: Loss,
+    seed: int,
+    wanted: Callable[[Tensor], Tensor | None] = lambda _: None,
+) -> Perceptron:
+    """By Adam, with the mean weights of the stretch of updates that did best on one fold. Three that fail end it.
+
+    ``wanted`` gives the only outputs that the loss needs at some rows.
+    """
     network, rng = Perceptron(inputs.shape[1], outputs, seed), np.random.default_rng(seed)
     weights, counts = list(network.parameters()), torch.tensor(log.counts, dtype=torch.float32)
-    optimiser, spared = torch.optim.Adam(weights, fused=True), log.folds[: log.acted] == FOLDS - 1
+    step, spared = _adam(weights), log.folds[: log.acted] == FOLDS - 1
     spared &= (log.counts[~spared] > 0).any()
     learnt, checked = (np.flatnonzero(x & (log.counts > 0)) for x in (~spared, spared))
     checked = rng.permutation(checked)[: SAMPLE // 4]
@@ -64,20 +80,43 @@ def fitted(log: LogRows, inputs: Tensor, outputs: int, loss: Loss, seed: int) ->
         batches = rng.choice(learnt, (10 + min(done // 2, UPDATES // 8), min(SAMPLE // 20, len(learnt))))
         totals = [torch.zeros_like(x) for x in weights]
         for rows in torch.from_numpy(batches):
-            optimiser.param_groups[0]["lr"] = RATE * max(1 - done / UPDATES, 0.05) / 2**failures
-            optimiser.zero_grad()
-            misfit = (loss(network(inputs[rows]), rows) * counts[rows]).mean()
-            (misfit + lasso * network.lengths().sum()).backward()
-            optimiser.step()
+            misfit = (loss(network(inputs[rows], wanted(rows)), rows) * counts[rows]).mean()
+            step(misfit + lasso * network.lengths().sum(), RATE * max(1 - done / UPDATES, 0.05) / 2**failures)
             torch._foreach_add_(totals, [x.data for x in weights], alpha=1 / len(batches))
             done += 1
         means = dict(zip(kept, totals, strict=True))
-        score = float(loss(torch.func.functional_call(network, means, inputs[check]), check) @ counts[check])
+        score = float(
+            loss(torch.func.functional_call(network, means, (inputs[check], wanted(check))), check) @ counts[check]
+        )
         failures += not score < 0.998 * best
         if score < best:
             best, kept = score, means
     network.load_state_dict(kept)
     return network.requires_grad_(False)
+
+
+def _adam(weights: Sequence[Tensor]) -> Callable[[Tensor, float], None]:
+    """A step on a loss, at a rate. ``torch.optim`` would import the compiler, which takes longer than a fit."""
+    moments, count = [[torch.zeros_like(x) for x in weights] for _ in range(2)], torch.zeros(())
+    fixed: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
+
+    def step(loss: Tensor, rate: float) -> None:
+        gradients, counts = [x.contiguous() for x in torch.autograd.grad(loss, weights)], [count.add_(1)] * len(weights)
+        with torch.no_grad():
+            torch._fused_adam_(
+                [*weights],
+                gradients,
+                moments[0],
+                moments[1],
+                [],
+                counts,
+                lr=rate,
+                amsgrad=False,
+                maximize=False,
+                **fixed,
+            )
+
+    return step
 
 
 def apply(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:

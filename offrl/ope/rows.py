@@ -10,7 +10,7 @@ import numpy as np
 from offrl.data.dataset import Dataset
 from offrl.data.store import Flags, Floats, Indices, Store, decays, highest_return
 from offrl.intervals import Interval, Uncertain, effective_size
-from offrl.ope.constants import FEWEST, FOLDS, LONGEST
+from offrl.ope.constants import FEW, FEWEST, FOLDS, LONGEST
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -160,7 +160,8 @@ def span(log: LogRows, rewards: Floats) -> float:
 
 def sample(data: Dataset, *, steps: int, values: int, seed: int) -> Dataset:
     """Random whole episodes, of about ``steps`` steps and ``values`` observed numbers at most."""
-    size = sum(math.prod(leaf.shape) for leaf in data.schema.leaves)
+    # Several arrays hold a number for each step and action.
+    size = max(sum(math.prod(leaf.shape) for leaf in data.schema.leaves), FEW * data.num_actions)
     budget, lengths = max(min(steps, values // size), FEWEST**2), data.store.lengths
     if len(data) <= budget:
         return data

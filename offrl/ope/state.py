@@ -17,7 +17,7 @@ from offrl.data.store import Floats, Indices, Matrix
 from offrl.ope import history, trees
 from offrl.ope.basis import Basis, Features, Tabular
 from offrl.ope.constants import FADES, FEW, SAMPLE, WIDTH
-from offrl.ope.inputs import Inputs, action_codes, encode, is_pictured, label, standardised
+from offrl.ope.inputs import Inputs, action_codes, encode, is_pictured, label, projection, standardised
 from offrl.ope.networks import apply, fitted, slopes, whitening
 from offrl.ope.practice import last_change
 from offrl.ope.propensities import counted_propensities, learnt_propensities
@@ -207,19 +207,25 @@ def _learnt(
     propensities, behavior = learnt_propensities(log, everything, data.num_actions, seed)
     targets, taken = torch.from_numpy(_targets(log)), torch.tensor(log.store.actions)
 
-    def forecasts(outputs: Tensor, rows: Tensor) -> Tensor:
-        """An action's own, and a part that all share."""
-        outputs = outputs.unflatten(1, (-1, targets.shape[1]))
-        return outputs[torch.arange(len(rows)), taken[rows]] + outputs[:, -1]
+    def wanted(rows: Tensor) -> Tensor:
+        """The outputs of each row's own action, and then those that all share."""
+        actions = nn.functional.pad(taken[rows, None], (0, 1), value=data.num_actions)
+        return (actions[..., None] * targets.shape[1] + torch.arange(targets.shape[1])).flatten(1)
+
+    def forecasts(outputs: Tensor) -> Tensor:
+        return torch.add(*outputs.chunk(2, 1))
 
     size = (data.num_actions + 1) * targets.shape[1]
-    network = fitted(log, numbers, size, lambda x, rows: (forecasts(x, rows) - targets[rows]).square().sum(1), seed)
+    network = fitted(log, numbers, size, lambda x, at: (forecasts(x) - targets[at]).square().sum(1), seed, wanted)
     some = numbers[np.random.default_rng(seed).permutation(len(numbers))[:SAMPLE]]
 
     def today(rows: Tensor) -> Tensor:
         """The propensities at the end of the log."""
-        return torch.softmax(behavior(nn.functional.pad(rows, (0, everything.shape[1] - rows.shape[1]), value=1)), 1)
+        found = behavior(nn.functional.pad(rows, (0, everything.shape[1] - rows.shape[1]), value=1)).softmax(1)
+        # Whitening costs the square of their number.
+        return torch.as_tensor(found if data.num_actions <= 4 * WIDTH else found @ projected)
 
+    projected = torch.from_numpy(projection(data.num_actions, WIDTH))
     linear, chances = whitening(some[:, :width], WIDTH), whitening(today(some), FEW)
 
     def raw(rows: Tensor) -> Tensor:
@@ -228,7 +234,12 @@ def _learnt(
     white = whitening(raw(some), 4 * WIDTH)
     shared = apply(lambda rows: torch.cat([torch.ones(len(rows), 1), white(raw(rows))], 1), numbers).numpy()
     index = torch.arange(log.acted)
-    foreseen = torch.cat([forecasts(network(numbers[index[x]]), index[x]) for x in chunks(log.acted, size + WIDTH)])
+    foreseen = torch.cat(
+        [
+            forecasts(network(numbers[index[x]], wanted(index[x])))
+            for x in chunks(log.acted, FEW * (numbers.shape[1] + WIDTH))
+        ]
+    )
     values = shared @ slopes(shared[: log.acted], foreseen[:, -1:].numpy())
     outcomes = _outcomes(log, targets.numpy(), values[:, 0])
     known = np.hstack([foreseen.numpy(), action_codes(log)[log.store.actions], values[: log.acted]])

@@ -79,7 +79,7 @@ def advise(
     advice = Advice(action, usual, _at(propensities, action), value, highest, reason, cost)
     if levels is None:
         return advice
-    low, high = at_levels(readout.quantiles(features, given)[torch.arange(len(action)), action], levels).unbind(1)
+    low, high = at_levels(readout.quantiles_of(features, given, action), levels).unbind(1)
     return advice._replace(low=low, high=high)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,12 +20,6 @@ class Decision(NamedTuple):
     action: Tensor  # [B], numbered from 0.
     q_values: Tensor | None  # [B, A]; None for a cloning policy.
     quantiles: Tensor | None  # [B, A, N], ascending.
-
-    @property
-    def taken(self) -> Tensor:
-        """``[B, N]`` the quantiles of the action."""
-        assert self.quantiles is not None
-        return self.quantiles[torch.arange(len(self.action)), self.action]
 
 
 class Readout(nn.Module):
@@ -109,18 +104,39 @@ class Readout(nn.Module):
 
     def quantiles(self, features: Tensor, given: PolicyInput) -> Tensor:
         """``[B, A, N]``, ascending."""
-        network = self.network
-        assert network.head is not None
-        quantiles = network.head.quantiles(features).sort(3).values.mean(0)
+        assert self.network.head is not None
+        raw = self.network.head.quantiles(features)
+        return self._forecast(raw, raw.mean((0, 2, 3)), features, given)
+
+    def quantiles_of(self, features: Tensor, given: PolicyInput, action: Tensor) -> Tensor:
+        """``[B, N]``, those of the ``[B]`` actions alone."""
+        assert self.network.head is not None
+        raw, usual = self.network.head.quantiles_of(features, action)
+        return self._forecast(raw[:, :, None], usual.mean(0), features, given)[:, 0]
+
+    def taken(self, given: PolicyInput) -> Tensor:
+        """``[B, N]`` the quantiles of the action that it chooses."""
+        features = self.features(given)
+        return self.quantiles_of(features, given, self.rule.choose(self.network, features, self.allowed(given)))
+
+    def _forecast(self, raw: Tensor, usual: Tensor, features: Tensor, given: PolicyInput) -> Tensor:
+        quantiles = ascending(raw).mean(0)
         if self.recalibration:
-            quantiles = self.recalibration.quantiles(quantiles, _progress(given, features)[:, 0])
-            quantiles = quantiles.clamp(*network.architecture.limits)
+            quantiles = ascending(self.recalibration.quantiles(quantiles, usual, _progress(given, features)[:, 0]))
+            quantiles = quantiles.clamp(*self.network.architecture.limits)
         return self._unscaled(quantiles, features, given)
 
     def _unscaled(self, values: Tensor, features: Tensor, given: PolicyInput) -> Tensor:
         if self.network.architecture.levels:
             values = values + self.network.level(_progress(given, features)[:, 0]).view(-1, *[1] * (values.ndim - 1))
         return self.network.architecture.center + self.network.architecture.scale * values
+
+
+def ascending(values: Tensor) -> Tensor:
+    """Along the last axis. NumPy sorts short rows many times as fast, but a trace cannot follow it."""
+    if torch.compiler.is_exporting() or values.requires_grad or values.device.type != "cpu":
+        return values.sort(-1).values
+    return torch.from_numpy(np.sort(values.numpy()))
 
 
 def _progress(given: PolicyInput, features: Tensor) -> Tensor:

@@ -30,11 +30,11 @@ class Recalibration(nn.Module):
         line = self.of_means[self._part(step)]
         return means + line[:, :1] * means.mean(1, keepdim=True) + line[:, 1:]
 
-    def quantiles(self, quantiles: Tensor, step: Tensor) -> Tensor:
-        """``[B, A, N]``, ascending."""
+    def quantiles(self, quantiles: Tensor, usual: Tensor, step: Tensor) -> Tensor:
+        """``[B, A, N]``, which may now cross. ``usual`` is ``[B]``, the mean of all the actions' quantiles."""
         line, means = self.of_quantiles[part := self._part(step)][:, None], quantiles.mean(2, keepdim=True)
-        moved = means + line[..., :1] * means.mean(1, keepdim=True) + line[..., 1:]
-        return (moved + self.widths[part][:, None, None] * (quantiles - means)).sort(2).values
+        moved = means + line[..., :1] * usual[:, None, None] + line[..., 1:]
+        return moved + self.widths[part][:, None, None] * (quantiles - means)
 
     def _part(self, step: Tensor) -> Tensor:
         return (step[:, None] >= self.steps).long().sum(1) - 1

@@ -1,9 +1,14 @@
 """Rollouts of parallel environments, as transitions and as minibatches."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
-from tensordict import TensorDict
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 
 def transition_view(rollout: TensorDict, flatten: bool = False) -> TensorDict:

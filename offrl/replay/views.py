@@ -4,14 +4,18 @@ A padded result is a TensorDict of ``inputs``, with zeros on the left, and a boo
 true on them. In a TensorDict, each leaf is replaced by such a pair.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
-Steps: TypeAlias = Tensor | TensorDict
+if TYPE_CHECKING:  # It takes two seconds to import, and training needs only tensors.
+    from tensordict import TensorDict
+
+Steps: TypeAlias = "Tensor | TensorDict"
 
 # torch can do little with these types besides converting them, so their bits are moved as signed ones.
 WIDE_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -28,7 +32,7 @@ def rolling_window(x: Steps, size: int, *, step: int = 1) -> Steps:
     if isinstance(x, Tensor):
         return x.unfold(1, size, step).movedim(-1, 2)
     windows = {key: rolling_window(leaf, size, step=step) for key, leaf in x.items()}
-    return TensorDict(windows, [batch, (length - size) // step + 1, size, *rest], device=x.device)
+    return _tensor_dict(windows, [batch, (length - size) // step + 1, size, *rest], x.device)
 
 
 def pad_last_sequence(x: Steps, size: int) -> TensorDict:
@@ -39,8 +43,8 @@ def pad_last_sequence(x: Steps, size: int) -> TensorDict:
         lengths = torch.full((batch,), length, device=x.device)
         steps = x.flatten(0, 1) if length else x.new_zeros(1, *rest)  # Padding too is read from a row.
         inputs, padding = _windows_at(steps, lengths.cumsum(0) - 1, lengths - 1, size)
-        return TensorDict({"inputs": inputs, "padding_mask": padding}, [batch, size], device=x.device)
-    return TensorDict({key: pad_last_sequence(leaf, size) for key, leaf in x.items()}, [batch, size], device=x.device)
+        return _tensor_dict({"inputs": inputs, "padding_mask": padding}, [batch, size], x.device)
+    return _tensor_dict({key: pad_last_sequence(leaf, size) for key, leaf in x.items()}, [batch, size], x.device)
 
 
 def pad_whole_sequence(x: Steps, size: int) -> TensorDict:
@@ -168,3 +172,9 @@ def _windows_at(x: Tensor, rows: Tensor, steps: Tensor, size: int) -> tuple[Tens
     padded = padding.view(*padding.shape, *[1] * (x.ndim - 1))
     # A product is much faster on images, but zero times an infinite float is NaN.
     return inputs.masked_fill_(padded, 0) if x.is_floating_point() else inputs.mul_(~padded), padding
+
+
+def _tensor_dict(leaves: dict[str, Any], shape: list[int], device: torch.device | None) -> TensorDict:
+    from tensordict import TensorDict
+
+    return TensorDict(leaves, shape, device=device)

@@ -41,7 +41,7 @@ def own_returns(policy: Policy, data: Dataset) -> list[float] | None:
     """Quantiles of a whole episode's return, as the policy forecasts it from the log's starts."""
     if not policy.readout.has_ranges:
         return None
-    forecasts = [policy.readout(given).taken for _, given in policy.batches(data.store, _some(data.store.offsets[:-1]))]
+    forecasts = [policy.readout.taken(given) for _, given in policy.batches(data.store, _some(data.store.offsets[:-1]))]
     return list(map(float, np.quantile(torch.cat(forecasts).numpy(), LEVELS, method="inverted_cdf")))
 
 

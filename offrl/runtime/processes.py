@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from types import FrameType
 
 import torch
@@ -38,6 +39,13 @@ class ProcessGroup:
         if self.size > 1:
             for tensor in tensors:
                 distributed.broadcast(tensor, 0)
+
+    def leaders(self, path: Path) -> Path:
+        """The leader's path, which every process must be able to reach."""
+        paths = [path.resolve()]
+        if self.size > 1:
+            distributed.broadcast_object_list(paths, 0)
+        return paths[0]
 
     def highest(self, value: int) -> int:
         """The highest of the processes' values."""
@@ -75,13 +83,13 @@ def _launched() -> bool:
 
 
 @contextmanager
-def join(device: torch.device, *, patient: bool = False) -> Iterator[ProcessGroup]:
-    """Meet the other processes, if torchrun started any. ``patient`` ones may wait long for one another."""
+def join(device: torch.device) -> Iterator[ProcessGroup]:
+    """Meet the other processes, if torchrun started any."""
     starts = not distributed.is_initialized() and _launched()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if starts:
-        timeout = timedelta(days=7) if patient else None
+        timeout = timedelta(days=7)  # One may wait while another trains whole models.
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     if distributed.is_initialized():
         yield ProcessGroup(device, distributed.get_rank(), distributed.get_world_size())

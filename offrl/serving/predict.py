@@ -4,6 +4,7 @@ import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -87,12 +88,12 @@ def write_predictions(
         counted = np.ones(len(order), np.bool_) if treated is None else treated
         room = policy.room((x for _, x in batches()), capacity, counted[order])[order.argsort()]
 
+    answered = partial(_answers, readout, quantiles=quantiles, chosen_only=as_table)
+
     def predictions() -> Iterator[Columns]:
         with progress_bar(total=len(order), unit=" rows", leave=False) as bar:
             for index, given in batches():
-                action, answers = _answers(
-                    readout, given, explorer, None if room is None else room[index], totals, quantiles, interval
-                )
+                action, answers = answered(given, explorer, None if room is None else room[index], totals, interval)
                 own = {name: column[index] for name, column in places.items()}
                 yield _arranged(
                     policy, data, index, action, own, answers, as_table, None if treated is None else treated[index]
@@ -133,8 +134,10 @@ def _answers(
     explorer: Explorer | None,
     room: Tensor | None,
     totals: Counter[str],
-    quantiles: bool,
     interval: float | None,
+    *,
+    quantiles: bool,
+    chosen_only: bool,
 ) -> tuple[Indices, Columns]:
     """A batch's actions, numbered from 0, and its columns. It adds to ``totals``."""
     actions = readout.network.architecture.schema.actions
@@ -152,7 +155,9 @@ def _answers(
         if advice.low is not None and advice.high is not None:
             columns |= {"low": advice.low.numpy(), "high": advice.high.numpy()}
         columns["q_values"] = q_values
-        if quantiles:
+        if quantiles and chosen_only:
+            columns["quantiles"] = readout.quantiles_of(features, given, advice.action).numpy()
+        elif quantiles:
             columns["quantiles"] = readout.quantiles(features, given).numpy()
         usual = q_values[np.arange(len(action)), advice.usual.numpy()]
         reasons = dict(zip(REASONS, torch.bincount(advice.reason).tolist(), strict=False))
@@ -174,7 +179,7 @@ def _arranged(
     actions = policy.schema.actions
     if table:
         titles = actions.names or list(map(spell, actions.answers))
-        places, answers = (_flattened(columns, action, titles) for columns in (places, answers))
+        places, answers = (_flattened(columns, titles) for columns in (places, answers))
     labels = actions.by_column() if data.is_table or policy.schema.pins else {}
     if labels and ("action_prob" in answers or treated is not None):
         # They count within this file alone, and would misorder the next log.
@@ -195,13 +200,13 @@ def _withheld(column: NDArray[Any], treated: Flags, table: bool) -> NDArray[Any]
     return np.where(treated.reshape(-1, *[1] * (column.ndim - 1)), column, np.nan)
 
 
-def _flattened(columns: Columns, action: Indices, titles: Sequence[str]) -> Columns:
+def _flattened(columns: Columns, titles: Sequence[str]) -> Columns:
     """A table has a column for each action's value, and the quantiles of the chosen action alone."""
     table = {name.removesuffix("s"): column for name, column in columns.items() if column.ndim == 1}
     if "q_values" in columns:
         table |= {f"q_{title}": column for title, column in zip(titles, columns["q_values"].T, strict=True)}
     if "quantiles" in columns:
-        chosen = columns["quantiles"][np.arange(len(action)), action]
+        chosen = columns["quantiles"]
         table |= {f"quantile_{(i + 0.5) / chosen.shape[1]:.5g}": column for i, column in enumerate(chosen.T)}
     return table
 

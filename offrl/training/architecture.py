@@ -18,6 +18,7 @@ from offrl.data.schema import Leaf
 from offrl.data.store import Floats, Store, highest_return
 from offrl.data.tables.history import Past
 from offrl.errors import ConfigError
+from offrl.models.action_layers import FACTORS, MANY_ACTIONS
 from offrl.models.advantage import MOST_ACTIONS, takes
 from offrl.models.features import fit_encodings
 from offrl.models.layers import grid_axis
@@ -125,6 +126,7 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
         members=plan.ensemble,
         layer_norm=plan.layer_norm,
         dueling=plan.dueling,
+        factors=FACTORS * (architecture.actions > MANY_ACTIONS),
         encoder=plan.encoder,
         forbid=plan.forbid,
     )

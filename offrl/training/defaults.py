@@ -1,5 +1,6 @@
 """The one resolver: the value of every option that was left open, with tuning and without. See docs/training.md."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,12 @@ LONGEST_HOP = 5  # The steps in between are the log's, and not the policy's.
 
 
 def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
-    check_search(config, processes)
+    check_search(config)
     preset = PRESETS[config["algo"]]
     steps = config["steps"] or int(np.clip(round(len(data) / 4, -3), 6_000, 100_000))
     images = has_images(data.schema, config["channels"])
     batch_size = 128 if images or len(data) < 50_000 else 256
-    if preset.solved and processes.size > 1:
-        raise ConfigError("A table cannot be shared among processes. Use one.")
-    folds, tune = _folds(config, data, processes), _can_search(config, processes) and not config["steps"]
+    folds, tune = _folds(config, data), config["encoder"] != "custom" and not config["steps"]
     chosen: dict[str, Any] = {
         "tune": tune,
         # It takes a second or two, which a short run on plain arrays is spared.
@@ -45,7 +44,7 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
         "steps": steps,
         # CQL acts through the values that it lowers, whatever the risk, so those must be the only ones.
         "mean_head": config["algo"] in ("qr-dqn", "iqn") and not config["cql_weight"],
-        "batch_size": -(-batch_size // processes.size) * processes.size,
+        "batch_size": batch_size,
         "window": config["history"] + 1,
         "split_seed": config["seed"],
         "polyak": polyak(
@@ -62,7 +61,15 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
     if config["advantage"] != "none":
         chosen |= {"behavior_weight": CAUTIONS[0]}
     rules = {"forbid": tuple(dict.fromkeys((*config["forbid"], *stage_rules(data.schema))))}
-    return Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given, **rules})
+    plan = Plan(**{**UNUSED, **chosen, **preset.defaults, **preset.fixed, **config.given, **rules})
+    if "batch_size" in config.given or shares_models(plan):
+        return plan
+    return replace(plan, batch_size=-(-plan.batch_size // processes.size) * processes.size)
+
+
+def shares_models(plan: Plan) -> bool:
+    """Whether several processes would each take whole models, and not a part of each batch."""
+    return bool(plan.tune or plan.folds or plan.limit or PRESETS[plan.algo].solved) and plan.encoder != "custom"
 
 
 def tuned_defaults(config: Config, data: Dataset, *, solved: bool = False) -> dict[str, Any]:
@@ -94,27 +101,24 @@ def folds_are_costly(data: Dataset, channels: str | None) -> bool:
     return has_images(data.schema, channels) or len(data) > FOLD_TRANSITIONS
 
 
-def check_search(config: Config, processes: ProcessGroup) -> None:
-    if (config["tune"] or (config["limit"] and "price" not in config.given)) and not _can_search(config, processes):
-        raise ConfigError(
-            "A search needs one process and offrl's own encoder. Leave --tune out, and give --price with any --limit."
-        )
+def searches(config: Config) -> bool:
+    """Whether it was asked to."""
+    return bool(config["tune"] or (config["limit"] and "price" not in config.given))
 
 
-def _can_search(config: Config, processes: ProcessGroup) -> bool:
-    return processes.size == 1 and config["encoder"] != "custom"
+def check_search(config: Config) -> None:
+    if searches(config) and config["encoder"] == "custom":
+        raise ConfigError("A search needs offrl's own encoder. Leave --tune out, and give --price with any --limit.")
 
 
-def _folds(config: Config, data: Dataset, processes: ProcessGroup) -> int:
+def _folds(config: Config, data: Dataset) -> int:
     episodes, asked = data.num_clusters, config["folds"]
     if asked and asked > episodes:
         kind = "episodes" if episodes == data.store.num_episodes else "clusters"
         raise ConfigError(f"--folds {asked} needs as many {kind}, and the log has {episodes}. Lower it.")
-    if asked and processes.size > 1:
-        raise ConfigError("--folds cannot be shared among processes. Use --holdout, or one process.")
     # Choosing a checkpoint needs episodes that the served model has not seen.
     split_once = config["holdout"] is not None or config["eval_every"] or config["encoder"] == "custom"
-    costly = folds_are_costly(data, config["channels"]) or processes.size > 1
+    costly = folds_are_costly(data, config["channels"])
     return int(asked) if asked is not None else 0 if split_once or costly or episodes < FOLD_EPISODES else FOLDS
 
 

@@ -76,6 +76,7 @@ class Fit:
         self.done = self._saved = run.saved_steps()
         self.learner: Any = None
         self.score: Score | None = None
+        self.solved: Solved | None = None  # The advantage that a new model starts with.
         self._metrics: MetricsFile | None = None  # Only in the process that writes.
         # The last row's step, the seconds of training until now, and the best score.
         self._logged, self._seconds, self._best = 0, 0.0, -math.inf
@@ -85,13 +86,11 @@ class Fit:
         return not self.failure and self.done < self.end
 
     @contextmanager
-    def opened(
-        self, data: Dataset, weights: Floats | None, solved: Solved | None, processes: ProcessGroup
-    ) -> Iterator[None]:
+    def opened(self, data: Dataset, weights: Floats | None, processes: ProcessGroup) -> Iterator[None]:
         """With its learner at the last checkpoint, and its folder locked. ``weights`` are those of the steps."""
         run, model, store = self.run, initial_model(self.run, self.encoder), data.learnable.store
         episodes = np.flatnonzero(~np.isin(data.learnable.episode_numbers, data.episode_numbers[run.data.held_out]))
-        if solved and model.advantage:
+        if (solved := self.solved) and model.advantage:
             model.advantage.load_state_dict(getattr(solved, run.plan.advantage).state_dict())
         if solved and solved.cost and model.cost_advantage:
             model.cost_advantage.load_state_dict(solved.cost.state_dict())

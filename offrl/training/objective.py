@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from offrl.config.options import Plan
 from offrl.losses import compute_reduce, pick_value_by_action
-from offrl.models.heads import Head, Target, tile
+from offrl.models.action_layers import tile
+from offrl.models.heads import Head, Target
 from offrl.models.model import UNLIMITED, Architecture, Network
 from offrl.models.stock import Stock
 from offrl.policy.rule import Rule, allowed
@@ -142,7 +143,7 @@ def group_lasso(weight: Tensor) -> Tensor:
 
 def log_chances(logits: Tensor) -> Tensor:
     """``log_softmax`` over the actions of ``[E, B, A]``. On a CPU, torch's is slow along a short last axis."""
-    return logits.mT.log_softmax(1).mT
+    return logits.mT.log_softmax(1).mT if logits.shape[2] < 16 else logits.log_softmax(2)
 
 
 def action_cross_entropy(scores: Tensor, batch: Batch) -> Tensor:

@@ -38,7 +38,7 @@ from offrl.runtime.hardware import free_bytes
 from offrl.runtime.processes import ProcessGroup
 from offrl.training.architecture import plan_network
 from offrl.training.budget import check_limit
-from offrl.training.defaults import resolve
+from offrl.training.defaults import resolve, shares_models
 from offrl.training.fit import Scorer, initial_model
 from offrl.training.levels import with_kept_levels
 
@@ -215,7 +215,8 @@ def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None,
 
 
 def _check(run: Run, data: Dataset, processes: ProcessGroup) -> None:
-    plan, size, device = run.plan, processes.size, processes.device
+    plan, device = run.plan, processes.device
+    size = 1 if shares_models(plan) else processes.size
     if plan.augment:
         board_augment(run.architecture.schema, plan.channels)  # It refuses what is no board.
     if plan.limit:

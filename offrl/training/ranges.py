@@ -14,7 +14,8 @@ from offrl.ope.ranges import outcomes
 from offrl.ope.tails import Chain
 from offrl.ope.weighing import Weighed
 from offrl.policy.policy import Policy
-from offrl.policy.readout import Decision
+from offrl.policy.readout import Readout
+from offrl.replay.transitions import PolicyInput
 from offrl.runs.run import Run
 from offrl.runtime.hardware import threads
 from offrl.training.fit import Fit
@@ -69,7 +70,7 @@ def _record(weighed: Weighed, policy: Policy, folds: list[tuple[Policy, Indices]
     columns = np.zeros((len(at), 3 + shape.outputs))
     for model, first_rows in folds:
         if (own := log.of_episodes(first_rows)[at]).any():
-            columns[own] = torch.cat([_columns(model.readout(x)) for _, x in model.batches(log.store, at[own], log)])
+            columns[own] = torch.cat([_columns(model.readout, x) for _, x in model.batches(log.store, at[own], log)])
     columns, returns = ((x - shape.center) / shape.scale for x in (columns, returns))
     deadline = shape.carried.deadline if shape.carried else 0
     firsts = np.unique(np.append(0, np.linspace(1, deadline - 1, PARTS - 1).round() if deadline else []))
@@ -82,10 +83,13 @@ def _record(weighed: Weighed, policy: Policy, folds: list[tuple[Policy, Indices]
     return record | {"steps": [0, *firsts[np.unique(part)[1:]].tolist()]}
 
 
-def _columns(decision: Decision) -> torch.Tensor:
-    action, means, quantiles = decision
-    assert means is not None and quantiles is not None
-    return torch.column_stack([means.mean(1), means.gather(1, action[:, None]), quantiles.mean((1, 2)), decision.taken])
+def _columns(readout: Readout, given: PolicyInput) -> torch.Tensor:
+    network, features = readout.network, readout.features(given)
+    action, means = readout.rule.choose(network, features, readout.allowed(given)), readout.q_values(features, given)
+    assert network.head is not None
+    usual = network.architecture.center + network.architecture.scale * network.head.quantiles_of(features, action)[1]
+    own = readout.quantiles_of(features, given, action)
+    return torch.column_stack([means.mean(1), means.gather(1, action[:, None]), usual.mean(0), own])
 
 
 def correction(found: Forecasts, doubt: float, *, reshape: bool) -> dict[str, Any]:

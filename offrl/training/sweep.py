@@ -21,7 +21,7 @@ from offrl.runs.run import Run
 from offrl.runtime.hardware import choose_device, occupied
 from offrl.runtime.processes import ProcessGroup, join
 from offrl.training.budget import settled
-from offrl.training.defaults import check_search
+from offrl.training.defaults import searches
 from offrl.training.fit import Fit, Scorer
 from offrl.training.preparation import Job, gathered, prepare, stored
 from offrl.training.search.rounds import searched
@@ -91,11 +91,13 @@ def fit_all(
     jobs = _jobs(options, combinations(seeds, vary, given), out)
     period = _racing_period(jobs, keep)
     device = choose_device(jobs[0].config["device"])
-    with join(device, patient=True) as processes, occupied(device, jobs[0].config["threads"]):
+    with join(device) as processes, occupied(device, jobs[0].config["threads"]):
         if processes.size > 1 and "out" not in options:
             raise ConfigError("Under torchrun a sweep needs --out, so that every process writes to one folder.")
-        for job in jobs:
-            check_search(job.config, processes)
+        if processes.size > 1 and any(searches(job.config) for job in jobs):
+            raise ConfigError(
+                "A sweep searches only in one process. Leave --tune out, and give --price with any --limit."
+            )
         alone, quiet = ProcessGroup(device), not processes.leads  # Each process takes whole runs.
         runs, data = prepare(jobs, scorer, alone, quiet=quiet)
         if period and scorer and scorer.on_log(data):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Unpack
 
 from torch import nn
@@ -16,8 +17,10 @@ from offrl.policy.policy import Policy
 from offrl.runs.run import Run
 from offrl.runtime.hardware import choose_device, occupied
 from offrl.runtime.kernels.ops import kernel_name
-from offrl.runtime.processes import join
+from offrl.runtime.processes import ProcessGroup, join
+from offrl.runtime.team import Team
 from offrl.training.budget import settled
+from offrl.training.defaults import shares_models
 from offrl.training.fit import Fit, Scorer
 from offrl.training.preparation import Job, gathered, is_repeated, prepare, stored
 from offrl.training.ranges import recalibrated, wants_ranges
@@ -78,12 +81,11 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
     with join(device) as processes, occupied(device, job.config["threads"]):
         (run,), data = prepare([job], scorer, processes, quiet=not processes.leads)
         run = stored(job, run, data) if processes.leads else run
-        trainer = Trainer(data, processes, job.encoder, scorer, quiet=not processes.leads)
-        done = _finish(trainer, searched(trainer, run) if run.plan.tune or run.plan.limit else run)
-        if run.plan.limit and processes.leads and (done.updates or "cost" not in done.run.budget):
-            done.run = settled(trainer, done)
-        if wants_ranges(done.run) and run.started:
-            done.run = recalibrated(trainer, done)
+        whole = shares_models(run.plan)
+        team, splitting = (Team(processes.rank, processes.size), ProcessGroup(device)) if whole else (Team(), processes)
+        trainer = Trainer(data, splitting, job.encoder, scorer, quiet=not processes.leads, team=team)
+        path = processes.leaders(run.path)
+        done = _follow(trainer, path) if team.rank else _lead(trainer, team, run)
     if not data.sources:
         done.run = replace(done.run, memory=(job.source, data))
     return Outcome(
@@ -92,12 +94,28 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
         leads=processes.leads,
         updates=done.updates,
         seconds=time.perf_counter() - began,
-        updates_per_second=trainer.updates / trainer.seconds if done.updates else 0.0,
+        updates_per_second=trainer.updates / trainer.seconds if done.updates and trainer.seconds else 0.0,
         device=device.type,
         kernel=kernel_name(device),
         compiled=done.run.plan.compile,
         captured=trainer.captured,
     )
+
+
+def _lead(trainer: Trainer, team: Team, run: Run) -> Fit:
+    with team.leading():
+        done = _finish(trainer, searched(trainer, run) if run.plan.tune or run.plan.limit else run)
+        if run.plan.limit and trainer.processes.leads and (done.updates or "cost" not in done.run.budget):
+            done.run = settled(trainer, done)
+        if wants_ranges(done.run) and run.started:
+            done.run = recalibrated(trainer, done)
+    return done
+
+
+def _follow(trainer: Trainer, path: Path) -> Fit:
+    if not trainer.follow():
+        raise Interrupted("", trainer.signal) if trainer.signal else RunError("The first process did not finish.")
+    return Fit(Run.open(path), None, None)
 
 
 def _finish(trainer: Trainer, run: Run) -> Fit:

@@ -24,6 +24,7 @@ from offrl.runs.run import Run
 from offrl.runtime.hardware import free_bytes, threads, workers_and_threads
 from offrl.runtime.processes import ProcessGroup, StopRequest, deferred_stops
 from offrl.runtime.step import Step
+from offrl.runtime.team import Team
 from offrl.training.advantage.solver import Solver
 from offrl.training.architecture import limited_costs
 from offrl.training.estimators import Estimators
@@ -44,41 +45,78 @@ class Trainer:
     """
 
     def __init__(
-        self, data: Dataset, processes: ProcessGroup, encoder: nn.Module | None, scorer: Scorer | None, *, quiet: bool
+        self,
+        data: Dataset,
+        processes: ProcessGroup,
+        encoder: nn.Module | None,
+        scorer: Scorer | None,
+        *,
+        quiet: bool,
+        team: Team | None = None,
     ) -> None:
+        """The ``processes`` split each batch, and a ``team`` shares out whole models."""
         self.data, self.processes, self._encoder, self._scorer, self._quiet = data, processes, encoder, scorer, quiet
+        self._team = team or Team()
         self.updates, self.seconds, self.signal, self.captured = 0, 0.0, 0, False
         self._scores: dict[Path, Score] = {}
         self._transitions = cache(partial(_transitions, data.learnable))
         self._weights = cache(partial(_weights, data.learnable))
-        self.solver, self.estimators = Solver(data, self._weights), Estimators(data)
+        self.solver, self.estimators = Solver(data, self._weights, self._team), Estimators(data)
 
     def fit(self, runs: Sequence[Run], until: int | None = None, *, title: str = "") -> list[Fit]:
         """Take each run and its folds to update ``until`` or to their last, unless they diverge, and save them."""
         folds = ([Fit(fold, until, None) for fold in run.folds(self.data.store.num_episodes)] for run in runs)
         fits = [Fit(run, until, self._encoder, own) for run, own in zip(runs, folds, strict=True)]
         models = [model for fit in fits for model in (fit, *fit.folds)]
-        parts = list(self._parts([model for model in models if model.goes_on]))
-        total, done = sum(x.end for x in models), sum(min(x.done, x.end) for x in models)
-        hidden = self._quiet or not parts
-        with progress_bar(
-            desc=title, total=total, initial=done, unit=" updates", hidden=hidden, leave=not title
-        ) as self._bar:
-            for part in (part for part in parts if not self.signal):
-                with deferred_stops() as request, ExitStack() as stack:
-                    new = [model for model in part if model.run.architecture.advantages and not model.done]
-                    solved = dict(zip(new, (x.solved for x in self.solver([x.run for x in new])), strict=True))
-                    for model in part:
-                        model.score = self._score(model.run) if model in fits else None
-                        weights = self._weights(model.run.plan.window, model.run.plan.adjust)
-                        stack.enter_context(model.opened(self.data, weights, solved.get(model), self.processes))
-                    while not self.signal and (going := [model for model in part if model.goes_on]):
-                        # After a kill some may be ahead, and they wait for the others.
-                        behind = [model for model in going if model.done == min(x.done for x in going)]
-                        self._together(behind, min(x.end if x in behind else x.done for x in going), request)
-                for model in part if len(parts) > 1 else ():
-                    model.learner = None
+        going, total = [model for model in models if model.goes_on], sum(x.end for x in models)
+        with (
+            deferred_stops() as request,
+            progress_bar(
+                desc=title,
+                total=total,
+                initial=total - sum(x.end - x.done for x in going),
+                unit=" updates",
+                hidden=self._quiet or not going,
+                leave=not title,
+            ) as self._bar,
+        ):
+            new = [model for model in going if model.run.architecture.advantages and not model.done]
+            for model, solution in zip(new, self.solver([x.run for x in new]), strict=True):
+                model.solved = solution.solved
+            for model in (x for x in going if x in fits):
+                model.score = self._score(model.run)
+            shares = self._team.shares(going)
+            _, *others = self._team.spread("train", shares, partial(self._train, request=request))
+            for share, (progress, signal) in zip(shares[1:], others, strict=False):
+                for model, (done, failure) in zip(share, progress, strict=True):
+                    made = done - model.done
+                    model.done, model.updates, model.failure = done, model.updates + made, failure
+                    self.updates += made
+                    self._bar.update(made)
+                self.signal = self.signal or signal
+        self.signal = self.signal or request.signal
         return fits
+
+    def follow(self) -> bool:
+        """Do what the team's leader hands out. Gives whether its job succeeded."""
+        with deferred_stops() as request, progress_bar(hidden=True) as self._bar:
+            return self._team.follow({"train": partial(self._train, request=request), "solve": self.solver.solved})
+
+    def _train(self, models: Sequence[Fit], request: StopRequest) -> tuple[list[tuple[int, str]], int]:
+        """Gives the update that each has reached with any failure, and the signal."""
+        parts = list(self._parts(models))
+        for part in (part for part in parts if not self.signal):
+            with ExitStack() as stack:
+                for model in part:
+                    weights = self._weights(model.run.plan.window, model.run.plan.adjust)
+                    stack.enter_context(model.opened(self.data, weights, self.processes))
+                while not self.signal and (going := [model for model in part if model.goes_on]):
+                    # After a kill some may be ahead, and they wait for the others.
+                    behind = [model for model in going if model.done == min(x.done for x in going)]
+                    self._together(behind, min(x.end if x in behind else x.done for x in going), request)
+            for model in part if len(parts) > 1 else ():
+                model.learner = None
+        return [(model.done, model.failure) for model in models], self.signal
 
     def _score(self, run: Run) -> Score | None:
         if self._scorer and run.plan.eval_every and self.processes.leads and run.path not in self._scores:

@@ -6,13 +6,14 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from offrl.models.heads import HEADS, HeadSize, Target
+from offrl.models.action_layers import HeadSize
+from offrl.models.heads import HEADS, Target
 from offrl.runtime.kernels.ops import training_step
 
 
-def head(name, members=2, features=6, actions=3, outputs=8, support=(-2.0, 2.0), dueling=True):
+def head(name, members=2, features=6, actions=3, outputs=8, support=(-2.0, 2.0), dueling=True, factors=0):
     torch.manual_seed(0)
-    built = HEADS[name](HeadSize(members, features, actions, outputs, support, dueling))
+    built = HEADS[name](HeadSize(members, features, actions, outputs, support, dueling, factors))
     for parameter in built.parameters():
         parameter.data.normal_()
     return built
@@ -23,14 +24,38 @@ def target(reward, discount, following):
 
 
 @pytest.mark.parametrize("name", ["qr-dqn", "dqn", "iqn", "rem"])
-def test_the_quick_mean_is_the_mean_of_the_quantiles(name):
-    features, built = torch.randn(2, 5, 6), head(name)
+@pytest.mark.parametrize("factors", [0, 2])
+def test_the_quick_mean_is_the_mean_of_the_quantiles(name, factors):
+    features, built = torch.randn(2, 5, 6), head(name, factors=factors)
     assert_close(built.means(features), built.quantiles(features).mean(3))
 
 
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("factors", [0, 2])
+def test_one_actions_quantiles_are_those_among_all(name, factors):
+    built, features, action = head(name, factors=factors), torch.randn(2, 5, 6), tensor([2, 0, 1, 1, 2])
+    whole = built.quantiles(features)
+    assert_close(built.quantiles_of(features, action), (whole[:, range(5), action], whole.mean((2, 3))))
+
+
+def test_many_actions_mix_shared_factors():
+    layer = head("dqn", members=1, features=1, actions=2, outputs=1, factors=2).linear
+    for parameter, values in (
+        (layer.shared, [2.0]),
+        (layer.shared_bias, [1.0]),
+        (layer.factors.weight, [3.0, 5]),
+        (layer.factors.bias, [0.0, -1]),
+        (layer.mixtures, [0.0, 0, 1, 10]),
+    ):
+        parameter.data = tensor(values).view_as(parameter)
+    assert layer(torch.full((1, 1, 1), 2.0)).flatten().tolist() == [5, 5 + 6 + 10 * 9]
+    assert (layer.weights().flatten().tolist(), layer.bias.flatten().tolist()) == ([2, 55], [1, -9])
+
+
 @pytest.mark.parametrize("name", ["qr-dqn", "iqn"])
-def test_picked_quantiles_are_those_of_the_action(name):
-    features, action, built = torch.randn(2, 5, 6), tensor([2, 0, 1, 1, 2]), head(name)
+@pytest.mark.parametrize("factors", [0, 2])
+def test_picked_quantiles_are_those_of_the_action(name, factors):
+    features, action, built = torch.randn(2, 5, 6), tensor([2, 0, 1, 1, 2]), head(name, factors=factors)
     expected = built.quantiles(features)[:, range(5), action].flatten(0, 1)
     assert_close(built.picked(features, action, torch.full((8,), 0.5)), expected, rtol=1e-4, atol=1e-4)
 

@@ -99,3 +99,31 @@ def test_two_ranks_share_out_a_sweep_and_give_the_same_runs_as_one(tmp_path):
     for policy, path in zip(policies, summary["runs"], strict=True):
         one, two = (read_checkpoint(folder / LAST)[0] for folder in (policy.run.path, tmp_path / path))
         torch.testing.assert_close(two, one, rtol=0, atol=0)
+
+
+def bare(folder, out):
+    shared = {**meeting_place(), "WORLD_SIZE": "2"}
+    command = ["train", "--dataset=log.h5", f"--out={out}", "--tune", "--steps=210", "--resume", "--threads=1"]
+    return [Command([*command, "--device=cpu"], folder, {**shared, "RANK": rank}) for rank in "01"]
+
+
+@pytest.mark.long
+def test_two_ranks_give_one_processs_tuned_run_and_a_killed_one_loses_nothing_that_was_saved(tmp_path):
+    leader, helper = bare(tmp_path, "two")
+    while helper.is_alive() and not any((tmp_path / "two").glob(f"*/*/{LAST}")):
+        time.sleep(0.005)
+    helper.kill()
+    helper.finish()
+    status, output = leader.finish()
+    assert status != 0 and "Another process has stopped" in output and "Traceback" not in output
+    assert any((tmp_path / "two").glob(f"*/*/{LAST}"))
+
+    ranks = [rank.finish() for rank in bare(tmp_path, "two")]
+    assert [(status, output.count("Trained")) for status, output in ranks] == [(0, 1), (0, 0)], ranks
+    one = offrl.train(tmp_path / "log.h5", tmp_path / "one", tune=True, steps=210, threads=1, device="cpu")
+    two = offrl.load_policy(tmp_path / "two")
+    assert two.run.tuning == json.loads(json.dumps(one.run.tuning)) and two.run.plan.folds == 4
+    for name in LAST, f"folds/1/{LAST}", f"folds/2/{LAST}":
+        weights = (read_checkpoint(tmp_path / run / name)[0] for run in ("one", "two"))
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert offrl.evaluate(two)["gain_interval"] == offrl.evaluate(one)["gain_interval"]

@@ -20,7 +20,8 @@ def test_a_recalibration_by_hand():
     own, steps = Recalibration(record), torch.tensor([2.0, 3.0])
 
     assert own.means(torch.tensor([[1.0, 3], [1, 3]]), steps).tolist() == [[1, 3], [3, 5]]
-    assert own.quantiles(torch.tensor([[[0.0, 4]], [[0, 4]]]), steps).tolist() == [[[0, 4]], [[2, 7]]]
+    quantiles = torch.tensor([[[0.0, 4]], [[0, 4]]])
+    assert own.quantiles(quantiles, quantiles.mean((1, 2)), steps).tolist() == [[[0, 4]], [[2, 7]]]
 
 
 @pytest.mark.parametrize(("doubt", "share"), [(0, 1), (10, 0)])
@@ -45,7 +46,8 @@ def test_forecasts_know_of_a_deadline_that_no_feature_shows(tmp_path):
 
     assert first[["low", "value", "high"]].mean().tolist() == pytest.approx([12 - spread, 12, 12 + spread], abs=0.25)
     assert last[["low", "value", "high"]].mean().tolist() == pytest.approx([0.87, 1, 1.13], abs=0.1)
-    assert policy.quantiles(log[:50])[:, 1].mean() == pytest.approx(12, abs=0.25)
+    assert policy.quantiles(log[:12])[:, 1].mean(1) == pytest.approx(12 - np.arange(12), abs=0.5)
+    assert policy.quantiles(log[log.step == 0])[:, 1].mean() == pytest.approx(12, abs=0.25)
     strictly, with_ties = offrl.evaluate(policy, data=log.assign(reward=log.action + rng.normal(0, 0.1, rows)))[
         "ranges"
     ]["0.8"]

@@ -24,6 +24,7 @@ from offrl.policy.compliance import permitted
 from offrl.replay.transitions import logged_inputs
 from offrl.runs.run import Run
 from offrl.runtime.hardware import threads
+from offrl.runtime.team import Team
 from offrl.training.advantage.solve import Evidence, Solved, solve
 from offrl.training.advantage.terms import Inputs
 from offrl.training.architecture import limited_costs
@@ -42,32 +43,40 @@ class Solution(NamedTuple):
 class Solver:
     """``weights`` gives those of the learnable steps, from a run's window and whether it adjusts."""
 
-    def __init__(self, data: Dataset, weights: Callable[[int, bool], Floats | None]) -> None:
-        self._data, self._weights, self._known = data, weights, dict[Hashable, Solution]()
+    def __init__(self, data: Dataset, weights: Callable[[int, bool], Floats | None], team: Team) -> None:
+        self._data, self._weights, self._team, self._known = data, weights, team, dict[Hashable, Solution]()
         self._permitted = cache(partial(permitted, data.learnable))
 
     def __call__(self, runs: Sequence[Run], beside: Callable[[], object] = lambda: None) -> list[Solution]:
+        new = list({_key(run): run for run in runs if _key(run) not in self._known}.values())
+        shares = self._team.shares(new)[::-1]  # The leader has other work.
+        _, *others = self._team.spread("solve", shares, partial(self.solved, beside=beside))
+        for share, found in zip(shares[1:], others, strict=False):
+            for run, solved in zip(share, found, strict=True):
+                self._known[_key(run)] = Solution(solved, *self._reader(run, _encoder(run))[1:])
+        return [self._known[_key(run)] for run in runs]
+
+    def solved(self, runs: Sequence[Run], beside: Callable[[], object] = lambda: None) -> list[Solved]:
         """Side by side, each on one thread, so that the results do not depend on their number."""
-        new = {_key(run): self._job(run) for run in runs if _key(run) not in self._known}
+        # The threads must not work these out side by side.
+        jobs = [(run, _encoder(run), self._weights(run.plan.window, run.plan.adjust)) for run in runs]
         cores = torch.get_num_threads()
         with threads(1), ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             other = pool.submit(beside)
-            self._known |= zip(new, pool.map(lambda job: self._solve(*job), new.values()), strict=True)
+            self._known |= zip(map(_key, runs), pool.map(lambda job: self._solve(*job), jobs), strict=True)
             other.result()
-        return [self._known[_key(run)] for run in runs]
-
-    def _job(self, run: Run) -> tuple[Run, Encoder, Floats | None]:
-        """What the threads must not work out side by side."""
-        with torch.random.fork_rng([]):
-            encoder = Network(run.architecture).encoder
-        return run, encoder, self._weights(run.plan.window, run.plan.adjust)
+        return [self._known[_key(run)].solved for run in runs]
 
     @torch.no_grad()
-    def _solve(self, run: Run, encoder: Encoder, weights: Floats | None) -> Solution:
+    def _reader(
+        self, run: Run, encoder: Encoder
+    ) -> tuple[Dataset, Callable[[Indices], Tensor], Callable[[Indices], Flags]]:
+        """The run's own episodes, and the functions of its ``Solution``."""
         whole, shape = self._data.learnable, run.architecture
         numbers = self._data.episode_numbers[others(self._data.store.num_episodes, run.data.held_out)]
         own = whole.select(np.flatnonzero(np.isin(whole.episode_numbers, numbers)))
         encoder.fit(own.store)
+        masks = self._permitted(run.plan.forbid) if run.plan.forbid else whole.store.action_masks
         steps = np.zeros(whole.logged.rows.max() + 2, np.int64)
         steps[whole.logged.rows + 1] = whole.logged.steps + 1  # A final observation's too.
         steps[whole.logged.rows] = whole.logged.steps
@@ -78,20 +87,28 @@ class Solver:
             prepared = (encoder.prepare(x.observation, x.padding_mask, x.past) for x in given)
             return torch.cat([plain_inputs(shape.fields, x, shape.window) for x in prepared])
 
+        def allowed(rows: Indices) -> Flags:
+            return np.ones((len(rows), shape.actions), np.bool_) if masks is None else masks[rows]
+
+        return own, inputs, allowed
+
+    @torch.no_grad()
+    def _solve(self, run: Run, encoder: Encoder, weights: Floats | None) -> Solution:
+        whole, shape, (own, inputs, allowed) = self._data.learnable, run.architecture, self._reader(run, encoder)
         some = sample(own, steps=LARGEST[0], values=LARGEST[1] // shape.window, seed=0)
         log = LogRows.of(some, gamma=run.plan.gamma)
         log = replace(log, gammas=np.minimum(log.gammas, HIGHEST_GAMMA))
         rewards = (log.store.rewards - shape.center * (1 - log.discounts)) / shape.scale
         counts = np.ones(log.acted) if weights is None else _at_rows(whole.store, weights, log.store.rows)
-        masks = self._permitted(run.plan.forbid) if run.plan.forbid else log.store.action_masks
-
-        def allowed(rows: Indices) -> Flags:
-            return np.ones((len(rows), shape.actions), np.bool_) if masks is None else masks[rows]
-
         chances, values = seen_propensities(log, some, window=shape.window), Inputs(inputs(log.rows).numpy(), log.acted)
         evidence = Evidence(log, values, chances[: log.acted], counts, allowed(log.store.rows))
         solved = _within_limit(run, some, evidence, rewards) if shape.cost else solve(evidence, rewards, evidence.best)
         return Solution(solved, inputs, allowed)
+
+
+def _encoder(run: Run) -> Encoder:
+    with torch.random.fork_rng([]):
+        return Network(run.architecture).encoder
 
 
 def _within_limit(run: Run, data: Dataset, evidence: Evidence, rewards: Floats) -> Solved:

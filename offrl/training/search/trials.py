@@ -145,7 +145,7 @@ class Trials:
             values.append(readout.q_values(features, given))
             chosen.append(torch.stack([rule.choose(readout.network, features, mask) for rule in rules.values()]))
             if fit.run.architecture.utility:
-                quantiles.append(readout.quantiles(features, given)[torch.arange(len(values[-1])), chosen[-1][0]])
+                quantiles.append(readout.quantiles_of(features, given, chosen[-1][0]))
         actions = dict(zip(rules, torch.cat(chosen, 1).numpy(), strict=True))
         return TrialAnswers(torch.cat(values).numpy(), actions, torch.cat(quantiles).numpy() if quantiles else None)
 
