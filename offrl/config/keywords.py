@@ -52,6 +52,7 @@ class Reading(Roles, total=False):
     one_step: bool | None
     stage: Sequence[str] | None
     duplicates: Literal["drop", "keep"] | None
+    sample: float | None
     sheet: str | None
     encoding: str | None
     date_format: str | None

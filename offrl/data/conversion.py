@@ -20,6 +20,7 @@ def convert(data: Source, out: Location, **reading: Unpack[Reading]) -> Result:
         raise OffrlError(
             f"{path} holds data that offrl did not write, and is left as it is. Choose another name, or delete it."
         )
+    reading["sample"] = reading.get("sample") or 1  # A copy loses no row unless it is asked to.
     log = load_dataset(data, **reading)
     for warning in log.warnings:
         logger.warning("%s", warning)

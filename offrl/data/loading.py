@@ -32,6 +32,7 @@ from offrl.data.options import ReadOptions
 from offrl.data.schema import Leaf, Schema
 from offrl.data.tables.columnar import parts_of, refuse_versioned
 from offrl.data.tables.files import TABLE_SUFFIXES, read_table
+from offrl.data.tables.large import with_sample
 from offrl.data.tables.layout import Precedent, table_log
 from offrl.data.tables.shards import joined
 from offrl.data.tables.stages import STAGES, first_roles, staged
@@ -66,6 +67,7 @@ def load_dataset(path: Source, **reading: Unpack[Reading]) -> Dataset:
         one_step: Every row is a whole episode.
         stage: Every row is a whole episode of these decisions. Each is its new features and its action, as ``"a,b:x"``.
         duplicates: Whether the copies of a table's row count once (``"drop"``) or are decisions too (``"keep"``).
+        sample: The share of a Parquet table's episodes to read. By default all, unless they do not fit in memory.
         sheet: The sheet of a workbook.
         encoding: A text file's encoding, if it is not UTF-8.
         date_format: As for ``strptime``, where the dates do not settle it.
@@ -102,9 +104,11 @@ def read_dataset(
         keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
     """
-    sources = [] if is_frame(source) else find_files(source)
+    sources = [] if is_frame(source) or isinstance(source, Table) else find_files(source)
     before = _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
     reader = _Reader(options, keep, bare, before)
+    with _blaming(sources):
+        reader.options = options if same else with_sample(sources, options)
     parts: list[Episodes] = []
     shares: list[Part] = []
     with Files() as files:

@@ -23,9 +23,10 @@ class Terms(NamedTuple):
 
     def at(self, inputs: Tensor) -> Tensor:
         """``[B, F]`` to ``[B, K]``."""
-        ramps = inputs.index_select(1, self.columns.flatten()) * self.gains.flatten() + self.offsets.flatten()
-        first, second = ramps.clamp(0, 1).chunk(2, 1)
-        return first * second
+        # Whole rows are gathered far sooner than single values.
+        chosen = inputs.T.contiguous().index_select(0, self.columns.flatten())
+        first, second = (chosen * self.gains.reshape(-1, 1) + self.offsets.reshape(-1, 1)).clamp(0, 1).chunk(2)
+        return (first * second).T
 
 
 class Advantage(nn.Module):

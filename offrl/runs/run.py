@@ -97,8 +97,11 @@ class DataRecord:
         return self.held_out + self.earlier_held_out
 
     def reading_with(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The remembered reading options, under those that are ``given``. Fields are replaced role by role."""
-        reading = {**self.options, **given}
+        """The remembered reading options, under those that are ``given``. Fields are replaced role by role.
+
+        A sample suits only the log that it was taken of.
+        """
+        reading = {**{name: x for name, x in self.options.items() if name != "sample"}, **given}
         if "field" in self.options and "field" in given:
             reading["field"] = {**self.options["field"], **(ReadOptions(field=given["field"]).field or {})}
         return reading

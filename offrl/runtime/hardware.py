@@ -3,12 +3,12 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 
 import torch
 from threadpoolctl import threadpool_limits
 
+from offrl.data.limits import memory_bytes
 from offrl.errors import ConfigError
 from offrl.runtime.openmp import yielding_under_load
 
@@ -80,13 +80,4 @@ def threads(count: int) -> Iterator[None]:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    if not hasattr(os, "sysconf"):
-        return 2**62
-    import resource  # Like sysconf, it is not on Windows.
-
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
-    with suppress(OSError, ValueError):  # Outside a container the file is missing, or says "max".
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limit for limit in limits if limit > 0)
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory_bytes()

@@ -1,27 +1,24 @@
 """A policy's answers for every step of a log, written in batches."""
 
-import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offrl.data.cells import FORMULA, NUMBERS, spell
+from offrl.data.cells import spell
 from offrl.data.dataset import Dataset
 from offrl.data.loading import HDF5_SUFFIXES
 from offrl.data.store import Flags, Indices
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import run_of
-from offrl.files import atomic_path
 from offrl.policy.advice import REASONS, advise
 from offrl.policy.explorer import Explorer, digested
 from offrl.policy.input_warnings import UNMASKED
@@ -30,6 +27,8 @@ from offrl.policy.readout import Readout
 from offrl.progress_bar import progress_bar
 from offrl.replay.transitions import PolicyInput
 from offrl.serving.arms import in_policy_arm
+from offrl.serving.csv_file import write_csv
+from offrl.serving.rows import Rows
 
 logger = logging.getLogger(__name__)
 
@@ -42,83 +41,97 @@ def check_format(path: Path) -> None:
         raise ConfigError(f"The name {path.name} does not say which format to write. End it in .h5 or .csv.")
 
 
-def write_predictions(
-    policy: Policy,
-    data: Dataset,
-    path: Path,
-    *,
-    logged_actions: bool,
-    quantiles: bool,
-    explore: float | None = None,
-    trial: float | None = None,
-    seed: int | None = None,
-    windows: PolicyInput | None = None,
-    progress: Tensor | None = None,
-    capacity: Mapping[str, float] | None = None,
-    interval: float | None = None,
-) -> dict[str, Any]:
-    """One row for each logged step of ``data``, which is aligned with the policy, and may have other ``windows``
-    and another ``progress``.
+class Asked(NamedTuple):
+    """As ``offrl.predict`` describes them."""
 
-    Gives the count of each reason in ``why_not``, and any facts about exploring and the trial.
+    quantiles: bool
+    explore: float | None
+    trial: float | None
+    seed: int | None
+    capacity: Mapping[str, float] | None
+    interval: float | None
+
+
+def write_predictions(
+    policy: Policy, parts: Iterator[Rows], path: Path, asked: Asked, count: int | None
+) -> dict[str, Any]:
+    """One row for each logged step of the ``parts``, which have ``count`` in all if there are several.
+
+    Gives the rows, the count of each reason in ``why_not``, and any facts about exploring and the trial.
     """
-    as_table, store, totals = path.suffix.lower() == ".csv", data.logged, Counter[str]()
+    as_table, totals, first = path.suffix.lower() == ".csv", Counter[str](), next(parts)
+    count, seed = count or len(first.data.logged.actions), asked.seed
+    if asked.explore is not None:
+        seed = Explorer(asked.explore, seed, ()).seed  # Any fresh one serves all the parts.
+    if policy.uses_masks and first.data.logged.action_masks is None:
+        logger.warning(UNMASKED)
+    with progress_bar(total=count, unit=" rows", leave=False) as bar:
+
+        def predictions() -> Iterator[Columns]:
+            for rows in chain([first], parts):
+                for columns in _predictions(policy, rows, asked, seed, totals, as_table):
+                    yield columns
+                    bar.update(len(columns["row"]))
+
+        if as_table:
+            write_csv(path, predictions())
+        else:
+            attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "risk": str(policy.risk)}
+            write_batches(
+                path, _announced(predictions(), count), attributes | {"cvar_level": policy.readout.rule.level}
+            )
+    facts: dict[str, Any] = {"rows": count, "why_not": {x: totals[x] for x in REASONS if x and totals[x]}}
+    if asked.trial is not None:
+        facts["trial"] = {"share": asked.trial, "policy": totals["treated"], "control": count - totals["treated"]}
+    if asked.explore is not None:
+        facts["explore"] = {"share": float(asked.explore), "seed": seed, "rows": totals["explored"]}
+        facts["explore"] |= {"cost": totals.get("cost"), "value": totals.get("value")}
+    return facts
+
+
+def _predictions(
+    policy: Policy, rows: Rows, asked: Asked, seed: int | None, totals: Counter[str], as_table: bool
+) -> Iterator[Columns]:
+    """``seed`` is that of exploring. It adds to ``totals``."""
+    data, store, explorer, treated, room = rows.data, rows.data.logged, None, None, None
     # Interleaved episodes go back to the file's own order.
-    order = data.file_rows.argsort(kind="stable") if len(data.sources) == 1 else np.arange(len(store.actions))
-    some = store.rows[order[digested(len(order))]]
-    explorer = None if explore is None else Explorer(explore, seed, (x[some] for x in store.observations.values()))
-    run, treated = run_of(policy), None
-    if trial is not None:
-        kind = {
-            "clustered": "cluster" in dict(policy.schema.pins),
-            "sequential": run.data.transitions > run.data.episodes,
-        }
-        treated = in_policy_arm(data, trial, seed or 0, **kind)
-    places = {"row": data.file_rows, "episode": store.episodes, "step": store.steps}
-    if logged_actions:
+    order = (
+        data.file_rows.argsort(kind="stable")
+        if len(data.sources) == 1 or rows.first is not None
+        else np.arange(len(store.actions))
+    )
+    if asked.explore is not None:
+        some = store.rows[order[digested(len(order))]]
+        explorer = Explorer(
+            asked.explore, seed, [*(x[some] for x in store.observations.values()), *[rows.first] * bool(rows.first)]
+        )
+    if asked.trial is not None:
+        record, clustered = run_of(policy).data, "cluster" in dict(policy.schema.pins)
+        treated = in_policy_arm(
+            data, asked.trial, asked.seed or 0, clustered=clustered, sequential=record.transitions > record.episodes
+        )
+        totals["treated"] += int(treated.sum())
+    places = {"row": data.file_rows + (rows.first or 0)}
+    if rows.first is None:  # They would count within the slice.
+        places |= {"episode": store.episodes, "step": store.steps}
+    if rows.whole:
         places["logged_actions"] = policy.schema.actions.answers[store.actions]
 
     def batches() -> Iterator[tuple[Indices, PolicyInput]]:
         for at, logged in policy.batches(store, order):
-            given = windows.rows(torch.from_numpy(at)) if windows else logged
-            yield at, given._replace(progress=logged.progress if progress is None else progress[at])
+            given = rows.windows.rows(torch.from_numpy(at)) if rows.windows else logged
+            yield at, given._replace(progress=logged.progress if rows.progress is None else rows.progress[at])
 
-    readout, room = policy.exploring(explorer.share) if explorer else policy.readout, None
-    if capacity:  # Control rows are treated as today, and so take none of it.
+    if asked.capacity:  # Control rows are treated as today, and so take none of it.
         counted = np.ones(len(order), np.bool_) if treated is None else treated
-        room = policy.room((x for _, x in batches()), capacity, counted[order])[order.argsort()]
-
-    answered = partial(_answers, readout, quantiles=quantiles, chosen_only=as_table)
-
-    def predictions() -> Iterator[Columns]:
-        with progress_bar(total=len(order), unit=" rows", leave=False) as bar:
-            for index, given in batches():
-                action, answers = answered(given, explorer, None if room is None else room[index], totals, interval)
-                own = {name: column[index] for name, column in places.items()}
-                yield _arranged(
-                    policy, data, index, action, own, answers, as_table, None if treated is None else treated[index]
-                )
-                bar.update(len(index))
-
-    if policy.uses_masks and data.logged.action_masks is None:
-        logger.warning(UNMASKED)
-    if as_table:
-        _write_table(path, predictions())
-    else:
-        attributes: dict[str, Any] = {
-            "action_base": policy.action_base,
-            "gamma": policy.gamma,
-            "cvar_level": policy.readout.rule.level,
-        }
-        attributes |= {"risk": str(policy.risk)}
-        write_batches(path, _announced(predictions(), len(order)), attributes)
-    facts: dict[str, Any] = {"why_not": {reason: totals[reason] for reason in REASONS if reason and totals[reason]}}
-    if treated is not None:
-        facts["trial"] = {"share": trial, "policy": int(treated.sum()), "control": int((~treated).sum())}
-    if explorer:
-        facts["explore"] = {"share": explorer.share, "seed": explorer.seed, "rows": totals["explored"]}
-        facts["explore"] |= {"cost": totals.get("cost"), "value": totals.get("value")}
-    return facts
+        room = policy.room((x for _, x in batches()), asked.capacity, counted[order])[order.argsort()]
+    readout = policy.exploring(explorer.share) if explorer else policy.readout
+    for at, given in batches():
+        action, answers = _answers(
+            readout, given, explorer, None if room is None else room[at], totals, asked, as_table
+        )
+        own = {name: column[at] for name, column in places.items()}
+        yield _arranged(policy, data, at, action, own, answers, as_table, None if treated is None else treated[at])
 
 
 def _announced(predictions: Iterator[Columns], rows: int) -> Iterator[Columns]:
@@ -134,14 +147,12 @@ def _answers(
     explorer: Explorer | None,
     room: Tensor | None,
     totals: Counter[str],
-    interval: float | None,
-    *,
-    quantiles: bool,
-    chosen_only: bool,
+    asked: Asked,
+    as_table: bool,
 ) -> tuple[Indices, Columns]:
     """A batch's actions, numbered from 0, and its columns. It adds to ``totals``."""
     actions = readout.network.architecture.schema.actions
-    advice = advise(readout, given, features := readout.features(given), explorer, room, interval)
+    advice = advise(readout, given, features := readout.features(given), explorer, room, asked.interval)
     action = advice.action.numpy()
     columns = {"actions": actions.answers[action]}
     if actions.names:
@@ -155,9 +166,9 @@ def _answers(
         if advice.low is not None and advice.high is not None:
             columns |= {"low": advice.low.numpy(), "high": advice.high.numpy()}
         columns["q_values"] = q_values
-        if quantiles and chosen_only:
+        if asked.quantiles and as_table:
             columns["quantiles"] = readout.quantiles_of(features, given, advice.action).numpy()
-        elif quantiles:
+        elif asked.quantiles:
             columns["quantiles"] = readout.quantiles(features, given).numpy()
         usual = q_values[np.arange(len(action)), advice.usual.numpy()]
         reasons = dict(zip(REASONS, torch.bincount(advice.reason).tolist(), strict=False))
@@ -211,37 +222,5 @@ def _flattened(columns: Columns, titles: Sequence[str]) -> Columns:
     return table
 
 
-def _write_table(path: Path, predictions: Iterable[Columns]) -> None:
-    import pyarrow.csv  # Only a table waits for it.
-
-    with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
-        for number, columns in enumerate(predictions):
-            if not number:  # Arrow would put every name in quotes.
-                csv.writer(file, lineterminator="\n").writerow(map(_as_text, columns))
-                file.flush()
-            table = pyarrow.table(list(map(_arrow, columns.values())), names=list(columns))
-            pyarrow.csv.write_csv(table, file.buffer, pyarrow.csv.WriteOptions(include_header=False))
-
-
-def _arrow(column: NDArray[Any]) -> Any:
-    """Arrow would write a long id with an exponent, so a table's own numbers are spelt as it had them."""
-    import pyarrow
-
-    if column.dtype.kind in "iu" or column.dtype == np.float32:
-        return pyarrow.array(column, from_pandas=True)
-    cells = pyarrow.array(column, pyarrow.string() if column.dtype == object else None).dictionary_encode()
-    words = [
-        _as_text(x if isinstance(x, str) else spell(x) if isinstance(x, float) else str(x))
-        for x in cells.dictionary.to_pylist()
-    ]
-    return pyarrow.array([x or None for x in words], pyarrow.string()).take(cells.indices)
-
-
 def _cells(column: NDArray[Any]) -> Iterable[Any]:
     return map(spell, column) if column.dtype == np.float64 else column.astype(str)
-
-
-def _as_text(cell: str | None) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    formula = cell and cell.lstrip().startswith(FORMULA) and not NUMBERS["."].fullmatch(cell)
-    return f"'{cell}" if formula else cell or ""

@@ -1,10 +1,11 @@
 """The rows that ``offrl predict`` scores, and what the policy sees of their past."""
 
 import logging
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from offrl.data.loading import Source, find_files, is_table, read_dataset
 from offrl.data.names import MissingFieldError, join_names, match_names
 from offrl.data.options import ReadOptions
 from offrl.data.tables.files import read_table
+from offrl.data.tables.large import slices
 from offrl.data.tables.table import NoRowsError, Table, read_frame
 from offrl.errors import ConfigError, DatasetError, Question
 from offrl.evaluation.logs import align, all_actions, read_log, run_of
@@ -24,24 +26,55 @@ from offrl.replay.transitions import PolicyInput, logged_inputs
 
 logger = logging.getLogger(__name__)
 
-_BARE = ("field", "max_episode_steps", "one_step", "stage", "sheet", "encoding", "date_format")  # Reading options.
+_BARE = (
+    "field",
+    "max_episode_steps",
+    "one_step",
+    "stage",
+    "sample",
+    "sheet",
+    "encoding",
+    "date_format",
+)  # Reading options.
+
+
+class Rows(NamedTuple):
+    """Aligned with the policy."""
+
+    data: Dataset
+    whole: bool  # Whether they are a log with actions of its own.
+    windows: PolicyInput | None = None  # If their own rows do not give those, or the progress.
+    progress: Tensor | None = None
+    first: int | None = None  # If they are a slice of a table, the rows before it.
+
+
+def sliced_rows(
+    policy: Policy, files: Sequence[Path], reading: Mapping[str, Any], keep: Sequence[str]
+) -> Iterator[Rows]:
+    """Of a table that does not fit in memory. Each row is scored by its own cells."""
+    first = 0
+    for table in slices(files):
+        yield Rows(_observed(policy, table, reading, keep), False, first=first)
+        first += len(table)
+
+
+def _observed(policy: Policy, source: Source, reading: Mapping[str, Any], keep: Sequence[str]) -> Dataset:
+    given, like = run_of(policy).data.reading_with(reading), replace(policy.schema, leaves=policy.readout.fields)
+    options = ReadOptions(**{name: given.get(name) for name in _BARE})
+    data = read_dataset(source, options, like=like, keep=keep, bare=True)
+    return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy)
 
 
 def read_rows(
     policy: Policy, paths: Source, reading: Mapping[str, Any], keep: Sequence[str] = (), *, followed: bool = False
-) -> tuple[Dataset, bool]:
-    """The rows to score, aligned with the policy, and whether they are a whole log with actions of its own.
-
-    They are ``followed`` if their episodes' earlier rows come from another file.
-    """
+) -> Rows:
+    """They are ``followed`` if their episodes' earlier rows come from another file."""
     run, like = run_of(policy), replace(policy.schema, leaves=policy.readout.fields)
     with suppress(MissingFieldError, Question):  # What only matters to a verdict need not be settled.
         data = read_log(run, paths, {**reading, "duplicates": "keep"}, keep, like)
         if all_actions(policy, data) == policy.schema.actions:
-            return align(data, policy), True
-    given = run.data.reading_with(reading)
-    options = ReadOptions(**{name: given.get(name) for name in _BARE})
-    data = read_dataset(paths, options, like=like, keep=keep, bare=True)
+            return Rows(align(data, policy), True)
+    data = _observed(policy, paths, reading, keep)
     logger.info(
         "This is not a whole log with the run's actions, rewards and ends, so only its observations are scored."
     )
@@ -56,30 +89,24 @@ def read_rows(
             "their column with --field episode=NAME.",
             policy.window,
         )
-    return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy), False
+    return Rows(data, False)
 
 
-def episodes_from(
-    policy: Policy,
-    data: Dataset,
-    path: Source | None,
-    reading: Mapping[str, Any],
-    so_far: Mapping[str, str | None],
-    *,
-    whole: bool,
-) -> tuple[PolicyInput | None, Tensor | None]:
-    """The windows and the progress at each step of ``data``, where its own rows do not give them.
+def with_episodes(
+    policy: Policy, rows: Rows, path: Source | None, reading: Mapping[str, Any], so_far: Mapping[str, str | None]
+) -> Rows:
+    """With any windows and progress.
 
     Args:
         path: A file of the earlier rows. ``none`` stands for none.
         so_far: The columns that give any of the progress, by their names.
-        whole: Whether ``data`` is a log, with its rewards.
     """
+    data, whole = rows.data, rows.whole
     tracker, store, so_far = policy.tracker, data.logged, {name: x for name, x in so_far.items() if x}
     told = path is not None
     looks_back, counter = told and policy.window > 1, tracker.carried.counter
     if not (looks_back or tracker.is_used):
-        return None, None
+        return rows
     arrival = told and run_of(policy).data.options.get("reward_alignment") == "arrival"
     pins, names = dict(policy.schema.pins), data.lookup.names
     wanted = [
@@ -94,7 +121,7 @@ def episodes_from(
         windows = with_history(policy.readout, logged_inputs(store, store.rows, store.steps, 1), today, history, form)
     if whole and not (told or so_far):
         # The rows are their own history, which is all of it only if each episode's first is there.
-        return None, tracker.of_log(today, store)
+        return rows._replace(progress=tracker.of_log(today, store))
     progress = tracker.of_rows(today, so_far, history, told=told, form=form)
     if told and store.lengths.max() > 1:
         if not _says_none(path):
@@ -103,7 +130,7 @@ def episodes_from(
             )
         if any(x.role == "episode" for x in data.uses.values()):
             raise DatasetError("An episode has several of these rows, so not all are new. Give only its first.")
-    return windows, progress
+    return rows._replace(windows=windows, progress=progress)
 
 
 def _history(policy: Policy, data: Dataset, path: Source | None, reading: Mapping[str, Any]) -> Table | None:

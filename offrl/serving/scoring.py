@@ -1,19 +1,21 @@
 """``predict``: a policy's answers for a whole table or log, in a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from offrl.config.keywords import Location, Names, Serving, with_keywords
+from offrl.data.dataset import Dataset
 from offrl.data.loading import Source, files_of
 from offrl.data.names import join_names
+from offrl.data.tables.large import excess
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import run_of
 from offrl.files import check_output
 from offrl.policy.policy import Policy
 from offrl.results.base import Result
 from offrl.runs.opening import policy_of
-from offrl.serving.predict import check_format, write_predictions
-from offrl.serving.rows import episodes_from, read_rows
+from offrl.serving.predict import Asked, check_format, write_predictions
+from offrl.serving.rows import Rows, read_rows, sliced_rows, with_episodes
 
 
 @with_keywords
@@ -54,24 +56,25 @@ def predict(
     earlier = [] if isinstance(history_from, str) and history_from == "none" else files_of(history_from)
     check_format(target := check_output(out, [*run.files, *files_of(data), *earlier]))
     kept: Sequence[str] = [keep] if isinstance(keep, str) else [join_names(keep)] if keep else []
-    log, whole = read_rows(policy, data, reading, kept, followed=history_from is not None)
     so_far = {"earned": earned, "step": steps_taken, "discount": discount}
-    windows, progress = episodes_from(policy, log, history_from, reading, so_far, whole=whole)
+    parts: Iterable[Rows]
+    if large := not (isinstance(data, Dataset) or reading.get("sample")) and excess(files_of(data)):
+        if capacity or policy.window > 1 or policy.readout.stages:
+            raise ConfigError(
+                "The table does not fit in memory, and a capacity, a history or stages need its rows together. "
+                "Score it in parts that keep each episode whole."
+            )
+        parts = sliced_rows(policy, files_of(data), reading, kept)
+    else:
+        parts = [read_rows(policy, data, reading, kept, followed=history_from is not None)]
     facts = write_predictions(
         policy,
-        log,
+        (with_episodes(policy, rows, history_from, reading, so_far) for rows in parts),
         target,
-        logged_actions=whole,
-        quantiles=quantiles,
-        explore=explore,
-        trial=trial,
-        seed=seed,
-        windows=windows,
-        progress=progress,
-        interval=interval,
-        capacity=capacity,
+        Asked(quantiles, explore, trial, seed, capacity, interval),
+        large.rows if large else None,
     )
-    facts = {"run": run.name, "out": str(target), "rows": len(log.logged.actions), **facts}
+    facts = {"run": run.name, "out": str(target), **facts}
     return Result(facts, _text(facts))
 
 

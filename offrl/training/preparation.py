@@ -123,6 +123,8 @@ class Job:
         if earlier:
             source = earlier.data.sources if source is None else source
             reading = earlier.data.reading_with(reading)
+        if self.previous:
+            reading = {"sample": self.previous.data.options.get("sample"), **reading}
         if not is_frame(source) and not source:
             raise ConfigError("There is nothing to train on. Give --dataset PATH.")
         return read_dataset(source, ReadOptions(**reading), like=like, same=bool(self.previous))

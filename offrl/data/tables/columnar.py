@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -15,10 +15,20 @@ from offrl.data.tables.database import database, fetch
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 
+PARQUET = (".parquet", ".pq")
 _NUMERIC = re.compile(r"boolean|u?(tiny|small|big)int|u?integer|float|double|decimal")
 _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 # These keep the files of rows that were replaced or deleted, and only their own log says which still count.
 _VERSIONED = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+
+
+class Size(NamedTuple):
+    files: list[int]  # The rows of each.
+    columns: list[str]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.files)
 
 
 def parts_of(folder: Path) -> list[Path]:
@@ -41,20 +51,58 @@ def refuse_versioned(folder: Path) -> None:
             return
 
 
-def read_parquet(path: Path) -> Table:
-    """A file, or a folder of parts. A column that only some parts have is empty in the others."""
-    files = parts_of(path) if path.is_dir() else [path]
-    sources = [glob.escape(str(file)) for file in files]
+def is_parquet(path: Path) -> bool:
+    return path.is_dir() or path.name.lower().endswith(PARQUET)
+
+
+def size_of(path: Path) -> Size:
+    """From the files' footers."""
     with database("Write it again.") as connection:
-        # DuckDB would also take columns from the names of the folders above the table.
-        relation = connection.read_parquet(sources, hive_partitioning=False, union_by_name=len(files) > 1)
+        return Size(_counts(connection, path, "true"), _scan(connection, _sources(path), "true").columns)
+
+
+def read_parquet(path: Path, condition: str = "true") -> Table:
+    """The rows of a file, or of a folder of parts, that meet an SQL condition.
+
+    A column that only some parts have is empty in the others.
+    """
+    sources, keys = _sources(path), [_partition(file.relative_to(path)) for file in _files(path)]
+    with database("Write it again.") as connection:
+        relation = _scan(connection, sources, condition)
+        if condition != "true":  # Columns are fetched a few at a time, and each pass would test every row again.
+            relation.create("chosen")
+            relation = connection.table("chosen")
         columns = _columns(connection, relation, _stored_names(connection, sources[0]))
-        keys = [_partition(file.relative_to(path)) for file in files]
         if columns and any(keys):
-            query = "SELECT file_name, num_rows FROM parquet_file_metadata(?)"
-            rows = dict(connection.execute(query, [sources]).fetchall())
-            columns = _with_partitions(columns, keys, [rows[str(file)] for file in files])
+            columns = _with_partitions(columns, keys, _counts(connection, path, condition))
     return Table.of("parquet", columns)
+
+
+def _counts(connection: Any, path: Path, condition: str) -> list[int]:
+    """Of the rows of each file that meet the condition."""
+    if condition == "true":
+        query = "SELECT file_name, num_rows FROM parquet_file_metadata(?)"
+        rows = dict(connection.execute(query, [_sources(path)]).fetchall())
+        return [rows[str(file)] for file in _files(path)]
+    rows = dict(_scan(connection, _sources(path), condition, "file_index, count(*)", " GROUP BY ALL").fetchall())
+    return [rows.get(place, 0) for place in range(len(_files(path)))]
+
+
+def _files(path: Path) -> list[Path]:
+    return parts_of(path) if path.is_dir() else [path]
+
+
+def _sources(path: Path) -> list[str]:
+    return [glob.escape(str(file)) for file in _files(path)]
+
+
+def _scan(connection: Any, sources: list[str], condition: str, selected: str = "*", rest: str = "") -> Any:
+    connection.execute("SET VARIABLE sources = ?", [sources])
+    # DuckDB would also take columns from the names of the folders above the table.
+    options = f"hive_partitioning = false, union_by_name = {len(sources) > 1}"
+    return connection.sql(
+        f"SELECT {selected} FROM read_parquet(getvariable('sources'), {options}) WHERE {condition}{rest}"
+    )
 
 
 def read_feather(path: Path) -> Table:
@@ -76,9 +124,9 @@ def _columns(connection: Any, relation: Any, stored: Sequence[str]) -> list[Cell
     for place, (label, kind) in enumerate(zip(relation.columns, relation.types, strict=True)):
         name = stored[place] if place < len(stored) else label
         if kind.id == "struct":
-            parts += [(f"{name}.{x}", f"{_quoted(label)}.{_quoted(x)}", inner) for x, inner in kind.children]
+            parts += [(f"{name}.{x}", f"{quoted(label)}.{quoted(x)}", inner) for x, inner in kind.children]
         else:
-            parts.append((name, _quoted(label), kind))
+            parts.append((name, quoted(label), kind))
     selected = {str(place): _typed(sql, kind) for place, (_, sql, kind) in enumerate(parts)}
     texts = {label for label, (sql, _) in selected.items() if sql.endswith("::VARCHAR")}
     names = {str(place): name for place, (name, _, _) in enumerate(parts)}
@@ -129,5 +177,5 @@ def _stored_names(connection: Any, source: str) -> list[str]:
     return names
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'

@@ -18,22 +18,23 @@ from offrl.data.cells import Cells
 from offrl.data.limits import FREE_BYTES, MAX_EXPANSION
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
-from offrl.data.tables.columnar import read_feather, read_parquet
+from offrl.data.tables.columnar import PARQUET, is_parquet, read_feather, read_parquet
 from offrl.data.tables.delimited import read_csv
+from offrl.data.tables.large import read_sample
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError, Question
 
-_PARQUET, _FEATHER, _WORKBOOK = (".parquet", ".pq"), (".feather", ".arrow"), (".xlsx", ".xlsm", ".xls", ".ods")
+_FEATHER, _WORKBOOK = (".feather", ".arrow"), (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".jsonl.gz"), (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".zip")
-TABLE_SUFFIXES = (*_DELIMITED, *_JSON, *_PARQUET, *_FEATHER, *_WORKBOOK)
+TABLE_SUFFIXES = (*_DELIMITED, *_JSON, *PARQUET, *_FEATHER, *_WORKBOOK)
 _BLOCK = 2**22  # Characters.
 
 
 def read_table(path: Path, options: ReadOptions, field: Mapping[str, str], spelt: Collection[str]) -> Table:
     """``field`` helps to find the header, and ``spelt`` names the columns whose spelling matters."""
     name = path.name.lower()
-    if path.is_dir() or name.endswith(_PARQUET):
-        return read_parquet(path)
+    if is_parquet(path):
+        return read_parquet(path) if options.sample in (None, 1) else read_sample(path, options, field)
     if name.endswith(_FEATHER):
         return read_feather(path)
     if name.endswith(_JSON):

@@ -24,6 +24,7 @@ class Table:
     repeated: frozenset[str] = frozenset()  # Names that several columns have. Only the first of each is here.
     doubtful_marks: str = ","  # Those that could set off decimals or thousands, if no number tells.
     point_example: tuple[str, str] | None = None  # A mark that the numbers were read with, and one that shows it.
+    sampled_by: tuple[str, ...] = ()  # The columns whose values decided which rows were read.
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:

@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import offrl
+from offrl.data.tables import large
+from offrl.errors import Question
+
+ROWS = 4_000
+
+
+@pytest.fixture
+def frame():
+    rng, place = np.random.default_rng(0), np.arange(ROWS)
+    log = pd.DataFrame({"episode": place % 1_000, "step": place // 1_000, "x": rng.normal(size=ROWS)})
+    log = log.assign(plan=rng.choice(["a", "b"], ROWS), action=rng.integers(2, size=ROWS), terminated=log.step == 3)
+    return log.assign(reward=log.action * log.x + rng.normal(size=ROWS))
+
+
+@pytest.fixture
+def path(frame, tmp_path):
+    frame.to_parquet(tmp_path / "log.parquet", row_group_size=700)
+    return tmp_path / "log.parquet"
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    monkeypatch.setattr(large, "memory_bytes", lambda: 10**5)
+    monkeypatch.setattr(large, "SAMPLED", (1_000, 10**6))
+    monkeypatch.setattr(large, "SLICED_CELLS", 7 * 1_500)
+
+
+def customers(data):
+    return set(data.at_starts("episode").values.tolist())
+
+
+def test_a_table_that_does_not_fit_is_sampled_in_whole_episodes(frame, path, little_memory):
+    data = offrl.load_dataset(path)
+
+    assert data.options.sample == 0.25 and 200 < data.num_episodes < 300 and set(data.logged.lengths) == {4}
+    assert f"Of the 4,000 rows of log.parquet, {len(data):,} are read" in "".join(data.warnings)
+    same = offrl.load_dataset(frame[frame.episode.isin(customers(data))])
+    assert data.fingerprint() == same.fingerprint()
+    assert customers(data) < customers(offrl.load_dataset(path, sample=0.5))
+    assert len(offrl.load_dataset(path, sample=1)) == ROWS
+    assert offrl.convert(path, path.with_suffix(".h5"))["transitions"] == ROWS
+
+
+def test_a_sample_of_partitions_keeps_their_column(frame, path, tmp_path):
+    frame.to_parquet(tmp_path / "parts", partition_cols=["plan"])
+    parts, whole = (offrl.load_dataset(x, sample=0.3, observation="x,plan") for x in (tmp_path / "parts", path))
+    assert customers(parts) == customers(whole)
+    plans = [dict(zip(x.amounts("x"), x.amounts("plan == 'a'"), strict=True)) for x in (parts, whole)]
+    assert plans[0] == plans[1]
+
+
+def test_without_an_id_it_asks_and_single_decisions_are_sampled_by_the_row(frame, path, little_memory):
+    frame.drop(columns=["episode", "step", "terminated"]).to_parquet(path)
+    with pytest.raises(Question, match="--field episode=NAME, or --one-step"):
+        offrl.load_dataset(path)
+    assert 900 < len(offrl.load_dataset(path, one_step=True)) < 1_100
+
+
+def test_a_sample_by_an_id_that_is_not_the_episodes_is_refused(frame, path, little_memory):
+    ordered = frame.sort_values(["episode", "step"]).drop(columns=["episode", "step"])
+    ordered.assign(product_id=np.random.default_rng(0).integers(500, size=ROWS)).to_parquet(path)
+    with pytest.raises(Question, match="product_id"):
+        offrl.load_dataset(path)
+
+
+@pytest.mark.parametrize("sample", [0, 1.5, "half"])
+def test_a_sample_is_a_share(path, sample):
+    with pytest.raises(offrl.ConfigError, match="share above 0"):
+        offrl.load_dataset(path, sample=sample)
+
+
+def test_only_parquet_is_sampled(frame):
+    with pytest.raises(offrl.ConfigError, match="Only a Parquet table"):
+        offrl.load_dataset(frame, sample=0.5)
+
+
+def test_a_run_reads_its_sample_again_and_scores_every_row(path, tmp_path, little_memory, monkeypatch):
+    options = {"observation": "x,plan", "steps": 20, "folds": 0, "hidden": (8,)}
+    policy = offrl.train(path, tmp_path / "run", **options)
+    facts = offrl.predict(policy, path, tmp_path / "sliced.csv", keep="x")
+    with pytest.raises(offrl.ConfigError, match="keep each episode whole"):
+        offrl.predict(policy, path, tmp_path / "no.csv", capacity={"action == 1": 5})
+    monkeypatch.undo()
+
+    offrl.predict(policy, path, tmp_path / "whole.csv", keep="x")
+
+    sliced, whole = (pd.read_csv(tmp_path / name) for name in ("sliced.csv", "whole.csv"))
+    assert facts["rows"] == ROWS and sliced.row.tolist() == list(range(ROWS))
+    shared = ["episode", "x", "action", "value", "q_1", "quantile_0.015625"]
+    pd.testing.assert_frame_equal(sliced[shared], whole[shared], atol=1e-4)
+    assert len(policy.run.dataset()) == policy.run.data.transitions < ROWS / 3
+    assert offrl.train(path, tmp_path / "run", resume=True).run.data.transitions == policy.run.data.transitions
+    assert policy.run.data.reading_with({}).get("sample") is None
