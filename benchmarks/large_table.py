@@ -10,13 +10,14 @@ import os
 import resource
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import duckdb
 
-from benchmarks import RESULTS
+from benchmarks import CACHE, RESULTS
 from benchmarks.harness.commands import OFFRL, checkout_environment, parser_for
-from benchmarks.harness.records import named_table, record
+from benchmarks.harness.records import kept, named_table, record
 
 FEATURES, STEPS, ADDRESSES = 14, 10, 6 * 10**9
 
@@ -63,7 +64,8 @@ def job(rows):
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--millions", type=float, nargs="+", default=[12.5, 50])
-    groups = {f"{x:g} million rows": job(round(x * 1e6)) for x in parser.parse_args().millions}
+    sizes = {f"{x:g} million rows": round(x * 1e6) for x in parser.parse_args().millions}
+    groups = {name: kept(CACHE / "large_table" / name, partial(job, rows)) for name, rows in sizes.items()}
     record(RESULTS / "large_table.json", {"groups": groups}, named_table(groups))
 
 

@@ -96,7 +96,10 @@ def write_batches(
                 if name not in file:
                     shape, chunks = rows.shape[1:], _chunks(rows, 4096)
                     file.create_dataset(name, (0, *shape), rows.dtype, maxshape=(None, *shape), chunks=chunks)
-                target = file[name]
+                if not np.can_cast(rows.dtype, (target := file[name]).dtype):
+                    raise OffrlError(
+                        f"{name} has empty cells only in later rows, which HDF5 cannot hold. Write a .csv."
+                    )
                 target.resize(len(target) + len(rows), axis=0)
                 target[len(target) - len(rows) :] = rows
 

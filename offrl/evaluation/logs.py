@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from offrl.data.actions import Actions
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source, read_dataset
+from offrl.data.loading import Source, files_of, read_dataset
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.schema import Schema
@@ -58,6 +58,7 @@ class Logged:
         total, short = self.data.num_episodes, self.data.num_episodes - self.data.store.num_episodes
         level = self.policy.readout.rule.level if self.policy else 1
         notes = {
+            **sample_note(self.data),
             f"The policy acts on cvar:{level:g} one step at a time, and is judged by its mean. For a risk over whole "
             "episodes, train with --risk.": level < 1,
             f"The policy learnt from {self.overlap:.0%} of these episodes. Each of those judges the one of its "
@@ -67,6 +68,12 @@ class Logged:
             "only how episodes start.": short,
         }
         return [note for note, applies in notes.items() if applies]
+
+
+def sample_note(data: Dataset) -> dict[str, Any]:
+    """With whether it applies."""
+    share = data.options.sample or 1
+    return {f"The log here is a random {100 * share:.2g}% of the table's episodes. See --sample.": share < 1}
 
 
 def file_names(sources: Sequence[str]) -> str:
@@ -94,7 +101,9 @@ def read_log(
         return source
     options, like = dict(reading), like or (run.architecture.schema if run else None)
     if run and like:
-        options = ({"action_base": 1} if like.actions.base == 1 else {}) | run.data.reading_with(reading)
+        options = ({"action_base": 1} if like.actions.base == 1 else {}) | run.data.reading_with(
+            reading, files_of(source)
+        )
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         roles = remembered.pop("field", {})
         logger.info("Reading as in training, with %s.", " ".join(f"{k}={v}" for k, v in (roles | remembered).items()))

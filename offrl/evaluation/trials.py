@@ -19,7 +19,7 @@ from offrl.data.store import Flags, Floats, Indices, decays, spread
 from offrl.data.tables.association import associated, binned
 from offrl.data.tables.identifiers import codes_of
 from offrl.errors import ConfigError, DatasetError
-from offrl.evaluation.logs import file_names
+from offrl.evaluation.logs import file_names, sample_note
 from offrl.intervals import objective_of
 from offrl.ope import trial
 from offrl.ope.breakdown import Breakdown, Effect, Questions
@@ -185,6 +185,7 @@ class Trial:
             conclusion = Conclusion("inconclusive", conclusion.reason.replace("the log", "the control"), GO_ON)
         clusters = in_words(data.context.names("cluster"))
         notes = {
+            **sample_note(data),
             "The intervals hold however often you look, so you may stop at the first verdict.": True,
             "The figures sum the rewards so far. An effect that comes later than the trial has run does not show.": (
                 data.logged.lengths.max() > 1 or not data.options.one_step

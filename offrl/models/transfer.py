@@ -42,7 +42,7 @@ def carry(old: Network, new: Network) -> None:
 
 def _head_inputs(network: Network) -> Hashable:
     shape = network.architecture
-    return shape.joined, shape.factors, shape.utility and (shape.carried and shape.carried.deadline, "stock")
+    return shape.joined, shape.utility and (shape.carried and shape.carried.deadline, "stock")
 
 
 def with_actions(old: Model, actions: Actions) -> Model:

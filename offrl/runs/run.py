@@ -10,7 +10,7 @@ import shutil
 import time
 import zlib
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -96,12 +96,13 @@ class DataRecord:
         """The remembered episodes that it did not learn from, and nor did the weights that it started with."""
         return self.held_out + self.earlier_held_out
 
-    def reading_with(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def reading_with(self, given: Mapping[str, Any], files: Sequence[Path] = ()) -> dict[str, Any]:
         """The remembered reading options, under those that are ``given``. Fields are replaced role by role.
 
-        A sample suits only the log that it was taken of.
+        A sample is remembered only for the ``files`` that it was taken of.
         """
-        reading = {**{name: x for name, x in self.options.items() if name != "sample"}, **given}
+        own = list(map(str, files)) == self.sources
+        reading = {**{name: x for name, x in self.options.items() if own or name != "sample"}, **given}
         if "field" in self.options and "field" in given:
             reading["field"] = {**self.options["field"], **(ReadOptions(field=given["field"]).field or {})}
         return reading

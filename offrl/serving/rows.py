@@ -71,7 +71,7 @@ def read_rows(
     """They are ``followed`` if their episodes' earlier rows come from another file."""
     run, like = run_of(policy), replace(policy.schema, leaves=policy.readout.fields)
     with suppress(MissingFieldError, Question):  # What only matters to a verdict need not be settled.
-        data = read_log(run, paths, {**reading, "duplicates": "keep"}, keep, like)
+        data = read_log(run, paths, {"sample": 1, **reading, "duplicates": "keep"}, keep, like)
         if all_actions(policy, data) == policy.schema.actions:
             return Rows(align(data, policy), True)
     data = _observed(policy, paths, reading, keep)

@@ -59,7 +59,7 @@ def predict(
     so_far = {"earned": earned, "step": steps_taken, "discount": discount}
     parts: Iterable[Rows]
     if large := not (isinstance(data, Dataset) or reading.get("sample")) and excess(files_of(data)):
-        if capacity or policy.window > 1 or policy.readout.stages:
+        if capacity or policy.window > 1 or policy.readout.stages or history_from is not None:
             raise ConfigError(
                 "The table does not fit in memory, and a capacity, a history or stages need its rows together. "
                 "Score it in parts that keep each episode whole."

@@ -64,7 +64,7 @@ def plan_network(plan: Plan, data: Dataset) -> Architecture:
         schema=schema, hidden=(), head=None, **return_scale(data.learnable.store, plan.gamma)._asdict()
     )
     measured = measured if plan.risk == "mean" else _scaled_for_risk(measured, plan, data.learnable.store)
-    measured = replace(measured, carried=_carried(plan, data))
+    measured = replace(measured, carried=_carried(plan, data), factors=FACTORS * (data.num_actions > MANY_ACTIONS))
     if plan.limit:
         store = data.learnable.store
         spent = return_scale(
@@ -126,7 +126,6 @@ def reshaped(architecture: Architecture, plan: Plan, data: Dataset) -> Architect
         members=plan.ensemble,
         layer_norm=plan.layer_norm,
         dueling=plan.dueling,
-        factors=FACTORS * (architecture.actions > MANY_ACTIONS),
         encoder=plan.encoder,
         forbid=plan.forbid,
     )

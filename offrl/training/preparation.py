@@ -21,7 +21,7 @@ from offrl.config.options import OPERATIONAL, OPTIONS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import check_discount, discounted
-from offrl.data.loading import read_dataset
+from offrl.data.loading import files_of, read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.splits import held_out, into_folds, others
 from offrl.data.tables.stages import stage_rules
@@ -61,6 +61,7 @@ def is_repeated(options: dict[str, Any]) -> bool:
     ):
         return False
     run, reading = Run.open(path), ReadOptions(**{name: options[name] for name in READING if name in options})
+    reading = replace(reading, sample=reading.sample or run.data.options.get("sample"))
     read_alike = isinstance(options.get("dataset"), Dataset) or reading == ReadOptions(**run.data.options)
     asked = Config.of({name: x for name, x in options.items() if name in OPTIONS})
     return read_alike and asked == run.config and not (run.origin or "from_run" in options)
@@ -122,7 +123,7 @@ class Job:
         like = earlier.architecture.schema if earlier else None
         if earlier:
             source = earlier.data.sources if source is None else source
-            reading = earlier.data.reading_with(reading)
+            reading = earlier.data.reading_with(reading, files_of(source or None) if not is_frame(source) else ())
         if self.previous:
             reading = {"sample": self.previous.data.options.get("sample"), **reading}
         if not is_frame(source) and not source:
@@ -201,12 +202,13 @@ def _new_run(job: Job, data: Dataset, record: DataRecord, scorer: Scorer | None,
         record = replace(record, breaches=breaches(data, [x for x in plan.forbid if x not in stage_rules(data.schema)]))
     if job.origin:
         record, facts = descended(job.origin, plan, data, record), drift(job.origin, data)
+    shape = plan_network(plan, data.select(others(episodes, record.held_out)))
     versions = {name: version(name) for name in ("torch", "numpy", "numba")}
     return Run(
         path=job.out or new_name(),
         config=job.asked,
         plan=plan,
-        architecture=plan_network(plan, data.select(others(episodes, record.held_out))),
+        architecture=replace(shape, factors=job.origin.architecture.factors) if job.origin else shape,
         data=record,
         versions={"offrl": __version__, "python": platform.python_version(), **versions},
         score_flags=scorer.flags if scorer and plan.eval_every else [],

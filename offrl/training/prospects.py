@@ -12,13 +12,16 @@ from offrl.policy.rule import Rule
 from offrl.replay.transitions import PolicyInput, logged_inputs
 
 STARTS = 256  # A floor need not be exact, since the CVaR is flat about the best one.
+FEWEST_STARTS = 32  # Each costs every action's quantiles at every floor, so with many actions there are fewer.
 
 
 def some_starts(store: Store, episodes: Indices, shape: Architecture) -> PolicyInput | None:
     """What a policy sees at the start of some of those episodes. None if it has no stock."""
     if not shape.utility:
         return None
-    rows = store.first_rows[np.random.default_rng(0).permutation(episodes)[:STARTS]]
+    rows = store.first_rows[
+        np.random.default_rng(0).permutation(episodes)[: max(min(STARTS, 8 * STARTS // shape.actions), FEWEST_STARTS)]
+    ]
     return logged_inputs(store, rows, 0 * rows, shape.window, history=bool(shape.past))
 
 

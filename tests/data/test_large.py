@@ -96,3 +96,35 @@ def test_a_run_reads_its_sample_again_and_scores_every_row(path, tmp_path, littl
     assert len(policy.run.dataset()) == policy.run.data.transitions < ROWS / 3
     assert offrl.train(path, tmp_path / "run", resume=True).run.data.transitions == policy.run.data.transitions
     assert policy.run.data.reading_with({}).get("sample") is None
+
+
+def test_shards_that_differ_in_order_and_type_are_sampled_and_scored_as_one(frame, path, tmp_path, little_memory):
+    (shards := tmp_path / "shards").mkdir()
+    frame = frame.assign(order_id=np.arange(ROWS), plan=frame.plan.mask(frame.index == 1_311, "Total"))
+    frame[:2_000].to_parquet(shards / "a.parquet")
+    frame[2_000:].astype({"episode": float}).iloc[:, ::-1].to_parquet(shards / "b.parquet")
+    policy = offrl.train(shards, tmp_path / "run", observation="x,plan", steps=2, folds=0, hidden=(8,))
+
+    offrl.predict(policy, shards, tmp_path / "out.csv", keep="order_id")
+
+    assert set(policy.run.dataset().logged.lengths) == {4}
+    scored = pd.read_csv(tmp_path / "out.csv")
+    assert scored.order_id.tolist() == scored.row.tolist() == list(range(ROWS))
+    assert scored.episode.tolist() == frame.episode.tolist()
+
+
+def test_a_verdict_on_a_sample_says_so_and_the_same_call_gives_the_same_run(frame, path, tmp_path, little_memory):
+    options = {"observation": "x,plan", "steps": 2, "folds": 0, "hidden": (8,)}
+    first, again = (offrl.train(path, tmp_path / "run", **options) for _ in range(2))
+    frame.assign(arm=np.where(frame.episode % 2, "policy", "control")).to_parquet(trial := tmp_path / "trial.parquet")
+
+    assert first.run.started == again.run.started
+    for result in offrl.evaluate(first, path, held_out=True), offrl.evaluate(first, trial, arm="arm"):
+        assert "a random 25% of the table's episodes" in "".join(result["notes"])
+
+
+def test_an_empty_cell_that_only_a_later_slice_has_is_never_written_as_a_number(frame, path, tmp_path, little_memory):
+    frame.assign(ref=pd.array([*range(ROWS - 1), None], "Int64")).to_parquet(path)
+    policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
+    with pytest.raises(offrl.OffrlError, match="ref has empty cells only in later rows"):
+        offrl.predict(policy, path, tmp_path / "out.h5", keep="ref")

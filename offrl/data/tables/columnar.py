@@ -15,7 +15,7 @@ from offrl.data.tables.database import database, fetch
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 
-PARQUET = (".parquet", ".pq")
+PARQUET, ALL = (".parquet", ".pq"), "true"
 _NUMERIC = re.compile(r"boolean|u?(tiny|small|big)int|u?integer|float|double|decimal")
 _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 # These keep the files of rows that were replaced or deleted, and only their own log says which still count.
@@ -25,6 +25,7 @@ _VERSIONED = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata
 class Size(NamedTuple):
     files: list[int]  # The rows of each.
     columns: list[str]
+    partitions: list[str]  # The columns that only the folders' names hold.
 
     @property
     def rows(self) -> int:
@@ -55,51 +56,54 @@ def is_parquet(path: Path) -> bool:
     return path.is_dir() or path.name.lower().endswith(PARQUET)
 
 
-def size_of(path: Path) -> Size:
+def size_of(paths: Sequence[Path]) -> Size:
     """From the files' footers."""
+    files = _files(paths)
     with database("Write it again.") as connection:
-        return Size(_counts(connection, path, "true"), _scan(connection, _sources(path), "true").columns)
+        keys = dict.fromkeys(name for each in files.values() for name in each)
+        return Size(_counts(connection, [*files], ALL), _scan(connection, [*files], ALL).columns, [*keys])
 
 
-def read_parquet(path: Path, condition: str = "true") -> Table:
-    """The rows of a file, or of a folder of parts, that meet an SQL condition.
+def read_parquet(paths: Sequence[Path], condition: str = ALL) -> Table:
+    """The rows that meet an SQL condition, of files or of folders of parts.
 
-    A column that only some parts have is empty in the others.
+    A column that only some files have is empty in the others.
     """
-    sources, keys = _sources(path), [_partition(file.relative_to(path)) for file in _files(path)]
+    files = _files(paths)
     with database("Write it again.") as connection:
-        relation = _scan(connection, sources, condition)
-        if condition != "true":  # Columns are fetched a few at a time, and each pass would test every row again.
+        relation = _scan(connection, [*files], condition)
+        if condition != ALL:  # Columns are fetched a few at a time, and each pass would test every row again.
             relation.create("chosen")
             relation = connection.table("chosen")
-        columns = _columns(connection, relation, _stored_names(connection, sources[0]))
-        if columns and any(keys):
-            columns = _with_partitions(columns, keys, _counts(connection, path, condition))
-    return Table.of("parquet", columns)
+        columns = _columns(connection, relation, _stored_names(connection, _escaped([*files])[0]))
+        if columns and any(files.values()):
+            columns = _with_partitions(columns, [*files.values()], _counts(connection, [*files], condition))
+    return Table.of("parquet", columns, whole=condition == ALL)
 
 
-def _counts(connection: Any, path: Path, condition: str) -> list[int]:
+def _counts(connection: Any, files: Sequence[Path], condition: str) -> list[int]:
     """Of the rows of each file that meet the condition."""
-    if condition == "true":
+    if condition == ALL:
         query = "SELECT file_name, num_rows FROM parquet_file_metadata(?)"
-        rows = dict(connection.execute(query, [_sources(path)]).fetchall())
-        return [rows[str(file)] for file in _files(path)]
-    rows = dict(_scan(connection, _sources(path), condition, "file_index, count(*)", " GROUP BY ALL").fetchall())
-    return [rows.get(place, 0) for place in range(len(_files(path)))]
+        rows = dict(connection.execute(query, [_escaped(files)]).fetchall())
+        return [rows[str(file)] for file in files]
+    rows = dict(_scan(connection, files, condition, "file_index, count(*)", " GROUP BY ALL").fetchall())
+    return [rows.get(place, 0) for place in range(len(files))]
 
 
-def _files(path: Path) -> list[Path]:
-    return parts_of(path) if path.is_dir() else [path]
+def _files(paths: Sequence[Path]) -> dict[Path, dict[str, str]]:
+    """Each with the values that its folders' names give."""
+    return {x: _partition(x.relative_to(path)) for path in paths for x in (parts_of(path) if path.is_dir() else [path])}
 
 
-def _sources(path: Path) -> list[str]:
-    return [glob.escape(str(file)) for file in _files(path)]
+def _escaped(files: Sequence[Path]) -> list[str]:
+    return [glob.escape(str(file)) for file in files]
 
 
-def _scan(connection: Any, sources: list[str], condition: str, selected: str = "*", rest: str = "") -> Any:
-    connection.execute("SET VARIABLE sources = ?", [sources])
+def _scan(connection: Any, files: Sequence[Path], condition: str, selected: str = "*", rest: str = "") -> Any:
+    connection.execute("SET VARIABLE sources = ?", [_escaped(files)])
     # DuckDB would also take columns from the names of the folders above the table.
-    options = f"hive_partitioning = false, union_by_name = {len(sources) > 1}"
+    options = f"hive_partitioning = false, union_by_name = {len(files) > 1}"
     return connection.sql(
         f"SELECT {selected} FROM read_parquet(getvariable('sources'), {options}) WHERE {condition}{rest}"
     )

@@ -34,7 +34,7 @@ def read_table(path: Path, options: ReadOptions, field: Mapping[str, str], spelt
     """``field`` helps to find the header, and ``spelt`` names the columns whose spelling matters."""
     name = path.name.lower()
     if is_parquet(path):
-        return read_parquet(path) if options.sample in (None, 1) else read_sample(path, options, field)
+        return read_parquet([path]) if options.sample in (None, 1) else read_sample(path, options, field)
     if name.endswith(_FEATHER):
         return read_feather(path)
     if name.endswith(_JSON):

@@ -22,8 +22,7 @@ def excess(sources: Sequence[Path]) -> Size | None:
     """Their size together, if they are Parquet and too large to read whole."""
     if not (sources and all(map(is_parquet, sources))):
         return None
-    sizes = list(map(size_of, sources))
-    size = Size([rows for each in sizes for rows in each.files], sizes[0].columns)
+    size = size_of(sources)
     needed = size.rows * (CELL_BYTES * len(size.columns) + ROW_BYTES)
     return size if needed > memory_bytes() and size.rows > _sampled_rows(size) else None
 
@@ -44,15 +43,19 @@ def with_sample(sources: Sequence[Path], options: ReadOptions) -> ReadOptions:
 def read_sample(path: Path, options: ReadOptions, field: Mapping[str, str]) -> Table:
     """An episode's id decides, so it is in or out in every file, and a larger share keeps all that a smaller has."""
     assert options.sample
-    size, alone = size_of(path), options.one_step or options.stage
-    place, ids = _place(size), [] if alone else _ids(size.columns, field)
-    text = ", ".join(f"trim({column}::VARCHAR)" for column in (place if alone else map(quoted, ids)))
-    table = read_parquet(path, f"md5_number_lower(concat_ws(' ', {text})) < {int(options.sample * 2**64)}")
+    size, alone = size_of([path]), options.one_step or options.stage
+    place, named = _place(size), "episode" in (options.field or {}) and field["episode"]
+    ids = [] if alone and not named else _ids(size, field)
+    # One file's 7 may be another's 007 or 7.0.
+    text = ", ".join(
+        rf"regexp_replace(lower(trim({x}::VARCHAR)), '^0+|\.0+$', '', 'g')" for x in [*map(quoted, ids)] or place
+    )
+    table = read_parquet([path], f"md5_number_lower(concat_ws(' ', {text})) < {int(options.sample * 2**64)}")
     warning = (
         f"Of the {size.rows:,} rows of {path.name}, {len(table):,} are read, as a random sample of whole episodes. "
         "Any row numbers count within it. For another share, give --sample."
     )
-    return replace(table, warnings=(*table.warnings, warning), sampled_by=tuple(ids))
+    return replace(table, warnings=(*table.warnings, warning), sampled_by=() if alone else tuple(ids))
 
 
 def check_whole_episodes(table: Table, episode: Sequence[str]) -> None:
@@ -61,11 +64,13 @@ def check_whole_episodes(table: Table, episode: Sequence[str]) -> None:
         raise _whose(table.sampled_by)
 
 
-def _ids(names: Sequence[str], field: Mapping[str, str]) -> list[str]:
+def _ids(size: Size, field: Mapping[str, str]) -> list[str]:
+    """Some of an episode's columns are enough to keep it whole."""
+    names = list(dict.fromkeys(size.columns + size.partitions))
     known = {role: x if role == "episode" or match_names(names, x) else "" for role, x in field.items()}
-    if named := assign_roles(names, known).get("episode"):
+    if named := [x for x in assign_roles(names, known).get("episode", ()) if x in size.columns]:
         return named
-    if len(ids := list(filter(is_named_like_an_id, names))) != 1:
+    if len(ids := list(filter(is_named_like_an_id, size.columns))) != 1:
         raise _whose(ids or names)
     return ids
 
@@ -78,13 +83,11 @@ def _whose(names: Sequence[str]) -> Question:
 
 
 def slices(sources: Sequence[Path]) -> Iterator[Table]:
-    """All the rows, in order."""
-    for path in sources:
-        size = size_of(path)
-        most = max(SLICED_CELLS // len(size.columns), 1)
-        file_index, row = _place(size)
-        for file, start in ((file, start) for file, rows in enumerate(size.files) for start in range(0, rows, most)):
-            yield read_parquet(path, f"{file_index} = {file} AND {row} BETWEEN {start} AND {start + most - 1}")
+    """All the rows in order, each slice with the columns of all the files."""
+    size = size_of(sources)
+    most, (file_index, row) = max(SLICED_CELLS // len(size.columns), 1), _place(size)
+    for file, start in ((file, start) for file, rows in enumerate(size.files) for start in range(0, rows, most)):
+        yield read_parquet(sources, f"{file_index} = {file} AND {row} BETWEEN {start} AND {start + most - 1}")
 
 
 def _place(size: Size) -> tuple[str, str]:

@@ -31,11 +31,12 @@ class Table:
         return len(next(iter(self.columns.values())))
 
     @classmethod
-    def of(cls, layout: str, columns: list[Cells], **facts: Any) -> "Table":
+    def of(cls, layout: str, columns: list[Cells], *, whole: bool = True, **facts: Any) -> "Table":
+        """Only a ``whole`` table may end in a row of totals."""
         check_width(len(columns))
         if not columns or not len(columns[0]):
             raise NoRowsError("There are no transitions: the table has 0 rows.")
-        if word := _total(columns):
+        if whole and (word := _total(columns)):
             facts["warnings"] = (f"The last row is left out, since it says {word!r} and so is not a decision.",)
             columns = [cells.take(slice(-1)) for cells in columns]
         named: dict[str, Cells] = {}
