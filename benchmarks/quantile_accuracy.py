@@ -13,7 +13,7 @@ from benchmarks.harness.records import named_table, record
 from benchmarks.worlds.problems import HALVES
 from benchmarks.worlds.tasks import any_problem
 from offrl.online.calibration import TIE
-from offrl.policy.advice import at_levels
+from offrl.policy.advice import range_ends
 
 PROBLEMS = (*HALVES["reporting"], "catch", "forage", "swing", "acrobot", "subscriptions", "stock", "ridge")
 KEYS = ("error", "inside", "with_ties")
@@ -34,7 +34,9 @@ def accuracy(problem, policy):
         returns[episode] += world.gamma**step * reward
         if not step:
             forecast = policy.quantiles(seen)[episode, action]
-    low, high = at_levels(torch.from_numpy(forecast), (0.1, 0.9)).numpy().T
+    own = policy.readout.recalibration
+    errors = torch.full((len(forecast),), policy.architecture.scale * float(own.errors[0]) if own else 0)
+    low, high = range_ends(torch.from_numpy(forecast), (0.1, 0.9), errors).numpy().T
     inside = (np.mean((low - x <= returns) & (returns <= high + x)) for x in (-TIE * spread, TIE * spread))
     error = np.abs(np.quantile(forecast, LEVELS) - np.quantile(returns, LEVELS)).mean() / spread
     return dict(zip(KEYS, map(float, (error, *inside)), strict=True))

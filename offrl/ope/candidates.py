@@ -10,6 +10,7 @@ import torch
 from offrl.config.periods import DAYS
 from offrl.config.risk import MEAN, Risk
 from offrl.data.store import Floats, Indices, Matrix, Store
+from offrl.ope.constants import FEW
 from offrl.ope.rows import LogRows
 from offrl.policy.policy import Policy
 
@@ -19,7 +20,9 @@ class Choices(NamedTuple):
     served: Matrix | None = None  # [N, A], by the served policy, where that differs.
     forecasts: Floats | None = None  # [2, M], the served policy's own values of its action and of the logged one.
     folds: int = 0
-    values: Floats | None = None  # [M], the own values of the models in ``chances``, if they cannot flatter.
+    values: Floats | None = (
+        None  # [M] or [M, K], the own forecasts of the models in ``chances``, if they cannot flatter.
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,10 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
             if values is not None and own is not None:
                 values[at] = own[0]
         chosen, served = chosen[: log.acted], served[: log.acted]
+        if values is not None and policy.risk.kind == "target" and policy.readout.has_ranges:
+            values = np.column_stack(
+                [values, _chance_terms(log, quantiles(log, np.arange(len(log.rows))), policy.risk)]
+            )
         sure = np.eye(policy.num_actions, dtype=np.float32)
         return Choices(sure[chosen], sure[served] if (chosen != served).any() else None, forecasts, len(folds), values)
 
@@ -77,6 +84,17 @@ def trained(policy: Policy, folds: Sequence[tuple[Policy, Indices]] = (), *, tra
         carries=bool(policy.tracker.needed),
         quantiles=quantiles if policy.readout.has_ranges else None,
     )
+
+
+def _chance_terms(log: LogRows, quantiles: Matrix, risk: Risk) -> Floats:
+    """``[M, K]`` functions of the forecast chance of the target, for each part of an episode.
+
+    That forecast errs by how open the outcome is and how few steps are left, which no smooth state follows.
+    """
+    chance = (log.earned[:, None] + log.decay[:, None] * quantiles >= risk.level).mean(1, keepdims=True)
+    bands = np.maximum(1 - 4 * np.abs(chance - np.linspace(0, 1, 5)), 0)
+    parts = np.eye(FEW)[FEW * np.searchsorted(np.sort(log.steps), log.steps) // len(log.steps)]
+    return np.reshape(bands[:, :, None] * parts[:, None], (len(bands), -1))
 
 
 def given(chances: Callable[[Indices], Matrix]) -> Candidate:

@@ -140,15 +140,15 @@ class State:
         return standardised(found) if needed else None
 
     def basis_for(self, log: LogRows, chances: Matrix, values: Floats | None) -> Basis:
-        """With columns that follow one policy: its ``[N, A]`` chances, and any ``[M]`` values of its own.
+        """With columns that follow one policy: its ``[N, A]`` chances, and any ``[M]`` or ``[M, K]`` values of its own.
 
         Where past actions matter, they also say how often the episode has had its action, and has followed it so far.
         """
         if isinstance(self.basis, Tabular):
             return self.basis
         own, shared = [chances @ action_codes(log, chances.shape[1])], self.basis.shared
-        # Its values are one column, which adds little noise, so their size all but spares them the penalty.
-        known = [] if values is None else [FEW * standardised(values[:, None])]
+        # Its values are few columns, which add little noise, so their size all but spares them the penalty.
+        known = [] if values is None else [FEW * standardised(values.reshape(len(values), -1))]
         if fades := history.fades(log, *self.parts):
             own.append(history.repeats(log, chances, fades))
             followed = chances[np.arange(log.acted), log.store.actions, None]

@@ -79,7 +79,11 @@ def advise(
     advice = Advice(action, usual, _at(propensities, action), value, highest, reason, cost)
     if levels is None:
         return advice
-    low, high = at_levels(readout.quantiles_of(features, given, action), levels).unbind(1)
+    ends = range_ends(readout.quantiles_of(features, given, action), levels, readout.error(features, given))
+    if readout.recalibration:
+        shape = readout.network.architecture
+        ends = ends.clamp(*(shape.center + shape.scale * x for x in shape.limits))
+    low, high = ends.unbind(1)
     return advice._replace(low=low, high=high)
 
 
@@ -100,6 +104,15 @@ def range_levels(readout: Readout, interval: float) -> tuple[float, float]:
             f"{math.floor(1000 - 1000 / shape.outputs) / 1000:g}; got {interval!r}."
         )
     return (1 - interval) / 2, (1 + interval) / 2
+
+
+def range_ends(quantiles: Tensor, levels: tuple[float, float], errors: Tensor) -> Tensor:
+    """``[B, 2]``. Each end's distance from the median joins that of the forecast's own ``[B]`` normal error."""
+    found = at_levels(quantiles, (*levels, 0.5))
+    ends, median, scores = found[:, :2], found[:, 2:], torch.special.ndtri(torch.tensor(levels))
+    return torch.where(
+        errors[:, None] > 0, median + scores.sign() * torch.hypot(ends - median, scores * errors[:, None]), ends
+    )
 
 
 def at_levels(quantiles: Tensor, levels: Sequence[float]) -> Tensor:

@@ -119,6 +119,13 @@ class Readout(nn.Module):
         features = self.features(given)
         return self.quantiles_of(features, given, self.rule.choose(self.network, features, self.allowed(given)))
 
+    def error(self, features: Tensor, given: PolicyInput) -> Tensor:
+        """``[B]`` the standard error of a forecast, or 0 if it is not known."""
+        step = _progress(given, features)[:, 0]
+        return self.network.architecture.scale * (
+            self.recalibration.error(step) if self.recalibration else 0 * step.float()
+        )
+
     def _forecast(self, raw: Tensor, usual: Tensor, features: Tensor, given: PolicyInput) -> Tensor:
         quantiles = ascending(raw).mean(0)
         if self.recalibration:

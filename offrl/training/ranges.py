@@ -1,5 +1,6 @@
 """Recalibrating a trained run's forecasts, on the episodes that each of its fold models did not learn from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from offrl.intervals import ROUNDING
 from offrl.models.heads import midpoints
 from offrl.ope.candidates import trained
 from offrl.ope.ranges import outcomes
+from offrl.ope.rows import LogRows
 from offrl.ope.tails import Chain
 from offrl.ope.weighing import Weighed
 from offrl.policy.policy import Policy
@@ -23,6 +25,7 @@ from offrl.training.trainer import Trainer
 
 PARTS = 12  # Of an episode with a deadline. The first step and the last are each their own.
 WIDTHS = np.arange(17) / 8  # Those that are tried.
+SOME = 2_000  # Steps at which the fold models are compared.
 CLEARLY = 3.0  # Standard errors, from which a slope or a width is changed.
 
 
@@ -79,8 +82,24 @@ def _record(weighed: Weighed, policy: Policy, folds: list[tuple[Policy, Indices]
         Forecasts(columns[own, :2], columns[own, 2:], returns[own], at[own]) for own in part == np.unique(part)[:, None]
     )
     fits = [correction(x, doubt, reshape=bool(deadline)) for x in each]
+    for fit, place in zip(fits, np.unique(part), strict=True):
+        fit["errors"] = _forecast_error(
+            [x for x, _ in folds], log, at[part == place][:: (part == place).sum() // SOME + 1], fit["means"][0]
+        )
     record = {name: [np.round(x[name], 5).tolist() for x in fits] for name in fits[0]}
     return record | {"steps": [0, *firsts[np.unique(part)[1:]].tolist()]}
+
+
+def _forecast_error(models: Sequence[Policy], log: LogRows, at: Indices, rise: float) -> float:
+    """In scaled units, by the jackknife: from how the fold models' corrected values of an action differ."""
+    values = []
+    for model in models:
+        readout, batches = model.readout, model.batches(log.store, at, log)
+        means = torch.cat([readout.q_values(readout.features(x), x) for _, x in batches])
+        values.append(means + rise * means.mean(1, keepdim=True))
+    best = torch.stack(values).mean(0).argmax(1, keepdim=True)
+    spread = torch.stack([x.gather(1, best) for x in values]).var(0, correction=0).mean()
+    return float(((len(models) - 1) * spread).sqrt()) / models[0].architecture.scale
 
 
 def _columns(readout: Readout, given: PolicyInput) -> torch.Tensor:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import offrl
-from offrl.policy.advice import at_levels
+from offrl.policy.advice import at_levels, range_ends
 from offrl.policy.recalibration import Recalibration
 from offrl.training.ranges import Forecasts, correction
 
@@ -15,11 +15,17 @@ def test_a_range_lies_on_lines_between_the_quantiles():
     assert at_levels(torch.tensor([[0.0, 10, 30, 70]]), (0.1, 0.25, 0.75)).tolist() == [[0, 5, 50]]
 
 
+def test_a_range_allows_for_the_forecasts_own_error():
+    ends = range_ends(torch.tensor([[7.0, 9, 10, 11, 14]] * 2), (0.1, 0.9), torch.tensor([0, 4 / 1.28155]))
+    assert ends.flatten().tolist() == pytest.approx([7, 14, 10 - 5, 10 + 32**0.5], abs=1e-3)
+
+
 def test_a_recalibration_by_hand():
     record = {"steps": [0, 3], "means": [[0, 0], [0.5, 1]], "quantiles": [[0, 0, 0], [1, -1, 2]], "widths": [1, 0.5]}
-    own, steps = Recalibration(record), torch.tensor([2.0, 3.0])
+    own, steps = Recalibration(record | {"errors": [0.5, 2]}), torch.tensor([2.0, 3.0])
 
     assert own.means(torch.tensor([[1.0, 3], [1, 3]]), steps).tolist() == [[1, 3], [3, 5]]
+    assert own.error(steps).tolist() == [0.5, 2]
     quantiles = torch.tensor([[[0.0, 4]], [[0, 4]]])
     assert own.quantiles(quantiles, quantiles.mean((1, 2)), steps).tolist() == [[[0, 4]], [[2, 7]]]
 
