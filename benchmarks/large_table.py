@@ -24,14 +24,13 @@ FEATURES, STEPS, ADDRESSES = 14, 10, 6 * 10**9
 
 def write(path, rows):
     """Twenty columns, month by month. An offer pays where ``x0`` is high, and the log makes it at random."""
-    customers, noise = rows // STEPS, "((hash(i, {}) % 10000) / 5000 - 1)::FLOAT"
-    features = ", ".join(f"{noise.format(x)} AS x{x}" for x in range(FEATURES))
-    duckdb.execute(
-        f"""COPY (SELECT i % {customers} AS customer_id, i // {customers} AS step, {features},
-        ['basic', 'plus', 'pro'][1 + (hash(i, 97) % 3)::INT] AS plan, (hash(i, 98) % 2)::INT AS action,
-        (x1 + action * x0 + 2 * {noise.format(99)})::FLOAT AS reward, step = {STEPS - 1} AS terminated
-        FROM range({rows}) t(i)) TO '{path}'"""
-    )
+    customers, noise = rows // STEPS, "(2 * random() - 1)::FLOAT"
+    features = ", ".join(f"{noise} AS x{x}" for x in range(FEATURES))
+    drawn = f"""SELECT i % {customers} AS customer_id, i // {customers} AS step, {features},
+        ['basic', 'plus', 'pro'][1 + floor(3 * random())::INT] AS plan, (random() < 0.5)::INT AS action
+        FROM range({rows}) t(i)"""
+    outcomes = f"x1 + action * x0 + 2 * {noise} AS reward, step = {STEPS - 1} AS terminated"
+    duckdb.execute(f"SET threads = 1; SELECT setseed(0); COPY (SELECT *, {outcomes} FROM ({drawn})) TO '{path}'")
 
 
 def measured(*words):
