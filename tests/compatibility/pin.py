@@ -42,6 +42,7 @@ RUNS = {
     "c51": ("vector.h5", {}, {"algo": "c51", "quantiles": 5}),
     "rem": ("vector.h5", {}, {"algo": "rem", "quantiles": 3}),
     "bc": ("vector.h5", {}, {"algo": "bc"}),
+    "factored": ("vector.h5", {"num_actions": 257}, {"algo": "dqn"}),
     "window": ("vector.h5", {}, {"quantiles": 3, "window": 3, "n_step": 2}),
     "gru": ("vector.h5", {}, {"quantiles": 3, "window": 3, "encoder": "gru"}),
     "ensemble": ("vector.h5", {}, {"quantiles": 3, "ensemble": 2, "pessimism": 0.5}),
