@@ -102,7 +102,7 @@ def test_a_policy_remembers_its_frame_and_its_results_show_themselves(policy, tm
     }
     for part, result in results.items():
         assert json.loads(json.dumps(result)) == result and "--" not in repr(result) and len(repr(result)) < 3_000
-        assert "<script" not in result._repr_html_() and len(result.to_frame(part)) > 1
+        assert not re.search("<script|--", result._repr_html_()) and len(result.to_frame(part)) > 1
         result.plot(part).figure.canvas.draw()
     assert results["segments"].to_frame().loc[NASTY, "gain"] == results["segments"]["segments"][NASTY]["gain"]
     assert results["segments"].plot("verdict", ax := pyplot.subplots()[1]) is ax
@@ -187,3 +187,14 @@ def test_an_unusual_case_is_warned_of_once_or_refused(policy):
     for faulty, cause in ({"plan": "basic"}, "Missing: age"), (case | {"age": "old"}, "must hold numbers"):
         with pytest.raises(offrl.DatasetError, match=cause):
             policy.decide(faulty)
+
+
+def test_a_plot_keeps_what_a_notebook_sets_at_its_first_figure(policy, monkeypatch):
+    def first_figure(make=pyplot.figure, **options):
+        matplotlib.interactive(True)
+        return make(**options)
+
+    monkeypatch.setattr(pyplot, "figure", first_figure)
+    with matplotlib.rc_context():
+        policy.distribution(offers().iloc[0]).plot()
+        assert matplotlib.is_interactive()

@@ -33,11 +33,13 @@ STYLE: dict[Any, Any] = {
 
 
 def drawn(draw: Callable[[Axes], None], axes: Axes | None) -> Axes:
-    with matplotlib.rc_context(STYLE):
-        if axes is None:
-            from matplotlib import pyplot  # It picks a backend, which a report has no use for.
+    from matplotlib import pyplot  # It picks a backend, which a report has no use for.
 
-            axes = pyplot.subplots(figsize=(6, 3.2), layout="constrained")[1]
+    # A notebook's first figure turns on the showing of figures, which leaving the style would undo.
+    figure = None if axes else pyplot.figure(figsize=(6, 3.2), layout="constrained")
+    with matplotlib.rc_context(STYLE):
+        axes = figure.add_subplot() if figure else axes
+        assert axes
         draw(axes)
     return axes
 
@@ -92,8 +94,8 @@ def frontier(
     served = weights == risk.weight
     axes.plot(means[served], tails[served], "o", color=POLICY, markersize=11, fillstyle="none", label="Served")
     axes.plot(today["mean"], today["tail"], "s", color=LOG, label="Today")
-    for point in zip(weights, means, tails, strict=True):
-        axes.annotate(f"{point[0]:g}", point[1:], (6, 5), textcoords="offset points", fontsize=8)
+    for place, point in enumerate(zip(weights, means, tails, strict=True)):  # Neighbours may all but coincide.
+        axes.annotate(f"{point[0]:g}", point[1:], (7, -12 if place % 2 else 6), textcoords="offset points", fontsize=8)
     axes.margins(0.08)
     axes.set(xlabel=title, ylabel=risk.title)
     legend(axes)

@@ -1,5 +1,6 @@
 """The tables and the plots of each kind of result."""
 
+import re
 from collections.abc import Callable, Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -168,7 +169,7 @@ class Inspection(Result):
 
     def _tables(self) -> dict[str, Rows]:
         columns = {
-            name: {"role": role, **self["features"].get(name, {}), "reason": self["reasons"].get(name)}
+            name: {"role": role, **self["features"].get(name, {}), "reason": _reason(self["reasons"].get(name))}
             for name, role in self["roles"].items()
         }
         return {
@@ -205,3 +206,7 @@ class Distribution(Result):
 
     def _plots(self) -> Plots:
         return {"quantiles": _chart("returns", self["quantiles"], "Return", "Chance")}
+
+
+def _reason(text: str | None) -> str | None:
+    return text and re.sub(r"^--field \w+", "it was named", text)
