@@ -95,6 +95,7 @@ def read_dataset(
     same: bool = False,
     keep: Collection[str] | None = None,
     bare: bool = False,
+    tables: dict[Path, Table] | None = None,
 ) -> Dataset:
     """``load_dataset``, for the rest of offrl.
 
@@ -103,10 +104,11 @@ def read_dataset(
         same: It should be that very log, so no question is asked again.
         keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
+        tables: Keeps the files' cells for a second attempt at the same files.
     """
     sources = [] if is_frame(source) or isinstance(source, Table) else find_files(source)
     before = _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
-    reader = _Reader(options, keep, bare, before)
+    reader = _Reader(options, keep, bare, before, tables)
     with _blaming(sources):
         reader.options = options if same else with_sample(sources, options)
     parts: list[Episodes] = []
@@ -152,6 +154,7 @@ class _Reader:
     keep: Collection[str] | None
     bare: bool
     before: Precedent
+    tables: dict[Path, Table] | None
 
     @property
     def field(self) -> dict[str, str]:
@@ -175,7 +178,8 @@ class _Reader:
         known = [feature.name for feature in (self.before.leaf.features if self.before.leaf else ()) if feature.levels]
         grouped = [name for name, form in self.before.formats.items() if form == ","]  # There, 1.234 was 1234.
         spelt = [join_names([name]) for name in (*(self.options.categorical or ()), *known, *grouped)]
-        return read_table(path, self.options, self.field, spelt)
+        tables = {} if self.tables is None else self.tables
+        return tables.get(path) or tables.setdefault(path, read_table(path, self.options, self.field, spelt))
 
     def log(self, origin: Any, files: Files) -> Log:
         if is_frame(origin):

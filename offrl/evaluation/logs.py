@@ -16,6 +16,7 @@ from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.schema import Schema
 from offrl.data.store import Flags
+from offrl.data.tables.table import Table
 from offrl.errors import ConfigError
 from offrl.models.transfer import with_actions
 from offrl.ope.candidates import Candidate, trained
@@ -93,6 +94,7 @@ def read_log(
     reading: Mapping[str, Any],
     keep: Collection[str] | None = None,
     like: Schema | None = None,
+    tables: dict[Path, Table] | None = None,
 ) -> Dataset:
     """A log, read with any run's own reading options unless ``reading`` gives others."""
     if isinstance(source, Dataset):
@@ -107,7 +109,7 @@ def read_log(
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         roles = remembered.pop("field", {})
         logger.info("Reading as in training, with %s.", " ".join(f"{k}={v}" for k, v in (roles | remembered).items()))
-    data = read_dataset(source, ReadOptions(**options), like=like, keep=keep)
+    data = read_dataset(source, ReadOptions(**options), like=like, keep=keep, tables=tables)
     for warning in data.warnings:
         logger.warning("%s", warning)
     return data

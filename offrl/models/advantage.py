@@ -25,7 +25,9 @@ class Terms(NamedTuple):
         """``[B, F]`` to ``[B, K]``."""
         # Whole rows are gathered far sooner than single values.
         chosen = inputs.T.contiguous().index_select(0, self.columns.flatten())
-        first, second = (chosen * self.gains.reshape(-1, 1) + self.offsets.reshape(-1, 1)).clamp(0, 1).chunk(2)
+        first, second = (
+            torch.addcmul(self.offsets.reshape(-1, 1), chosen, self.gains.reshape(-1, 1)).clamp(0, 1).chunk(2)
+        )
         return (first * second).T
 
 

@@ -17,6 +17,7 @@ from offrl.data.options import ReadOptions
 from offrl.data.store import Indices, Store
 from offrl.data.tables.stages import decisions_in, staged, stages_in
 from offrl.errors import ConfigError, DatasetError, RunError
+from offrl.models.advantage import TERMS
 from offrl.policy.actor import Actor
 from offrl.policy.advice import Advice, advise, at_levels
 from offrl.policy.capacity import Capacity
@@ -240,6 +241,7 @@ class Policy:
     def _batch_rows(self) -> int:
         plan = self.architecture
         frame = sum(math.prod(field.shape) for field in plan.fields) + sum(plan.hidden)
+        frame += 16 * TERMS * bool(plan.advantages)  # Its ramps are quick only while they stay in the cache.
         return max(CHUNK_VALUES // (plan.members * (self.window * frame + plan.actions * plan.outputs)), 1)
 
     def _labelled(self, given: PolicyInput) -> Tensor:

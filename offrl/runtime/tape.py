@@ -140,9 +140,10 @@ def taped(
         replays += [Program(members)] if joins else members
 
     def run(*arguments: Tensor) -> Tensor:
-        torch._foreach_copy_(inputs, arguments)
-        for replay in replays:
-            replay()
+        with torch._C._InferenceMode(True):  # Each call then skips autograd's layers.
+            torch._foreach_copy_(inputs, arguments)
+            for replay in replays:
+                replay()
         return result
 
     return run

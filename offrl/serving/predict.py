@@ -26,6 +26,7 @@ from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.progress_bar import progress_bar
 from offrl.replay.transitions import PolicyInput
+from offrl.runtime.hardware import threads
 from offrl.serving.arms import in_policy_arm
 from offrl.serving.csv_file import write_csv
 from offrl.serving.rows import Rows
@@ -74,7 +75,8 @@ def write_predictions(
                     bar.update(len(columns["row"]))
 
         if as_table:
-            write_csv(path, predictions())
+            with threads(max(torch.get_num_threads() - 1, 1)):  # One core spells the numbers.
+                write_csv(path, predictions())
         else:
             attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "risk": str(policy.risk)}
             write_batches(

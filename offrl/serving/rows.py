@@ -58,10 +58,16 @@ def sliced_rows(
         first += len(table)
 
 
-def _observed(policy: Policy, source: Source, reading: Mapping[str, Any], keep: Sequence[str]) -> Dataset:
+def _observed(
+    policy: Policy,
+    source: Source,
+    reading: Mapping[str, Any],
+    keep: Sequence[str],
+    tables: dict[Path, Table] | None = None,
+) -> Dataset:
     given, like = run_of(policy).data.reading_with(reading), replace(policy.schema, leaves=policy.readout.fields)
     options = ReadOptions(**{name: given.get(name) for name in _BARE})
-    data = read_dataset(source, options, like=like, keep=keep, bare=True)
+    data = read_dataset(source, options, like=like, keep=keep, bare=True, tables=tables)
     return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy)
 
 
@@ -70,11 +76,12 @@ def read_rows(
 ) -> Rows:
     """They are ``followed`` if their episodes' earlier rows come from another file."""
     run, like = run_of(policy), replace(policy.schema, leaves=policy.readout.fields)
+    tables: dict[Path, Table] = {}
     with suppress(MissingFieldError, Question):  # What only matters to a verdict need not be settled.
-        data = read_log(run, paths, {"sample": 1, **reading, "duplicates": "keep"}, keep, like)
+        data = read_log(run, paths, {"sample": 1, **reading, "duplicates": "keep"}, keep, like, tables)
         if all_actions(policy, data) == policy.schema.actions:
             return Rows(align(data, policy), True)
-    data = _observed(policy, paths, reading, keep)
+    data = _observed(policy, paths, reading, keep, tables)
     logger.info(
         "This is not a whole log with the run's actions, rewards and ends, so only its observations are scored."
     )

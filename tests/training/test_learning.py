@@ -176,3 +176,17 @@ def test_a_cue_from_three_steps_earlier_needs_a_window(tmp_path, options, solved
         actor.reset()
         last.append([actor.act(observation) for observation in episode(cue)][-1])
     assert (last == [0, 1]) == solved
+
+
+@pytest.mark.long
+def test_many_actions_learn_from_one_another(tmp_path):
+    rng, rows, count = np.random.default_rng(0), 12_000, 300
+    tastes, x = rng.normal(size=(count, 2)), rng.normal(size=(rows, 2)).astype(np.float32)
+    action, means = rng.integers(count, size=rows), x @ tastes.T
+    rewards = means[np.arange(rows), action] + rng.normal(0, 0.5, rows)
+    data = offrl.Dataset.from_arrays(observations=x, actions=action, rewards=rewards, terminals=np.ones(rows))
+
+    policy = offrl.train(data, tmp_path, steps=1_500, lr=0.004, hidden=(32,), quantiles=4, folds=0, threads=1)
+
+    assert policy.architecture.factors
+    assert means[np.arange(rows), policy.predict(x)].mean() > 0.85 * means.max(1).mean()
