@@ -42,7 +42,7 @@ action-base actions arm batch-size behavior-weight by capacity categorical check
 cql-weight date-format discount dueling earned ensemble env episodes epsilon eval-every explore field folds forbid gamma
 hidden history holdout interval kappa keep lapse lasso layer-norm limit lr max-episode-steps max-steps n-step
 num-actions out outcome parallel pessimism policy policy-column polyak precision price quantiles risk-weight rules seed
-seeds sheet since split-seed stage steps steps-taken threads trial vary weight-decay window
+sample seeds sheet since split-seed stage steps steps-taken threads trial vary weight-decay window
 """
 _FLAGS = {*_RENAMED, *_SWITCHES.split(), *_CHOICES, *_OTHERS.split()}
 _QUOTED = r"""(?:'[^'\n]*'(?:"'"'[^'\n]*')*|"[^"\n]*")"""

@@ -104,7 +104,7 @@ VARIANTS = {
 }
 # For the tests of a step. To be served, these need more than observations.
 STEP_VARIANTS = VARIANTS | {
-    "many actions": ({"actions": 300}, {"lapse": 0.5}),
+    "many actions": ({"actions": 300}, {"lapse": 0.2}),
     "a history and a limit": ({}, {"history": 2, "limit": "action <= 2", "price": 0.5, "n_step": 2}),
     "both beside an advantage": ({}, {"history": 1, "limit": "action <= 2", "price": 0.5, "advantage": "sparse"}),
 }

@@ -56,11 +56,13 @@ class Estimator:
         self.log = self._rows(limited or has_deadline(self.sample.logged))
         self.limited = limited or (not self.log.timed and self._leaves_the_table())
         self.log = log = self._rows(True) if self.limited and not self.log.timed else self.log
-        self.rewards, self.state = (
-            log.store.rewards.astype(np.float64),
-            State.learn(log, data, window, seed, by_step=by_step, earned=earned),
-        )
-        self.believed = believable(log, self.state.inputs.numbers, self.state.propensities, data.schema.actions.titles)
+        self.rewards = log.store.rewards.astype(np.float64)
+        # Chances that were truly drawn with blur no boundary, but only a state can show that they were.
+        for sharp in (False, True)[log.store.action_probs is None :]:
+            self.state = state = State.learn(log, data, window, seed, by_step=by_step, earned=earned, sharp=sharp)
+            self.believed = believable(log, state.inputs.numbers, state.propensities, data.schema.actions.titles)
+            if self.randomised or isinstance(state.basis, Tabular):
+                break
         self.since: float | None = None
         self._whole: Estimator | None = None
         self._variants: dict[tuple[bool, bool], Estimator] = {}

@@ -45,8 +45,17 @@ class State:
 
     @classmethod
     def learn(
-        cls, log: LogRows, data: Dataset, window: int, seed: int, *, by_step: bool = False, earned: bool = False
+        cls,
+        log: LogRows,
+        data: Dataset,
+        window: int,
+        seed: int,
+        *,
+        by_step: bool = False,
+        earned: bool = False,
+        sharp: bool = True,
     ) -> "State":
+        """Only a ``sharp`` one looks for boundaries."""
         kept, cues = {history.EARNED: history.earned(log)} if earned else {}, list[Matrix]()
         if earned:
             state = _learnt(log, data, inputs := encode(log, data, window), kept, cues, seed)
@@ -83,8 +92,8 @@ class State:
             state = _learnt(log, data, inputs, kept, cues, seed) if cues or history.TIME in kept else state
             dates = history.dates(log, times, dated=data.context.dated)
             state = grown(state, {history.DATES: beyond(log, dates, trend)})
-        if (sharp := state._boundaries(log, data)) is not None:
-            kept[trees.BOUNDARIES] = sharp
+        if sharp and (boundaries := state._boundaries(log, data)) is not None:
+            kept[trees.BOUNDARIES] = boundaries
             state = replace(_learnt(log, data, inputs, kept, cues, seed), coarser=state)
         parts = history.past(log, leading, state.residuals[:, 1])
         alike = like_steps(log, leading) if parts else None

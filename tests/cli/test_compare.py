@@ -3,9 +3,6 @@ import shutil
 import pytest
 
 import offrl
-from offrl.evaluation.comparison import compare
-from offrl.evaluation.evidence import Request
-from offrl.runs.run import Run
 from tests.evaluation.toys import facts, refusal, run
 from tests.logs import TINY
 
@@ -59,7 +56,7 @@ def test_runs_of_different_logs_need_named_evidence_and_share_one_discount(bets,
 
 def test_too_few_episodes_name_no_winner(bets):
     few = offrl.load_dataset(bets / "fresh.h5").select(range(8))
-    text = compare([Run.open(bets / "bold"), Run.open(bets / "safe")], Request(data=few)).text()
+    text = offrl.compare([bets / "bold", bets / "safe"], few).text
 
     assert "A tie" in text and "bold cannot be ranked. There are too few episodes" in text
     assert text.count("no hidden confounding") == 1

@@ -53,7 +53,8 @@ def test_the_evaluator_sees_the_actions_that_the_actor_takes(observations, masks
             actor.reset()
         parts = isinstance(observations, dict)
         seen = {name: leaf[row] for name, leaf in observations.items()} if parts else observations[row]
-        served.append(actor.act(seen, None if masks is None else masks[row]))
+        earned = {"reward": data.logged.rewards[row - 1]} if row % LENGTH and "risk" in options else {}
+        served.append(actor.act(seen, None if masks is None else masks[row], **earned))
     found = json.loads(json.dumps(estimate(policy, data).to_json(), allow_nan=False))
 
     assert len(set(served)) > 1

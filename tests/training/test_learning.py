@@ -36,7 +36,7 @@ def distance_to_binomial(quantiles, flips):
     [*(("qr-dqn", x, 0.2) for x in (0.001, 1, 1000)), ("iqn", 1000, 0.3), ("c51", 0.001, 0.3), ("table", 1000, 0.1)],
 )
 def test_quantiles_of_coin_flips_are_the_binomials(tmp_path, algo, scale, tolerance):
-    pace = {**SMALL, "steps": 2500} if scale == 1 else {**QUICK, "steps": 500}  # One case keeps the default rates.
+    pace = {**SMALL, "steps": 2500} if scale == 1 else {**QUICK, "steps": 800}  # One case keeps the default rates.
     policy = offrl.train(coin_chain(8, scale), tmp_path, algo=algo, gamma=1, **pace)
     quantiles = policy.quantiles(np.arange(8))[:, 0] / scale
     assert distance_to_binomial(quantiles[0], 8) < tolerance

@@ -3,7 +3,7 @@ import logging
 import pytest
 import torch
 
-from offrl.models import heads
+from offrl.models import action_layers
 from offrl.replay.sampler import tensors
 from offrl.runtime import step as step_module
 from offrl.runtime.compiler import trace
@@ -16,7 +16,7 @@ from tests.logs import STEP_VARIANTS, learner, random_log, single_step, step_of,
 
 @pytest.mark.parametrize(("variant", "members"), [*((name, 3) for name in STEP_VARIANTS), ("default", 1)])
 def test_a_gpus_step_has_no_host_read_and_no_shape_that_depends_on_data(variant, members, monkeypatch):
-    for module in ops, heads:  # A GPU's layers are plain torch.
+    for module in ops, action_layers:  # A GPU's layers are plain torch.
         monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
     log, options = STEP_VARIANTS[variant]
     data = random_log(**log)
@@ -58,7 +58,7 @@ def test_the_tape_and_the_kernels_make_plain_torchs_updates(variant, monkeypatch
     for _ in range(5):
         taped(), untaped(), in_torch()
     assert torch.equal(in_torch.population.state, untaped.population.state)
-    for module in ops, heads:
+    for module in ops, action_layers:
         monkeypatch.setattr(module, "has_layer_kernels", lambda _: False)
     for _ in range(5):
         plain()

@@ -79,7 +79,8 @@ def test_it_is_judged_by_its_folds_extended_and_carried_on(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({}, "at most 4,096 distinct"), ({"window": 2}, "no network"), ({"risk": "cvar:.5"}, "mean")]
+    ("options", "cause"),
+    [({}, "at most 4,096 distinct"), ({"window": 2}, "no network"), ({"risk": "cvar:.5"}, "at most 4,096")],
 )
 def test_what_a_table_cannot_do_is_refused(tmp_path, options, cause):
     with pytest.raises(offrl.ConfigError, match=cause):
