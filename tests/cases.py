@@ -232,10 +232,10 @@ def funnel(rng, n=1000):
 
 
 BUSY = {
-    "weekends": lambda times: times.dayofweek > 4,
+    "weekends": lambda times: times.day_of_week > 4,
     "evenings": lambda times: times.hour >= 18,
     "paydays": lambda times: times.day >= 28,
-    "campaigns": lambda times: np.isin(times.dayofyear, np.random.default_rng(1).choice(170, 35)),
+    "campaigns": lambda times: np.isin(times.day_of_year, np.random.default_rng(1).choice(170, 35)),
 }
 
 

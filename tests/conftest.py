@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from offrl.spelling import in_shell
 def pytest_configure():
     # The test networks are tiny, and a second thread only waits.
     torch.set_num_threads(1)
+    # The test processes inherit this. NumPy's threads would spin on the cores that the others need.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # torch's modules are very many objects that stay, and each full collection would walk them all.
     gc.set_threshold(100_000, 20, 100)
 

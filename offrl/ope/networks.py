@@ -80,7 +80,7 @@ def fitted(
         batches = rng.choice(learnt, (10 + min(done // 2, UPDATES // 8), min(SAMPLE // 20, len(learnt))))
         totals = [torch.zeros_like(x) for x in weights]
         for rows in torch.from_numpy(batches):
-            misfit = (loss(network(inputs[rows], wanted(rows)), rows) * counts[rows]).mean()
+            misfit = (loss(network(inputs.index_select(0, rows), wanted(rows)), rows) * counts[rows]).mean()
             step(misfit + lasso * network.lengths().sum(), RATE * max(1 - done / UPDATES, 0.05) / 2**failures)
             torch._foreach_add_(totals, [x.data for x in weights], alpha=1 / len(batches))
             done += 1

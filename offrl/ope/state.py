@@ -224,8 +224,10 @@ def _learnt(
     def forecasts(outputs: Tensor) -> Tensor:
         return torch.add(*outputs.chunk(2, 1))
 
-    size = (data.num_actions + 1) * targets.shape[1]
-    network = fitted(log, numbers, size, lambda x, at: (forecasts(x) - targets[at]).square().sum(1), seed, wanted)
+    def misfit(outputs: Tensor, rows: Tensor) -> Tensor:
+        return (forecasts(outputs) - targets.index_select(0, rows)).square().sum(1)
+
+    network = fitted(log, numbers, (data.num_actions + 1) * targets.shape[1], misfit, seed, wanted)
     some = numbers[np.random.default_rng(seed).permutation(len(numbers))[:SAMPLE]]
 
     def today(rows: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ boundary the action then tells which side a case is on, and the jump looks like 
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from offrl.data.cells import Array
 from offrl.data.store import Floats, Matrix
@@ -16,6 +17,8 @@ from offrl.ope.rows import LogRows
 
 BOUNDARIES = "sharp boundaries"
 BINS = 255  # The most that the trees take.
+
+_thread_pools = cache(ThreadpoolController)  # Finding them takes longer than a small fit.
 
 
 def cross_fitted(log: LogRows, inputs: Matrix, outcomes: Sequence[Matrix]) -> Matrix:
@@ -46,5 +49,5 @@ def forecasts(inputs: Array, outcomes: Array, at: Array) -> Floats:
         n_iter_no_change=3,
         random_state=0,
     )
-    with threadpool_limits(1, "openmp"):
+    with _thread_pools().limit(limits=1, user_api="openmp"):
         return np.asarray(trees.fit(inputs, outcomes).predict(at))

@@ -29,7 +29,7 @@ def _forward(part: int, parts: int, words: int) -> None:
             continue
         for n in range(width):
             start[n] = bias[member, 0, n]
-        multiply(x[member, a:b], weight[member], start, out[member, a:b])
+        multiply(x[member, a:b], weight[member], start, out[member, a:b, ::1])
         for row in range(a, b if norm or relu else a):
             y = out[member, row]
             if norm:

@@ -55,7 +55,7 @@ def _forward(part: int, parts: int, words: int) -> None:
             _copy(features[member], rows, inputs, order)
             for n in range(len(start)):
                 start[n] = bias[member, action, n]
-            multiply(inputs[: len(rows), ::1], weight[member, action].T, start, outputs[: len(rows)])
+            multiply(inputs[: len(rows), ::1], weight[member, action].T, start, outputs[: len(rows), ::1])
             _copy(outputs, order, out[member], rows)
 
 
@@ -77,7 +77,7 @@ def _backward(part: int, parts: int, words: int) -> None:
                 for n in range(len(total)):
                     total[n] += slopes[row, n]
             multiply(group.T, inputs[: len(rows), ::1], zeros, to_weight[member, action])
-            multiply(group, weight[member, action], zeros, inputs[: len(rows)])
+            multiply(group, weight[member, action], zeros, inputs[: len(rows), ::1])
             _copy(inputs, order, to_features[member], rows)
 
 

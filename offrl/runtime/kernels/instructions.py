@@ -129,8 +129,7 @@ def _call(_: Any, part: Any, parts: Any, words: Any) -> Any:
     return types.void(*ENTRY), emit
 
 
-@jit
-def _run(addresses: NDArray[np.int64]) -> None:
+def _in_turn(addresses: NDArray[np.int64]) -> None:
     for words in addresses:
         _call(0, 1, words)
 
@@ -140,4 +139,4 @@ def _share_out(words: int, parts: int) -> None:
         _call(part, parts, words)
 
 
-_run_shared = jit(_share_out, parallel=True)
+_run, _run_shared = jit(_in_turn, entry=True), jit(_share_out, entry=True, parallel=True)

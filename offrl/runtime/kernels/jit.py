@@ -27,12 +27,18 @@ logger = logging.getLogger(__name__)
 _compiling = Lock()
 
 
-def jit(function: Function, *, parallel: bool = False, liberties: bool | set[str] = True) -> Function:
-    """Compile for this processor on first use, with those of LLVM's liberties in arithmetic, or with all."""
+def jit(
+    function: Function, *, entry: bool = False, parallel: bool = False, liberties: bool | set[str] = True
+) -> Function:
+    """Compile for this processor on first use, with those of LLVM's liberties in arithmetic, or with all.
+
+    Python can call only an ``entry``, since the wrapper for that is one more copy of the function to compile.
+    """
     if not ENABLED:
         return function
     # A helper that is not inlined has one copy when fresh and another when cached, which order their sums differently.
     options = {"forceinline": True, "error_model": "numpy", "nogil": True}
+    options |= {"no_cfunc_wrapper": True, "no_cpython_wrapper": not entry}
     compiled = numba.njit(function, fastmath=liberties, parallel=parallel, **options)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         compiled.enable_caching()
