@@ -2,7 +2,7 @@
 
     python -m benchmarks.events PART [--logs N] [--first N]
 
-debts: collections with gaps of 1 to 60 days and calls that tire, with and without a capacity of calls.
+debts: collections with gaps of 1 to 60 days and calls that tire, with and without a capacity of calls or of letters.
 therapy: a trial in which a failed drug says much about the hidden condition.
 budgets: drawn problems with a --limit that binds, beside the same run without one, and with exploring.
 """
@@ -23,7 +23,6 @@ from benchmarks.worlds.budgets import Budgeted
 from benchmarks.worlds.world import recipe
 
 debts = recipe("debts")
-CALLS = "treatment == 'CALL'"
 FIRST = 100  # Earlier logs were looked at while the methods were chosen.
 
 
@@ -37,22 +36,32 @@ def collections(seed):
     log = debts.make_log(seed=seed, heed=0)
     policy, _folder = trained(log, field=debts.FIELDS, gamma=debts.DAILY, per="day", history=3)
     found, usual = offrl.evaluate(policy, data=log), debts.true_value(debts.practice("new"), heed=0)
-    played = {"free": debts.play(partial(decided, policy, None), heed=0)}
-    calls = played["free"].groupby("_day").wanted_call.sum()
-    most = round(calls[(calls.index > 200) & (calls.index < debts.PLACING)].mean() / 2)
-    played["ranked"] = debts.play(partial(decided, policy, {CALLS: most}), heed=0)
-    played["random"] = debts.play(partial(at_random, policy, most), heed=0)
-    values = {name: debts.worth(x) for name, x in played.items()}
-    share = float(played["ranked"].wanted_call.mean())
-    scarce = offrl.evaluate(policy, data=log, capacity={CALLS: share})
-    return values | {
+    free = debts.play(partial(decided, policy, None), heed=0)
+    row = {
+        "free": debts.worth(free),
         "today": usual,
-        "capacity": most,
-        "most_calls": int(played["ranked"].groupby("_day").wanted_call.sum().max()),
-        "value_holds": holds(found["interval"], values["free"]),
-        "gain_holds": holds(found["gain_interval"], values["free"] - usual),
-        "capacity_holds": holds(scarce["gain_interval"], values["ranked"] - usual),
+        "value_holds": holds(found["interval"], debts.worth(free)),
+        "gain_holds": holds(found["gain_interval"], debts.worth(free) - usual),
         "width": float(np.ptp(found["gain_interval"])),
+    }
+    for action in "CALL", "LETTER":
+        row |= {f"{action.lower()}s {key}": x for key, x in rationed(policy, log, free, action, usual).items()}
+    return row
+
+
+def rationed(policy, log, free, action, usual):
+    """Under a capacity of half of what the policy gives out on a usual day when it is ``free``."""
+    scarce, busy = f"treatment == '{action}'", free[free["_day"].between(200, debts.PLACING, "neither")]
+    most = round((busy.treatment == action).groupby(busy["_day"]).sum().mean() / 2)
+    ranked = debts.play(partial(decided, policy, {scarce: most}), heed=0)
+    given = ranked.treatment == action
+    found = offrl.evaluate(policy, data=log, capacity={scarce: float(given.mean())})
+    return {
+        "capacity": most,
+        "most": int(given.groupby(ranked["_day"]).sum().max()),
+        "ranked": debts.worth(ranked),
+        "random": debts.worth(debts.play(partial(at_random, policy, scarce, most), heed=0)),
+        "gain_holds": holds(found["gain_interval"], debts.worth(ranked) - usual),
     }
 
 
@@ -60,11 +69,11 @@ def decided(policy, capacity, today, earlier):
     return policy.decide(today, history=earlier, capacity=capacity).treatment
 
 
-def at_random(policy, most, today, earlier):
-    """The calls go to any of those who would get one, and the others get their best other action."""
-    wanted, other = (decided(policy, x, today, earlier).to_numpy() for x in (None, {CALLS: 0}))
-    called = np.random.default_rng(len(today)).permutation(np.flatnonzero(wanted != other))[:most]
-    return np.where(np.isin(np.arange(len(today)), called), wanted, other)
+def at_random(policy, scarce, most, today, earlier):
+    """The scarce action goes to any of those who would get it, and the others get their best other action."""
+    wanted, other = (decided(policy, x, today, earlier).to_numpy() for x in (None, {scarce: 0}))
+    lucky = np.random.default_rng(len(today)).permutation(np.flatnonzero(wanted != other))[:most]
+    return np.where(np.isin(np.arange(len(today)), lucky), wanted, other)
 
 
 def treatment(seed):

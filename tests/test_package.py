@@ -27,3 +27,13 @@ print(sorted({"torch", "numpy", "h5py", "numba", "gymnasium"} & sys.modules.keys
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.endswith("[]\n")
+
+
+def test_training_does_not_wait_for_torchs_compiler_to_be_imported(tmp_path):
+    script = f"""
+import sys, offrl
+from tests.logs import random_log
+offrl.train(random_log(), {str(tmp_path)!r}, steps=2, device="cpu")
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -70,7 +70,7 @@ class Plan:
     polyak: float = option(MISSING, float, "How far the target moves to the weights an update.", 1e-9, 1)
     weight_decay: float = option(0.0, float, "Decoupled weight decay, as in AdamW.")
     precision: str = option("float32", ("float32", "bfloat16"), "Of the encoder's products.")
-    compile: bool = option(MISSING, bool, "Compile the step. By default, when the run is long.")
+    compile: bool = option(MISSING, bool, "Compile the step. By default, for a long run on a GPU.")
     device: str = option("auto", str, "auto, cpu, cuda or cuda:N.")
     threads: int = option(MISSING, int, "CPU threads.", 1, 1024)
     checkpoint_every: int = option(MISSING, int, "Updates between saves. By default, each minute.", 1)
@@ -84,7 +84,7 @@ OPERATIONAL = ("device", "threads", "checkpoint_every", "tensorboard")
 # What these options hold when they are not in use.
 UNUSED = {"per": "", "channels": "", "threads": 0, "checkpoint_every": 0, "eval_every": 0}
 # Where the search starts, for a log without images, and all the options that it may set.
-TUNED = {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1, "lapse": 0.5, "emphasis": True, "compile": False}
+TUNED = {"hidden": (64, 64), "lr": 0.004, "cloning_weight": 0.1, "lapse": 0.5, "emphasis": True}
 SEARCHED = (
     *TUNED,
     "algo",

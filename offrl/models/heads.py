@@ -70,7 +70,8 @@ class Head(nn.Module, ABC):
 
 def midpoints(count: int) -> Tensor:
     """The levels ``(i + 0.5) / N``."""
-    return (torch.arange(count) + 0.5) / count
+    # On the meta device, where weights are counted, this would import the compiler.
+    return (torch.arange(count, device="cpu") + 0.5) / count
 
 
 def quantile_loss(quantiles: Tensor, target: Target, taus: Tensor, kappa: float) -> Tensor:

@@ -17,8 +17,8 @@ from offrl.runtime.processes import ProcessGroup
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
 HOLDOUT_EPISODES = 100
-# The updates by which compiling has repaid its time, with a cold cache.
-COMPILE_STEPS = {"cpu": 50_000, "cuda": 200_000}
+# The updates by which compiling has repaid its time on a GPU, with a cold cache. A CPU's tape is as fast without.
+COMPILE_STEPS = 200_000
 # With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 TUNED_STEPS = (3_000, 25_000)  # The fewest and the most. Between them, each transition is seen about five times.
@@ -50,7 +50,7 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
         "polyak": polyak(
             steps, data.store.usual_discount(config["gamma"]), config["n_step"], int(data.store.lengths.max())
         ),
-        "compile": config["encoder"] != "custom" and steps >= COMPILE_STEPS[processes.device.type],
+        "compile": config["encoder"] != "custom" and processes.device.type == "cuda" and steps >= COMPILE_STEPS,
         "folds": folds,
         "holdout": 0.1 if data.num_clusters >= HOLDOUT_EPISODES and not folds else 0.0,
         # With more actions, more of them are rare, and each already pays a higher price.
