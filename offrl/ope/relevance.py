@@ -24,14 +24,14 @@ def like_steps(log: LogRows, leading: Matrix) -> Indices:
     return np.asarray(nearest.numpy() + len(anchors) * log.store.actions.astype(np.int64))
 
 
-def foretells(log: LogRows, columns: Matrix, residuals: Matrix) -> bool:
+def foretells(log: LogRows, columns: Matrix, residuals: Matrix, faint: float = FAINT) -> bool:
     """By a score test of each column against each residual. Any fit leaves a little, so an effect must not be faint."""
     residuals, squares = residuals * log.counts[:, None].astype(np.float32), np.square(columns)
     totals, sizes = np.abs(columns.T @ residuals), squares.sum(0, dtype=np.float64)[:, None]
     # Steps that happened to miss a rare outcome look steady. The pooled noise knows better.
     variances = np.maximum(squares.T @ np.square(residuals), sizes * np.square(residuals).mean(0))
     clear = totals > critical(10 * SURE, max(totals.size, 1)) * np.sqrt(variances)
-    return bool((clear & (totals > FAINT * np.sqrt(sizes * log.acted)) & (sizes > FAINT**2 * log.acted)).any())
+    return bool((clear & (totals > faint * np.sqrt(sizes * log.acted)) & (sizes > FAINT**2 * log.acted)).any())
 
 
 def recurs(columns: Matrix, residuals: Matrix, days: Indices) -> bool:

@@ -16,7 +16,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.store import Floats, Indices, Matrix
 from offrl.ope import history, trees
 from offrl.ope.basis import Basis, Features, Tabular
-from offrl.ope.constants import FADES, FEW, SAMPLE, WIDTH
+from offrl.ope.constants import FADES, FAINT, FEW, SAMPLE, SLIGHT, WIDTH
 from offrl.ope.inputs import Inputs, action_codes, encode, is_pictured, label, projection, standardised
 from offrl.ope.networks import apply, fitted, slopes, whitening
 from offrl.ope.practice import last_change
@@ -122,12 +122,25 @@ class State:
         if name not in history.PAST:
             return self.foretells_actions(log, columns)
         if fades := history.fades(log, name):
+            if self._actions_linger(log, fades):
+                return True
             taken = np.eye(self.propensities.shape[1], dtype=np.bool_)[log.store.actions]
             columns = np.hstack([columns[: log.acted], history.repeats(log, taken, fades)])
         # Among like steps only. The past says where in the present a step is, and so would foretell any misfit.
         return self.foretells_outcomes(log, columns, alike) and (
             name != history.STATES or self.foretells_actions(log, columns)
         )
+
+    def _actions_linger(self, log: LogRows, fades: list[float]) -> bool:
+        """Whether the unforeseen part of earlier actions foretells the outcomes.
+
+        In a noisy table every effect is faint, and a late one counts as much as the present one. Misfit can pass for
+        it only as far as the state shows that part, so the less it shows, the fainter an effect is believed.
+        """
+        earlier = np.hstack([history.traces(log, self._unforeseen(log), x)[: log.acted] for x in fades])
+        hidden = self._beyond(log, earlier)
+        shown = np.linalg.norm(earlier - hidden) / (np.linalg.norm(earlier) or 1)
+        return foretells(log, hidden, self.residuals, FAINT * min(float(shown) / SLIGHT, 1))
 
     def _boundaries(self, log: LogRows, data: Dataset) -> Matrix | None:
         """``[M, 2]`` what trees foresee of the rewards and the actions, if the smooth fits miss a part of it in both.

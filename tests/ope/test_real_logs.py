@@ -254,6 +254,20 @@ def test_a_trial_with_hidden_state_gets_intervals_that_hold():
     assert sum(holds(each["tails"]["0.1"]["interval"], -48) for each in results) >= 9
 
 
+def test_stopping_a_mail_that_pays_back_faintly_in_later_weeks_is_not_better():
+    random, customers, weeks = rng(), 20_000, 10
+    mailed, size = random.integers(2, size=(customers, weeks)), random.normal(size=(customers, 1))
+    lags = np.arange(weeks) - np.arange(weeks)[:, None]
+    effects = np.where(lags > 0, 0.025 * 0.6 ** (lags - 1.0), -0.03 * (lags == 0))
+    reward = size / 5 + mailed @ effects + random.normal(size=mailed.shape)
+    log = pd.DataFrame({"episode": np.repeat(range(customers), weeks), "size": size.repeat(weeks), "rule": 0})
+    log = log.assign(action=mailed.ravel(), reward=reward.ravel())
+
+    found = judged(log, field={"observation": "size"}, episode_end="terminated", gamma=1)
+
+    assert found["verdict"] != "better" and holds(found["gain_interval"], -effects.sum() / 2)
+
+
 def test_the_best_rule_for_a_funnel_is_better():
     found = judged(cases.funnel(rng()), field={"episode": "customer", "observation": "stage"})
 
