@@ -1,8 +1,9 @@
 """Batches of columns as one CSV file, in which text stays text."""
 
 import csv
+from collections import deque
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,30 @@ from offrl.data.cells import FORMULA, NUMBERS, spell
 from offrl.files import atomic_path
 
 
-def write_csv(path: Path, batches: Iterable[Mapping[str, NDArray[Any]]]) -> None:
-    """A batch's numbers are spelt on another thread, while the next is made."""
-    import pyarrow.csv  # Only a table waits for it.
-
+def write_csv(path: Path, batches: Iterable[Mapping[str, NDArray[Any]]], threads: int) -> None:
+    """Spelling a batch's numbers takes longer than making it, so that many ``threads`` do it meanwhile."""
     with (
         atomic_path(path) as scratch,
         scratch.open("w", newline="", encoding="utf-8") as file,
-        ThreadPoolExecutor(1) as pool,
+        ThreadPoolExecutor(threads) as pool,
     ):
-        writing = None
+        pending = deque[Future[Any]]()
         for columns in batches:
-            table = pyarrow.table(list(map(_arrow, columns.values())), names=list(columns))
-            if writing:
-                writing.result()
-            else:  # Arrow would put every name in quotes.
+            if not pending:  # Arrow would put every name in quotes.
                 csv.writer(file, lineterminator="\n").writerow(map(_as_text, columns))
                 file.flush()
-            writing = pool.submit(
-                pyarrow.csv.write_csv, table, file.buffer, pyarrow.csv.WriteOptions(include_header=False)
-            )
-        if writing:
-            writing.result()
+            pending.append(pool.submit(_lines, columns))
+            if len(pending) > threads:
+                file.buffer.write(pending.popleft().result())
+        file.buffer.writelines(x.result() for x in pending)
+
+
+def _lines(columns: Mapping[str, NDArray[Any]]) -> Any:
+    import pyarrow.csv  # Only a table waits for it.
+
+    table, lines = pyarrow.table(list(map(_arrow, columns.values())), names=list(columns)), pyarrow.BufferOutputStream()
+    pyarrow.csv.write_csv(table, lines, pyarrow.csv.WriteOptions(include_header=False))
+    return lines.getvalue()
 
 
 def _arrow(column: NDArray[Any]) -> Any:

@@ -26,7 +26,7 @@ from offrl.policy.policy import Policy
 from offrl.policy.readout import Readout
 from offrl.progress_bar import progress_bar
 from offrl.replay.transitions import PolicyInput
-from offrl.runtime.hardware import threads
+from offrl.runtime.hardware import MOST_THREADS, threads
 from offrl.serving.arms import in_policy_arm
 from offrl.serving.csv_file import write_csv
 from offrl.serving.rows import Rows
@@ -75,8 +75,9 @@ def write_predictions(
                     bar.update(len(columns["row"]))
 
         if as_table:
-            with threads(max(torch.get_num_threads() - 1, 1)):  # One core spells the numbers.
-                write_csv(path, predictions())
+            cores = min(torch.get_num_threads(), MOST_THREADS)
+            with threads(max(cores // 2, 1)):
+                write_csv(path, predictions(), cores)
         else:
             attributes = {"action_base": policy.action_base, "gamma": policy.gamma, "risk": str(policy.risk)}
             write_batches(
