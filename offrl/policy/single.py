@@ -82,4 +82,5 @@ def _answer(readout: Readout, row: Tensor) -> Tensor:
     features, mask = readout.features(given), readout.constraints.within(given)
     action = readout.rule.choose(readout.network, features, mask)[:, None]
     value = readout.q_values(features, given).gather(1, action)
-    return torch.cat([action, value, torch.ones_like(value) if mask is None else mask.gather(1, action)], 1)[0]
+    allowed = torch.ones_like(value) if mask is None else mask.gather(1, action).float()
+    return torch.cat([action.float(), value, allowed], 1)[0]  # Mixed types would take a far slower path.
