@@ -29,7 +29,8 @@ def write_csv(path: Path, batches: Iterable[Mapping[str, NDArray[Any]]], threads
             pending.append(pool.submit(_lines, columns))
             if len(pending) > threads:
                 file.buffer.write(pending.popleft().result())
-        file.buffer.writelines(x.result() for x in pending)
+        for lines in pending:
+            file.buffer.write(lines.result())
 
 
 def _lines(columns: Mapping[str, NDArray[Any]]) -> Any:
