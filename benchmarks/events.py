@@ -37,11 +37,12 @@ def collections(seed):
     policy, _folder = trained(log, field=debts.FIELDS, gamma=debts.DAILY, per="day", history=3)
     found, usual = offrl.evaluate(policy, data=log), debts.true_value(debts.practice("new"), heed=0)
     free = debts.play(partial(decided, policy, None), heed=0)
+    value = debts.worth(free)
     row = {
-        "free": debts.worth(free),
+        "free": value,
         "today": usual,
-        "value_holds": holds(found["interval"], debts.worth(free)),
-        "gain_holds": holds(found["gain_interval"], debts.worth(free) - usual),
+        "value_holds": holds(found["interval"], value),
+        "gain_holds": holds(found["gain_interval"], value - usual),
         "width": float(np.ptp(found["gain_interval"])),
     }
     for action in "CALL", "LETTER":

@@ -83,9 +83,8 @@ def simulate(policy, accounts, seed, capacity=None, heed=1.0, days=None, watch=N
         chosen = policy(rows)
         chosen, priority = chosen if isinstance(chosen, tuple) else (chosen, u[:, 5])
         a = np.searchsorted(ACTIONS, np.char.upper(np.asarray(chosen, str)))
-        wanted = a == 0
         if capacity is not None:
-            calls = np.flatnonzero(wanted)
+            calls = np.flatnonzero(a == 0)
             a[calls[np.argsort(-np.asarray(priority)[calls])[capacity:]]] = 3
         card = product[i] == "card"
         effect = np.choose(
@@ -102,9 +101,7 @@ def simulate(policy, accounts, seed, capacity=None, heed=1.0, days=None, watch=N
         )
         live[i], due[i] = status == "OPEN", day + gap
         called[i] = np.c_[called[i, 1:], a == 0]
-        out.append(
-            rows.assign(treatment=ACTIONS[a], wanted_call=wanted, paid=paid, cost=COST[a], gap=gap, status=status)
-        )
+        out.append(rows.assign(treatment=ACTIONS[a], paid=paid, cost=COST[a], gap=gap, status=status))
         if watch:
             watch(out[-1])
     return pd.concat(out, ignore_index=True)

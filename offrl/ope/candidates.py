@@ -20,9 +20,8 @@ class Choices(NamedTuple):
     served: Matrix | None = None  # [N, A], by the served policy, where that differs.
     forecasts: Floats | None = None  # [2, M], the served policy's own values of its action and of the logged one.
     folds: int = 0
-    values: Floats | None = (
-        None  # [M] or [M, K], the own forecasts of the models in ``chances``, if they cannot flatter.
-    )
+    # [M] or [M, K], the own forecasts of the models in ``chances``, if they cannot flatter.
+    values: Floats | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

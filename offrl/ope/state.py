@@ -137,7 +137,8 @@ class State:
         In a noisy table every effect is faint, and a late one counts as much as the present one. Misfit can pass for
         it only as far as the state shows that part, so the less it shows, the fainter an effect is believed.
         """
-        earlier = np.hstack([history.traces(log, self._unforeseen(log), x)[: log.acted] for x in fades])
+        unforeseen = self._unforeseen(log)
+        earlier = np.hstack([history.traces(log, unforeseen, x)[: log.acted] for x in fades])
         hidden = self._beyond(log, earlier)
         shown = np.linalg.norm(earlier - hidden) / (np.linalg.norm(earlier) or 1)
         return foretells(log, hidden, self.residuals, FAINT * min(float(shown) / SLIGHT, 1))

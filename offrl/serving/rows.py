@@ -26,16 +26,8 @@ from offrl.replay.transitions import PolicyInput, logged_inputs
 
 logger = logging.getLogger(__name__)
 
-_BARE = (
-    "field",
-    "max_episode_steps",
-    "one_step",
-    "stage",
-    "sample",
-    "sheet",
-    "encoding",
-    "date_format",
-)  # Reading options.
+# The reading options that apply to rows without actions.
+_BARE = ("field", "max_episode_steps", "one_step", "stage", "sample", "sheet", "encoding", "date_format")
 
 
 class Rows(NamedTuple):
