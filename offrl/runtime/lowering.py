@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offrl.runtime.kernels.cpu_arrays import ARGMAX, GATHER, MAP, REDUCE, SCATTER_ADD, WHERE, Map, Reduction
+from offrl.runtime.kernels.cpu_arrays import ARGMAX, COUNT, GATHER, MAP, REDUCE, SCATTER_ADD, WHERE, Map, Reduction
 from offrl.runtime.kernels.instructions import Instruction
 
 aten = torch.ops.aten
@@ -18,6 +18,7 @@ Instructions = list[Instruction]
 
 SHORT_ROW = 8  # Values, below which starting a row costs more than its gaps would.
 LONGEST_SCALAR = 2**14  # Values, above which torch's vector loops repay its cost of entry.
+LONGEST_EXP = 2**11  # The same for exponentials.
 
 
 class _Unsuited(Exception):
@@ -100,6 +101,30 @@ def _power(out: Tensor, x: Tensor, exponent: Any) -> Instructions:
     return _map(Map.MULTIPLY, out, x, x if exponent == 2 else 1)
 
 
+def _add_in_place(out: Tensor, x: Tensor, y: Operand, alpha: float = 1) -> Instructions:
+    if x.dtype == torch.int64 and x.numel() == 1 and isinstance(y, int):
+        return [COUNT.bound(out.view(1), y * alpha)]
+    return _map(Map.ADD, out, x, y, k=alpha)
+
+
+def _exp(out: Tensor, x: Tensor) -> Instructions:
+    _only(x.numel() <= LONGEST_EXP)
+    return _map(Map.EXP, out, x)
+
+
+def _log_softmax(out: Tensor, x: Tensor, dim: int, _: bool) -> Instructions:
+    each, shares = _float(x).sum(dim, keepdim=True), torch.empty_like(out)
+    shifted = _reduction(Reduction.MAX)(each, x, [dim], True) + _map(Map.ADD, out, x, each, k=-1)
+    summed = _exp(shares, out) + _reduction(Reduction.SUM)(each, shares, [dim], True)
+    return shifted + summed + _map(Map.LOG, each, each) + _map(Map.ADD, out, out, each, k=-1)
+
+
+def _log_softmax_slope(out: Tensor, upstream: Tensor, logs: Tensor, dim: int, _: Any) -> Instructions:
+    each = _float(upstream).sum(dim, keepdim=True)
+    parts = _reduction(Reduction.SUM)(each, upstream, [dim], True) + _exp(out, logs)
+    return parts + _map(Map.MULTIPLY, out, out, each) + _map(Map.ADD, out, upstream, out, k=-1)
+
+
 def _huber(out: Tensor, x: Tensor, y: Tensor, reduction: int = 1, delta: float = 1.0) -> Instructions:
     _only(reduction == 0)
     return _map(Map.HUBER, out, x, y, k=delta)
@@ -159,7 +184,7 @@ def _scatter_add(out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor
 RULES: dict[Any, Callable[..., Instructions]] = {
     aten.clone: lambda out, x, **_: _map(Map.COPY, out, x),
     aten.add: lambda out, x, y, alpha=1: _map(Map.ADD, out, x, y, k=alpha),
-    aten.add_: lambda out, x, y, alpha=1: _map(Map.ADD, out, x, y, k=alpha),
+    aten.add_: _add_in_place,
     aten.sub: lambda out, x, y, alpha=1: _map(Map.ADD, out, x, y, k=-alpha),
     aten.rsub: lambda out, x, y, alpha=1: _map(Map.ADD, out, y, x, k=-alpha),
     aten.mul: lambda out, x, y: _map(Map.MULTIPLY, out, x, y),
@@ -170,6 +195,9 @@ RULES: dict[Any, Callable[..., Instructions]] = {
     aten.threshold_backward: lambda out, x, y, threshold: _map(Map.GATE, out, x, y, k=threshold),
     aten.clamp: _clamp,
     aten.pow: _power,
+    aten.exp: _exp,
+    aten._log_softmax: _log_softmax,
+    aten._log_softmax_backward_data: _log_softmax_slope,
     aten.huber_loss: _huber,
     aten.huber_loss_backward: _huber_slope,
     aten.where: _where,

@@ -27,6 +27,9 @@ OPERATIONS = {
     "threshold_backward": lambda x, y: aten.threshold_backward(x, y.expand_as(x), 0),
     "clamp": lambda x, y: x.clamp(y - 1, y).clamp(max=0.5).clamp(min=-1),
     "pow": lambda x, y: x.pow(2).pow(1),
+    "exp": lambda x, y: x.exp(),
+    "_log_softmax": lambda x, y: x.log_softmax(0) + x.log_softmax(-1),
+    "_log_softmax_backward_data": lambda x, y: aten._log_softmax_backward_data(y.expand_as(x), x, 0, x.dtype),
     "huber_loss": lambda x, y: functional.huber_loss(x, y.expand_as(x), reduction="none", delta=0.7),
     "huber_loss_backward": lambda x, y: aten.huber_loss_backward(x * 2, x, y.expand_as(x), 0, 0.7),
     "where": lambda x, y: torch.where(index(x) > 1, x, y),
@@ -35,7 +38,7 @@ OPERATIONS = {
     "sum": lambda x, y: x.sum(0) + x.sum(-1, keepdim=True).sum() + x.sum((0, -1) if x.ndim > 1 else 0).sum(),
     "mean": lambda x, y: x.mean(-1, keepdim=True) + x.mean(0) + x.mean(),
     "amax": lambda x, y: x.amax(-1, keepdim=True) + x.amax(0),
-    "argmax": lambda x, y: x.clamp(max=0.5).argmax(-1),
+    "argmax": lambda x, y: torch.stack([x.clamp(max=0.5).argmax(-1), x.argmax(-1), x.nan_to_num().argmax(-1)]),
     "gather": lambda x, y: x.gather(-1, index(x)[..., :2]),
     "scatter_add": lambda x, y: x.scatter_add(-1, index(x), x * y),
 }
@@ -78,6 +81,13 @@ def test_the_loops_give_what_torch_gives_in_any_layout(name):
 def test_other_types_and_forms_are_left_to_torch(function):
     x = torch.tensor([1.5, -3.0])
     assert torch.equal(tape.taped(function, [torch.zeros(2)], [], lowered)(x), function(x))
+
+
+def test_a_count_goes_up_without_torch():
+    count, used = torch.tensor(2**40), []
+    run = tape.taped(lambda x: count.add_(3), [torch.zeros(1)], [], lambda *x: used.append(lowered(*x)) or used[-1])
+    assert run(torch.zeros(1)).item() == 2**40 + 6
+    assert all(used)
 
 
 def test_an_index_out_of_bounds_is_an_error():

@@ -8,12 +8,13 @@ from enum import IntEnum
 import numpy as np
 from numba import carray
 
-from offrl.runtime.kernels.cpu_tiles import gapless, on_stack
+from offrl.runtime.kernels.cpu_memory import gapless, on_stack
 from offrl.runtime.kernels.instructions import Kernel, unpacked
 from offrl.runtime.kernels.jit import ZERO, Floats, careful
 
 CHUNK = 512  # Values of a row that are worked on at a time.
 ROOM = 4 * CHUNK
+SCANNED = 64  # Values that are passed over together if none is the largest so far.
 ANY = "f4[:, :, :]"
 
 
@@ -29,6 +30,8 @@ class Map(IntEnum):
     GATE = 6  # x where y > k, and else 0
     HUBER = 7  # Of x - y, with threshold k
     HUBER_SLOPE = 8  # z times its slope
+    EXP = 9  # exp(x)
+    LOG = 10  # log(x)
 
 
 class Reduction(IntEnum):
@@ -38,6 +41,7 @@ class Reduction(IntEnum):
 
 
 MAP_TYPES = f"i8, f4, {ANY}, {ANY}, {ANY}, {ANY}"
+COUNT_TYPES = "i8[:], i8"
 WHERE_TYPES = f"b1[:, :, :], {ANY}, {ANY}, {ANY}"
 REDUCE_TYPES = f"i8, {ANY}, {ANY}"
 ARGMAX_TYPES = f"{ANY}, i8[:, :, :]"
@@ -87,9 +91,12 @@ def _mapped(kind: int, k: np.float32, x: Floats, y: Floats, z: Floats, out: Floa
         for n in range(size):
             near = _clamped(x[n] - y[n], -k, k)
             out[n] = near * (x[n] - y[n] - np.float32(0.5) * near)
-    else:
+    elif kind == Map.HUBER_SLOPE:
         for n in range(size):
             out[n] = z[n] * _clamped(x[n] - y[n], -k, k)
+    else:
+        for n in range(size):
+            out[n] = np.exp(x[n]) if kind == Map.EXP else np.log(x[n])
 
 
 @careful
@@ -115,6 +122,12 @@ def _map(part: int, parts: int, words: int) -> None:
                 _mapped(kind, k, first, second, third, result)
                 for n in range((b - a) * (row.strides[0] != row.itemsize)):
                     row[n] = result[n]
+
+
+@careful
+def _count(part: int, parts: int, words: int) -> None:
+    count, step = unpacked(words, COUNT_TYPES)
+    count[0] += step
 
 
 @careful
@@ -156,15 +169,28 @@ def _reduce(part: int, parts: int, words: int) -> None:
 
 
 @careful
+def _at_most(values: Floats, bound: np.float32) -> bool:
+    """Whether all are. Unlike a search for the largest, this vectorises."""
+    within = True
+    for n in range(len(values)):
+        within &= values[n] <= bound
+    return within
+
+
+@careful
 def _argmax(part: int, parts: int, words: int) -> None:
     """Over the middle axis. A tie goes to the first."""
     x, out = unpacked(words, ARGMAX_TYPES)
     for i in range(x.shape[0]):
         for n in range(x.shape[2]):
             best, place = x[i, 0, n], 0
-            for j in range(1, x.shape[1]):
-                if not (x[i, j, n] <= best or np.isnan(best)):
-                    best, place = x[i, j, n], j
+            for first in range(1, x.shape[1], SCANNED):
+                values = x[i, first : first + SCANNED, n]
+                if first > 1 and values.strides[0] == x.itemsize and _at_most(gapless(values), best):
+                    continue
+                for j in range(len(values)):
+                    if not (values[j] <= best or np.isnan(best)):
+                        best, place = values[j], first + j
             out[i, 0, n] = place
 
 
@@ -196,5 +222,5 @@ def _scatter_add(part: int, parts: int, words: int) -> None:
 
 
 MAP, WHERE = Kernel(_map, MAP_TYPES, lambda *arguments: arguments[-1].size), Kernel(_where, WHERE_TYPES)
-REDUCE, ARGMAX = Kernel(_reduce, REDUCE_TYPES), Kernel(_argmax, ARGMAX_TYPES)
+COUNT, REDUCE, ARGMAX = Kernel(_count, COUNT_TYPES), Kernel(_reduce, REDUCE_TYPES), Kernel(_argmax, ARGMAX_TYPES)
 GATHER, SCATTER_ADD = Kernel(_gather, INDEX_TYPES), Kernel(_scatter_add, INDEX_TYPES)

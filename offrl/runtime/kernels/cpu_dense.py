@@ -5,13 +5,13 @@ Each member is finished before the next begins, so its activations never leave t
 
 import numpy as np
 
+from offrl.runtime.kernels.cpu_memory import AHEAD, fetch_row
 from offrl.runtime.kernels.cpu_products import multiply
-from offrl.runtime.kernels.cpu_tiles import AHEAD, fetch_row
 from offrl.runtime.kernels.instructions import Kernel, unpacked
 from offrl.runtime.kernels.jit import ZERO, Floats, jit, span
 from offrl.runtime.kernels.reference import NORM_EPSILON
 
-ONE, EPSILON = np.float32(1), np.float32(NORM_EPSILON)
+HALF, ONE, EPSILON = np.float32(0.5), np.float32(1), np.float32(NORM_EPSILON)
 ANY, WHOLE = "f4[:, :, :]", "f4[:, :, ::1]"
 FORWARD_TYPES = f"{ANY}, {ANY}, {ANY}, b1, b1, b1, {WHOLE}, {WHOLE}, f4[:, ::1]"
 BACKWARD_TYPES = f"{WHOLE}, {ANY}, {ANY}, {WHOLE}, f4[:, ::1], b1, b1, b1, {WHOLE}, {ANY}, {WHOLE}"
@@ -41,8 +41,8 @@ def _forward(part: int, parts: int, words: int) -> None:
                     for n in range(width):
                         normalised[n] = y[n]
             if relu:
-                for n in range(width):
-                    y[n] = max(y[n], ZERO)
+                for n in range(width):  # LLVM would make `max` a masked store, which AMD's processors are slow at.
+                    y[n] = HALF * (y[n] + abs(y[n]))
 
 
 @jit

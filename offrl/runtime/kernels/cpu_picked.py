@@ -6,8 +6,8 @@ Rows are grouped by action, and each group is a small matrix product.
 import numpy as np
 
 from offrl.data.store import Indices
-from offrl.runtime.kernels.cpu_products import multiply
-from offrl.runtime.kernels.cpu_tiles import fetch_row
+from offrl.runtime.kernels.cpu_memory import fetch_row
+from offrl.runtime.kernels.cpu_products import by_dots, multiply
 from offrl.runtime.kernels.instructions import Kernel, unpacked
 from offrl.runtime.kernels.jit import Floats, jit, span
 
@@ -55,7 +55,7 @@ def _forward(part: int, parts: int, words: int) -> None:
             _copy(features[member], rows, inputs, order)
             for n in range(len(start)):
                 start[n] = bias[member, action, n]
-            multiply(inputs[: len(rows), ::1], weight[member, action].T, start, outputs[: len(rows), ::1])
+            by_dots(inputs[: len(rows)], weight[member, action], start, outputs[: len(rows), ::1])
             _copy(outputs, order, out[member], rows)
 
 

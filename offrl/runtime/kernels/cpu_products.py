@@ -5,11 +5,31 @@ layer can call it for each member or each action. A member's result does not dep
 """
 
 import numpy as np
+from numba import carray
 
-from offrl.runtime.kernels.cpu_tiles import AHEAD, ROWS, SQUARE, WIDTH, copy_square, fetch_row, gapless, tile
+from offrl.runtime.kernels.cpu_memory import gapless, on_stack
+from offrl.runtime.kernels.cpu_tiles import (
+    BLOCK,
+    DOT_COLUMNS,
+    DOT_ROWS,
+    LANES,
+    ROWS,
+    SQUARE,
+    WIDTH,
+    copy_square,
+    dots,
+    nonzero,
+    sparse_row,
+    tile,
+)
 from offrl.runtime.kernels.jit import ZERO, Floats, jit
 
 CACHED = 2**17  # Values of a matrix that stay in a core's own cache.
+BLOCK_VALUES = BLOCK**2
+# The share of its values from which a matrix is not worth treating as sparse. With AVX-512, a row of a block is too
+# few vectors to keep the processor busy.
+DENSE = 0.8 if LANES == 8 else 0.0
+SAMPLED = 32
 
 _whole, _half, _edge = tile(WIDTH), tile(WIDTH // 2), tile(WIDTH // 4, partial=True)
 
@@ -18,12 +38,16 @@ _whole, _half, _edge = tile(WIDTH), tile(WIDTH // 2), tile(WIDTH // 4, partial=T
 def multiply(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
     """``out = start + left @ right``. Neither ``start``, which is one row, nor a row of ``out`` may have gaps."""
     rows, columns = out.shape
-    if columns <= 4 and left.strides[1] == left.itemsize:
-        _by_dots(left[:, ::1], right[:, ::1], start[::1], out[:, ::1])
+    # A step of 1 makes numba forget the layout, so that it compiles each way only once.
+    if columns < BLOCK and left.strides[1] == right.strides[0] == left.itemsize:
+        by_dots(left[:, ::1], right.T[:, ::1], start[::1], out[:, ::1])
         return
-    # A step of 1 makes numba forget the layout, so that it compiles `_by_panels` only once.
-    if right.strides[1] == right.itemsize or rows >= columns:
-        _by_panels(left[:, ::1], right[:, ::1], start[::1], out[:, ::1])
+    # The other ways all add the same terms in the same order, so the choice changes no result.
+    done = columns - columns % BLOCK if columns >= BLOCK and _density(left) < DENSE else 0
+    if done:
+        _by_nonzeros(left[:, ::1], right[:, ::1], start[::1], out[:, :done:1])
+    if done or right.strides[1] == right.itemsize or rows >= columns:
+        _by_panels(left[:, ::1], right[:, done::1], start[done::1], out[:, done::1])
         return
     # One of the two must be copied, and `left` is the smaller.
     turned = np.empty((columns, rows), np.float32)
@@ -59,21 +83,40 @@ def _by_panels(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
 
 
 @jit
-def _by_dots(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
-    """For up to four columns, which would leave most of a tile empty. A row of ``left`` must have no gaps."""
-    depth, columns = right.shape
-    turned = np.zeros((4, depth), np.float32)
-    _copy(right.T[:, ::1], turned[:columns, ::1])
-    for row in range(len(left)):
-        fetch_row(left[None, :, :], 0, row + 2 * AHEAD)
-        values = gapless(left[row])
-        a = b = c = d = ZERO
-        for k in range(depth):
-            x = values[k]
-            a, b, c, d = a + x * turned[0, k], b + x * turned[1, k], c + x * turned[2, k], d + x * turned[3, k]
-        sums = a, b, c, d
-        for column in range(columns):
-            out[row, column] = start[column] + sums[column]
+def by_dots(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
+    """``out = start + left @ right.T``, for few rows or columns, which would not repay a transposed copy."""
+    for row in range(0, len(left), DOT_ROWS):
+        for column in range(0, len(right), DOT_COLUMNS):
+            dots(left, right, start, out, row, column)
+
+
+@jit
+def _density(left: Floats) -> float:
+    """Along a diagonal. A shallow matrix counts as empty, since a tile would cost more to start than to sum."""
+    rows, depth = left.shape
+    found = 0
+    for i in range(SAMPLED * (rows > 0 and depth > BLOCK // 2)):
+        found += left[i * rows // SAMPLED, i * depth // SAMPLED] != ZERO
+    return found / SAMPLED
+
+
+@jit
+def _by_nonzeros(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
+    """After a ReLU about half of the values are 0, and so are half of the gradients before it. Those are skipped."""
+    (rows, columns), depth = out.shape, len(right)
+    block = carray(on_stack(BLOCK_VALUES), (BLOCK, BLOCK))
+    factors, bits = np.empty((rows, BLOCK), np.float32), np.empty(rows, np.int64)
+    for first in range(0, max(depth, 1), BLOCK):
+        size = min(depth - first, BLOCK)
+        _copy(left[:, first : first + size], factors[:, :size:1])
+        for row in range(rows):
+            bits[row] = nonzero(factors, row) & ((1 << size) - 1 if size < BLOCK else -1)
+        for column in range(0, columns, BLOCK):
+            _copy(right[first : first + size, column : column + BLOCK], block[:size, ::1])
+            part = out[:, column : column + BLOCK]
+            begin = part if first else np.broadcast_to(start[column : column + BLOCK], part.shape)
+            for row in range(rows):
+                sparse_row(factors, block, begin, part, row, bits[row])
 
 
 @jit

@@ -1,28 +1,28 @@
-"""The innermost loops of a matrix product: a tile of the result, transposing a block, and fetching a row.
+"""The innermost loops of a matrix product: three kinds of tile of the result, and transposing a block.
 
 numba vectorises a plain loop, but does not keep a two-dimensional tile in registers. So these
 are written as LLVM's portable vector instructions, which it compiles for whatever processor this is.
 """
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
-from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic
+
+from offrl.runtime.kernels.cpu_memory import FLOAT, INDEX, INT, LINE, call, place, prefetch
 
 _FEATURES = (config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()).split(",")
 
+LANES = 16 if "+avx512f" in _FEATURES else 8
 # A full tile and its inputs just fill the registers: 32 of 16 numbers with AVX-512, and else 16 of 8 or 32 of 4.
-ROWS = 6
-WIDTH = 64 if "+avx512f" in _FEATURES else 16
-LINE = 16  # Values in a line of the cache.
-AHEAD = 4  # Rows between one that is fetched and one that is used.
+ROWS, WIDTH = 6, 64 if LANES == 16 else 16
+DOT_ROWS, DOT_COLUMNS = 3, 4
+BLOCK = 64  # The side of what a sparse row is multiplied by. It takes half of the first cache.
 SQUARE = 8  # The side of a block that is transposed in registers.
-
-FLOAT, INDEX, INT = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 
 
 def tile(width: int, *, partial: bool = False) -> Any:
@@ -32,51 +32,24 @@ def tile(width: int, *, partial: bool = False) -> Any:
     repeat the last one. ``start`` is one row for all, and only ``left`` may have gaps within a row. There
     are ``width`` columns, or fewer in a ``partial`` tile.
     """
-    vector = ir.VectorType(FLOAT, width)
 
     def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        kinds, row = signature.args[:4], arguments[4]
-        left, right, start, out = (
-            context.make_array(kind)(context, code, value) for kind, value in zip(kinds, arguments, strict=False)
-        )
+        left, right, start, out, row = _unpacked(context, code, signature, arguments)
         height, columns = cgutils.unpack_tuple(code, out.shape)
-
-        def repeated(value: Any) -> Any:
-            empty = ir.Constant(ir.VectorType(value.type, width), ir.Undefined)
-            first = code.insert_element(empty, value, INT(0))
-            return code.shuffle_vector(first, empty, ir.Constant(ir.VectorType(INT, width), None))
-
-        lanes = ir.Constant(ir.VectorType(INT, width), list(range(width)))
-        inside = code.icmp_signed("<", lanes, repeated(code.trunc(columns, INT)))
-
-        def load(address: Any) -> Any:
-            address = code.bitcast(address, vector.as_pointer())
-            if not partial:
-                return code.load(address, align=4)
-            return _call(code, f"llvm.masked.load.v{width}f32.p0", vector, address, INT(4), inside, vector(None))
-
-        def store(value: Any, address: Any) -> None:
-            address = code.bitcast(address, vector.as_pointer())
-            if partial:
-                _call(code, f"llvm.masked.store.v{width}f32.p0", ir.VoidType(), value, address, INT(4), inside)
-            else:
-                code.store(value, address, align=4)
-
-        last = code.sub(height, INDEX(1))
-        rows = [_call(code, "llvm.smin.i64", INDEX, code.add(row, INDEX(i)), last) for i in range(ROWS)]
-        sums = [cgutils.alloca_once_value(code, load(_place(code, start))) for _ in rows]
+        inside = _first(code, columns, width) if partial else None
+        rows = _clamped(code, row, ROWS, height)
+        sums = [cgutils.alloca_once_value(code, _load(code, place(code, start), width, inside)) for _ in rows]
         # A population outgrows the cache, so the next tile's memory is fetched while this one is summed.
         following = code.add(row, INDEX(ROWS))
         for i, j in product(range(ROWS), range(0, width, LINE)):
-            _prefetch(code, _place(code, out, code.add(following, INDEX(i)), INDEX(j)))
+            prefetch(code, place(code, out, code.add(following, INDEX(i)), INDEX(j)))
         with cgutils.for_range(code, code.extract_value(left.shape, 1)) as loop:
-            _prefetch(code, code.gep(_place(code, left, following), [code.mul(loop.index, INDEX(ROWS))]))
-            across = load(_place(code, right, loop.index))
+            prefetch(code, code.gep(place(code, left, following), [code.mul(loop.index, INDEX(ROWS))]))
+            across = _load(code, place(code, right, loop.index), width, inside)
             for i, total in zip(rows, sums, strict=True):
-                factor = repeated(code.load(_place(code, left, i, loop.index)))
-                code.store(_call(code, f"llvm.fmuladd.v{width}f32", vector, factor, across, code.load(total)), total)
+                _add_product(code, total, _repeated(code, code.load(place(code, left, i, loop.index)), width), across)
         for i, total in zip(rows, sums, strict=True):
-            store(code.load(total), _place(code, out, i))
+            _store(code, code.load(total), place(code, out, i), inside)
 
     def typed(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any) -> Any:
         return types.void(left, right, start, out, types.int64), emit
@@ -85,73 +58,140 @@ def tile(width: int, *, partial: bool = False) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
+def dots(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, column: Any) -> Any:
+    """Set a tile of ``out``, from that corner on, to ``start + left @ right.T``. No row of either may have gaps."""
+
+    def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        left, right, start, out, row, column = _unpacked(context, code, signature, arguments)
+        (height, width), depth = cgutils.unpack_tuple(code, out.shape), code.extract_value(left.shape, 1)
+        rows, columns = _clamped(code, row, DOT_ROWS, height), _clamped(code, column, DOT_COLUMNS, width)
+        sums = [[cgutils.alloca_once_value(code, ir.VectorType(FLOAT, LANES)(None)) for _ in columns] for _ in rows]
+
+        def add(first: Any, inside: Any = None) -> None:
+            def part(array: Any, index: Any) -> Any:
+                return _load(code, code.gep(place(code, array, index), [first]), LANES, inside)
+
+            factors = [part(left, i) for i in rows]
+            for j, across in enumerate(part(right, j) for j in columns):
+                for factor, totals in zip(factors, sums, strict=True):
+                    _add_product(code, totals[j], factor, across)
+
+        whole = code.and_(depth, INDEX(-LANES))
+        with cgutils.for_range_slice(code, INDEX(0), whole, INDEX(LANES)) as (first, _):
+            add(first)
+        with code.if_then(code.icmp_signed("<", whole, depth)):
+            add(whole, _first(code, code.sub(depth, whole), LANES))
+        for i, totals in zip(rows, sums, strict=True):
+            found = _joined(code, [code.load(total) for total in totals])
+            while (size := found.type.count) > DOT_COLUMNS:  # Each sum's two halves are added.
+                half = size // DOT_COLUMNS // 2
+                halves = ([x for x in range(size) if x // half % 2 == side] for side in (0, 1))
+                found = code.fadd(*(_picked(code, found, lanes) for lanes in halves))
+            for lane, j in enumerate(columns):
+                value = code.fadd(code.load(place(code, start, j)), code.extract_element(found, INT(lane)))
+                code.store(value, code.gep(place(code, out, i), [j]))
+
+    return types.void(left, right, start, out, types.int64, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def nonzero(_: Any, left: Any, row: Any) -> Any:
+    """A bit for each of a row's first ``BLOCK`` values, which is set unless the value is 0."""
+
+    def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        values = _load(code, place(code, *_unpacked(context, code, signature, arguments)), BLOCK)
+        return code.bitcast(code.fcmp_unordered("!=", values, values.type(None)), INDEX)
+
+    return types.int64(left, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def sparse_row(_: Any, left: Any, block: Any, start: Any, out: Any, row: Any, bits: Any) -> Any:
+    """Set ``out[row]`` to ``start[row] + left[row] @ block``, over the values whose ``bits`` are set.
+
+    The block is a square without gaps, and no row of the others has any.
+    """
+
+    def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        left, block, start, out, row, bits = _unpacked(context, code, signature, arguments)
+        for array, j in product((left, out), range(0, BLOCK, LINE)):
+            prefetch(code, code.gep(place(code, array, code.add(row, INDEX(2))), [INDEX(j)]))
+        total = cgutils.alloca_once_value(code, _load(code, place(code, start, row), BLOCK))
+        rest, factors = cgutils.alloca_once_value(code, bits), place(code, left, row)
+        with cgutils.for_range(code, code.ctpop(bits)):
+            k = code.cttz(now := code.load(rest), cgutils.true_bit)
+            across = _load(code, code.gep(place(code, block), [code.mul(k, INDEX(BLOCK))]), BLOCK)
+            _add_product(code, total, _repeated(code, code.load(code.gep(factors, [k])), BLOCK), across)
+            code.store(code.and_(now, code.sub(now, INDEX(1))), rest)
+        _store(code, code.load(total), place(code, out, row))
+
+    return types.void(left, block, start, out, types.int64, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
 def copy_square(_: Any, source: Any, out: Any, row: Any, column: Any) -> Any:
     """Copy ``SQUARE`` rows and columns from that corner on. The source's columns have no gaps, nor ``out``'s rows."""
 
     def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        source, out = (context.make_array(signature.args[i])(context, code, arguments[i]) for i in (0, 1))
-        row, column = arguments[2:]
+        source, out, row, column = _unpacked(context, code, signature, arguments)
 
-        def line(array: Any, *index: Any) -> Any:
-            return code.bitcast(_place(code, array, *index), ir.VectorType(FLOAT, SQUARE).as_pointer())
-
-        def shuffled(first: Any, second: Any, order: range) -> Any:
-            return code.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT, len(order)), list(order)))
-
-        parts = [code.load(line(source, row, code.add(column, INDEX(j))), align=4) for j in range(SQUARE)]
-        while len(parts) > 1:  # Joined into one vector, column after column.
-            parts = [shuffled(a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        columns = [_load(code, place(code, source, row, code.add(column, INDEX(j))), SQUARE) for j in range(SQUARE)]
+        square = _joined(code, columns)
         for i in range(SQUARE):
-            across = shuffled(parts[0], parts[0], range(i, SQUARE**2, SQUARE))
-            code.store(across, line(out, code.add(row, INDEX(i)), column), align=4)
+            across = _picked(code, square, range(i, SQUARE**2, SQUARE))
+            _store(code, across, place(code, out, code.add(row, INDEX(i)), column))
 
     return types.void(source, out, types.int64, types.int64), emit
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def fetch_row(_: Any, matrices: Any, matrix: Any, row: Any) -> Any:
-    """Start bringing ``matrices[matrix, row]`` into the cache. A row that is not there does no harm."""
-
-    def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        array = context.make_array(signature.args[0])(context, code, arguments[0])
-        with cgutils.for_range_slice(code, INDEX(0), code.extract_value(array.shape, 2), INDEX(LINE)) as (column, _):
-            _prefetch(code, _place(code, array, *arguments[1:], column))
-
-    return types.void(matrices, types.int64, types.int64), emit
+def _unpacked(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> list[Any]:
+    pairs = zip(signature.args, arguments, strict=True)
+    return [context.make_array(kind)(context, code, x) if isinstance(kind, types.Array) else x for kind, x in pairs]
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def gapless(_: Any, row: Any) -> Any:
-    """The same row, typed as having no gaps, so that loops over it vectorise. The caller must know that it has none."""
-
-    def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        return impl_ret_borrowed(context, code, signature.return_type, arguments[0])
-
-    return row.copy(layout="C")(row), emit
+def _clamped(code: ir.IRBuilder, first: Any, count: int, size: Any) -> list[Any]:
+    """``count`` indices from ``first`` on. Those past the end repeat the last."""
+    last = code.sub(size, INDEX(1))
+    return [call(code, "llvm.smin.i64", INDEX, code.add(first, INDEX(i)), last) for i in range(count)]
 
 
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def on_stack(_: Any, size: Any) -> Any:
-    """The address of room for a constant number of values. Views of it count no references, which is slow."""
-
-    def emit(context: Any, code: ir.IRBuilder, *_: Any) -> Any:
-        return cgutils.alloca_once(code, FLOAT, size=size.literal_value)
-
-    return types.CPointer(types.float32)(size), emit
+def _first(code: ir.IRBuilder, count: Any, width: int) -> Any:
+    """A mask of the first ``count`` lanes."""
+    lanes = ir.VectorType(INT, width)(list(range(width)))
+    return code.icmp_signed("<", lanes, _repeated(code, code.trunc(count, INT), width))
 
 
-def _call(code: ir.IRBuilder, name: str, result: ir.Type, *values: Any) -> Any:
-    form = ir.FunctionType(result, [value.type for value in values])
-    return code.call(cgutils.get_or_insert_function(code.module, form, name), values)
+def _load(code: ir.IRBuilder, address: Any, width: int, mask: Any = None) -> Any:
+    vector = ir.VectorType(FLOAT, width)
+    address = code.bitcast(address, vector.as_pointer())
+    if mask is None:
+        return code.load(address, align=4)
+    return call(code, f"llvm.masked.load.v{width}f32.p0", vector, address, INT(4), mask, vector(None))
 
 
-def _prefetch(code: ir.IRBuilder, address: Any) -> None:
-    _call(code, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))  # Data to read, into every cache.
+def _store(code: ir.IRBuilder, value: Any, address: Any, mask: Any = None) -> None:
+    address = code.bitcast(address, value.type.as_pointer())
+    if mask is None:
+        code.store(value, address, align=4)
+    else:
+        call(code, f"llvm.masked.store.v{value.type.count}f32.p0", ir.VoidType(), value, address, INT(4), mask)
 
 
-def _place(code: ir.IRBuilder, array: Any, *index: Any) -> Any:
-    """The address of an array's value. Indices that are left out are 0."""
-    address = code.bitcast(array.data, ir.IntType(8).as_pointer())
-    for i, stride in zip(index, cgutils.unpack_tuple(code, array.strides), strict=False):
-        address = code.gep(address, [code.mul(i, stride)])
-    return code.bitcast(address, FLOAT.as_pointer())
+def _add_product(code: ir.IRBuilder, total: Any, first: Any, second: Any) -> None:
+    code.store(call(code, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, code.load(total)), total)
+
+
+def _picked(code: ir.IRBuilder, vector: Any, lanes: Sequence[int], second: Any = None) -> Any:
+    """Those lanes, which count on through any ``second`` vector."""
+    return code.shuffle_vector(vector, second or vector, ir.VectorType(INT, len(lanes))(list(lanes)))
+
+
+def _repeated(code: ir.IRBuilder, value: Any, width: int) -> Any:
+    return _picked(code, code.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INT(0)), [0] * width)
+
+
+def _joined(code: ir.IRBuilder, parts: list[Any]) -> Any:
+    """A power of two of them, end to end."""
+    while len(parts) > 1:
+        parts = [_picked(code, a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]

@@ -51,7 +51,9 @@ def test_picking_first_equals_the_dense_layer_in_values_and_gradients(threads, r
 
 
 # Every width of tile, with a last one cut short, and a weight too large for the cache.
-@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (3, 7, 5, 3), (1, 13, 33, 117), (2, 70, 100, 16), (1, 14, 700, 200)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1), (3, 7, 5, 3), (1, 13, 33, 117), (2, 70, 100, 16), (1, 14, 700, 200), (2, 70, 128, 192)]
+)
 @pytest.mark.parametrize(("norm", "relu", "turned"), [(False, False, True), (False, True, False), (True, True, False)])
 def test_the_dense_layer_equals_the_reference_in_values_and_gradients(threads, sizes, norm, relu, turned):
     torch.manual_seed(0)
@@ -70,6 +72,29 @@ def test_the_dense_layer_equals_the_reference_in_values_and_gradients(threads, s
         atol=1e-4,
         check_dtype=False,
     )
+
+
+def layer(x, weight, bias):
+    return library.dense(x, weight, bias, False, False, False)[0]
+
+
+@pytest.mark.parametrize("depth", [1, 14, 64, 65, 200])
+@pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("turned", [False, True])
+def test_skipping_zeros_changes_no_bit(threads, depth, share, turned):
+    torch.manual_seed(0)
+    x = torch.randn(2, depth, 37) * (torch.rand(2, depth, 37) < share)
+    x, weight, bias = x.mT if turned else x.mT.contiguous(), torch.randn(2, depth, 150), torch.randn(2, 1, 150)
+    # Only whole blocks of 64 columns are summed over the nonzero values.
+    narrow = [layer(x, *parts) for parts in zip(weight.split(50, 2), bias.split(50, 2), strict=True)]
+    assert torch.equal(layer(x, weight, bias), torch.cat(narrow, 2))
+    torch.testing.assert_close(layer(x, weight, bias), x @ weight + bias, rtol=1e-4, atol=1e-4)
+
+
+def test_a_value_that_is_not_a_number_is_not_skipped():
+    x = torch.zeros(1, 3, 100)
+    x[0, 1, 70] = torch.nan
+    assert layer(x, torch.ones(1, 100, 64), torch.zeros(1, 1, 64)).isnan().all(2).tolist() == [[False, True, False]]
 
 
 def test_the_dense_layer_by_hand():
