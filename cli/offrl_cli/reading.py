@@ -67,9 +67,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Whether the copies of a table's row count once, or are decisions of their own.",
     },
     "sample": {
-        "type": click.FloatRange(0, 1, min_open=True),
+        "type": float,
         "metavar": "SHARE",
-        "help": "Of a Parquet table's episodes.  [default: all, if they fit in memory]",
+        "help": "Of a Parquet table's episodes.  [default: all, but a large table is sampled for train and eval]",
     },
     "sheet": {"metavar": "NAME", "help": "The sheet of an Excel workbook."},
     "encoding": {"metavar": "NAME", "help": "A text file's encoding, such as cp1252 or utf-16.  [default: UTF-8]"},

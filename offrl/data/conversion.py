@@ -4,7 +4,8 @@ import logging
 from typing import Unpack
 
 from offrl.config.keywords import Location, Reading, with_keywords
-from offrl.data.loading import Source, load_dataset
+from offrl.data.finding import Source
+from offrl.data.loading import load_dataset
 from offrl.data.writing import holds_other_data, write_dataset
 from offrl.errors import OffrlError
 from offrl.files import check_output
@@ -20,7 +21,6 @@ def convert(data: Source, out: Location, **reading: Unpack[Reading]) -> Result:
         raise OffrlError(
             f"{path} holds data that offrl did not write, and is left as it is. Choose another name, or delete it."
         )
-    reading["sample"] = reading.get("sample") or 1  # A copy loses no row unless it is asked to.
     log = load_dataset(data, **reading)
     for warning in log.warnings:
         logger.warning("%s", warning)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from offrl.config.keywords import Reading, with_keywords
-from offrl.data.loading import Source, load_dataset
+from offrl.data.finding import Source
+from offrl.data.loading import load_dataset
 from offrl.data.summary import roles, summarise
 from offrl.results.kinds import Inspection
 

@@ -1,9 +1,7 @@
-"""From what the user named to a dataset: find the files, and take each through the stages."""
+"""From what the user named to a dataset: take each of its files through the stages."""
 
-import os
-import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -16,8 +14,8 @@ from offrl.data.censoring import Censoring
 from offrl.data.columns import is_frame
 from offrl.data.contents import assemble
 from offrl.data.dataset import Dataset
-from offrl.data.episodes.merge import merge
 from offrl.data.episodes.steps import Episodes, cut_episodes
+from offrl.data.finding import Source, find_files, is_table
 from offrl.data.hdf5.files import HDF5_ERRORS, Files
 from offrl.data.hdf5.groups import open_root
 from offrl.data.layouts.bare import read_observations
@@ -26,24 +24,20 @@ from offrl.data.layouts.flat import read_attributes
 from offrl.data.layouts.frames import lone_table
 from offrl.data.layouts.recognition import read_log
 from offrl.data.log import Log
-from offrl.data.lookup import Lookup, Part
-from offrl.data.names import join_names, natural, plain
+from offrl.data.lookup import Lookup
+from offrl.data.names import join_names, plain
 from offrl.data.options import ReadOptions
+from offrl.data.pieces import Pieces, renumbering
 from offrl.data.schema import Leaf, Schema
-from offrl.data.tables.columnar import parts_of, refuse_versioned
-from offrl.data.tables.files import TABLE_SUFFIXES, read_table
-from offrl.data.tables.large import with_sample
+from offrl.data.tables.files import read_table
+from offrl.data.tables.large import Split, with_sample
 from offrl.data.tables.layout import Precedent, table_log
 from offrl.data.tables.shards import joined
 from offrl.data.tables.stages import STAGES, first_roles, staged
 from offrl.data.tables.table import Table, read_frame
 from offrl.errors import DatasetError, OffrlError
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Source = Paths | Any  # Or a data frame, whose libraries are optional.
 Pairs = Iterable[tuple[str, str]]
-
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".jld2")
 
 
 @with_keywords
@@ -67,7 +61,7 @@ def load_dataset(path: Source, **reading: Unpack[Reading]) -> Dataset:
         one_step: Every row is a whole episode.
         stage: Every row is a whole episode of these decisions. Each is its new features and its action, as ``"a,b:x"``.
         duplicates: Whether the copies of a table's row count once (``"drop"``) or are decisions too (``"keep"``).
-        sample: The share of a Parquet table's episodes to read. By default all, unless they do not fit in memory.
+        sample: The share of a Parquet table's episodes to read. A negative one counts from the other end.
         sheet: The sheet of a workbook.
         encoding: A text file's encoding, if it is not UTF-8.
         date_format: As for ``strptime``, where the dates do not settle it.
@@ -77,14 +71,7 @@ def load_dataset(path: Source, **reading: Unpack[Reading]) -> Dataset:
             Lesser doubts are in the result's ``warnings``.
     """
     given: dict[str, Any] = dict(reading)
-    return read_dataset(path, ReadOptions(**given))
-
-
-def files_of(source: Dataset | Source | None) -> list[Path]:
-    """Those that it is read from, which no output may replace."""
-    if isinstance(source, Dataset):
-        return list(map(Path, source.sources))
-    return [] if source is None or is_frame(source) else list(find_files(source))
+    return read_dataset(path, ReadOptions(**given), whole=True)
 
 
 def read_dataset(
@@ -93,6 +80,7 @@ def read_dataset(
     *,
     like: Schema | None = None,
     same: bool = False,
+    whole: bool = False,
     keep: Collection[str] | None = None,
     bare: bool = False,
     tables: dict[Path, Table] | None = None,
@@ -102,6 +90,7 @@ def read_dataset(
     Args:
         like: The schema of an earlier log. A table then gives the same features, each of the same kind.
         same: It should be that very log, so no question is asked again.
+        whole: Even a large table is not sampled, unless the options say so.
         keep: Columns of a table to hand on in ``kept``, with those of its episodes and times.
         bare: The rows are only to be scored, and need no actions, rewards or flags. The result's are stand-ins.
         tables: Keeps the files' cells for a second attempt at the same files.
@@ -109,32 +98,33 @@ def read_dataset(
     sources = [] if is_frame(source) or isinstance(source, Table) else find_files(source)
     before = _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
     reader = _Reader(options, keep, bare, before, tables)
-    with _blaming(sources):
-        reader.options = options if same else with_sample(sources, options)
-    parts: list[Episodes] = []
-    shares: list[Part] = []
-    with Files() as files:
-        for paths, origin in (inputs := reader.inputs(sources) if sources else [([], source)]):
-            with _blaming(paths):
+    with Files() as files, ExitStack() as stack:
+        with _blaming(sources):
+            reader.options = options if same or whole else with_sample(sources, options, reader.field)
+            split = Split.of(sources, reader.options, reader.field)
+        pieces = Pieces(on_disk=bool(split and split.parts > 1))
+        if split is None:
+            inputs = iter(reader.inputs(sources) if sources else [([], source)])
+        else:
+            inputs = reader.inputs_of(stack.enter_context(closing(split.tables())), sources)
+        for paths, origin in inputs:
+            with _blaming(paths), renumbering(origin):
                 log = reader.log(origin, files)
-                if not parts:
+                if not pieces.episodes:
                     pins, formats = tuple(log.pins.items()), tuple(log.formats.items())
                     reader.follow(log)
-                cache = None if log.is_table else Cache(list(files.touched), (reader.options, origin))
-                part = cut_episodes(log, reader.options, cache)
-            if bare or "arm" in reader.field:  # So that no row needs a next observation.
-                part = replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
-            if len(inputs) > 1:  # Observations are read later, all together.
-                blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}
-                part = replace(part, observations=blamed)
-            parts.append(part)
-            shares.append(Part(log.extras or _extra_arrays(paths[0], log, options), part.file_rows, part.reward_rows))
+                part = reader.episodes(log, origin, files)
+                if len(paths) < len(sources):  # Observations are read later, all together.
+                    blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}
+                    part = replace(part, observations=blamed)
+                pieces.add(paths, origin, log, part, log.extras or _extra_arrays(paths[0], log, options))
+            del origin, log, part  # The next part of a large table needs their memory.
         with _blaming(sources):
-            episodes = merge(parts, sources) if len(parts) > 1 else parts[0]
-            contents = assemble(episodes, Cache(sources + list(files.touched), options) if files.touched else None)
+            cache = Cache(sources + list(files.touched), options) if files.touched else None
+            contents = assemble(pieces.merged(split.warnings if split else ()), cache)
     contents = replace(contents, schema=replace(contents.schema, pins=pins, formats=formats))
-    views: dict[str, Any] = {"lookup": Lookup(contents, tuple(shares)), "censoring": Censoring(contents)}
-    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, **views)
+    views: dict[str, Any] = {"lookup": Lookup(contents, tuple(pieces.shares)), "censoring": Censoring(contents)}
+    return pieces.in_order(Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, **views))
 
 
 def _precedent(leaf: Leaf, pins: Pairs, formats: Pairs, same: bool) -> Precedent:
@@ -148,7 +138,7 @@ def _extra_arrays(path: Path, log: Log, options: ReadOptions) -> ExtraArrays:
 
 @dataclass
 class _Reader:
-    """The first two stages, for a frame or for each file in turn."""
+    """The stages up to episodes, for a frame or for each file in turn."""
 
     options: ReadOptions
     keep: Collection[str] | None
@@ -174,6 +164,16 @@ class _Reader:
                 return [([path], table) for path, table in zip(sources, tables, strict=True)]
         return [([path], path) for path in sources]
 
+    def inputs_of(self, parts: Iterator[dict[Path, Table]], sources: list[Path]) -> Iterator[tuple[list[Path], Table]]:
+        """Those of each part of a large table in turn."""
+        while True:
+            with _blaming(sources):
+                self.tables = next(parts, {})
+            if not self.tables:
+                return
+            for paths, origin in self.inputs(list(self.tables)):
+                yield paths, origin if isinstance(origin, Table) else self.tables[origin]
+
     def table(self, path: Path) -> Table:
         known = [feature.name for feature in (self.before.leaf.features if self.before.leaf else ()) if feature.levels]
         grouped = [name for name, form in self.before.formats.items() if form == ","]  # There, 1.234 was 1234.
@@ -196,6 +196,13 @@ class _Reader:
             raise DatasetError(f"Only a table has columns to keep, such as {next(iter(self.keep))}.")
         return (read_observations if self.bare else read_log)(root, field)
 
+    def episodes(self, log: Log, origin: Any, files: Files) -> Episodes:
+        cache = None if log.is_table else Cache(list(files.touched), (self.options, origin))
+        part = cut_episodes(log, self.options, cache)
+        if self.bare or "arm" in self.field:  # So that no row needs a next observation.
+            return replace(part, terminated=np.isin(np.arange(len(part.rewards)), np.cumsum(part.lengths) - 1))
+        return part
+
     def follow(self, first: Log) -> None:
         """Read later tables as the first was read."""
         if first.is_table:
@@ -214,67 +221,6 @@ class _Reader:
         return replace(log, pins={**log.pins, STAGES: "\n".join(self.options.stage)}, warnings=warnings)
 
 
-def is_table(path: Path) -> bool:
-    return bool(parts_of(path)) if path.is_dir() else path.name.lower().endswith(TABLE_SUFFIXES)
-
-
-def find_files(paths: Paths) -> list[Path]:
-    """Files, the shards in folders, and the files of Minari folders and local Minari ids."""
-    named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    if not named:
-        raise DatasetError("No dataset was given. Name a file or a folder.")
-    if any(map(is_frame, named)):
-        raise DatasetError("Several data frames are not read as one. Join them first, as pandas.concat does.")
-    try:
-        files = [file for path in named for file in _expand(os.fspath(path))]
-    except OSError as error:
-        raise DatasetError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    seen: dict[Path, int] = {}
-    for index, file in enumerate(files):
-        if seen.setdefault(file.resolve(), index) != index:
-            raise DatasetError(f"{file} is given twice, which would count its episodes twice. Name it once.")
-    return files
-
-
-def _expand(name: str) -> list[Path]:
-    path = Path(name).expanduser()
-    if not path.exists() and re.fullmatch(r"[\w./-]+-v\d+", name):
-        root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
-        if not (path := root / name).exists():
-            raise DatasetError(
-                f"{name} does not exist, as a path or as a Minari dataset under {root}. "
-                f"Check the name, or fetch it with: minari download {name}"
-            )
-    if not path.exists():
-        raise DatasetError(f"{name} does not exist. Check the path.")
-    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise DatasetError(f"{name} is not a regular file. Save the data to one first.")
-    for inner in ("data/main_data.hdf5", "main_data.hdf5", "storage/checkpoint.h5"):
-        if (path / inner).is_file():
-            return [path / inner]
-    for folder in (path / "storage", path):
-        if (folder / "meta.json").is_file() and any(folder.glob("*.memmap")):
-            return [folder / "meta.json"]
-    if (path / "data" / "metadata.json").is_file():
-        raise DatasetError(
-            f"{name} is a Minari dataset with no main_data.hdf5. If its data_format is arrow or parquet, "
-            'create it again with data_format="hdf5".'
-        )
-    refuse_versioned(path)
-    if parts_of(path):
-        return [path]
-    entries = [entry for entry in path.iterdir() if entry.name[0] not in "._~" and not entry.is_dir()]
-    # Beside CSV or Parquet shards, a workbook or an archive is likelier to be notes or a backup than one more shard.
-    usual = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
-    for suffixes in (HDF5_SUFFIXES, usual, tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".txt")):
-        if shards := [entry for entry in entries if entry.name.lower().endswith(suffixes)]:
-            return sorted(shards, key=lambda shard: natural(shard.name))
-    raise DatasetError(f"The folder {name} holds no HDF5 files and no tables. Name the folder that does.")
-
-
 @contextmanager
 def _blaming(sources: list[Path]) -> Iterator[None]:
     """Name the file in every error. Damage can surface from HDF5 at any call, as nearly any exception."""
@@ -286,7 +232,9 @@ def _blaming(sources: list[Path]) -> Iterator[None]:
     except OffrlError:
         raise
     except MemoryError as error:
-        raise DatasetError(f"{prefix}There is not enough memory to read it. Split it into parts.") from error
+        raise DatasetError(
+            f"{prefix}There is not enough memory to read it. Save a table as Parquet, which is read in parts."
+        ) from error
     except (*HDF5_ERRORS, IndexError) as error:
         raise DatasetError(
             f"{prefix}The file is damaged, or not laid out as it claims: {error}. Copy or write it again."

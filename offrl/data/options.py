@@ -57,8 +57,8 @@ class ReadOptions:
         others = ("episode_end", "max_episode_steps", "autoreset", "reward_alignment")
         if self.one_step and (other := next((x for x in others if getattr(self, x) not in _ONE_STEP), None)):
             raise ConfigError(f"With one_step, every row is a whole episode, so {other} does not apply. Leave it out.")
-        if self.sample is not None and not (isinstance(self.sample, int | float) and 0 < self.sample <= 1):
-            raise ConfigError(f"sample must be a share above 0 and at most 1, got {self.sample!r}.")
+        if self.sample is not None and not (isinstance(self.sample, int | float) and 0 < abs(self.sample) <= 1):
+            raise ConfigError(f"sample must be a share above 0 and at most 1, or its negative, got {self.sample!r}.")
         self._check_texts()
         self._check_stages()
         for name in ("categorical", "actions"):

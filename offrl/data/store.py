@@ -150,4 +150,5 @@ def highest_return(rewards: NDArray[Any], terminated: Flags, discounts: Floats, 
 def spread(starts: Indices, lengths: Indices) -> Indices:
     """The ranges with those starts and lengths, end to end."""
     shifts: Indices = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return np.arange(len(shifts)) + shifts
+    shifts += np.arange(len(shifts))
+    return shifts

@@ -15,8 +15,8 @@ import numpy as np
 from offrl.data.cells import Array
 from offrl.data.columns import BLOCK_BYTES
 from offrl.data.dataset import Dataset
+from offrl.data.finding import is_table
 from offrl.data.layouts.converted import FORMAT_VERSION
-from offrl.data.loading import is_table
 from offrl.data.names import CONTEXT_ROLES
 from offrl.errors import OffrlError
 from offrl.files import atomic_path, check_output

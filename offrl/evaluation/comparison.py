@@ -14,7 +14,7 @@ from offrl.config.config import flag, shown
 from offrl.config.keywords import Judging, Location, Names, with_keywords
 from offrl.config.options import OPERATIONAL
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source
+from offrl.data.finding import Source
 from offrl.errors import ConfigError
 from offrl.evaluation.evidence import Request, described, examine_each
 from offrl.evaluation.logs import run_of

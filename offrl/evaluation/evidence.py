@@ -14,13 +14,14 @@ from offrl.config.periods import DAYS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import check_discount, discounted
-from offrl.data.loading import Source, find_files, is_table
+from offrl.data.finding import Source, find_files, is_table
+from offrl.data.loading import read_dataset
 from offrl.data.names import join_names
 from offrl.data.options import ReadOptions
 from offrl.errors import ConfigError
 from offrl.evaluation.capacity import CapacityCurve, Rationing
 from offrl.evaluation.frontier import Frontier, frontier
-from offrl.evaluation.logs import Logged, choose_episodes, read_log, run_of
+from offrl.evaluation.logs import Logged, choose_episodes, other_sample, read_log, run_of
 from offrl.evaluation.rules import Rule, from_column, from_function
 from offrl.evaluation.trials import Trial, read_trial
 from offrl.online.environments import Environment, given_environment, logged_environment
@@ -121,8 +122,13 @@ class Request:
             data = self.read(runs[0] if runs else None)
         else:
             data = runs[0].dataset()
-        data = self.discounted(data, runs)
-        chosen = choose_episodes(policies, data, held_out=self.held_out or self.data is None) if runs else []
+        free = runs and not isinstance(self.data, Dataset) and self.reading.get("sample") is None
+        if other := free and other_sample(runs, data):
+            sources, options = data.sources, replace(data.options, sample=other)
+            del data  # There may not be memory for both.
+            data = read_dataset(sources, options, like=runs[0].architecture.schema, keep=self.columns or None)
+        data, held_out = self.discounted(data, runs), self.held_out or self.data is None
+        chosen = choose_episodes(policies, data, held_out=held_out, unseen=bool(other)) if runs else []
         data, episodes = (chosen[0].data, chosen[0].episodes) if chosen else (data, None)
         return chosen + [Logged(data=data, candidate=from_column(data, x), episodes=episodes) for x in self.columns]
 

@@ -1,6 +1,7 @@
 """Reading a log for a policy that is already trained, and choosing the episodes that can judge it."""
 
 import logging
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +12,13 @@ from numpy.typing import NDArray
 
 from offrl.data.actions import Actions
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source, files_of, read_dataset
+from offrl.data.finding import Source, files_of
+from offrl.data.loading import read_dataset
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.schema import Schema
 from offrl.data.store import Flags
+from offrl.data.tables.large import large_size, usual_share
 from offrl.data.tables.table import Table
 from offrl.errors import ConfigError
 from offrl.models.transfer import with_actions
@@ -53,6 +56,8 @@ class Logged:
         log, usable = file_names(self.data.sources) or "the log", self.data.store.num_episodes
         if self.episodes is not None:
             return f"{len(self.episodes):,} held-out episodes of {log}"
+        if abs(self.data.options.sample or 1) < 1:
+            return f"a sample of {usable:,} episodes of {log}"
         return f"all {usable:,} episodes of {log}" + " that have a whole step" * (usable < self.data.num_episodes)
 
     def notes(self) -> list[str]:
@@ -73,7 +78,7 @@ class Logged:
 
 def sample_note(data: Dataset) -> dict[str, Any]:
     """With whether it applies."""
-    share = data.options.sample or 1
+    share = abs(data.options.sample or 1)
     return {f"The log here is a random {100 * share:.2g}% of the table's episodes. See --sample.": share < 1}
 
 
@@ -125,14 +130,34 @@ def align(data: Dataset, policy: Policy) -> Dataset:
     return data
 
 
-def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool) -> list[Logged]:
-    """The same episodes for each run: those that each either never saw or has a fold for, if there are enough."""
+def other_sample(runs: Sequence[Run], data: Dataset) -> float | None:
+    """If ``data`` is the sample that the runs learnt from: a larger one than they held out, with none of its episodes.
+
+    Another sample would share its clusters, and an earlier run may have learnt from any.
+    """
+    share = data.options.sample or 1
+    if abs(share) == 1 or data.context.names("cluster") or any(run.origin for run in runs):
+        return None
+    if any(run.aligned(data).fingerprint() != run.data.fingerprint for run in runs):
+        return None
+    size = large_size(files_of(data))
+    other = min(1 - abs(share), usual_share(size) if size else 1)
+    judging = abs(share) * min(1 if run.plan.folds else run.plan.holdout for run in runs)
+    return math.copysign(other, -share) if other > judging else None
+
+
+def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool, unseen: bool = False) -> list[Logged]:
+    """The same episodes for each run: those that each either never saw or has a fold for, if there are enough.
+
+    If all are known to be ``unseen``, none is taken for a learnt one that it resembles.
+    """
     runs, policies = list(map(run_of, policies)), [_with_new_actions(policy, data) for policy in policies]
     logs = [align(data, policy) for policy in policies]
     owned = [log.fingerprint() == run.data.fingerprint for run, log in zip(runs, logs, strict=True)]
-    if held_out and not any(owned):
+    if held_out and not (unseen or any(owned)):
         raise ConfigError("--held-out needs the very log that was trained on. For another log, leave it out.")
-    overlaps = [overlap(*each) for each in zip(runs, logs, owned, strict=True)]
+    nothing = Overlap(np.zeros(data.store.num_episodes, np.bool_), [])
+    overlaps = [nothing if unseen else overlap(*each) for each in zip(runs, logs, owned, strict=True)]
     # A run that leaves no episode would leave none for the others, so it is judged on what it learnt from.
     usable = [~found.in_sample for found in overlaps if not found.in_sample.all()]
     shared, episodes = np.flatnonzero(np.all(usable, 0)), None
@@ -147,7 +172,7 @@ def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool
             logger.warning(
                 "%s was trained on these episodes, which can flatter it. Give a fresh log as --dataset.", run.name
             )
-        folds = [(_twin(fold, policy, k), log.store.first_rows[unseen]) for k, (fold, unseen) in enumerate(found.folds)]
+        folds = [(_twin(fold, policy, k), log.store.first_rows[own]) for k, (fold, own) in enumerate(found.folds)]
         selection_bias = run.tuning.get("selection_bias", 0.0) * float(found.learnt[judged].mean())
         logged = Logged(
             data=log,

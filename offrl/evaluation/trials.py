@@ -12,7 +12,8 @@ from offrl.data.cells import Cells, folded
 from offrl.data.context import codes
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import described, period_of
-from offrl.data.loading import Source, read_dataset
+from offrl.data.finding import Source
+from offrl.data.loading import read_dataset
 from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.store import Flags, Floats, Indices, decays, spread
@@ -48,11 +49,11 @@ def read_trial(run: Run | None, source: Dataset | Source, reading: Mapping[str, 
     field = {role: name for role, name in lent.get("field", {}).items() if role in _ROLES}
     options = replace(options, field={**field, **(options.field or {}), "arm": arm})
     # Only the rows so far are summed, so it does not matter where an episode would go on.
-    data = read_dataset(
-        source, options if options.one_step or options.episode_end else replace(options, episode_end="truncated")
-    )
+    cut = options if options.one_step or options.episode_end else replace(options, episode_end="truncated")
+    data = read_dataset(source, cut, whole=True)
     if data.is_table and data.num_episodes == len(data.sources or [source]) and not options.episode_end:
-        return read_dataset(source, replace(options, one_step=True))  # Nothing joins its rows, so each is a case.
+        # Nothing joins its rows, so each is a case.
+        return read_dataset(source, replace(options, one_step=True), whole=True)
     return data
 
 

@@ -11,7 +11,7 @@ from offrl.config.keywords import Location, Serving, with_keywords
 from offrl.config.limit import Limit
 from offrl.config.risk import MEAN
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source
+from offrl.data.finding import Source
 from offrl.data.store import Store
 from offrl.errors import ConfigError
 from offrl.evaluation.evidence import Request

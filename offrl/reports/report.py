@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from offrl.config.keywords import Judging, Location, Names, with_keywords
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source, files_of
+from offrl.data.finding import Source, files_of
 from offrl.errors import require
 from offrl.evaluation.evidence import Request
 from offrl.evaluation.logs import run_of

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from offrl.data.cells import spell
 from offrl.data.dataset import Dataset
-from offrl.data.loading import HDF5_SUFFIXES
+from offrl.data.finding import HDF5_SUFFIXES
 from offrl.data.store import Flags, Indices
 from offrl.data.writing import write_batches
 from offrl.errors import ConfigError

@@ -12,9 +12,11 @@ from torch import Tensor
 from offrl.data.cells import Cells
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source, find_files, is_table, read_dataset
+from offrl.data.finding import Source, find_files, is_table
+from offrl.data.loading import read_dataset
 from offrl.data.names import MissingFieldError, join_names, match_names
 from offrl.data.options import ReadOptions
+from offrl.data.tables.columnar import Size
 from offrl.data.tables.files import read_table
 from offrl.data.tables.large import slices
 from offrl.data.tables.table import NoRowsError, Table, read_frame
@@ -41,11 +43,11 @@ class Rows(NamedTuple):
 
 
 def sliced_rows(
-    policy: Policy, files: Sequence[Path], reading: Mapping[str, Any], keep: Sequence[str]
+    policy: Policy, files: Sequence[Path], size: Size, reading: Mapping[str, Any], keep: Sequence[str]
 ) -> Iterator[Rows]:
-    """Of a table that does not fit in memory. Each row is scored by its own cells."""
+    """Of a large table. Each row is scored by its own cells."""
     first = 0
-    for table in slices(files):
+    for table in slices(files, size):
         yield Rows(_observed(policy, table, reading, keep), False, first=first)
         first += len(table)
 
@@ -57,7 +59,10 @@ def _observed(
     keep: Sequence[str],
     tables: dict[Path, Table] | None = None,
 ) -> Dataset:
-    given, like = run_of(policy).data.reading_with(reading), replace(policy.schema, leaves=policy.readout.fields)
+    given, like = (
+        run_of(policy).data.reading_with({"sample": 1, **reading}),
+        replace(policy.schema, leaves=policy.readout.fields),
+    )
     options = ReadOptions(**{name: given.get(name) for name in _BARE})
     data = read_dataset(source, options, like=like, keep=keep, bare=True, tables=tables)
     return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy)

@@ -5,9 +5,9 @@ from typing import Any, Unpack
 
 from offrl.config.keywords import Location, Names, Serving, with_keywords
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source, files_of
+from offrl.data.finding import Source, files_of
 from offrl.data.names import join_names
-from offrl.data.tables.large import excess
+from offrl.data.tables.large import large_size
 from offrl.errors import ConfigError
 from offrl.evaluation.logs import run_of
 from offrl.files import check_output
@@ -58,13 +58,9 @@ def predict(
     kept: Sequence[str] = [keep] if isinstance(keep, str) else [join_names(keep)] if keep else []
     so_far = {"earned": earned, "step": steps_taken, "discount": discount}
     parts: Iterable[Rows]
-    if large := not (isinstance(data, Dataset) or reading.get("sample")) and excess(files_of(data)):
-        if capacity or policy.window > 1 or policy.readout.stages or history_from is not None:
-            raise ConfigError(
-                "The table does not fit in memory, and a capacity, a history or stages need its rows together. "
-                "Score it in parts that keep each episode whole."
-            )
-        parts = sliced_rows(policy, files_of(data), reading, kept)
+    together = capacity or policy.window > 1 or policy.readout.stages or history_from is not None
+    if large := not (together or isinstance(data, Dataset) or reading.get("sample")) and large_size(files_of(data)):
+        parts = sliced_rows(policy, files_of(data), large, reading, kept)
     else:
         parts = [read_rows(policy, data, reading, kept, followed=history_from is not None)]
     facts = write_predictions(

@@ -21,7 +21,8 @@ from offrl.config.options import OPERATIONAL, OPTIONS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import check_discount, discounted
-from offrl.data.loading import files_of, read_dataset
+from offrl.data.finding import files_of
+from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
 from offrl.data.splits import held_out, into_folds, others
 from offrl.data.tables.stages import stage_rules

@@ -13,7 +13,7 @@ from torch import nn
 from offrl.config.grid import combinations
 from offrl.config.keywords import Location, Training, with_keywords
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source
+from offrl.data.finding import Source
 from offrl.errors import ConfigError, Interrupted, RunError
 from offrl.policy.policy import Policy
 from offrl.runs.folder import RECORD, check_sweep_out, new_name

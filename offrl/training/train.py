@@ -11,7 +11,7 @@ from torch import nn
 
 from offrl.config.keywords import Location, Training, with_keywords
 from offrl.data.dataset import Dataset
-from offrl.data.loading import Source
+from offrl.data.finding import Source
 from offrl.errors import Interrupted, RunError
 from offrl.policy.policy import Policy
 from offrl.runs.run import Run

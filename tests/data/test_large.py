@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 
 import offrl
+from offrl.data.loading import read_dataset
+from offrl.data.options import ReadOptions
 from offrl.data.tables import large
 from offrl.errors import Question
 
@@ -27,23 +29,39 @@ def path(frame, tmp_path):
 def little_memory(monkeypatch):
     monkeypatch.setattr(large, "memory_bytes", lambda: 10**5)
     monkeypatch.setattr(large, "SAMPLED", (1_000, 10**6))
-    monkeypatch.setattr(large, "SLICED_CELLS", 7 * 1_500)
+    monkeypatch.setattr(large, "FEWEST_SAMPLED", 50)
 
 
 def customers(data):
     return set(data.at_starts("episode").values.tolist())
 
 
-def test_a_table_that_does_not_fit_is_sampled_in_whole_episodes(frame, path, little_memory):
-    data = offrl.load_dataset(path)
+def sampled(path, **options):
+    return read_dataset(path, ReadOptions(**options))
+
+
+def test_a_large_table_is_sampled_in_whole_episodes(frame, path, little_memory):
+    data = sampled(path)
 
     assert data.options.sample == 0.25 and 200 < data.num_episodes < 300 and set(data.logged.lengths) == {4}
-    assert f"Of the 4,000 rows of log.parquet, {len(data):,} are read" in "".join(data.warnings)
+    assert "The table has 4,000 rows, and a random 25% of its episodes" in "".join(data.warnings)
     same = offrl.load_dataset(frame[frame.episode.isin(customers(data))])
     assert data.fingerprint() == same.fingerprint()
+    assert np.allclose(frame.reward[data.file_rows], data.logged.rewards)
     assert customers(data) < customers(offrl.load_dataset(path, sample=0.5))
-    assert len(offrl.load_dataset(path, sample=1)) == ROWS
-    assert offrl.convert(path, path.with_suffix(".h5"))["transitions"] == ROWS
+    rest = customers(offrl.load_dataset(path, sample=-0.75))
+    assert rest == set(frame.episode) - customers(data)
+
+
+def test_a_few_long_episodes_are_not_sampled(frame, path, little_memory):
+    frame.assign(episode=frame.index % 5, step=frame.index // 5, terminated=False).to_parquet(path)
+    assert sampled(path).num_episodes == 5
+
+
+def test_the_spellings_of_an_id_stay_together(frame, path, little_memory):
+    forms = np.array(["\xe9{}", "e\u0301{}", "\t\xe9{}\xa0", "\xe9{} "])[frame.step]
+    frame.assign(episode=list(map(str.format, forms, frame.episode))).to_parquet(path)
+    assert set(sampled(path).logged.lengths) == set(offrl.load_dataset(path).logged.lengths) == {4}
 
 
 def test_a_sample_of_partitions_keeps_their_column(frame, path, tmp_path):
@@ -55,17 +73,23 @@ def test_a_sample_of_partitions_keeps_their_column(frame, path, tmp_path):
 
 
 def test_without_an_id_it_asks_and_single_decisions_are_sampled_by_the_row(frame, path, little_memory):
-    frame.drop(columns=["episode", "step", "terminated"]).to_parquet(path)
-    with pytest.raises(Question, match="--field episode=NAME, or --one-step"):
-        offrl.load_dataset(path)
-    assert 900 < len(offrl.load_dataset(path, one_step=True)) < 1_100
+    frame.drop(columns=["step", "terminated"]).rename(columns={"episode": "user_id"}).to_parquet(path)
+    with pytest.raises(Question, match=r"--field episode=user_id\. If each row stands alone, give --one-step"):
+        sampled(path)
+    assert 900 < len(sampled(path, one_step=True)) < 1_100
 
 
-def test_a_sample_by_an_id_that_is_not_the_episodes_is_refused(frame, path, little_memory):
-    ordered = frame.sort_values(["episode", "step"]).drop(columns=["episode", "step"])
-    ordered.assign(product_id=np.random.default_rng(0).integers(500, size=ROWS)).to_parquet(path)
-    with pytest.raises(Question, match="product_id"):
-        offrl.load_dataset(path)
+def test_a_table_that_cannot_be_split_is_read_at_once_if_it_fits(frame, path, little_memory, monkeypatch):
+    frame.sort_values(["episode", "step"]).drop(columns=["episode", "step"]).to_parquet(path)
+    monkeypatch.setattr(large, "memory_bytes", lambda: 10**9)
+    assert sampled(path).num_episodes == 1_000
+
+
+def test_copies_are_never_dropped_from_only_a_part(frame, path, little_memory):
+    pd.concat([frame, frame[:500]]).drop(columns=["step", "terminated"]).to_parquet(path)
+    with pytest.raises(Question, match="copies share"):
+        offrl.load_dataset(path, one_step=True, duplicates="drop")
+    assert len(offrl.load_dataset(path, one_step=True, duplicates="drop", episode="episode")) == ROWS
 
 
 @pytest.mark.parametrize("sample", [0, 1.5, "half"])
@@ -83,16 +107,17 @@ def test_a_run_reads_its_sample_again_and_scores_every_row(path, tmp_path, littl
     options = {"observation": "x,plan", "steps": 20, "folds": 0, "hidden": (8,)}
     policy = offrl.train(path, tmp_path / "run", **options)
     facts = offrl.predict(policy, path, tmp_path / "sliced.csv", keep="x")
-    with pytest.raises(offrl.ConfigError, match="keep each episode whole"):
-        offrl.predict(policy, path, tmp_path / "no.csv", capacity={"action == 1": 5})
+    offrl.predict(policy, path, tmp_path / "parts.csv", capacity={"action == 1": 5})
     monkeypatch.undo()
 
     offrl.predict(policy, path, tmp_path / "whole.csv", keep="x")
+    offrl.predict(policy, path, tmp_path / "rationed.csv", capacity={"action == 1": 5})
 
     sliced, whole = (pd.read_csv(tmp_path / name) for name in ("sliced.csv", "whole.csv"))
     assert facts["rows"] == ROWS and sliced.row.tolist() == list(range(ROWS))
     shared = ["episode", "x", "action", "value", "q_1", "quantile_0.015625"]
     pd.testing.assert_frame_equal(sliced[shared], whole[shared], atol=1e-4)
+    pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / name) for name in ("parts.csv", "rationed.csv")))
     assert len(policy.run.dataset()) == policy.run.data.transitions < ROWS / 3
     assert offrl.train(path, tmp_path / "run", resume=True).run.data.transitions == policy.run.data.transitions
     assert policy.run.data.reading_with({}).get("sample") is None
@@ -119,8 +144,29 @@ def test_a_verdict_on_a_sample_says_so_and_the_same_call_gives_the_same_run(fram
     frame.assign(arm=np.where(frame.episode % 2, "policy", "control")).to_parquet(trial := tmp_path / "trial.parquet")
 
     assert first.run.started == again.run.started
-    for result in offrl.evaluate(first, path, held_out=True), offrl.evaluate(first, trial, arm="arm"):
-        assert "a random 25% of the table's episodes" in "".join(result["notes"])
+    assert "a random 25% of the table's episodes" in "".join(offrl.evaluate(first, path, held_out=True)["notes"])
+    assert "a random" not in "".join(offrl.evaluate(first, trial, arm="arm")["notes"])
+    assert "a random 50%" in "".join(offrl.evaluate(first, trial, arm="arm", sample=0.5)["notes"])
+
+
+def test_a_run_that_learnt_from_a_sample_is_judged_on_another(frame, path, tmp_path, little_memory):
+    # In so small a world, every episode resembles one that was learnt from.
+    frame.assign(x=0, reward=frame.action, plan="a", action=frame.episode % 2).to_parquet(path)
+    policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
+    learnt, other = policy.run.dataset(), offrl.load_dataset(path, sample=-0.25)
+
+    for result in offrl.evaluate(policy), offrl.evaluate(policy, path):
+        assert (result["episodes"], result["overlap"], result["trained_on"]) == (other.num_episodes, 0, False)
+    assert not customers(learnt) & customers(other)
+    assert offrl.evaluate(policy, path, sample=0.25)["episodes"] == len(policy.run.data.held_out)
+
+
+def test_another_sample_does_not_judge_where_it_would_share_clusters(frame, path, tmp_path, little_memory):
+    frame.assign(shop=frame.episode % 200).to_parquet(path)
+    policy = offrl.train(
+        path, tmp_path / "run", observation="x", field={"cluster": "shop"}, steps=2, folds=0, hidden=(8,)
+    )
+    assert offrl.evaluate(policy)["episodes"] == len(policy.run.data.held_out)
 
 
 def test_an_empty_cell_that_only_a_later_slice_has_is_never_written_as_a_number(frame, path, tmp_path, little_memory):

@@ -2,6 +2,7 @@
 
 import glob
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,14 @@ from urllib.parse import unquote
 import numpy as np
 
 from offrl.data.cells import Cells
+from offrl.data.store import Indices
 from offrl.data.tables.database import database, fetch
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 
 PARQUET, ALL = (".parquet", ".pq"), "true"
+# DuckDB's own columns for where a row is, and one for the part that it goes to. A table's would hide them.
+FILE, ROW, _PART = "file_index", "file_row_number", "file_part"
 _NUMERIC = re.compile(r"boolean|u?(tiny|small|big)int|u?integer|float|double|decimal")
 _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 # These keep the files of rows that were replaced or deleted, and only their own log says which still count.
@@ -61,7 +65,7 @@ def size_of(paths: Sequence[Path]) -> Size:
     files = _files(paths)
     with database("Write it again.") as connection:
         keys = dict.fromkeys(name for each in files.values() for name in each)
-        return Size(_counts(connection, [*files], ALL), _scan(connection, [*files], ALL).columns, [*keys])
+        return Size(_counts(connection, [*files]), _scan(connection, [*files], ALL).columns, [*keys])
 
 
 def read_parquet(paths: Sequence[Path], condition: str = ALL) -> Table:
@@ -71,24 +75,61 @@ def read_parquet(paths: Sequence[Path], condition: str = ALL) -> Table:
     """
     files = _files(paths)
     with database("Write it again.") as connection:
-        relation = _scan(connection, [*files], condition)
-        if condition != ALL:  # Columns are fetched a few at a time, and each pass would test every row again.
-            relation.create("chosen")
-            relation = connection.table("chosen")
-        columns = _columns(connection, relation, _stored_names(connection, _escaped([*files])[0]))
+        if condition != ALL:
+            return _some_rows(connection, files, _placed(connection, [*files], condition))
+        columns = _columns(connection, _scan(connection, [*files], ALL), _stored_names(connection, [*files]))
         if columns and any(files.values()):
-            columns = _with_partitions(columns, [*files.values()], _counts(connection, [*files], condition))
-    return Table.of("parquet", columns, whole=condition == ALL)
+            sizes = _counts(connection, [*files])
+            columns = _with_partitions(columns, [*files.values()], np.repeat(np.arange(len(sizes)), sizes))
+    return Table.of("parquet", columns)
 
 
-def _counts(connection: Any, files: Sequence[Path], condition: str) -> list[int]:
-    """Of the rows of each file that meet the condition."""
-    if condition == ALL:
-        query = "SELECT file_name, num_rows FROM parquet_file_metadata(?)"
-        rows = dict(connection.execute(query, [_escaped(files)]).fetchall())
-        return [rows[str(file)] for file in files]
-    rows = dict(_scan(connection, files, condition, "file_index, count(*)", " GROUP BY ALL").fetchall())
-    return [rows.get(place, 0) for place in range(len(files))]
+def write_parts(path: Path, condition: str, part: str, folder: Path) -> None:
+    """Sort the rows that meet the condition into ``folder``, by the number that the SQL ``part`` gives each."""
+    with database("Write it again, or set OFFRL_CACHE to a folder with room for a copy.") as connection:
+        # Each thread holds some rows for every part.
+        connection.execute("SET preserve_insertion_order = false; SET memory_limit = '1500MB'; SET threads = 2")
+        rows = _placed(connection, [*_files([path])], condition, f", {part} AS {_PART}")
+        rows.write_parquet(str(folder), partition_by=[_PART], compression="uncompressed")
+
+
+def read_part(path: Path, folder: Path, part: int) -> Table:
+    """One of those that ``write_parts`` wrote, which is then deleted."""
+    if not (written := sorted(folder.glob(f"{_PART}={part}/*.parquet"))):
+        return Table.of("parquet", [])
+    with database("Write it again.") as connection:
+        table = _some_rows(connection, _files([path]), _scan(connection, written, ALL).order(f"{FILE}, {ROW}"))
+    shutil.rmtree(written[0].parent)
+    return table
+
+
+def count_distinct(paths: Sequence[Path], names: Sequence[str]) -> int:
+    """Roughly how many combinations of values those columns have."""
+    with database("Write it again.") as connection:
+        counted = f"approx_count_distinct(hash({', '.join(map(quoted, names))}))"
+        return int(_scan(connection, [*_files(paths)], ALL, counted).fetchall()[0][0])
+
+
+def _placed(connection: Any, files: Sequence[Path], condition: str, more: str = "") -> Any:
+    if hiding := [x for x in _scan(connection, files, ALL).columns if x.casefold() in (FILE, ROW, _PART)]:
+        raise DatasetError(f"A table that is read in parts cannot have a column called {hiding[0]}. Rename it.")
+    return _scan(connection, files, condition, f"*, {FILE}, {ROW}{more}")
+
+
+def _some_rows(connection: Any, files: Mapping[Path, Mapping[str, str]], placed: Any) -> Table:
+    placed.create("chosen")  # Columns are fetched a few at a time, and each pass would test every row again.
+    places = connection.execute(f"SELECT {FILE}::BIGINT, {ROW} FROM chosen").fetchnumpy().values()
+    (owners, rows), sizes = map(np.asarray, places), np.array(_counts(connection, [*files]))
+    relation = connection.sql(f"SELECT * EXCLUDE ({FILE}, {ROW}) FROM chosen")
+    if columns := _columns(connection, relation, _stored_names(connection, [*files])):
+        columns = _with_partitions(columns, [*files.values()], owners)
+    return Table.of("parquet", columns, whole=False, rows=rows + (sizes.cumsum() - sizes)[owners])
+
+
+def _counts(connection: Any, files: Sequence[Path]) -> list[int]:
+    query = "SELECT file_name, num_rows FROM parquet_file_metadata(?)"
+    rows = dict(connection.execute(query, [_escaped(files)]).fetchall())
+    return [rows[str(file)] for file in files]
 
 
 def _files(paths: Sequence[Path]) -> dict[Path, dict[str, str]]:
@@ -100,13 +141,11 @@ def _escaped(files: Sequence[Path]) -> list[str]:
     return [glob.escape(str(file)) for file in files]
 
 
-def _scan(connection: Any, files: Sequence[Path], condition: str, selected: str = "*", rest: str = "") -> Any:
+def _scan(connection: Any, files: Sequence[Path], condition: str, selected: str = "*") -> Any:
     connection.execute("SET VARIABLE sources = ?", [_escaped(files)])
     # DuckDB would also take columns from the names of the folders above the table.
     options = f"hive_partitioning = false, union_by_name = {len(files) > 1}"
-    return connection.sql(
-        f"SELECT {selected} FROM read_parquet(getvariable('sources'), {options}) WHERE {condition}{rest}"
-    )
+    return connection.sql(f"SELECT {selected} FROM read_parquet(getvariable('sources'), {options}) WHERE {condition}")
 
 
 def read_feather(path: Path) -> Table:
@@ -148,9 +187,9 @@ def _partition(relative: Path) -> dict[str, str]:
     return {unquote(name): "" if value in _NO_VALUE else unquote(value) for name, _, value in pairs}
 
 
-def _with_partitions(columns: list[Cells], keys: Sequence[Mapping[str, str]], rows: Sequence[int]) -> list[Cells]:
-    """With a column for each key in the folders' names, unless the files hold it too."""
-    held, parts = {cells.name for cells in columns}, np.repeat(np.arange(len(keys)), rows)
+def _with_partitions(columns: list[Cells], keys: Sequence[Mapping[str, str]], parts: Indices) -> list[Cells]:
+    """With a column for each key in the folders' names, unless the files hold it too. ``parts`` has each row's file."""
+    held = {cells.name for cells in columns}
     for name in dict.fromkeys(name for each in keys for name in each if name not in held):
         by_part = Cells.of(name, np.array([each.get(name, "") for each in keys], object))
         columns = [*columns, replace(by_part, values=by_part.values[parts]).take(slice(None))]
@@ -170,10 +209,12 @@ def _typed(sql: str, kind: Any) -> tuple[str, str]:
     return f"{sql}::VARCHAR", "" if kind.id in ("varchar", "enum", "uuid", "null") else str(kind).partition("(")[0]
 
 
-def _stored_names(connection: Any, source: str) -> list[str]:
-    """The columns' own names. DuckDB renames those that differ only in letter case."""
+def _stored_names(connection: Any, files: Sequence[Path]) -> list[str]:
+    """The first file's own names for its columns. DuckDB renames those that differ only in letter case."""
     names, inner = [], 0
-    _root, *nodes = connection.execute("SELECT name, num_children FROM parquet_schema(?)", [source]).fetchall()
+    _root, *nodes = connection.execute(
+        "SELECT name, num_children FROM parquet_schema(?)", _escaped(files[:1])
+    ).fetchall()
     for name, children in nodes:
         if not inner:
             names.append(name)

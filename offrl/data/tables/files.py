@@ -20,7 +20,6 @@ from offrl.data.names import listing
 from offrl.data.options import ReadOptions
 from offrl.data.tables.columnar import PARQUET, is_parquet, read_feather, read_parquet
 from offrl.data.tables.delimited import read_csv
-from offrl.data.tables.large import read_sample
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError, Question
 
@@ -34,7 +33,7 @@ def read_table(path: Path, options: ReadOptions, field: Mapping[str, str], spelt
     """``field`` helps to find the header, and ``spelt`` names the columns whose spelling matters."""
     name = path.name.lower()
     if is_parquet(path):
-        return read_parquet([path]) if options.sample in (None, 1) else read_sample(path, options, field)
+        return read_parquet([path])
     if name.endswith(_FEATHER):
         return read_feather(path)
     if name.endswith(_JSON):

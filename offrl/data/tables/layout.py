@@ -28,7 +28,6 @@ from offrl.data.tables.features import read_features
 from offrl.data.tables.formats import check_marks, format_of, with_date_formats, with_decimal_mark
 from offrl.data.tables.guesses import check_stops, with_guesses
 from offrl.data.tables.identifiers import codes_of, is_named_like_an_id
-from offrl.data.tables.large import check_whole_episodes
 from offrl.data.tables.leaks import Sample
 from offrl.data.tables.roles import NO_FEATURES, Roles, clock_of, named_roles, require_decisions
 from offrl.data.tables.rows import check_copies, check_options, repeated_decisions
@@ -60,7 +59,6 @@ def table_log(
     if not bare:
         require_decisions(table, roles)
         roles = roles if like else with_guesses(table, roles, options)
-        check_whole_episodes(table, roles.names("episode"))
         dropped = _dropped(table, roles, options, before, warnings)
         roles = roles if like else with_context(table, roles, options)
     fields = {} if bare else read_context(table, roles, options)

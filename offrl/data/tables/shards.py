@@ -44,8 +44,11 @@ def joined(
     )
     if others := dict.fromkeys(name for table in tables for name in table.columns if name not in names):
         warning += f" Only some of the files have {listing(others)}, which is not used."
+    rows = [table.before + table.rows for table in tables if table.rows is not None]
     return replace(
         whole,
+        rows=np.concatenate(rows) if rows else None,
+        before=0,
         repeated=frozenset().union(*(table.repeated for table in tables)),
         point_example=next(filter(None, (table.point_example for table in tables)), None),
         warnings=(*(text for table in tables for text in table.warnings), warning),

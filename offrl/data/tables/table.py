@@ -8,6 +8,7 @@ from typing import Any
 from offrl.data.cells import Cells
 from offrl.data.columns import index_levels
 from offrl.data.limits import MAX_COLUMNS
+from offrl.data.store import Indices
 from offrl.errors import DatasetError
 
 _TOTAL = re.compile(r"(?i)((grand|sub)\s?)?(totals?|sum|summe|gesamt|totale|totaal):?")
@@ -24,7 +25,8 @@ class Table:
     repeated: frozenset[str] = frozenset()  # Names that several columns have. Only the first of each is here.
     doubtful_marks: str = ","  # Those that could set off decimals or thousands, if no number tells.
     point_example: tuple[str, str] | None = None  # A mark that the numbers were read with, and one that shows it.
-    sampled_by: tuple[str, ...] = ()  # The columns whose values decided which rows were read.
+    rows: Indices | None = None  # Where they are in the file, if it has others too.
+    before: int = 0  # Then, the rows of the log's earlier files.
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
