@@ -1,9 +1,11 @@
 """The one resolver: the value of every option that was left open, with tuning and without. See docs/training.md."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from offrl.config.config import Config
 from offrl.config.options import TUNED, UNUSED, Plan
@@ -13,12 +15,15 @@ from offrl.data.schema import Schema
 from offrl.data.tables.stages import stage_rules
 from offrl.errors import ConfigError
 from offrl.models.layers import grid_axis
+from offrl.models.model import Architecture
 from offrl.runtime.processes import ProcessGroup
 
 # Fewer episodes than this cannot spare any, and a tenth of them could not judge a policy.
 HOLDOUT_EPISODES = 100
 # The updates by which compiling has repaid its time on a GPU, with a cold cache. A CPU's tape is as fast without.
 COMPILE_STEPS = 200_000
+CPU_RATE = 1e10  # Weights times rows that a core updates in a second.
+BRIEF_SECONDS = 15  # Of updates on a CPU. No GPU can save more than that.
 # With fewer episodes there is no verdict, and with more transitions a tenth of them is evidence enough.
 FOLDS, FOLD_EPISODES, FOLD_TRANSITIONS = 4, 20, 1_000_000
 TUNED_STEPS = (3_000, 25_000)  # The fewest and the most. Between them, each transition is seen about five times.
@@ -70,6 +75,15 @@ def resolve(config: Config, data: Dataset, processes: ProcessGroup) -> Plan:
 def shares_models(plan: Plan) -> bool:
     """Whether several processes would each take whole models, and not a part of each batch."""
     return bool(plan.tune or plan.folds or plan.limit or PRESETS[plan.algo].solved) and plan.encoder != "custom"
+
+
+def gains_from_a_gpu(plan: Plan, architecture: Architecture) -> bool:
+    """Whether the updates would take the CPU long enough to repay building a GPU's kernels and graphs."""
+    if plan.compile or plan.encoder == "custom" or has_images(architecture.schema, plan.channels):
+        return True
+    turns = math.ceil((1 + plan.folds) / (plan.threads or torch.get_num_threads()))
+    work = turns * plan.steps * plan.batch_size * architecture.count_weights()
+    return not PRESETS[plan.algo].solved and work > CPU_RATE * BRIEF_SECONDS
 
 
 def tuned_defaults(config: Config, data: Dataset, *, solved: bool = False) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from offrl.runtime.kernels.ops import kernel_name
 from offrl.runtime.processes import ProcessGroup, join
 from offrl.runtime.team import Team
 from offrl.training.budget import settled
-from offrl.training.defaults import shares_models
+from offrl.training.defaults import gains_from_a_gpu, shares_models
 from offrl.training.fit import Fit, Scorer
 from offrl.training.preparation import Job, gathered, is_repeated, prepare, stored
 from offrl.training.ranges import recalibrated, wants_ranges
@@ -81,6 +81,9 @@ def fit(given: dict[str, Any], config_file: Location | None = None, scorer: Scor
     with join(device) as processes, occupied(device, job.config["threads"]):
         (run,), data = prepare([job], scorer, processes, quiet=not processes.leads)
         run = stored(job, run, data) if processes.leads else run
+        open_choice = job.config["device"] == "auto" and device.type == "cuda" and processes.size == 1
+        if open_choice and not gains_from_a_gpu(run.plan, run.architecture):
+            processes = ProcessGroup(device := choose_device("cpu"))
         whole = shares_models(run.plan)
         team, splitting = (Team(processes.rank, processes.size), ProcessGroup(device)) if whole else (Team(), processes)
         trainer = Trainer(data, splitting, job.encoder, scorer, quiet=not processes.leads, team=team)

@@ -5,7 +5,7 @@ import pytest
 import offrl
 from offrl.data.loading import read_dataset
 from offrl.data.options import ReadOptions
-from offrl.data.tables import large
+from offrl.data.tables import database, large
 from offrl.errors import Question
 
 ROWS = 4_000
@@ -174,3 +174,10 @@ def test_an_empty_cell_that_only_a_later_slice_has_is_never_written_as_a_number(
     policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
     with pytest.raises(offrl.OffrlError, match="ref has empty cells only in later rows"):
         offrl.predict(policy, path, tmp_path / "out.h5", keep="ref")
+
+
+def test_text_that_cannot_fit_in_memory_is_refused_before_it_fills_it(frame, tmp_path, monkeypatch):
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    monkeypatch.setattr(database, "memory_bytes", lambda: 10**5)
+    with pytest.raises(offrl.DatasetError, match=r"4,000 rows need .* Save it as Parquet"):
+        offrl.load_dataset(tmp_path / "log.csv")

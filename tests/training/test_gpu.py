@@ -12,6 +12,7 @@ from offrl.replay.transitions import Transitions
 from offrl.runtime import step as step_module
 from offrl.runtime.kernels import library, ops
 from offrl.runtime.processes import ProcessGroup
+from offrl.training import defaults
 from offrl.training.train import fit
 from tests.logs import STEP_VARIANTS, bandit, learner, random_log, single_step, step_of, unlike_learners
 from tests.runtime.kernels.checks import SIZES, check_adam, check_loss
@@ -91,8 +92,9 @@ def test_a_log_too_large_for_the_device_is_streamed_to_the_same_updates(monkeypa
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_auto_takes_the_gpu_and_learns_a_bet(tmp_path, precision):
+def test_auto_takes_the_gpu_and_learns_a_bet(tmp_path, monkeypatch, precision):
     data = bandit(np.zeros(1000, int), np.arange(1000) % 5 > 0)
+    monkeypatch.setattr(defaults, "BRIEF_SECONDS", 0)
     outcome = fit(
         {"dataset": data, "out": tmp_path, "steps": 2000, "quantiles": 100, "holdout": 0, "precision": precision}
     )
@@ -150,8 +152,13 @@ def test_a_step_that_cannot_be_captured_trains_with_one_warning(caplog):
 
 
 @pytest.mark.parametrize("options", [{}, {"risk": "cvar:0.25"}, {"history": 2}])
-def test_the_bare_command_trains_and_is_judged(tmp_path, options):
+def test_the_bare_command_trains_and_is_judged(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(defaults, "BRIEF_SECONDS", 0)
     outcome = fit({"dataset": random_log(), "out": tmp_path, **options})
 
     assert outcome.device == "cuda" and outcome.run.tuning
     assert np.isfinite(offrl.evaluate(outcome.policy)["gain"])
+
+
+def test_a_brief_job_stays_on_the_cpu(tmp_path):
+    assert fit({"dataset": random_log(), "out": tmp_path, "steps": 100}).device == "cpu"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from offrl.runtime.hardware import choose_device
 from offrl.runtime.kernels import cpu_dense
 from offrl.runtime.kernels.jit import sources_digest
 from offrl.runtime.step import Step
+from offrl.training.defaults import gains_from_a_gpu
 from tests.logs import TINY, random_log, single_step
 
 MEETING = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -101,6 +103,18 @@ def test_auto_takes_the_cpu_if_torch_cannot_use_the_card(monkeypatch, caplog):
     monkeypatch.setattr(torch, "ones", ones)
 
     assert choose_device("auto").type == "cpu" and "no kernel image" in caplog.text
+
+
+def test_only_a_long_job_gains_from_a_gpu(tmp_path):
+    run = offrl.train(random_log(), tmp_path, steps=1, **TINY).run
+    # 15 seconds at 1e10 weights times rows a second, in batches of 16.
+    brief = int(1.5e11 / 16 / run.architecture.count_weights())
+
+    def gains(**options):
+        return gains_from_a_gpu(replace(run.plan, **{"steps": brief, "threads": 1, **options}), run.architecture)
+
+    assert not gains() and not gains(folds=4, threads=5)
+    assert gains(steps=brief + 1) and gains(folds=4, threads=4) and gains(compile=True)
 
 
 def test_a_step_is_freed_when_its_training_ends_with_no_help_from_the_collector(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.cells import Array, Cells, as_word
+from offrl.data.limits import memory_bytes
 from offrl.errors import DatasetError
 
 _FETCHED_CELLS = 2**24
@@ -40,6 +41,10 @@ def database(remedy: str) -> Iterator[Any]:
 def fetch(connection: Any, selected: dict[str, str], texts: set[str], names: dict[str, str]) -> dict[str, Cells]:
     """Columns of ``steps``, several at a time."""
     rows = connection.execute("SELECT count(*) FROM steps").fetchone()[0]
+    if (needed := 8 * rows * len(selected)) > memory_bytes():
+        raise DatasetError(
+            f"Its {rows:,} rows need over {needed / 1e9:,.0f} GB of memory. Save it as Parquet, which is read in parts."
+        )
     selected = {label: f"coalesce({sql}, '')" if label in texts else sql for label, sql in selected.items()}
     hashed = texts if rows > _MANY_ROWS else set()
     columns, labels, size = {}, list(selected), max(1, _FETCHED_CELLS // max(rows, 1))

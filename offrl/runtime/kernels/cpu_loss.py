@@ -1,12 +1,14 @@
 """The quantile Huber loss and its gradient in one pass on the CPU."""
 
 import numpy as np
+from numba import carray
 
+from offrl.runtime.kernels.cpu_memory import on_stack
 from offrl.runtime.kernels.instructions import Kernel, unpacked
 from offrl.runtime.kernels.jit import ZERO, jit
 
 HALF, ONE = np.float32(0.5), np.float32(1)
-LANES = 8
+LANES = 32
 TYPES = "f4[:, ::1], f4[:, ::1], f4[:, ::1], f4, f4[::1], f4[:, ::1]"
 
 
@@ -26,33 +28,26 @@ def _share(part: int, parts: int, words: int) -> None:
     quantiles, targets, taus, kappa, loss, gradient = unpacked(words, TYPES)
     rows, width = quantiles.shape
     samples = targets.shape[1]
-    lanes = -(-width // LANES) * LANES  # Padded, so that no scalar loop finishes a row.
-    values, levels = np.zeros(lanes, np.float32), np.zeros(lanes, np.float32)
-    terms, slopes = np.empty(lanes, np.float32), np.empty(lanes, np.float32)
+    # On the stack and of a fixed size, they stay in registers.
+    values, levels = carray(on_stack(LANES), LANES), carray(on_stack(LANES), LANES)
+    terms, slopes = carray(on_stack(LANES), LANES), carray(on_stack(LANES), LANES)
     for row in range(rows * part // parts, rows * (part + 1) // parts):
-        row_taus = taus[row if len(taus) > 1 else 0]
-        for n in range(width):
-            values[n], levels[n] = quantiles[row, n], row_taus[n]
-        terms[:] = slopes[:] = ZERO
-        # Four targets a pass keep the loop bound by arithmetic, and not by its stores.
-        for m in range(0, samples - 3, 4):
-            a, b, c, d = targets[row, m], targets[row, m + 1], targets[row, m + 2], targets[row, m + 3]
-            for n in range(lanes):
-                term_a, slope_a = _pair(a - values[n], levels[n], kappa)
-                term_b, slope_b = _pair(b - values[n], levels[n], kappa)
-                term_c, slope_c = _pair(c - values[n], levels[n], kappa)
-                term_d, slope_d = _pair(d - values[n], levels[n], kappa)
-                terms[n] += term_a + term_b + term_c + term_d
-                slopes[n] += slope_a + slope_b + slope_c + slope_d
-        for m in range(samples - samples % 4, samples):
-            for n in range(lanes):
-                term, slope = _pair(targets[row, m] - values[n], levels[n], kappa)
-                terms[n] += term
-                slopes[n] += slope
         total, share = ZERO, ONE / np.float32(samples)
-        for n in range(width):
-            total += terms[n]
-            gradient[row, n] = -slopes[n] * share
+        for first in range(0, width, LANES):
+            own, row_taus = quantiles[row, first : first + LANES], taus[row if len(taus) > 1 else 0, first:]
+            for n in range(LANES):
+                values[n] = levels[n] = terms[n] = slopes[n] = ZERO
+            for n in range(len(own)):
+                values[n], levels[n] = own[n], row_taus[n]
+            for m in range(samples):
+                for n in range(LANES):
+                    term, slope = _pair(targets[row, m] - values[n], levels[n], kappa)
+                    terms[n] += term
+                    slopes[n] += slope
+            result = gradient[row, first:]
+            for n in range(len(own)):
+                total += terms[n]
+                result[n] = -slopes[n] * share
         loss[row] = total * share
 
 

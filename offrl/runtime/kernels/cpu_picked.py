@@ -45,18 +45,12 @@ def _fetch(matrices: Floats, matrix: int) -> None:
 @jit
 def _forward(part: int, parts: int, words: int) -> None:
     features, weight, bias, actions, out = unpacked(words, FORWARD_TYPES)
-    members, size, _ = out.shape
-    order, room = np.arange(size), np.empty(size, np.int64)
-    inputs, outputs, start = np.empty_like(features[0]), np.empty_like(out[0]), np.empty_like(out[0, 0])
+    members, room = len(out), np.empty(out.shape[1], np.int64)
     for member in range(members):
         _fetch(features, member)
         for action in range(*span(part, parts, members, member, weight.shape[1])):
             rows = _taking(actions[member], action, room)
-            _copy(features[member], rows, inputs, order)
-            for n in range(len(start)):
-                start[n] = bias[member, action, n]
-            by_dots(inputs[: len(rows)], weight[member, action], start, outputs[: len(rows), ::1])
-            _copy(outputs, order, out[member], rows)
+            by_dots(features[member], weight[member, action], bias[member, action], out[member], rows)
 
 
 @jit

@@ -7,6 +7,7 @@ layer can call it for each member or each action. A member's result does not dep
 import numpy as np
 from numba import carray
 
+from offrl.data.store import Indices
 from offrl.runtime.kernels.cpu_memory import gapless, on_stack
 from offrl.runtime.kernels.cpu_tiles import (
     BLOCK,
@@ -40,7 +41,7 @@ def multiply(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
     rows, columns = out.shape
     # A step of 1 makes numba forget the layout, so that it compiles each way only once.
     if columns < BLOCK and left.strides[1] == right.strides[0] == left.itemsize:
-        by_dots(left[:, ::1], right.T[:, ::1], start[::1], out[:, ::1])
+        by_dots(left[:, ::1], right.T[:, ::1], start[::1], out[:, ::1], np.arange(rows))
         return
     # The other ways all add the same terms in the same order, so the choice changes no result.
     done = columns - columns % BLOCK if columns >= BLOCK and _density(left) < DENSE else 0
@@ -83,11 +84,11 @@ def _by_panels(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
 
 
 @jit
-def by_dots(left: Floats, right: Floats, start: Floats, out: Floats) -> None:
-    """``out = start + left @ right.T``, for few rows or columns, which would not repay a transposed copy."""
-    for row in range(0, len(left), DOT_ROWS):
+def by_dots(left: Floats, right: Floats, start: Floats, out: Floats, rows: Indices) -> None:
+    """``out = start + left @ right.T`` in those rows. Few rows or columns would not repay a transposed copy."""
+    for row in range(0, len(rows), DOT_ROWS):
         for column in range(0, len(right), DOT_COLUMNS):
-            dots(left, right, start, out, row, column)
+            dots(left, right, start, out, rows, row, column)
 
 
 @jit

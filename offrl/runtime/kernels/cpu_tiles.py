@@ -58,13 +58,14 @@ def tile(width: int, *, partial: bool = False) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def dots(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, column: Any) -> Any:
-    """Set a tile of ``out``, from that corner on, to ``start + left @ right.T``. No row of either may have gaps."""
+def dots(_: Any, left: Any, right: Any, start: Any, out: Any, chosen: Any, row: Any, column: Any) -> Any:
+    """Set a tile of ``out[chosen]``, from that corner on, to ``start + left[chosen] @ right.T``. No row has gaps."""
 
     def emit(context: Any, code: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        left, right, start, out, row, column = _unpacked(context, code, signature, arguments)
-        (height, width), depth = cgutils.unpack_tuple(code, out.shape), code.extract_value(left.shape, 1)
-        rows, columns = _clamped(code, row, DOT_ROWS, height), _clamped(code, column, DOT_COLUMNS, width)
+        left, right, start, out, chosen, row, column = _unpacked(context, code, signature, arguments)
+        width, depth = cgutils.unpack_tuple(code, right.shape)
+        rows = [code.load(code.gep(chosen.data, [i])) for i in _clamped(code, row, DOT_ROWS, chosen.nitems)]
+        columns = _clamped(code, column, DOT_COLUMNS, width)
         sums = [[cgutils.alloca_once_value(code, ir.VectorType(FLOAT, LANES)(None)) for _ in columns] for _ in rows]
 
         def add(first: Any, inside: Any = None) -> None:
@@ -91,7 +92,7 @@ def dots(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, column: 
                 value = code.fadd(code.load(place(code, start, j)), code.extract_element(found, INT(lane)))
                 code.store(value, code.gep(place(code, out, i), [j]))
 
-    return types.void(left, right, start, out, types.int64, types.int64), emit
+    return types.void(left, right, start, out, chosen, types.int64, types.int64), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
