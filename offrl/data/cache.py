@@ -1,26 +1,20 @@
-"""Where large arrays live: mapped from their own file, unpacked once to a cache, or in files that go when they do."""
+"""Where large arrays live: mapped from their own file, or unpacked once to a cache."""
 
 import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO
-from weakref import finalize
 
 import numpy as np
 
 from offrl.data.cells import Array
-from offrl.data.columns import MEMORY_BYTES, Column, concatenate
+from offrl.data.columns import MEMORY_BYTES, Column
 from offrl.errors import DatasetError, OffrlError
 from offrl.files import atomic_path
 
 _VERSION = 1
-_SCRATCH_BYTES = 2**28  # The least for a file, since each stays open while it is mapped.
 
 logger = logging.getLogger(__name__)
 
@@ -28,18 +22,6 @@ logger = logging.getLogger(__name__)
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("OFFRL_CACHE") or Path(home, "offrl"))
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """The cache's folder, which unlike the system's temporary one is seldom in memory."""
-    try:
-        (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
-        yield folder
-    except OSError as error:
-        raise DatasetError(
-            f"Cannot write in {folder}: {error.strerror}. Set OFFRL_CACHE to unpack large datasets somewhere else."
-        ) from error
 
 
 def _digest(*parts: object) -> str:
@@ -84,38 +66,6 @@ class Cache:
             raise
         except OffrlError as error:
             raise DatasetError(f"{error} Set OFFRL_CACHE to unpack large datasets somewhere else.") from error
-
-
-class Scratch:
-    """Arrays in files with no name, so that nothing is left of them however the process ends."""
-
-    def __init__(self) -> None:
-        self._file: IO[bytes]
-        self._bytes, self._used = np.empty(0, np.uint8), 0
-
-    def mapped(self, column: Column) -> Array:
-        if not (column.is_numeric and column.nbytes):
-            return column.load()
-        with scratch_folder() as folder:
-            if self._used + column.nbytes > len(self._bytes):
-                self._file, self._used = TemporaryFile(dir=folder), 0  # noqa: SIM115
-                finalize(self, self._file.close)
-                self._file.truncate(max(column.nbytes, _SCRATCH_BYTES))
-                self._bytes = np.memmap(self._file, np.uint8, "r").view(np.ndarray)
-            # Not through the map, where a full disk would kill the process.
-            self._file.seek(start := self._used)
-            self._file.writelines(np.ascontiguousarray(block).data for block in column.blocks())
-            self._file.flush()
-        self._used += column.nbytes + -column.nbytes % 64
-        return self._bytes[start : start + column.nbytes].view(column.dtype).reshape(column.shape)
-
-    def kept(self, array: Array) -> Array:
-        return self.mapped(Column.of("", array))
-
-    def joined(self, arrays: Sequence[Array]) -> Array:
-        if any(array.dtype.kind not in "biuf" for array in arrays):
-            return np.concatenate(arrays)
-        return self.mapped(concatenate([Column.of("", array) for array in arrays]))
 
 
 def _map(path: Path, offset: int, column: Column) -> Array:

@@ -200,9 +200,10 @@ class Cells:
         """The same as text, with each number spelt in the one way that ``spell`` has."""
         if self.words is not None:
             return self
-        distinct, codes = np.unique(self.values, return_inverse=True)
         show = _spell_time if self.kind == "time" else spell
-        return Cells(self.name, codes.reshape(self.values.shape), tuple(map(show, distinct)))
+        return Cells(
+            self.name, _ranks(self.values).reshape(self.values.shape), tuple(map(show, np.unique(self.values)))
+        )
 
     def take(self, rows: Array | slice) -> "Cells":
         """Those rows, without the words of the others."""

@@ -15,6 +15,7 @@ from offrl.data.limits import MAX_STATES
 from offrl.data.log import Places, Use
 from offrl.data.names import MissingFieldError, listing
 from offrl.data.schema import CONSTANT, Key, Leaf, Schema
+from offrl.data.scratch import loaded
 from offrl.data.store import Flags, Indices, Store
 
 # What the contents take over from the episodes as it is.
@@ -45,7 +46,7 @@ def assemble(episodes: Episodes, cache: Cache | None) -> Contents:
     columns, taken = episodes.observations, episodes.actions
     cache = cache if is_large(columns.values()) else None
     store = Store(
-        observations={key: cache.mapped(key, leaf) if cache else leaf.load() for key, leaf in columns.items()},
+        observations={key: cache.mapped(key, leaf) if cache else loaded(leaf) for key, leaf in columns.items()},
         action_masks=episodes.action_masks,
         actions=taken.values,
         rewards=episodes.rewards,

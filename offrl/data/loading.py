@@ -1,7 +1,7 @@
 """From what the user named to a dataset: take each of its files through the stages."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,6 +14,7 @@ from offrl.data.censoring import Censoring
 from offrl.data.columns import is_frame
 from offrl.data.contents import assemble
 from offrl.data.dataset import Dataset
+from offrl.data.episodes.merge import merge
 from offrl.data.episodes.steps import Episodes, cut_episodes
 from offrl.data.finding import Source, find_files, is_table
 from offrl.data.hdf5.files import HDF5_ERRORS, Files
@@ -24,13 +25,13 @@ from offrl.data.layouts.flat import read_attributes
 from offrl.data.layouts.frames import lone_table
 from offrl.data.layouts.recognition import read_log
 from offrl.data.log import Log
-from offrl.data.lookup import Lookup
+from offrl.data.lookup import Lookup, Part
 from offrl.data.names import join_names, plain
 from offrl.data.options import ReadOptions
-from offrl.data.pieces import Pieces, renumbering
 from offrl.data.schema import Leaf, Schema
+from offrl.data.scratch import on_disk
 from offrl.data.tables.files import read_table
-from offrl.data.tables.large import Split, with_sample
+from offrl.data.tables.large import is_large_table, read_sample, renumbered, renumbering, with_sample
 from offrl.data.tables.layout import Precedent, table_log
 from offrl.data.tables.shards import joined
 from offrl.data.tables.stages import STAGES, first_roles, staged
@@ -98,33 +99,38 @@ def read_dataset(
     sources = [] if is_frame(source) or isinstance(source, Table) else find_files(source)
     before = _precedent(like.leaves[0], like.pins, like.formats, same) if like else Precedent()
     reader = _Reader(options, keep, bare, before, tables)
-    with Files() as files, ExitStack() as stack:
-        with _blaming(sources):
-            reader.options = options if same or whole else with_sample(sources, options, reader.field)
-            split = Split.of(sources, reader.options, reader.field)
-        pieces = Pieces(on_disk=bool(split and split.parts > 1))
-        if split is None:
-            inputs = iter(reader.inputs(sources) if sources else [([], source)])
-        else:
-            inputs = reader.inputs_of(stack.enter_context(closing(split.tables())), sources)
-        for paths, origin in inputs:
-            with _blaming(paths), renumbering(origin):
+    with _blaming(sources):
+        reader.options = options if same or whole else with_sample(sources, options, reader.field)
+        sampled = read_sample(sources, reader.options, reader.field)
+        reader.tables = sampled or tables
+        large = not sampled and is_large_table([path for path in sources if is_table(path)])
+    read = list(sampled or sources)  # A small file may have no row in a sample.
+    parts: list[Episodes] = []
+    shares: list[Part] = []
+    with Files() as files, on_disk(large):
+        for paths, origin in (inputs := reader.inputs(read) if sources else [([], source)]):
+            rows = (origin if isinstance(origin, Table) else sampled[paths[0]]).rows if sampled else None
+            with _blaming(paths), renumbering(rows):
                 log = reader.log(origin, files)
-                if not pieces.episodes:
+                if not parts:
                     pins, formats = tuple(log.pins.items()), tuple(log.formats.items())
                     reader.follow(log)
                 part = reader.episodes(log, origin, files)
-                if len(paths) < len(sources):  # Observations are read later, all together.
-                    blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}
-                    part = replace(part, observations=blamed)
-                pieces.add(paths, origin, log, part, log.extras or _extra_arrays(paths[0], log, options))
-            del origin, log, part  # The next part of a large table needs their memory.
+            if len(inputs) > 1:  # Observations are read later, all together.
+                blamed = {key: replace(x, pick=_blaming(paths)(x.pick)) for key, x in part.observations.items()}
+                part = replace(part, observations=blamed)
+            shares.append(Part(log.extras or _extra_arrays(paths[0], log, options), part.file_rows, part.reward_rows))
+            if rows is not None:
+                warnings = tuple(renumbered(text, rows) for text in part.warnings)
+                part = replace(part, file_rows=rows[part.file_rows], warnings=warnings)
+            parts.append(part)
+            del log
         with _blaming(sources):
-            cache = Cache(sources + list(files.touched), options) if files.touched else None
-            contents = assemble(pieces.merged(split.warnings if split else ()), cache)
+            episodes = merge(parts, read) if len(parts) > 1 else parts[0]
+            contents = assemble(episodes, Cache(sources + list(files.touched), options) if files.touched else None)
     contents = replace(contents, schema=replace(contents.schema, pins=pins, formats=formats))
-    views: dict[str, Any] = {"lookup": Lookup(contents, tuple(pieces.shares)), "censoring": Censoring(contents)}
-    return pieces.in_order(Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, **views))
+    views: dict[str, Any] = {"lookup": Lookup(contents, tuple(shares)), "censoring": Censoring(contents)}
+    return Dataset(**vars(contents), sources=tuple(map(str, sources)), options=reader.options, **views)
 
 
 def _precedent(leaf: Leaf, pins: Pairs, formats: Pairs, same: bool) -> Precedent:
@@ -163,16 +169,6 @@ class _Reader:
             if len({frozenset(name for name, x in table.columns.items() if x.words) for table in tables}) == 1:
                 return [([path], table) for path, table in zip(sources, tables, strict=True)]
         return [([path], path) for path in sources]
-
-    def inputs_of(self, parts: Iterator[dict[Path, Table]], sources: list[Path]) -> Iterator[tuple[list[Path], Table]]:
-        """Those of each part of a large table in turn."""
-        while True:
-            with _blaming(sources):
-                self.tables = next(parts, {})
-            if not self.tables:
-                return
-            for paths, origin in self.inputs(list(self.tables)):
-                yield paths, origin if isinstance(origin, Table) else self.tables[origin]
 
     def table(self, path: Path) -> Table:
         known = [feature.name for feature in (self.before.leaf.features if self.before.leaf else ()) if feature.levels]
@@ -233,7 +229,7 @@ def _blaming(sources: list[Path]) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise DatasetError(
-            f"{prefix}There is not enough memory to read it. Save a table as Parquet, which is read in parts."
+            f"{prefix}There is not enough memory to read it. Split it, or give a Parquet table and --sample."
         ) from error
     except (*HDF5_ERRORS, IndexError) as error:
         raise DatasetError(

@@ -14,11 +14,10 @@ from offrl.config.periods import DAYS
 from offrl.data.columns import is_frame
 from offrl.data.dataset import Dataset
 from offrl.data.discounting import check_discount, discounted
-from offrl.data.finding import Source, find_files, is_table
-from offrl.data.loading import read_dataset
+from offrl.data.finding import Source, files_of, find_files, is_table
 from offrl.data.names import join_names
 from offrl.data.options import ReadOptions
-from offrl.errors import ConfigError
+from offrl.errors import ConfigError, DatasetError
 from offrl.evaluation.capacity import CapacityCurve, Rationing
 from offrl.evaluation.frontier import Frontier, frontier
 from offrl.evaluation.logs import Logged, choose_episodes, other_sample, read_log, run_of
@@ -117,20 +116,36 @@ class Request:
         runs = [run_of(policy) for policy in policies]
         if self.data is None and len({run.data.fingerprint for run in runs}) > 1:
             raise ConfigError("The runs were trained on different logs. Give --dataset or --env to judge them all.")
-        rereads = self.columns or "categorical" in self.reading
-        if self.data is not None or not runs or (rereads and (runs[0].data.sources or runs[0].memory)):
-            data = self.read(runs[0] if runs else None)
-        else:
-            data = runs[0].dataset()
-        free = runs and not isinstance(self.data, Dataset) and self.reading.get("sample") is None
-        if other := free and other_sample(runs, data):
-            sources, options = data.sources, replace(data.options, sample=other)
-            del data  # There may not be memory for both.
-            data = read_dataset(sources, options, like=runs[0].architecture.schema, keep=self.columns or None)
-        data, held_out = self.discounted(data, runs), self.held_out or self.data is None
-        chosen = choose_episodes(policies, data, held_out=held_out, unseen=bool(other)) if runs else []
+        chosen, data = self._from_another_sample(policies) or self._chosen(policies, self._log(runs))
         data, episodes = (chosen[0].data, chosen[0].episodes) if chosen else (data, None)
         return chosen + [Logged(data=data, candidate=from_column(data, x), episodes=episodes) for x in self.columns]
+
+    def _log(self, runs: Sequence[Run]) -> Dataset:
+        rereads = self.columns or "categorical" in self.reading
+        if self.data is not None or not runs or (rereads and (runs[0].data.sources or runs[0].memory)):
+            return self.read(runs[0] if runs else None)
+        return runs[0].dataset()
+
+    def _chosen(self, policies: Sequence[Policy], data: Dataset, unseen: bool = False) -> tuple[list[Logged], Dataset]:
+        data, held_out = self.discounted(data, list(map(run_of, policies))), self.held_out or self.data is None
+        return choose_episodes(policies, data, held_out=held_out, unseen=unseen) if policies else [], data
+
+    def _from_another_sample(self, policies: Sequence[Policy]) -> tuple[list[Logged], Dataset] | None:
+        """Runs that learnt from a sample of a table are judged on more of it than they held out."""
+        runs = list(map(run_of, policies))
+        # Read in another way, other columns might decide which episodes a sample has.
+        if not runs or isinstance(self.data, Dataset) or set(self.reading) - {"categorical"}:
+            return None
+        if self.data is not None and list(map(str, files_of(self.data))) != runs[0].data.sources:
+            return None
+        try:
+            if share := other_sample(runs):
+                reading = {**self.reading, "sample": share}
+                data = read_log(runs[0], runs[0].data.sources, reading, self.columns or None)
+                return self._chosen(policies, data, unseen=True)
+        except DatasetError as error:
+            logger.warning("The table's other episodes cannot judge it. %s", error)
+        return None
 
     def read(self, run: Run | None) -> Dataset:
         if run is None and (self.data is None or self.held_out):

@@ -130,20 +130,22 @@ def align(data: Dataset, policy: Policy) -> Dataset:
     return data
 
 
-def other_sample(runs: Sequence[Run], data: Dataset) -> float | None:
-    """If ``data`` is the sample that the runs learnt from: a larger one than they held out, with none of its episodes.
+def other_sample(runs: Sequence[Run]) -> float | None:
+    """If the runs learnt from one sample: a larger one than they held out, with none of its episodes.
 
-    Another sample would share its clusters, and an earlier run may have learnt from any.
+    There is none if it would share their clusters, or if an earlier run may have learnt from it.
     """
-    share = data.options.sample or 1
-    if abs(share) == 1 or data.context.names("cluster") or any(run.origin for run in runs):
+    first = runs[0].data
+    if abs(share := first.options.get("sample") or 1) == 1:
         return None
-    if any(run.aligned(data).fingerprint() != run.data.fingerprint for run in runs):
+    if any(run.origin or run.data.fingerprint != first.fingerprint for run in runs):
         return None
-    size = large_size(files_of(data))
+    size = large_size(list(map(Path, first.sources)))
     other = min(1 - abs(share), usual_share(size) if size else 1)
-    judging = abs(share) * min(1 if run.plan.folds else run.plan.holdout for run in runs)
-    return math.copysign(other, -share) if other > judging else None
+    if other <= abs(share) * min(1 if run.plan.folds else run.plan.holdout for run in runs):
+        return None
+    # Reading its own sample also shows that the table has not changed.
+    return None if runs[0].dataset().context.names("cluster") else math.copysign(other, -share)
 
 
 def choose_episodes(policies: Sequence[Policy], data: Dataset, *, held_out: bool, unseen: bool = False) -> list[Logged]:

@@ -58,7 +58,9 @@ def predict(
     kept: Sequence[str] = [keep] if isinstance(keep, str) else [join_names(keep)] if keep else []
     so_far = {"earned": earned, "step": steps_taken, "discount": discount}
     parts: Iterable[Rows]
-    together = capacity or policy.window > 1 or policy.readout.stages or history_from is not None
+    tracker = policy.tracker
+    tracks = (tracker.needed or (tracker.is_used and not tracker.carried.counter)) and not any(so_far.values())
+    together = capacity or policy.window > 1 or policy.readout.stages or history_from is not None or tracks
     if large := not (together or isinstance(data, Dataset) or reading.get("sample")) and large_size(files_of(data)):
         parts = sliced_rows(policy, files_of(data), large, reading, kept)
     else:

@@ -27,7 +27,6 @@ def path(frame, tmp_path):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(large, "memory_bytes", lambda: 10**5)
     monkeypatch.setattr(large, "SAMPLED", (1_000, 10**6))
     monkeypatch.setattr(large, "FEWEST_SAMPLED", 50)
 
@@ -72,24 +71,42 @@ def test_a_sample_of_partitions_keeps_their_column(frame, path, tmp_path):
     assert plans[0] == plans[1]
 
 
-def test_without_an_id_it_asks_and_single_decisions_are_sampled_by_the_row(frame, path, little_memory):
+def test_without_an_id_a_sample_asks_and_single_decisions_are_sampled_by_the_row(frame, path, little_memory):
     frame.drop(columns=["step", "terminated"]).rename(columns={"episode": "user_id"}).to_parquet(path)
     with pytest.raises(Question, match=r"--field episode=user_id\. If each row stands alone, give --one-step"):
-        sampled(path)
+        sampled(path, sample=0.5)
     assert 900 < len(sampled(path, one_step=True)) < 1_100
 
 
-def test_a_table_that_cannot_be_split_is_read_at_once_if_it_fits(frame, path, little_memory, monkeypatch):
+def test_a_table_whose_episodes_have_no_ids_is_read_whole(frame, path, little_memory):
     frame.sort_values(["episode", "step"]).drop(columns=["episode", "step"]).to_parquet(path)
-    monkeypatch.setattr(large, "memory_bytes", lambda: 10**9)
     assert sampled(path).num_episodes == 1_000
 
 
-def test_copies_are_never_dropped_from_only_a_part(frame, path, little_memory):
+def test_copies_are_never_dropped_from_only_a_sample(frame, path, little_memory):
     pd.concat([frame, frame[:500]]).drop(columns=["step", "terminated"]).to_parquet(path)
     with pytest.raises(Question, match="copies share"):
-        offrl.load_dataset(path, one_step=True, duplicates="drop")
-    assert len(offrl.load_dataset(path, one_step=True, duplicates="drop", episode="episode")) == ROWS
+        sampled(path, one_step=True, duplicates="drop", sample=0.5)
+    assert len(sampled(path, one_step=True, duplicates="drop")) == ROWS
+
+
+def test_a_fault_in_a_sample_is_named_by_its_row_in_the_file(frame, path, little_memory):
+    row = int(sampled(path).file_rows.max())
+    frame.assign(x=frame.x.mask(frame.index == row, np.inf)).to_parquet(path)
+    with pytest.raises(offrl.DatasetError, match=rf"x is infinite .* at row {row:,}\."):
+        sampled(path)
+
+
+@pytest.mark.parametrize("role", ["action_prob", "action_mask"])
+def test_columns_for_each_action_are_not_matched_to_fewer_actions(frame, role):
+    chances = {"p_call": 0.2, "p_gift": 0.1, "p_mail": 0.7} if role == "action_prob" else dict.fromkeys("abc", True)
+    log = frame.assign(action=np.where(frame.action, "mail", "call"), **chances)
+    options = {"observation": "x", "field": {role: list(chances)}}
+    with pytest.raises(Question, match="takes only call, mail"):
+        offrl.load_dataset(log, **options)
+    store = offrl.load_dataset(log, **options, actions="call,gift,mail").store
+    assert set(store.actions) == {0, 2}
+    assert store.action_probs is None or np.allclose(store.action_probs, np.where(store.actions, 0.7, 0.2))
 
 
 @pytest.mark.parametrize("sample", [0, 1.5, "half"])
@@ -161,6 +178,30 @@ def test_a_run_that_learnt_from_a_sample_is_judged_on_another(frame, path, tmp_p
     assert offrl.evaluate(policy, path, sample=0.25)["episodes"] == len(policy.run.data.held_out)
 
 
+def test_what_only_other_episodes_hold_leaves_the_verdict_to_the_held_out_ones(
+    frame, path, tmp_path, little_memory, caplog
+):
+    row = offrl.load_dataset(path, sample=-0.25).file_rows[0]
+    frame.assign(x=frame.x.mask(frame.index == row, np.inf)).to_parquet(path)
+    policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
+    assert offrl.evaluate(policy)["episodes"] == len(policy.run.data.held_out)
+    assert "other episodes cannot judge it" in caplog.text and "x is infinite" in caplog.text
+
+
+def test_a_later_large_table_may_bring_a_new_action(frame, path, tmp_path, little_memory):
+    policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
+    frame.assign(x=-frame.x, action=frame.action.mask(frame.index % 7 == 0, 2)).to_parquet(
+        later := tmp_path / "b.parquet"
+    )
+    assert 200 < offrl.evaluate(policy, later)["episodes"] < 300
+
+
+def test_a_risk_scores_a_large_log_by_what_each_episode_has_earned(path, tmp_path, little_memory):
+    policy = offrl.train(path, tmp_path / "run", observation="x", risk="cvar:0.3", steps=2, folds=0, hidden=(8,))
+    offrl.predict(policy, path, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").step.tolist() == [row // 1_000 for row in range(ROWS)]
+
+
 def test_another_sample_does_not_judge_where_it_would_share_clusters(frame, path, tmp_path, little_memory):
     frame.assign(shop=frame.episode % 200).to_parquet(path)
     policy = offrl.train(
@@ -179,5 +220,5 @@ def test_an_empty_cell_that_only_a_later_slice_has_is_never_written_as_a_number(
 def test_text_that_cannot_fit_in_memory_is_refused_before_it_fills_it(frame, tmp_path, monkeypatch):
     frame.to_csv(tmp_path / "log.csv", index=False)
     monkeypatch.setattr(database, "memory_bytes", lambda: 10**5)
-    with pytest.raises(offrl.DatasetError, match=r"4,000 rows need .* Save it as Parquet"):
+    with pytest.raises(offrl.DatasetError, match=r"4,000 rows need .* Parquet table and --sample"):
         offrl.load_dataset(tmp_path / "log.csv")

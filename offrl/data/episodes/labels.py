@@ -12,7 +12,7 @@ from offrl.data.log import CONTINUOUS, MISSING_WORDS, SEVERAL_PARTS, Log, Places
 from offrl.data.names import MissingFieldError, listing, natural
 from offrl.data.options import ReadOptions
 from offrl.data.store import Flags, Indices
-from offrl.errors import DatasetError
+from offrl.errors import DatasetError, Question
 
 _FEW_FRACTIONS, _ROWS_A_FRACTION = 16, 10  # More values than both allow are a continuous quantity.
 
@@ -89,6 +89,16 @@ def in_listed_order(taken: Taken, options: ReadOptions, steps: Flags) -> Taken:
         ordered.append(logged.get(key) or tuple(map(_label, words, texts)))
     values = np.array([keys.index(key) for key in logged])[taken.values]
     return replace(taken, values=values, count=count, base=0, labels=tuple(ordered))
+
+
+def check_one_for_each(column: Column, taken: Taken) -> None:
+    """With more columns than the log has labels, nothing says which belong to actions that it never took."""
+    labels = taken.labels or ()
+    if labels and column.shape[-1] > len(labels) and labels != tuple((place,) for place in range(len(labels))):
+        raise Question(
+            f"Which action is each of the {column.shape[-1]} columns of {column.name} for? The log takes only "
+            f"{listing(Actions(count=len(labels), labels=labels).titles)}. List them all, in order, with --actions."
+        )
 
 
 def sort_key(labels: tuple[Label, ...]) -> list[tuple[float, list[str | int]]]:

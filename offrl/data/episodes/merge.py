@@ -1,6 +1,6 @@
 """The episodes of several files, as those of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +14,11 @@ from offrl.data.limits import MAX_ACTIONS
 from offrl.data.schema import Key
 from offrl.errors import DatasetError
 
-Join = Callable[[Sequence[Array]], Array]
 
-
-def merge(parts: Sequence[Episodes], sources: Sequence[Path], join: Join = np.concatenate) -> Episodes:
-    """``sources`` has each one's file, and ``join`` puts arrays end to end."""
+def merge(parts: Sequence[Episodes], sources: Sequence[Path]) -> Episodes:
     _check_agreement(parts, sources)
-    actions, sizes = _merge_actions(parts, join), [len(next(iter(part.observations.values()))) for part in parts]
-    names = [f"{path.name}: " for path in sources] if len({*sources}) > 1 else [""] * len(parts)
-    warnings = [name + text for name, part in zip(names, parts, strict=True) for text in part.warnings]
+    actions, sizes = _merge_actions(parts), [len(next(iter(part.observations.values()))) for part in parts]
+    warnings = [f"{path.name}: {text}" for path, part in zip(sources, parts, strict=True) for text in part.warnings]
     probabilities = [part.action_probs for part in parts if part.action_probs is not None]
     if 0 < len(probabilities) < len(parts):
         warnings.append("Only some of the files have action_probs, so they are not used.")
@@ -35,35 +31,35 @@ def merge(parts: Sequence[Episodes], sources: Sequence[Path], join: Join = np.co
     if any(part.action_masks is not None for part in parts):
         free = [np.ones((size, actions.count or 0), np.bool_) for size in sizes]
         each = [x if part.action_masks is None else part.action_masks for part, x in zip(parts, free, strict=True)]
-        masks = join(each)
+        masks = np.concatenate(each)
     plain = ("rewards", "terminated", "file_rows", "reward_rows", "lengths", "has_final", "unmeasured")
     shifts = np.cumsum([0, *sizes[:-1]])
     return Episodes(
-        **{name: join([getattr(part, name) for part in parts]) for name in plain},
+        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in plain},
         observations={key: concatenate([part.observations[key] for part in parts]) for key in parts[0].observations},
         action_masks=masks,
         actions=actions,
-        action_probs=join(probabilities) if len(probabilities) == len(parts) else None,
-        context=_merge_context(parts, join),
-        first_rows=join([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
+        action_probs=np.concatenate(probabilities) if len(probabilities) == len(parts) else None,
+        context=_merge_context(parts),
+        first_rows=np.concatenate([part.first_rows + shift for part, shift in zip(parts, shifts, strict=True)]),
         num_states={key: max(part.num_states.get(key, 0) for part in parts) for key in parts[0].observations},
         layout="+".join(dict.fromkeys(part.layout for part in parts)),
         is_table=parts[0].is_table,
         env_id=next(iter(env_ids), None),
         env_setup=next(iter(setups), None),
-        kept={x: join([p.kept[x] for p in parts]) for x in parts[0].kept if all(x in p.kept for p in parts)},
+        kept={x: np.concatenate([p.kept[x] for p in parts]) for x in parts[0].kept if all(x in p.kept for p in parts)},
         uses={name: use for part in parts for name, use in part.uses.items()},
         warnings=tuple(warnings),
     )
 
 
-def _merge_context(parts: Sequence[Episodes], join: Join) -> dict[Key, Array]:
+def _merge_context(parts: Sequence[Episodes]) -> dict[Key, Array]:
     """The columns that all have. One that is numbers in some files and text in others is text."""
     merged = {}
     for key in (key for key in parts[0].context if all(key in part.context for part in parts)):
         arrays = [part.context[key] for part in parts]
         mixed = len({"f" if array.dtype.kind in "biu" else array.dtype.kind for array in arrays}) > 1
-        merged[key] = join([Cells.of("", array).text() for array in arrays] if mixed else arrays)
+        merged[key] = np.concatenate([Cells.of("", array).text() for array in arrays] if mixed else arrays)
     return merged
 
 
@@ -98,7 +94,7 @@ def _kind(leaf: Column) -> str:
     return "floats" if leaf.dtype.kind == "f" else leaf.dtype.name
 
 
-def _merge_actions(parts: Sequence[Episodes], join: Join) -> Taken:
+def _merge_actions(parts: Sequence[Episodes]) -> Taken:
     each = [part.actions for part in parts]
     count, labels, values = max(taken.count or 0 for taken in each), each[0].labels, [taken.values for taken in each]
     if len({taken.labels for taken in each}) > 1:
@@ -111,7 +107,7 @@ def _merge_actions(parts: Sequence[Episodes], join: Join) -> Taken:
             raise DatasetError("The files name different actions. List them all with --actions.")
         count, merged = max(count, len(labels)), Actions(count=len(labels), labels=labels)
         values = [merged.numbers_of(x)[taken.values] for x, taken in zip(found, each, strict=True)]
-    joined = join(values)
+    joined = np.concatenate(values)
     if count and joined.max() >= count:
         raise DatasetError(
             f"One file declares {count} actions, and another holds action {joined.max() + (each[0].base or 0)}. "

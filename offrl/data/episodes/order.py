@@ -11,6 +11,7 @@ from offrl.data.cells import Cells, doubts_about_ids, filled
 from offrl.data.columns import Column, is_large
 from offrl.data.log import Log, end_flags, scalars
 from offrl.data.schema import Key
+from offrl.data.scratch import kept
 from offrl.data.store import Flags, Indices
 from offrl.errors import DatasetError, Question
 
@@ -71,6 +72,7 @@ def _reordered(log: Log, order: Indices, cache: Cache | None) -> Log:
 
 
 def rows_of(log: Log, rows: Indices, cache: Cache | None) -> Log:
+    rows = kept(rows)
     fields = {key: _take(key, column, rows, cache) for key, column in log.fields.items()}
     return replace(log, file_rows=rows if log.file_rows is None else log.file_rows[rows], fields=fields)
 

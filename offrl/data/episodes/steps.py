@@ -14,7 +14,7 @@ from offrl.data.cells import Array
 from offrl.data.columns import Column, without_gaps
 from offrl.data.episodes.boundaries import Boundaries, checked_rows, doubts_about_ends, find_boundaries
 from offrl.data.episodes.gaps import unmeasured
-from offrl.data.episodes.labels import Taken, in_listed_order, read_labels
+from offrl.data.episodes.labels import Taken, check_one_for_each, in_listed_order, read_labels
 from offrl.data.episodes.masks import mask_width, may_be_advice, read_masks, with_final_masks
 from offrl.data.episodes.next_observations import insert_rows, with_next_observations
 from offrl.data.episodes.order import in_order, in_time_order, rows_of
@@ -81,7 +81,7 @@ def cut_episodes(log: Log, options: ReadOptions, cache: Cache | None) -> Episode
     starts, lasts = _starts(bounds), np.flatnonzero(bounds.ends)
     places = Places(log.file_rows, starts)
     actions, masks = _actions_and_masks(log, options, steps, places)
-    probabilities = _probabilities(log, actions.values, steps, places)
+    probabilities = _probabilities(log, actions, steps, places)
     rewards = scalars(log.fields["reward",])
     doubts = _doubts_about_rewards(log, options, flagged, rewards, starts)
     gaps = log.roles & {"reward_gap", "compared_gap", "unmeasured"}
@@ -162,6 +162,8 @@ def _actions_and_masks(log: Log, options: ReadOptions, steps: Flags, places: Pla
         return _actions(log, options, declared, steps, places), None
     try:
         taken = _actions(log, options, declared or mask_width(column), steps, places)
+        if log.asks:  # A later log's are checked against the policy's actions.
+            check_one_for_each(column, taken)
         return taken, read_masks(log, taken, steps, places)
     except DatasetError:
         if not may_be_advice(column, options):
@@ -240,14 +242,15 @@ def _one_hot(column: Column, shape: tuple[int, ...], steps: Flags, places: Place
     return chosen
 
 
-def _probabilities(log: Log, actions: Indices, steps: Flags, places: Places) -> NDArray[np.float32] | None:
+def _probabilities(log: Log, taken: Taken, steps: Flags, places: Places) -> NDArray[np.float32] | None:
     """The logging policy's probability of each logged action, from that or from its whole distribution."""
     role = next((role for role in ("action_prob", "action_log_prob") if (role,) in log.fields), None)
     if role is None:
         return None
     column = log.fields[role,]
-    if len(column.shape) == 2 and column.shape[1] > max(1, actions.max()):
-        values = numbers(column)[np.arange(len(column)), actions]
+    if len(column.shape) == 2 and column.shape[1] > max(1, taken.values.max()):
+        check_one_for_each(column, taken)
+        values = numbers(column)[np.arange(len(column)), taken.values]
     else:
         values = scalars(column)
     logarithm = role == "action_log_prob"

@@ -2,7 +2,6 @@
 
 import glob
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +17,7 @@ from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
 
 PARQUET, ALL = (".parquet", ".pq"), "true"
-# DuckDB's own columns for where a row is, and one for the part that it goes to. A table's would hide them.
-FILE, ROW, _PART = "file_index", "file_row_number", "file_part"
+FILE, ROW = "file_index", "file_row_number"  # DuckDB's own columns for where a row is. A table's would hide them.
 _NUMERIC = re.compile(r"boolean|u?(tiny|small|big)int|u?integer|float|double|decimal")
 _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 # These keep the files of rows that were replaced or deleted, and only their own log says which still count.
@@ -76,31 +74,12 @@ def read_parquet(paths: Sequence[Path], condition: str = ALL) -> Table:
     files = _files(paths)
     with database("Write it again.") as connection:
         if condition != ALL:
-            return _some_rows(connection, files, _placed(connection, [*files], condition))
+            return _some_rows(connection, files, condition)
         columns = _columns(connection, _scan(connection, [*files], ALL), _stored_names(connection, [*files]))
         if columns and any(files.values()):
             sizes = _counts(connection, [*files])
             columns = _with_partitions(columns, [*files.values()], np.repeat(np.arange(len(sizes)), sizes))
     return Table.of("parquet", columns)
-
-
-def write_parts(path: Path, condition: str, part: str, folder: Path) -> None:
-    """Sort the rows that meet the condition into ``folder``, by the number that the SQL ``part`` gives each."""
-    with database("Write it again, or set OFFRL_CACHE to a folder with room for a copy.") as connection:
-        # Each thread holds some rows for every part.
-        connection.execute("SET preserve_insertion_order = false; SET memory_limit = '1500MB'; SET threads = 2")
-        rows = _placed(connection, [*_files([path])], condition, f", {part} AS {_PART}")
-        rows.write_parquet(str(folder), partition_by=[_PART], compression="uncompressed")
-
-
-def read_part(path: Path, folder: Path, part: int) -> Table:
-    """One of those that ``write_parts`` wrote, which is then deleted."""
-    if not (written := sorted(folder.glob(f"{_PART}={part}/*.parquet"))):
-        return Table.of("parquet", [])
-    with database("Write it again.") as connection:
-        table = _some_rows(connection, _files([path]), _scan(connection, written, ALL).order(f"{FILE}, {ROW}"))
-    shutil.rmtree(written[0].parent)
-    return table
 
 
 def count_distinct(paths: Sequence[Path], names: Sequence[str]) -> int:
@@ -110,14 +89,11 @@ def count_distinct(paths: Sequence[Path], names: Sequence[str]) -> int:
         return int(_scan(connection, [*_files(paths)], ALL, counted).fetchall()[0][0])
 
 
-def _placed(connection: Any, files: Sequence[Path], condition: str, more: str = "") -> Any:
-    if hiding := [x for x in _scan(connection, files, ALL).columns if x.casefold() in (FILE, ROW, _PART)]:
+def _some_rows(connection: Any, files: Mapping[Path, Mapping[str, str]], condition: str) -> Table:
+    if hiding := [x for x in _scan(connection, [*files], ALL).columns if x.casefold() in (FILE, ROW)]:
         raise DatasetError(f"A table that is read in parts cannot have a column called {hiding[0]}. Rename it.")
-    return _scan(connection, files, condition, f"*, {FILE}, {ROW}{more}")
-
-
-def _some_rows(connection: Any, files: Mapping[Path, Mapping[str, str]], placed: Any) -> Table:
-    placed.create("chosen")  # Columns are fetched a few at a time, and each pass would test every row again.
+    # Columns are fetched a few at a time, and each pass would test every row again.
+    _scan(connection, [*files], condition, f"*, {FILE}, {ROW}").create("chosen")
     places = connection.execute(f"SELECT {FILE}::BIGINT, {ROW} FROM chosen").fetchnumpy().values()
     (owners, rows), sizes = map(np.asarray, places), np.array(_counts(connection, [*files]))
     relation = connection.sql(f"SELECT * EXCLUDE ({FILE}, {ROW}) FROM chosen")

@@ -5,6 +5,7 @@ Users' text reaches SQL only as a parameter or a quoted name.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,10 +13,12 @@ import numpy as np
 
 from offrl.data.cells import Array, Cells, as_word
 from offrl.data.limits import memory_bytes
+from offrl.data.scratch import kept
 from offrl.errors import DatasetError
 
 _FETCHED_CELLS = 2**24
 _FIRST_BITS = 18
+ROW_BYTES = 50  # The least that a row takes in memory, even when the cells are on the disk.
 _MANY_ROWS = 20_000  # Above this, text is fetched as hashes, since a Python string for each cell is slow.
 
 
@@ -41,9 +44,10 @@ def database(remedy: str) -> Iterator[Any]:
 def fetch(connection: Any, selected: dict[str, str], texts: set[str], names: dict[str, str]) -> dict[str, Cells]:
     """Columns of ``steps``, several at a time."""
     rows = connection.execute("SELECT count(*) FROM steps").fetchone()[0]
-    if (needed := 8 * rows * len(selected)) > memory_bytes():
+    if (needed := ROW_BYTES * rows) > memory_bytes():
         raise DatasetError(
-            f"Its {rows:,} rows need over {needed / 1e9:,.0f} GB of memory. Save it as Parquet, which is read in parts."
+            f"Its {rows:,} rows need over {needed / 1e9:,.0f} GB of memory to be put in order. Read a share of them: "
+            "give a Parquet table and --sample."
         )
     selected = {label: f"coalesce({sql}, '')" if label in texts else sql for label, sql in selected.items()}
     hashed = texts if rows > _MANY_ROWS else set()
@@ -59,6 +63,7 @@ def fetch(connection: Any, selected: dict[str, str], texts: set[str], names: dic
                 columns[label] = Cells(names[label], codes, tuple(map(as_word, words)))
             else:
                 columns[label] = Cells.of(names[label], _filled(arrays.pop(f"x{label}")))
+            columns[label] = replace(columns[label], values=kept(columns[label].values))
     return columns
 
 

@@ -18,6 +18,7 @@ from offrl.data.names import (
     role_of,
 )
 from offrl.data.schema import CONSTANT, Feature, Leaf, blurs, fewest_rows
+from offrl.data.scratch import kept, loaded
 from offrl.data.tables.formats import check_marks, format_of
 from offrl.data.tables.table import Table
 from offrl.errors import DatasetError
@@ -103,7 +104,7 @@ def _flag_words(cells: Cells) -> tuple[str, ...]:
 
 def _matrix(features: Sequence[Feature], columns: Sequence[Cells], dtype: str | None) -> Array:
     """``[rows, features]``, in float32 unless that would blur a column, as it does a timestamp."""
-    encoded = [feature.encode(cells) for feature, cells in zip(features, columns, strict=True)]
+    encoded = [kept(feature.encode(cells)) for feature, cells in zip(features, columns, strict=True)]
     ranges = [(float(np.fmin.reduce(values)), float(np.fmax.reduce(values))) for values in encoded]
     for cells, values, (low, high) in zip(columns, encoded, ranges, strict=True):
         if max(-low, high) > MAX_MAGNITUDE:
@@ -115,12 +116,17 @@ def _matrix(features: Sequence[Feature], columns: Sequence[Cells], dtype: str | 
     if dtype not in ("float32", "float64"):
         wide = [ends for values, ends in zip(encoded, ranges, strict=True) if not np.can_cast(values.dtype, np.float32)]
         dtype = "float64" if any(blurs(*ends) for ends in wide) else "float32"
-    rows, size = np.empty((len(columns[0]), len(features)), dtype), max(1_024, _BLOCK_VALUES // len(features))
-    for start in range(0, len(rows), size):
-        block = np.stack([values[start : start + size] for values in encoded], dtype=dtype)
-        block[np.isnan(block)] = np.nan  # One kind of NaN, so that equal tables have equal bytes.
-        rows[start : start + size] = block.T
-    return rows
+    size = max(1_024, _BLOCK_VALUES // len(features))
+
+    def read(start: int, stop: int) -> Array:
+        rows = np.empty((stop - start, len(features)), dtype)
+        for first in range(start, stop, size):
+            block = np.stack([values[first : min(first + size, stop)] for values in encoded], dtype=dtype)
+            block[np.isnan(block)] = np.nan  # One kind of NaN, so that equal tables have equal bytes.
+            rows[first - start :][:size] = block.T
+        return rows
+
+    return loaded(Column.by_rows("", (len(columns[0]), len(features)), dtype, read))
 
 
 def read_features(table: Table, choice: FeatureChoice, like: Leaf | None, named: bool, warnings: list[str]) -> Fields:

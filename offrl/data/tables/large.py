@@ -1,42 +1,32 @@
-"""Parquet tables too large to read at once: DuckDB gives them in parts of whole episodes, as a sample, or in slices."""
+"""Which tables are large. DuckDB scans a Parquet one for a sample of whole episodes, or for slices of rows."""
 
-import logging
-import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import accumulate
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from offrl.data.cache import scratch_folder
-from offrl.data.limits import memory_bytes
 from offrl.data.names import assign_roles, field_option, match_names
 from offrl.data.options import ReadOptions
-from offrl.data.tables.columnar import (
-    FILE,
-    ROW,
-    Size,
-    count_distinct,
-    is_parquet,
-    quoted,
-    read_parquet,
-    read_part,
-    size_of,
-    write_parts,
-)
+from offrl.data.store import Indices
+from offrl.data.tables.columnar import FILE, ROW, Size, count_distinct, is_parquet, quoted, read_parquet, size_of
 from offrl.data.tables.identifiers import is_named_like_an_id
 from offrl.data.tables.table import NoRowsError, Table
 from offrl.errors import ConfigError, DatasetError, Question
-from offrl.progress_bar import progress_bar
 
 # A sample's most rows and cells. Neither a model nor an estimate uses more, and the whole job then takes under 4 GB.
-# A table of over twice as many is large, on any machine, and is read half as many at a time.
+# A table of over twice as many is large, on any machine.
 SAMPLED = (4_000_000, 80_000_000)
+LARGE_BYTES = 10**9  # Of files that do not say how many rows they have.
 FEWEST_SAMPLED = 1_000  # Episodes. Fewer would be a poor likeness of the table.
-CELL_BYTES, ROW_BYTES = 16, 200  # About what reading at once and training take at their peak.
 
-logger = logging.getLogger(__name__)
+_NAMED_ROW = re.compile(r"\b([Rr]ow) (\d+(?:,\d{3})*)(?: \(episode [\d,]+, step [\d,]+\))?")
+
+
+def is_large_table(sources: Sequence[Path]) -> bool:
+    if _are_parquet(sources):
+        return large_size(sources) is not None
+    return sum(path.stat().st_size for path in sources) > LARGE_BYTES
 
 
 def large_size(sources: Sequence[Path]) -> Size | None:
@@ -60,76 +50,50 @@ def with_sample(sources: Sequence[Path], options: ReadOptions, field: Mapping[st
     return options
 
 
-@dataclass(frozen=True)
-class Split:
-    """An episode's id decides, so it is in one part in every file, and a larger share keeps all that a smaller has."""
+def read_sample(sources: Sequence[Path], options: ReadOptions, field: Mapping[str, str]) -> dict[Path, Table]:
+    """By the files that have any of its rows. It is empty if no sample is asked for.
 
-    sizes: Mapping[Path, Size]
-    keys: Mapping[Path, str]  # SQL for 64 random bits.
-    share: float  # A negative one counts down from the largest key.
-    parts: int
-    staged: bool
+    An episode's id decides, so it is in or out in every file, and a larger share keeps all that a smaller has.
+    """
+    if abs(share := options.sample or 1) == 1:
+        return {}
+    if not _are_parquet(sources):
+        raise ConfigError("Only a Parquet table can be sampled as it is read. Leave --sample out.")
+    bound = f"< {int(share * 2**64)}" if share > 0 else f">= {2**64 + int(share * 2**64)}"
+    tables, before = {}, 0
+    for path, size in ((path, size_of([path])) for path in sources):
+        with suppress(NoRowsError):
+            table = read_parquet([path], f"{_key(_ids(size, options, field))} {bound}")
+            tables[path] = replace(table, before=before, rows=None if options.stage else table.rows)
+        before += size.rows
+    if not tables:
+        raise DatasetError("No episode is in so small a sample. Raise --sample.")
+    warning = (
+        f"The table has {before:,} rows, and a random {100 * abs(share):.2g}% of its episodes are used. "
+        "For another share, give --sample."
+    )
+    first = next(iter(tables))
+    return tables | {first: replace(tables[first], warnings=(warning,))}
 
-    @classmethod
-    def of(cls, sources: Sequence[Path], options: ReadOptions, field: Mapping[str, str]) -> "Split | None":
-        """None if the sources are to be read at once."""
-        sampled, size = abs(share := options.sample or 1) < 1, large_size(sources)
-        if sampled and not _are_parquet(sources):
-            raise ConfigError("Only a Parquet table can be sampled as it is read. Leave --sample out.")
-        ratio = abs(share) * size.rows / _sampled_rows(size) if size and not options.stage else 0
-        if not (sampled or ratio):
-            return None
-        sizes = {path: size_of([path]) for path in sources}
-        try:
-            keys = {path: _key(_ids(own, options, field)) for path, own in sizes.items()}
-        except Question:
-            if sampled or (size and size.rows * (CELL_BYTES * len(size.columns) + ROW_BYTES) > memory_bytes()):
-                raise
-            return None
-        return cls(sizes, keys, share, math.ceil(2 * ratio) if ratio > 2 else 1, bool(options.stage))
 
-    @property
-    def warnings(self) -> list[str]:
-        rows = sum(size.rows for size in self.sizes.values())
-        warnings = {
-            f"The table has {rows:,} rows, and a random {100 * abs(self.share):.2g}% of its episodes are used. For "
-            "another share, give --sample.": abs(self.share) < 1,
-            f"The table is read in {self.parts} parts, so a warning may count the rows of only one.": self.parts > 1,
-        }
-        return [text for text, applies in warnings.items() if applies]
+def renumbered(text: str, rows: Indices) -> str:
+    """A message about a sample, with the ``rows`` that it names as the file has them."""
 
-    def tables(self) -> Generator[dict[Path, Table]]:
-        """Each part, by the files that have any of its rows."""
-        found = False
-        for tables in self._parts() if self.parts > 1 else [self._tables(None, 0)]:
-            found = found or bool(tables)
-            yield from [tables] if tables else []
-        if not found:
-            raise DatasetError("No episode is in so small a sample. Raise --sample.")
+    def named(match: re.Match[str]) -> str:
+        row = int(match[2].replace(",", ""))
+        return f"{match[1]} {rows[row]:,}" if row < len(rows) else match[0]
 
-    def _parts(self) -> Iterator[dict[Path, Table]]:
-        with scratch_folder() as home, TemporaryDirectory(prefix="parts-", dir=home) as folder:
-            logger.info("Sorting the table into %d parts, in %s.", self.parts, home)
-            for place, (path, key) in enumerate(self.keys.items()):
-                write_parts(path, self._condition(key), f"{key} % {self.parts}", Path(folder, str(place)))
-            for part in progress_bar(iterable=range(self.parts), desc="Reading", unit=" parts", leave=False):
-                yield self._tables(Path(folder), part)
+    return _NAMED_ROW.sub(named, text)
 
-    def _tables(self, folder: Path | None, part: int) -> dict[Path, Table]:
-        tables, befores = {}, accumulate((size.rows for size in self.sizes.values()), initial=0)
-        for place, ((path, key), before) in enumerate(zip(self.keys.items(), befores, strict=False)):
-            with suppress(NoRowsError):
-                table = (
-                    read_part(path, folder / str(place), part) if folder else read_parquet([path], self._condition(key))
-                )
-                # Stages become several rows each.
-                tables[path] = replace(table, before=before, rows=None if self.staged else table.rows)
-        return tables
 
-    def _condition(self, key: str) -> str:
-        if abs(self.share) == 1:
-            return "true"
-        return f"{key} < {int(self.share * 2**64)}" if self.share > 0 else f"{key} >= {2**64 + int(self.share * 2**64)}"
+@contextmanager
+def renumbering(rows: Indices | None) -> Iterator[None]:
+    try:
+        yield
+    except DatasetError as error:
+        if rows is None:
+            raise
+        raise type(error)(renumbered(str(error), rows)) from error.__cause__
 
 
 def slices(sources: Sequence[Path], size: Size) -> Iterator[Table]:
@@ -158,13 +122,12 @@ def _ids(size: Size, options: ReadOptions, field: Mapping[str, str]) -> list[str
     if not (options.one_step or options.stage):
         choices = [field_option("episode", x) for x in size.columns if is_named_like_an_id(x)]
         raise Question(
-            "Which column says whose row it is? The table is read in parts, which must keep each episode whole. "
+            "Which column says whose row it is? A sample must keep each episode whole. "
             f"Give {' or '.join(choices) or '--field episode=NAME'}. If each row stands alone, give --one-step."
         )
     if options.duplicates == "drop":
         raise Question(
-            "Which column do a row's copies share? The table is read in parts, which must keep them together. "
-            "Give --field episode=NAME."
+            "Which column do a row's copies share? A sample must keep them together. Give --field episode=NAME."
         )
     return []
 

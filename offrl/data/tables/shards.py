@@ -7,6 +7,7 @@ import numpy as np
 
 from offrl.data.cells import Cells
 from offrl.data.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
+from offrl.data.scratch import kept
 from offrl.data.tables.formats import check_marks, with_decimal_mark
 from offrl.data.tables.identifiers import is_named_like_an_id
 from offrl.data.tables.rows import copies
@@ -48,7 +49,6 @@ def joined(
     return replace(
         whole,
         rows=np.concatenate(rows) if rows else None,
-        before=0,
         repeated=frozenset().union(*(table.repeated for table in tables)),
         point_example=next(filter(None, (table.point_example for table in tables)), None),
         warnings=(*(text for table in tables for text in table.warnings), warning),
@@ -67,10 +67,10 @@ def _end_to_end(tables: Sequence[Table], name: str, label: bool) -> Cells:
     parts = [table.columns[name] for table in tables]
     spelt = [cells.words is not None for cells in parts]
     if not any(spelt):
-        return replace(parts[0], values=np.concatenate([cells.values for cells in parts]))
+        return replace(parts[0], values=kept(np.concatenate([cells.values for cells in parts])))
     if label or all(spelt) or any(cells.text_rows.any() for cells in parts):
         text = Cells.of(name, np.concatenate([cells.text() for cells in parts]))
-        return replace(text, kind=parts[spelt.index(True)].kind)
+        return replace(text, values=kept(text.values), kind=parts[spelt.index(True)].kind)
     for table in tables:
         check_marks(table, table.columns[name])
     return Cells(name, np.concatenate([cells.numbers() for cells in parts]))

@@ -1,6 +1,6 @@
 """A linear layer that computes only each row's own action, on the CPU. See ``reference.picked_linear``.
 
-Rows are grouped by action, and each group is a small matrix product.
+Rows are grouped by action, and each group is a small matrix product. A row of weights must have no gaps.
 """
 
 import numpy as np

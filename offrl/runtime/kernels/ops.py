@@ -135,7 +135,7 @@ class _Dense(torch.autograd.Function):
 class _PickedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, action: Tensor) -> Any:
-        features = features.contiguous()
+        features, weight = features.contiguous(), weight if weight.stride(3) == 1 else weight.contiguous()
         ctx.save_for_backward(features, weight, action)
         return library.picked_linear(features, weight, bias, action)
 

@@ -42,6 +42,7 @@ def test_picking_first_equals_the_dense_layer_in_values_and_gradients(threads, r
     torch.manual_seed(0)
     shapes = (3, rows, size), (3, actions, outputs, size), (3, actions, outputs)
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    inputs[1] = inputs[1].mT.contiguous().mT if rows == 7 else inputs[1]
     action, upstream = torch.randint(actions, (3, rows)), torch.randn(3, rows, outputs)
     results = []
     for function in ops.picked_linear, reference.picked_linear:
