@@ -19,6 +19,7 @@ from offrl.explanations.rules import Clause
 DEPTH = 3  # The most comparisons in a rule.
 PRICE = 0.002  # A condition must win back this share of what the best single action loses to the policy.
 ACTIONS = 3  # Those with the most to gain get a tree at each turn.
+NAMED = 100  # Of more actions, a rule may name only so many.
 FEATURES = 12  # Of more, a deeper tree picks so many.
 TREE_ROWS = 1_000  # Enough to propose rules, which all the rows then choose among.
 PASSES = 2
@@ -39,7 +40,9 @@ def fit_rules(features: Sequence[Bins], regrets: Matrix, allowed: Flags, most: i
 
     The last clause has no condition, and ranks every action.
     """
-    search, drafts = _Search(_relevant(features, regrets), regrets, allowed), list[Draft]()
+    named = _promising(regrets, allowed)
+    search = _Search(_relevant(features, regrets[:, named]), regrets[:, named], allowed[:, named])
+    drafts = list[Draft]()
     for _ in range(PASSES):
         while len(drafts) < most - 1 and len(longer := search.extended(drafts)) > len(drafts):
             drafts = longer
@@ -47,8 +50,26 @@ def fit_rules(features: Sequence[Bins], regrets: Matrix, allowed: Flags, most: i
             other = search.extended([draft for draft in drafts if draft is not old], old)
             drafts = min(other, drafts, key=search.cost)
     deciders = search.deciders(drafts)
-    clauses = [Clause(search.conditions(x.splits), (x.action,)) for at, x in enumerate(drafts) if at in deciders]
-    return [*clauses, Clause((), tuple(search.ranking(deciders == len(drafts)).tolist()))]
+    clauses = [
+        Clause(search.conditions(x.splits), (int(named[x.action]),)) for at, x in enumerate(drafts) if at in deciders
+    ]
+    return [*clauses, Clause((), tuple(_ranking(regrets, allowed, deciders == len(drafts)).tolist()))]
+
+
+def _ranking(regrets: Matrix, allowed: Flags, rows: Flags) -> Indices:
+    """The actions, from the one that loses least in those of the rows that allow it."""
+    counts = allowed[rows].sum(0)
+    losses = regrets[rows].sum(0) / np.maximum(counts, 1)
+    return np.lexsort([losses, counts == 0])
+
+
+def _promising(regrets: Matrix, allowed: Flags) -> Indices:
+    """The best single action, and those that would gain most over it where they do gain."""
+    ranking = _ranking(regrets, allowed, np.ones(len(regrets), np.bool_))
+    losses = np.take_along_axis(regrets, ranking[allowed[:, ranking].argmax(1), None], 1)
+    promise = (allowed * np.maximum(losses - regrets, 0)).sum(0)
+    promise[ranking[0]] = np.inf
+    return np.sort(np.argsort(-promise, kind="stable")[:NAMED])
 
 
 def _relevant(features: Sequence[Bins], regrets: Matrix) -> list[Bins]:
@@ -100,12 +121,6 @@ class _Search:
         applies = [self._cover(draft.splits) & self.allowed[:, draft.action] for draft in drafts]
         return np.asarray(np.stack([*applies, np.ones(len(self.regrets), bool)], 1).argmax(1))
 
-    def ranking(self, rows: Flags) -> Indices:
-        """The actions, from the one that loses least in those of the rows that allow it."""
-        counts = self.allowed[rows].sum(0)
-        losses = self.regrets[rows].sum(0) / np.maximum(counts, 1)
-        return np.lexsort([losses, counts == 0])
-
     def conditions(self, splits: Iterable[Split]) -> tuple[Condition, ...]:
         """One for each feature."""
         merged: dict[int, frozenset[int]] = {}
@@ -119,7 +134,10 @@ class _Search:
     def _losses(self, drafts: Sequence[Draft], deciders: Indices) -> Matrix:
         """``[N]``."""
         left = deciders == len(drafts)
-        ranking, chosen = self.ranking(left), np.array([*(draft.action for draft in drafts), 0])[deciders]
+        ranking, chosen = (
+            _ranking(self.regrets, self.allowed, left),
+            np.array([*(draft.action for draft in drafts), 0])[deciders],
+        )
         chosen[left] = ranking[self.allowed[left][:, ranking].argmax(1)]
         return np.take_along_axis(self.regrets, chosen[:, None], 1)[:, 0]
 

@@ -104,12 +104,12 @@ def given(chances: Callable[[Indices], Matrix]) -> Candidate:
 @torch.no_grad()
 def _ask(policy: Policy, log: LogRows, at: Indices) -> tuple[Indices, Floats | None]:
     """The policy's actions at those rows, and its values of them and of the logged ones."""
-    readout, chosen, forecasts = policy.readout, [np.empty(0, np.int64)], [np.empty((0, 2))]
+    readout, chosen, forecasts = policy.readout, np.empty(len(log.rows), np.int64), np.empty((len(log.rows), 2))
     logged = np.pad(log.store.actions, (0, len(log.cut)))
     for index, seen in policy.batches(log.store, at, log):
         features = readout.features(seen)
-        chosen.append(readout.rule.choose(readout.network, features, readout.allowed(seen)).numpy())
+        chosen[index] = readout.rule.choose(readout.network, features, readout.allowed(seen)).numpy()
         if readout.forecasts:
-            actions = np.stack([chosen[-1], logged[index]], 1)
-            forecasts.append(np.take_along_axis(readout.q_values(features, seen).numpy(), actions, 1))
-    return np.concatenate(chosen), np.concatenate(forecasts).T if readout.forecasts else None
+            actions = np.stack([chosen[index], logged[index]], 1)
+            forecasts[index] = np.take_along_axis(readout.q_values(features, seen).numpy(), actions, 1)
+    return chosen[at], forecasts[at].T if readout.forecasts else None

@@ -60,5 +60,5 @@ RESAMPLES = 16
 SAMPLE = 20_000
 """Rows, wherever a sample serves. Its error, under 1% of a standard deviation, is lost in the others."""
 
-LARGEST = (4_000_000, 2**31)
-"""The most steps that are used, and observed numbers in them. Their features then take about 4 GB."""
+LARGEST = (2_000_000, 2**31)
+"""The most steps that are used, and observed numbers in them. A narrow table's estimate then takes about 3 GB."""

@@ -20,8 +20,10 @@ def like_steps(log: LogRows, leading: Matrix) -> Indices:
     """``[N]`` groups with the same action, whose ``[M, K]`` columns are nearest to the same random step's."""
     points = torch.from_numpy(leading[: log.acted])
     anchors = points[np.random.default_rng(0).permutation(log.acted)[: min(log.acted // WIDTH + 1, WIDEST)]]
-    nearest = torch.cat([torch.cdist(points[x], anchors).argmin(1) for x in chunks(log.acted, len(anchors))])
-    return np.asarray(nearest.numpy() + len(anchors) * log.store.actions.astype(np.int64))
+    nearest = np.empty(log.acted, np.int64)  # Small results that were kept would each pin a chunk's freed memory.
+    for part in chunks(log.acted, len(anchors)):
+        nearest[part] = torch.cdist(points[part], anchors).argmin(1).numpy()
+    return np.asarray(nearest + len(anchors) * log.store.actions.astype(np.int64))
 
 
 def foretells(log: LogRows, columns: Matrix, residuals: Matrix, faint: float = FAINT) -> bool:

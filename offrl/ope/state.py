@@ -258,13 +258,9 @@ def _learnt(
 
     white = whitening(raw(some), 4 * WIDTH)
     shared = apply(lambda rows: torch.cat([torch.ones(len(rows), 1), white(raw(rows))], 1), numbers).numpy()
-    index = torch.arange(log.acted)
-    foreseen = torch.cat(
-        [
-            forecasts(network(numbers[index[x]], wanted(index[x])))
-            for x in chunks(log.acted, FEW * (numbers.shape[1] + WIDTH))
-        ]
-    )
+    index, foreseen = torch.arange(log.acted), torch.empty_like(targets)
+    for part in chunks(log.acted, FEW * (numbers.shape[1] + WIDTH)):
+        foreseen[part] = forecasts(network(numbers[part], wanted(index[part])))
     values = shared @ slopes(shared[: log.acted], foreseen[:, -1:].numpy())
     outcomes = _outcomes(log, targets.numpy(), values[:, 0])
     known = np.hstack([foreseen.numpy(), action_codes(log)[log.store.actions], values[: log.acted]])

@@ -57,12 +57,12 @@ class Chain:
         cells, size = self.cells[order], self.cells.max() + 1
         # Each cell gets slots in proportion to its steps, and fills them by systematic resampling.
         slots = 4 * np.bincount(cells) + WIDTH
-        floors, tables = slots.cumsum() - slots, []
-        for count in counts:
+        floors, tables = slots.cumsum() - slots, np.empty((len(counts), slots.sum()), np.int32)
+        for count, table in zip(counts, tables, strict=True):
             weights = (self.weights * count[log.clusters[log.episodes[: log.acted]]])[order]
             ends = (weights * (slots / np.bincount(cells, weights))[cells]).cumsum() + rng.uniform(0.01, 0.99)
-            tables.append(np.repeat(order.astype(np.int32), np.diff(ends.astype(np.int64), prepend=0)))
-        table, leads_to = np.concatenate(tables), np.where(log.discounts > 0, self.leads_to, size)
+            table[:] = np.repeat(order.astype(np.int32), np.diff(ends.astype(np.int64), prepend=0))
+        table, leads_to = tables.ravel(), np.where(log.discounts > 0, self.leads_to, size)
         left = np.where(log.timed, log.store.lengths.max() - log.steps[starts.ravel()], np.inf)
         returns, walks, weight = np.zeros(starts.size), np.arange(starts.size), np.ones(starts.size)
         at, shift = self.cells[starts.ravel()], walks // starts.shape[1] * slots.sum()

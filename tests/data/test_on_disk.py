@@ -71,6 +71,13 @@ def test_files_that_continue_each_others_episodes_or_do_not(frame, tmp_path, mon
     check_alike(*both(folder, monkeypatch))
 
 
+def test_one_repeated_time_does_not_part_the_files_episodes(frame, tmp_path):
+    frame = frame.assign(when=pd.Timestamp("2024-01-01") + pd.to_timedelta(frame.month, "D")).drop(columns="date")
+    frame[frame.month < 3].to_csv(tmp_path / "a.csv")
+    pd.concat([frame[frame.month == 2][:1].assign(x=9), frame[frame.month >= 3]]).to_csv(tmp_path / "b.csv")
+    assert offrl.load_dataset(tmp_path, observation="x", episode="customer", time="when").num_episodes == CUSTOMERS
+
+
 def test_rows_with_their_next_observations(frame, tmp_path, monkeypatch):
     later = frame.groupby("customer")[["x", "plan"]].shift(-1).fillna({"x": 0.5, "plan": "a"}).add_prefix("next_")
     frame.fillna(0.5).join(later).to_parquet(path := tmp_path / "log.parquet")

@@ -181,3 +181,9 @@ def test_actions_are_called_by_their_columns_and_labels():
 def test_features_without_names_are_called_by_their_place(leaf, names, single):
     found = variables(Schema(leaves=(Leaf(**{"key": (), "dtype": "float32"} | leaf),), actions=Actions(count=2)))
     assert [(variable.feature.name, variable.single) for variable in found] == [(name, single) for name in names]
+
+
+def test_among_many_actions_the_rules_name_those_that_matter():
+    values = [-np.ones(ROWS)] * 300
+    values[17], values[250] = np.zeros(ROWS), np.where(FRAME.flag == 1, 5.0, -9.0)
+    assert np.array_equal(fitted(values)[1], np.where(FRAME.flag == 1, 250, 17))

@@ -35,7 +35,12 @@ def joined(
 
     # A customer's id means the same in every file. An episode's number may start again, and its steps then do too.
     lasting = "step" in roles or any(is_named_like_an_id(name) and not role_of(name) for name in ids)
-    continued = ids and lasting and recurring(ids) and not (clocks and recurring(ids + clocks))
+
+    def recurring_ids(keys: list[str]) -> int:
+        return len(np.unique(copies(whole, ids)[files[copies(whole, keys)] != files]))
+
+    # If numbers start again, nearly all that recur repeat a step. A few that do are only slips.
+    continued = ids and lasting and recurring_ids(ids) > (2 * recurring_ids(ids + clocks) if clocks else 0)
     if not continued and recurring(names) <= (0 if one_step else 0.9 * recurring(ids + clocks)):
         return None
     shared = f"values of {','.join(ids)}" if continued else "rows"
