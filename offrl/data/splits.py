@@ -1,4 +1,4 @@
-"""Which episodes a model may learn from. A split gives each episode a fold, and a model leaves one fold out."""
+"""Which episodes and rows a model may learn from. A split gives each episode a fold, and a model leaves one fold out."""
 
 import numpy as np
 
@@ -27,3 +27,10 @@ def held_out(clusters: Indices, share: float, seed: int) -> Indices:
 def others(episodes: int, left_out: list[int]) -> Indices:
     """The episodes that a model learns from."""
     return np.setdiff1d(np.arange(episodes), left_out)
+
+
+def some_rows(count: int, most: int) -> Indices:
+    """All, or at most so many: a random one from each stretch. A fixed stride would keep to some steps of an episode."""
+    stride = -(-count // max(most, 1))
+    starts = np.arange(0, count, max(stride, 1))
+    return starts if stride <= 1 else starts + np.random.default_rng(0).integers(np.minimum(count - starts, stride))

@@ -141,7 +141,7 @@ def other_sample(runs: Sequence[Run]) -> float | None:
     if any(run.origin or run.data.fingerprint != first.fingerprint for run in runs):
         return None
     size = large_size(list(map(Path, first.sources)))
-    other = min(1 - abs(share), usual_share(size) / 2 if size else 1)  # An estimate uses no more.
+    other = min(1 - abs(share), usual_share(size) / 3 if size else 1)  # An estimate takes more memory a row.
     if other <= abs(share) * min(1 if run.plan.folds else run.plan.holdout for run in runs):
         return None
     # Reading its own sample also shows that the table has not changed.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offrl.data.schema import Leaf
+from offrl.data.splits import some_rows
 from offrl.data.store import Store
 from offrl.models.features import SAMPLED_VALUES, FeatureEncoder
 from offrl.models.layers import GRU, Dense, Scaler, scaler, stem
@@ -134,7 +135,7 @@ def fit_scalers(scalers: nn.ModuleList, fields: Sequence[Leaf], store: Store) ->
         if not isinstance(own, Scaler) or own.is_state:
             continue
         size = math.prod(field.shape)
-        sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_VALUES // size + 1)).astype(np.int64)]
+        sample = rows[some_rows(len(rows), SAMPLED_VALUES // size + 1)]
         axes = (0,) if field.grid_axis is None else (0, field.grid_axis + 1, field.grid_axis + 2)
         # Sums are taken about the first row's level, where a large offset cannot swamp them.
         origin = leaf[sample[:1]].astype(np.float64).mean(axes, keepdims=True)

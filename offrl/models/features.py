@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from offrl.data.cells import Array
 from offrl.data.schema import Encoding, Feature, Leaf, fewest_rows
+from offrl.data.splits import some_rows
 from offrl.data.store import Store
 
 ONE_HOT = 64  # A category with more levels than this gets a learnt vector for each common one.
@@ -203,7 +204,7 @@ def fit_encodings(leaf: Leaf, store: Store) -> tuple[Encoding, ...]:
     size = math.prod(leaf.shape)
     if len(leaf.shape) > 1 or leaf.dtype == "bool" or (size > MOST_COLUMNS and not leaf.features):
         return ()
-    rows = store.rows[:: len(store.rows) * size // SAMPLED_VALUES + 1]
+    rows = store.rows[some_rows(len(store.actions), SAMPLED_VALUES // size)]
     columns = store.observations[leaf.key][rows].reshape(-1, size).T
     levels = [len(feature.levels) for feature in leaf.features] or [0] * size
     return tuple(_category(x, count) if count else _number(x) for x, count in zip(columns, levels, strict=True))

@@ -12,6 +12,7 @@ from offrl.data.context import codes
 from offrl.data.dataset import Dataset
 from offrl.data.lookup import column_features
 from offrl.data.schema import Leaf
+from offrl.data.splits import some_rows
 from offrl.data.store import Indices, Matrix
 from offrl.models.layers import grid_axis
 from offrl.ope.constants import FEW, FOLDS, RARE, SAMPLE, WIDEST, WIDTH
@@ -141,7 +142,7 @@ def standardised(columns: Array) -> Matrix:
             values[gaps] = 0 if gaps.all() else np.median(values[~gaps])
         if not (span := np.ptp(values)):
             continue
-        low, middle, high = np.quantile(values[:: len(values) // SAMPLE + 1], (0.02, 0.5, 0.98))
+        low, middle, high = np.quantile(values[some_rows(len(values), SAMPLE)], (0.02, 0.5, 0.98))
         # Flags have no tails, and a rare one must not become huge.
         flag = ((values == values.min()) | (values == values.max())).all()
         values = ((values - middle) / (span / 2 if flag else (high - low) / 4 or values.std())).astype(np.float32)

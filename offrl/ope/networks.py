@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offrl.data.splits import some_rows
 from offrl.data.store import Matrix
 from offrl.ope.constants import FOLDS, RATE, SAMPLE, UPDATES, WIDTH
 from offrl.ope.rows import LogRows, chunks
@@ -129,7 +130,7 @@ def apply(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
 
 def whitening(columns: Tensor, count: int) -> Callable[[Tensor], Tensor]:
     """The map to at most ``count`` principal components, each with a variance of 1, the largest first."""
-    columns = columns[:: len(columns) // SAMPLE + 1]
+    columns = columns[some_rows(len(columns), SAMPLE)]
     centred = (columns - (middle := columns.mean(0))).double()
     variances, directions = (x.flip(-1) for x in torch.linalg.eigh(centred.T @ centred / len(columns)))
     kept = min(int((variances > 1e-4 * variances[0].clamp(min=1e-6)).sum()), count)  # The rest is rounding.
@@ -139,6 +140,8 @@ def whitening(columns: Tensor, count: int) -> Callable[[Tensor], Tensor]:
 
 def slopes(columns: Matrix, targets: Matrix) -> Matrix:
     """By least squares, on a sample of the rows."""
-    every = slice(None, None, len(columns) // (5 * SAMPLE) + 1)
-    gram = (columns[every].T @ columns[every]).astype(np.float64)
-    return np.linalg.solve(gram + 0.1 * np.eye(len(gram)), columns[every].T @ targets[every]).astype(np.float32)
+    if len(columns) > 5 * SAMPLE:
+        rows = some_rows(len(columns), 5 * SAMPLE)
+        columns, targets = columns[rows], targets[rows]
+    gram = (columns.T @ columns).astype(np.float64)
+    return np.linalg.solve(gram + 0.1 * np.eye(len(gram)), columns.T @ targets).astype(np.float32)

@@ -11,6 +11,7 @@ from offrl.data.cells import Array
 from offrl.data.dataset import Dataset
 from offrl.data.names import listing
 from offrl.data.schema import Encoding, Feature
+from offrl.data.splits import some_rows
 from offrl.data.store import spread
 from offrl.runs.backfill import fingerprints_of, summary_of
 from offrl.runs.fingerprints import Fingerprints
@@ -37,7 +38,7 @@ def drift(old: Run, data: Dataset) -> dict[str, Any]:
     # The steps of one episode are alike, so each episode counts as one observation.
     error = math.sqrt(1 / len(np.unique(store.episodes[new])) + 1 / record.episodes)
     for leaf, fitted in zip(data.schema.leaves, encodings, strict=True):
-        rows = store.rows[new[:: len(new) * len(fitted) // SAMPLED_VALUES + 1]]
+        rows = store.rows[new[some_rows(len(new), SAMPLED_VALUES // max(len(fitted), 1))]]
         columns = store.observations[leaf.key][rows].reshape(len(rows), -1).T if fitted else ()
         for place, (encoding, column) in enumerate(zip(fitted, columns, strict=True)):
             feature = leaf.features[place] if leaf.features else Feature(name=f"{leaf.label}[{place}]")

@@ -18,7 +18,8 @@ Instructions = list[Instruction]
 
 SHORT_ROW = 8  # Values, below which starting a row costs more than its gaps would.
 LONGEST_SCALAR = 2**14  # Values, above which torch's vector loops repay its cost of entry.
-LONGEST_EXP = 2**11  # The same for exponentials.
+# Of an axis, above which torch's exponential is faster. It rounds otherwise, so a population's size must not decide.
+LONGEST_EXP = 15
 
 
 class _Unsuited(Exception):
@@ -108,20 +109,22 @@ def _add_in_place(out: Tensor, x: Tensor, y: Operand, alpha: float = 1) -> Instr
 
 
 def _exp(out: Tensor, x: Tensor) -> Instructions:
-    _only(x.numel() <= LONGEST_EXP)
+    _only(x.ndim > 1 and x.shape[-1] <= LONGEST_EXP)
     return _map(Map.EXP, out, x)
 
 
 def _log_softmax(out: Tensor, x: Tensor, dim: int, _: bool) -> Instructions:
+    _only(x.ndim > 0 and x.shape[dim] <= LONGEST_EXP)
     each, shares = _float(x).sum(dim, keepdim=True), torch.empty_like(out)
-    shifted = _reduction(Reduction.MAX)(each, x, [dim], True) + _map(Map.ADD, out, x, each, k=-1)
-    summed = _exp(shares, out) + _reduction(Reduction.SUM)(each, shares, [dim], True)
+    shifted = [REDUCE.bound(Reduction.MAX, *_reduced(each, x, [dim], True)), *_map(Map.ADD, out, x, each, k=-1)]
+    summed = _map(Map.EXP, shares, out) + _reduction(Reduction.SUM)(each, shares, [dim], True)
     return shifted + summed + _map(Map.LOG, each, each) + _map(Map.ADD, out, out, each, k=-1)
 
 
 def _log_softmax_slope(out: Tensor, upstream: Tensor, logs: Tensor, dim: int, _: Any) -> Instructions:
+    _only(logs.ndim > 0 and logs.shape[dim] <= LONGEST_EXP)
     each = _float(upstream).sum(dim, keepdim=True)
-    parts = _reduction(Reduction.SUM)(each, upstream, [dim], True) + _exp(out, logs)
+    parts = _reduction(Reduction.SUM)(each, upstream, [dim], True) + _map(Map.EXP, out, logs)
     return parts + _map(Map.MULTIPLY, out, out, each) + _map(Map.ADD, out, upstream, out, k=-1)
 
 

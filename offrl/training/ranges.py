@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from offrl.data.splits import some_rows
 from offrl.data.store import Floats, Indices
 from offrl.intervals import ROUNDING
 from offrl.models.heads import midpoints
@@ -84,7 +85,7 @@ def _record(weighed: Weighed, policy: Policy, folds: list[tuple[Policy, Indices]
     fits = [correction(x, doubt, reshape=bool(deadline)) for x in each]
     for fit, place in zip(fits, np.unique(part), strict=True):
         fit["errors"] = _forecast_error(
-            [x for x, _ in folds], log, at[part == place][:: (part == place).sum() // SOME + 1], fit["means"][0]
+            [x for x, _ in folds], log, at[part == place][some_rows((part == place).sum(), SOME)], fit["means"][0]
         )
     record = {name: [np.round(x[name], 5).tolist() for x in fits] for name in fits[0]}
     return record | {"steps": [0, *firsts[np.unique(part)[1:]].tolist()]}

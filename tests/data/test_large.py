@@ -161,7 +161,7 @@ def test_a_verdict_on_a_sample_says_so_and_the_same_call_gives_the_same_run(fram
     frame.assign(arm=np.where(frame.episode % 2, "policy", "control")).to_parquet(trial := tmp_path / "trial.parquet")
 
     assert first.run.started == again.run.started
-    assert "a random 12% of the table's episodes" in "".join(offrl.evaluate(first, path, held_out=True)["notes"])
+    assert "a random 8.3% of the table's episodes" in "".join(offrl.evaluate(first, path, held_out=True)["notes"])
     assert "a random" not in "".join(offrl.evaluate(first, trial, arm="arm")["notes"])
     assert "a random 50%" in "".join(offrl.evaluate(first, trial, arm="arm", sample=0.5)["notes"])
 
@@ -170,7 +170,7 @@ def test_a_run_that_learnt_from_a_sample_is_judged_on_another(frame, path, tmp_p
     # In so small a world, every episode resembles one that was learnt from.
     frame.assign(x=0, reward=frame.action, plan="a", action=frame.episode % 2).to_parquet(path)
     policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
-    learnt, other = policy.run.dataset(), offrl.load_dataset(path, sample=-0.125)
+    learnt, other = policy.run.dataset(), offrl.load_dataset(path, sample=-0.25 / 3)
 
     for result in offrl.evaluate(policy), offrl.evaluate(policy, path):
         assert (result["episodes"], result["overlap"], result["trained_on"]) == (other.num_episodes, 0, False)
@@ -181,7 +181,7 @@ def test_a_run_that_learnt_from_a_sample_is_judged_on_another(frame, path, tmp_p
 def test_what_only_other_episodes_hold_leaves_the_verdict_to_the_held_out_ones(
     frame, path, tmp_path, little_memory, caplog
 ):
-    row = offrl.load_dataset(path, sample=-0.125).file_rows[0]
+    row = offrl.load_dataset(path, sample=-0.25 / 3).file_rows[0]
     frame.assign(x=frame.x.mask(frame.index == row, np.inf)).to_parquet(path)
     policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
     assert offrl.evaluate(policy)["episodes"] == len(policy.run.data.held_out)

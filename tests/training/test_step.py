@@ -66,6 +66,15 @@ def test_the_tape_and_the_kernels_make_plain_torchs_updates(variant, monkeypatch
     torch.testing.assert_close(taped.population.state[:, 2], plain.population.state[:, 2], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("actions", [4, 20])
+def test_a_members_updates_do_not_depend_on_the_populations_size(actions):
+    data = random_log(actions=actions)
+    steps = [step_of(data, *(learner(data, batch_size=64) for _ in range(size))) for size in (1, 12)]
+    for step in steps * 3:
+        step()
+    assert torch.equal(steps[0].population.state[0], steps[1].population.state[0])
+
+
 def test_a_tape_follows_its_inputs_and_what_is_said_to_change_and_replays_work_in_place():
     weight = torch.tensor([1.0, 2.0])
 

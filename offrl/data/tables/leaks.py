@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from offrl.data.cells import Array, Cells
+from offrl.data.splits import some_rows
 from offrl.data.tables.association import associated, binned, centred, is_function_of, ranks, unexplained
 from offrl.data.tables.identifiers import FEWEST_ROWS
 
@@ -38,7 +39,7 @@ class Sample:
         """Episodes with a rare reward are added, since a random few might hold none."""
         size, count = int(np.clip(SAMPLED_CELLS // width, 2_000, SAMPLED_ROWS)), int(episodes.max()) + 1
         chosen = np.random.default_rng(0).random(count) < max(size / len(episodes), 10 / count)
-        if (rare := rewards != np.median(rewards[:: len(rewards) // size + 1])).mean() < 0.02:
+        if (rare := rewards != np.median(rewards[some_rows(len(rewards), size)])).mean() < 0.02:
             chosen[np.unique(episodes[rare])[:RARE_EPISODES]] = True
         rows = np.flatnonzero(chosen[episodes])
         rows = rows[np.lexsort((rows if clock is None else clock[rows], episodes[rows]))][: 3 * size]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offrl.data.splits import some_rows
 from offrl.data.store import Floats, Matrix
 from offrl.ope.constants import FEW, SAMPLE
 from offrl.ope.history import standard_score
@@ -20,7 +21,7 @@ def controls(values: Matrix, propensities: Matrix, surprises: Floats) -> Tensor:
     """``[C, N]``: what trees on the ``[N, F]`` values foresee of the surprises, then ramps on the propensities."""
     chances = torch.from_numpy(propensities)
     parts = Inputs(whitening(chances, FEW)(chances).numpy(), len(chances))
-    inputs, every = np.hstack([values, parts.values.numpy()]), slice(None, None, len(values) // (2 * SAMPLE) + 1)
+    inputs, every = np.hstack([values, parts.values.numpy()]), some_rows(len(values), 2 * SAMPLE)
     columns = torch.from_numpy(standard_score(forecasts(inputs[every], standard_score(surprises)[every], inputs)))[None]
     ramps = [(x,) for column in range(len(parts.knots)) for x in parts.ramps(column, 4)]
     return torch.cat([columns, design(as_tensors(ramps), parts.values)]) if ramps else columns
