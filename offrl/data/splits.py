@@ -1,4 +1,4 @@
-"""Which episodes and rows a model may learn from. A split gives each episode a fold, and a model leaves one fold out."""
+"""Which episodes and rows a model learns from. A split gives each episode a fold, and a model leaves one out."""
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def others(episodes: int, left_out: list[int]) -> Indices:
 
 
 def some_rows(count: int, most: int) -> Indices:
-    """All, or at most so many: a random one from each stretch. A fixed stride would keep to some steps of an episode."""
+    """At most so many, a random one from each stretch. A fixed stride would keep to some steps of equal episodes."""
     stride = -(-count // max(most, 1))
     starts = np.arange(0, count, max(stride, 1))
     return starts if stride <= 1 else starts + np.random.default_rng(0).integers(np.minimum(count - starts, stride))

@@ -22,7 +22,7 @@ Draw = tuple[Batch, Tensor]
 """A batch, and the uniform numbers that its head asked for."""
 
 BLOCK_BYTES = 2**21
-BLOCK_BATCHES = 64
+BLOCK_BATCHES = 256
 
 
 class Source(NamedTuple):

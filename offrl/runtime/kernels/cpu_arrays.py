@@ -14,6 +14,7 @@ from offrl.runtime.kernels.jit import ZERO, Floats, careful
 
 CHUNK = 512  # Values of a row that are worked on at a time.
 ROOM = 4 * CHUNK
+SHORT = 16  # Values of a row, up to which no vector loop pays.
 SCANNED = 64  # Values that are passed over together if none is the largest so far.
 ANY = "f4[:, :, :]"
 
@@ -106,10 +107,28 @@ def _clamped(x: np.float32, low: np.float32, high: np.float32) -> np.float32:
 
 
 @careful
+def _short_rows(adds: bool, k: np.float32, x: Floats, y: Floats, out: Floats) -> None:
+    """Sums or products, where laying out each row would cost more. Only those of ``y`` may have gaps."""
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            first, second, result = gapless(x[i, j]), y[i, j], gapless(out[i, j])
+            for n in range(len(result)):
+                result[n] = first[n] + k * second[n] if adds else first[n] * second[n]
+
+
+@careful
 def _map(part: int, parts: int, words: int) -> None:
     kind, k, x, y, z, out = unpacked(words, MAP_TYPES)
     room, (height, rows, width) = carray(on_stack(ROOM), (4, CHUNK)), out.shape
     begin, end = width * part // parts, width * (part + 1) // parts
+    if (
+        parts == 1
+        and width <= SHORT
+        and kind in (Map.ADD, Map.MULTIPLY)
+        and x.strides[2] == out.strides[2] == x.itemsize
+    ):
+        _short_rows(kind == Map.ADD, k, x, y, out)
+        return
     for i in range(height):
         for j in range(rows):
             for a in range(begin, end, CHUNK):

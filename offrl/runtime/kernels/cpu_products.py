@@ -106,10 +106,13 @@ def _by_nonzeros(left: Floats, right: Floats, start: Floats, out: Floats) -> Non
     """After a ReLU about half of the values are 0, and so are half of the gradients before it. Those are skipped."""
     (rows, columns), depth = out.shape, len(right)
     block = carray(on_stack(BLOCK_VALUES), (BLOCK, BLOCK))
-    factors, bits = np.empty((rows, BLOCK), np.float32), np.empty(rows, np.int64)
+    room, bits = np.empty((rows, BLOCK), np.float32), np.empty(rows, np.int64)
     for first in range(0, max(depth, 1), BLOCK):
         size = min(depth - first, BLOCK)
-        _copy(left[:, first : first + size], factors[:, :size:1])
+        factors = left[:, first : first + size]
+        if size < BLOCK or left.strides[1] != left.itemsize:
+            _copy(factors, room[:, :size:1])
+            factors = room[:, ::1]
         for row in range(rows):
             bits[row] = nonzero(factors, row) & ((1 << size) - 1 if size < BLOCK else -1)
         for column in range(0, columns, BLOCK):
