@@ -59,10 +59,8 @@ def _observed(
     keep: Sequence[str],
     tables: dict[Path, Table] | None = None,
 ) -> Dataset:
-    given, like = (
-        run_of(policy).data.reading_with({"sample": 1, **reading}),
-        replace(policy.schema, leaves=policy.readout.fields),
-    )
+    given = run_of(policy).data.reading_with({"sample": 1, **reading})
+    like = replace(policy.schema, leaves=policy.readout.fields)
     options = ReadOptions(**{name: given.get(name) for name in _BARE})
     data = read_dataset(source, options, like=like, keep=keep, bare=True, tables=tables)
     return align(replace(data, schema=replace(data.schema, actions=policy.schema.actions)), policy)

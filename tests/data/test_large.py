@@ -188,6 +188,11 @@ def test_what_only_other_episodes_hold_leaves_the_verdict_to_the_held_out_ones(
     assert "other episodes cannot judge it" in caplog.text and "x is infinite" in caplog.text
 
 
+def test_a_run_that_learnt_from_a_whole_large_table_knows_it_again(path, tmp_path, little_memory):
+    policy = offrl.train(offrl.load_dataset(path, observation="x"), tmp_path / "run", steps=2, folds=0, hidden=(8,))
+    assert offrl.evaluate(policy, path, held_out=True)["episodes"] == 100
+
+
 def test_a_later_large_table_may_bring_a_new_action(frame, path, tmp_path, little_memory):
     policy = offrl.train(path, tmp_path / "run", observation="x", steps=2, folds=0, hidden=(8,))
     frame.assign(x=-frame.x, action=frame.action.mask(frame.index % 7 == 0, 2)).to_parquet(
