@@ -136,7 +136,7 @@ class Request:
         # Read in another way, other columns might decide which episodes a sample has.
         if not runs or isinstance(self.data, Dataset) or set(self.reading) - {"categorical"}:
             return None
-        if self.data is not None and list(map(str, files_of(self.data))) != runs[0].data.sources:
+        if self.data is not None and not runs[0].data.is_from(files_of(self.data)):
             return None
         try:
             if share := other_sample(runs):

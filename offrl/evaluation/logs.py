@@ -114,7 +114,7 @@ def read_log(
     if remembered := {name: value for name, value in options.items() if value != reading.get(name)}:
         roles = remembered.pop("field", {})
         logger.info("Reading as in training, with %s.", " ".join(f"{k}={v}" for k, v in (roles | remembered).items()))
-    own = bool(run and list(map(str, files_of(source))) == run.data.sources)  # Sampled only as it was then.
+    own = bool(run and run.data.is_from(files_of(source)))  # Sampled only as it was then.
     data = read_dataset(source, ReadOptions(**options), like=like, whole=own, keep=keep, tables=tables)
     for warning in data.warnings:
         logger.warning("%s", warning)

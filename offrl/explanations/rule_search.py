@@ -134,10 +134,8 @@ class _Search:
     def _losses(self, drafts: Sequence[Draft], deciders: Indices) -> Matrix:
         """``[N]``."""
         left = deciders == len(drafts)
-        ranking, chosen = (
-            _ranking(self.regrets, self.allowed, left),
-            np.array([*(draft.action for draft in drafts), 0])[deciders],
-        )
+        ranking = _ranking(self.regrets, self.allowed, left)
+        chosen = np.array([*(draft.action for draft in drafts), 0])[deciders]
         chosen[left] = ranking[self.allowed[left][:, ranking].argmax(1)]
         return np.take_along_axis(self.regrets, chosen[:, None], 1)[:, 0]
 

@@ -96,12 +96,15 @@ class DataRecord:
         """The remembered episodes that it did not learn from, and nor did the weights that it started with."""
         return self.held_out + self.earlier_held_out
 
+    def is_from(self, files: Sequence[Path]) -> bool:
+        return list(map(str, files)) == self.sources
+
     def reading_with(self, given: Mapping[str, Any], files: Sequence[Path] = ()) -> dict[str, Any]:
         """The remembered reading options, under those that are ``given``. Fields are replaced role by role.
 
         A sample is remembered only for the ``files`` that it was taken of.
         """
-        own = list(map(str, files)) == self.sources
+        own = self.is_from(files)
         reading = {**{name: x for name, x in self.options.items() if own or name != "sample"}, **given}
         if "field" in self.options and "field" in given:
             reading["field"] = {**self.options["field"], **(ReadOptions(field=given["field"]).field or {})}

@@ -8,6 +8,7 @@ import numpy as np
 from offrl.data.cells import Cells
 from offrl.data.names import LABEL_ROLES, assign_roles, listing, match_names, plain, role_of
 from offrl.data.scratch import kept
+from offrl.data.store import Flags
 from offrl.data.tables.formats import check_marks, with_decimal_mark
 from offrl.data.tables.identifiers import is_named_like_an_id
 from offrl.data.tables.rows import copies
@@ -30,18 +31,19 @@ def joined(
     columns = {name: _end_to_end(tables, name, name in labels or is_named_like_an_id(name)) for name in names}
     whole, files = replace(tables[0], columns=columns), np.repeat(np.arange(len(tables)), list(map(len, tables)))
 
-    def recurring(keys: list[str]) -> int:
-        return int(np.count_nonzero(files[copies(whole, keys)] != files))
+    def recurring(keys: list[str]) -> Flags:
+        """The rows that repeat one of an earlier file in those columns."""
+        return np.asarray(files[copies(whole, keys)] != files)
 
     # A customer's id means the same in every file. An episode's number may start again, and its steps then do too.
     lasting = "step" in roles or any(is_named_like_an_id(name) and not role_of(name) for name in ids)
-
-    def recurring_ids(keys: list[str]) -> int:
-        return len(np.unique(copies(whole, ids)[files[copies(whole, keys)] != files]))
-
-    # If numbers start again, nearly all that recur repeat a step. A few that do are only slips.
-    continued = ids and lasting and recurring_ids(ids) > (2 * recurring_ids(ids + clocks) if clocks else 0)
-    if not continued and recurring(names) <= (0 if one_step else 0.9 * recurring(ids + clocks)):
+    continued = False
+    if ids and lasting:
+        owners = copies(whole, ids)
+        # If numbers start again, nearly all that recur repeat a step. A few that do are only slips.
+        restarting = len(np.unique(owners[recurring(ids + clocks)])) if clocks else 0
+        continued = len(np.unique(owners[files[owners] != files])) > 2 * restarting
+    if not continued and recurring(names).sum() <= (0 if one_step else 0.9 * recurring(ids + clocks).sum()):
         return None
     shared = f"values of {','.join(ids)}" if continued else "rows"
     warning = (
